@@ -1,0 +1,1 @@
+"""How a network comes to exist: chain, deployment, network file, devnet."""

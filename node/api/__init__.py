@@ -1,0 +1,1 @@
+"""The loopback HTTP API through which commands reach a running node."""

@@ -1,0 +1,1 @@
+"""The node's view of the chain, and its one sender."""

@@ -1,0 +1,79 @@
+"""What the rest of the node may ask of the network.
+
+A peer is named by its 32-byte Ed25519 public key, which the transport authenticates.
+"""
+
+from collections.abc import Awaitable, Callable
+from enum import Enum, auto
+from pathlib import Path
+from typing import Protocol
+
+from protocol.errors import PeerError
+
+MAX_GOSSIP_BYTES = 32 * 1024
+MAX_MESSAGE_BYTES = 1024 * 1024
+
+
+class UnreachableError(PeerError):
+    """The peer could not be found, or stopped answering."""
+
+
+class RefusedError(PeerError):
+    """The peer answered no. A handler raises this, or any `PeerError`, to say so and why."""
+
+
+class Judgement(Enum):
+    """What to do with a gossiped message."""
+
+    ACCEPT = auto()  # Forward it.
+    IGNORE = auto()  # Stale or unknown: drop it, and blame nobody.
+    REJECT = auto()  # Invalid: drop it, and count it against the peer that forwarded it.
+
+
+GossipHandler = Callable[[bytes], Awaitable[Judgement]]
+RequestHandler = Callable[[bytes, bytes], Awaitable[bytes]]  # (caller, request) -> reply
+BlobProvider = Callable[[bytes, bytes], Awaitable[Path]]  # (caller, blob name) -> its file
+
+
+class Network(Protocol):
+    def addresses(self) -> list[str]:
+        """Multiaddrs, ending in /p2p/ID, at which others can dial this node."""
+
+    def connected_peers(self) -> list[bytes]: ...
+
+    async def join(self, multiaddrs: list[str]) -> list[bytes]:
+        """Dial bootstrap peers and discover others through them. Returns those that answered.
+
+        Raises `UserError` for a malformed address, and `UnreachableError` if none answered.
+        """
+
+    async def subscribe(self, topic: str, handler: GossipHandler) -> None:
+        """Have `handler` judge and act on each message that another peer publishes."""
+
+    async def publish(self, topic: str, data: bytes) -> None:
+        """Best effort. The same bytes can be published again, and are delivered again."""
+
+    def serve(self, service: str, handler: RequestHandler) -> None: ...
+
+    async def request(
+        self, peer: bytes, service: str, data: bytes, *, timeout_s: float = 20
+    ) -> bytes:
+        """One round trip. Raises `UnreachableError` or `RefusedError`."""
+
+    def serve_blobs(self, provider: BlobProvider) -> None:
+        """`provider` decides who is entitled to what. A file must not change once served."""
+
+    async def fetch(
+        self,
+        peer: bytes,
+        name: bytes,
+        destination: Path,
+        *,
+        max_bytes: int,
+        expected_hash: bytes | None = None,
+    ) -> None:
+        """Download a blob, checked against the BLAKE3 hash expected, or else the one announced.
+
+        `destination` appears only when whole. A failed or cancelled fetch leaves a partial file
+        beside it, from which the next one resumes. Raises `PeerError`.
+        """

@@ -1,0 +1,1 @@
+"""The child process that runs models. Only this package imports torch."""

@@ -1,0 +1,1 @@
+"""The rules of peertune, with no I/O and no clock."""

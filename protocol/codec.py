@@ -1,0 +1,64 @@
+"""Canonical msgpack: each record has exactly one encoding, so its hash names it."""
+
+from typing import Annotated, Any, TypeVar
+
+import msgpack
+import msgspec
+from msgspec import Meta
+
+from protocol.errors import PeerError
+
+MAX_DEPTH = 12
+_BIG_INTEGER = 1  # The extension type for amounts of wei that msgpack's 64 bits cannot hold.
+
+Hash = Annotated[bytes, Meta(min_length=32, max_length=32)]
+PeerKey = Annotated[bytes, Meta(min_length=32, max_length=32)]
+Address = Annotated[str, Meta(pattern=r"^0x[0-9a-fA-F]{40}\Z")]
+Count = Annotated[int, Meta(ge=0, lt=2**53)]
+Wei = Annotated[int, Meta(ge=0)]
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A frozen value, validated on the way in.
+
+    Defaults are left out of the encoding, so a later release can add a field without changing
+    the hash of any earlier record.
+    """
+
+
+R = TypeVar("R", bound=Record)
+
+
+def encode(record: Record) -> bytes:
+    packed: bytes = msgpack.packb(_canonical(msgspec.to_builtins(record, builtin_types=(bytes,))))
+    return packed
+
+
+def decode(data: bytes, kind: type[R]) -> R:
+    """Parse untrusted bytes, refusing anything but the canonical encoding of a valid `kind`."""
+    try:
+        plain = _canonical(msgpack.unpackb(data, ext_hook=_read_extension), packing=False)
+        record = msgspec.convert(plain, kind, builtin_types=(bytes,))
+    except (ValueError, TypeError, msgpack.UnpackException, msgspec.ValidationError) as error:
+        raise PeerError(f"malformed {kind.__name__}: {str(error)[:200]}") from error
+    if encode(record) != data:
+        raise PeerError(f"malformed {kind.__name__}: not in canonical form")
+    return record
+
+
+def _canonical(value: Any, depth: int = 0, *, packing: bool = True) -> Any:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"nested more than {MAX_DEPTH} deep")
+    if isinstance(value, dict):
+        return {key: _canonical(value[key], depth + 1, packing=packing) for key in sorted(value)}
+    if isinstance(value, list | tuple):
+        return [_canonical(item, depth + 1, packing=packing) for item in value]
+    if packing and isinstance(value, int) and value >= 2**64:
+        return msgpack.ExtType(_BIG_INTEGER, value.to_bytes(32))
+    return value
+
+
+def _read_extension(code: int, data: bytes) -> int:
+    if code != _BIG_INTEGER or len(data) != 32:
+        raise ValueError(f"unknown extension type {code}")
+    return int.from_bytes(data)

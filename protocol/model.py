@@ -1,0 +1,41 @@
+"""A base model, named by the hashes of the files that decide what it computes."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from protocol.codec import Count, Hash, Record, encode
+from protocol.hashing import digest
+
+HubName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][\w.-]{0,95}(/[A-Za-z0-9][\w.-]{0,95})?\Z")]
+_FileName = Annotated[
+    str,
+    Meta(pattern=r"^(config\.json|model\.safetensors\.index\.json|\w[\w.-]{0,95}\.safetensors)\Z"),
+]
+
+
+class ModelFile(Record, frozen=True):
+    name: _FileName
+    size_bytes: Count
+    sha256: Hash
+
+
+class ModelPin(Record, frozen=True):
+    """The config and weights, in name order. The Hub name and revision are only hints."""
+
+    files: Annotated[tuple[ModelFile, ...], Meta(min_length=2, max_length=256)]
+    hub_name: HubName | None = None
+    revision: Annotated[str, Meta(pattern=r"^[0-9a-f]{40}\Z")] | None = None
+
+    @property
+    def id(self) -> bytes:
+        """Also the id of the model's pool."""
+        return digest("model", *map(encode, self.files))
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(file.size_bytes for file in self.files)
+
+    @property
+    def label(self) -> str:
+        return self.hub_name or f"model {self.id.hex()[:12]}"
