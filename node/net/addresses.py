@@ -1,0 +1,63 @@
+"""Multiaddrs and libp2p's peer IDs, parsed at the edge."""
+
+import ipaddress
+
+from libp2p.peer.id import ID
+from libp2p.utils.address_validation import get_available_interfaces
+from multiaddr import Multiaddr
+
+from node.net.peer_id import ED25519_PREFIX, peer_key_of
+from protocol.errors import UserError
+
+_IP_PROTOCOLS = ("ip4", "ip6")
+_HOST_PROTOCOLS = (*_IP_PROTOCOLS, "dns", "dns4", "dns6")
+
+
+def id_of(peer_key: bytes) -> ID:
+    return ID(ED25519_PREFIX + peer_key)
+
+
+def key_of(peer: ID) -> bytes | None:
+    """None for a peer with another kind of key, which can route but cannot take part."""
+    name = peer.to_bytes()
+    return name.removeprefix(ED25519_PREFIX) if name.startswith(ED25519_PREFIX) else None
+
+
+def parse_listen_address(text: str) -> tuple[str, int]:
+    """The IP address and port to bind."""
+    if not _is_tcp(text, _IP_PROTOCOLS):
+        raise UserError(
+            f"Cannot listen on {text!r}. Give an address such as /ip4/0.0.0.0/tcp/4001."
+        )
+    _, _, ip, _, port = str(Multiaddr(text)).split("/")
+    return ip, int(port)
+
+
+def parse_peer_address(text: str) -> tuple[bytes, Multiaddr]:
+    """The peer's key, and where it listens."""
+    location, separator, _ = text.rpartition("/p2p/")
+    if not separator or not _is_tcp(location, _HOST_PROTOCOLS):
+        raise UserError(
+            f"{text!r} is not a peer's address. "
+            "Give one such as /ip4/192.0.2.7/tcp/4001/p2p/12D3Koo…."
+        )
+    return peer_key_of(text), Multiaddr(location)
+
+
+def dialable_addresses(ip: str, port: int) -> list[Multiaddr]:
+    """Where others reach a socket bound here. A wildcard stands for each interface."""
+    bound = ipaddress.ip_address(ip)
+    family = f"/ip{bound.version}/"
+    if not bound.is_unspecified:
+        return [Multiaddr(f"{family}{ip}/tcp/{port}")]
+    found = [address for address in get_available_interfaces(port) if family in str(address)]
+    loopback = "127.0.0.1" if bound.version == 4 else "::1"
+    return found or [Multiaddr(f"{family}{loopback}/tcp/{port}")]
+
+
+def _is_tcp(text: str, host_protocols: tuple[str, ...]) -> bool:
+    try:
+        names = [protocol.name for protocol in Multiaddr(text).protocols()]
+    except (ValueError, LookupError):
+        return False
+    return len(names) == 2 and names[0] in host_protocols and names[1] == "tcp"

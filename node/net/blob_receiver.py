@@ -1,0 +1,140 @@
+"""Downloading a blob into a partial file, which is named after the hash that it must reach."""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+import trio
+
+from node.net import wire
+from node.net.blob_sender import CHUNK_BYTES, hash_file
+from node.net.interface import UnreachableError
+from node.net.wire import BlobOffered, BlobWanted, Channel, Opening
+from protocol.errors import LocalError, PeerError
+
+MAX_RESUMES = 8
+MAX_FRUITLESS_RESUMES = 2
+RESUME_WAIT_S = 1
+
+
+@dataclass
+class Download:
+    open_channel: Callable[[], AbstractAsyncContextManager[Channel]]
+    name: bytes
+    destination: Path
+    max_bytes: int
+    expected_hash: bytes | None
+    _received_bytes: int = 0
+
+    async def run(self) -> None:
+        try:
+            self.destination.parent.mkdir(parents=True, exist_ok=True)
+            inherited = bool(self._partials())
+            if await self._keep_if_whole(await self._receive_with_resumes()):
+                return
+            # The bad bytes may date from an earlier fetch, for which this peer is not to blame.
+            if inherited and await self._keep_if_whole(await self._receive_with_resumes()):
+                return
+        except OSError as error:
+            raise LocalError(f"Cannot write {self.destination}: {error.strerror}.") from error
+        raise PeerError(f"the bytes sent for {self.destination.name} do not match their hash")
+
+    async def _receive_with_resumes(self) -> bytes:
+        patience = 0
+        for _ in range(MAX_RESUMES):
+            received_before = self._received_bytes
+            try:
+                return await self._receive()
+            except UnreachableError:
+                if self._received_bytes > received_before:
+                    patience = MAX_FRUITLESS_RESUMES
+                if patience == 0:
+                    raise
+                patience -= 1
+            await trio.sleep(RESUME_WAIT_S)
+        return await self._receive()
+
+    async def _receive(self) -> bytes:
+        """Fill the partial file, and return the hash that the peer announced for it."""
+        wanted = self._wanted()
+        async with self.open_channel() as channel:
+            await channel.send_frames(Opening(blob=wanted))
+            try:
+                offered = await _await_offer(channel)
+                self._check(offered, wanted)
+                await self._store(channel, offered)
+            except trio.TooSlowError:
+                raise UnreachableError(
+                    f"peer {channel.peer} stalled while sending {self.destination.name}"
+                ) from None
+        return offered.hash
+
+    def _wanted(self) -> BlobWanted:
+        for digest, path in self._partials().items():
+            if self.expected_hash in (None, digest):
+                return BlobWanted(self.name, partial_hash=digest, offset=path.stat().st_size)
+        return BlobWanted(self.name)
+
+    def _check(self, offered: BlobOffered, wanted: BlobWanted) -> None:
+        what = f"the peer's {self.destination.name}"
+        if offered.size > self.max_bytes:
+            raise PeerError(f"{what} has {offered.size} bytes, over the limit of {self.max_bytes}")
+        if self.expected_hash is not None and offered.hash != self.expected_hash:
+            raise PeerError(f"{what} has hash {offered.hash.hex()}, not {self.expected_hash.hex()}")
+        held_bytes = wanted.offset if offered.hash == wanted.partial_hash else 0
+        if offered.offset > min(held_bytes, offered.size):
+            raise PeerError(f"{what} starts at byte {offered.offset}, which was not asked for")
+
+    async def _store(self, channel: Channel, offered: BlobOffered) -> None:
+        for digest, path in self._partials().items():
+            if digest != offered.hash:
+                path.unlink()
+        with self._partial(offered.hash).open("ab") as file:
+            file.truncate(offered.offset)
+            missing_bytes = offered.size - offered.offset
+            while missing_bytes:
+                with trio.fail_after(wire.STALL_TIMEOUT_S):
+                    chunk = await channel.receive_some(min(missing_bytes, CHUNK_BYTES))
+                await trio.to_thread.run_sync(file.write, chunk)
+                missing_bytes -= len(chunk)
+                self._received_bytes += len(chunk)
+
+    async def _keep_if_whole(self, digest: bytes) -> bool:
+        partial = self._partial(digest)
+        if await trio.to_thread.run_sync(hash_file, partial, abandon_on_cancel=True) != digest:
+            partial.unlink()
+            return False
+        await trio.to_thread.run_sync(_flush_to_disk, partial, abandon_on_cancel=True)
+        partial.replace(self.destination)
+        return True
+
+    def _partial(self, digest: bytes) -> Path:
+        return self.destination.with_name(f"{self.destination.name}.{digest.hex()}.part")
+
+    def _partials(self) -> dict[bytes, Path]:
+        pattern = re.compile(re.escape(self.destination.name) + r"\.([0-9a-f]{64})\.part")
+        return {
+            bytes.fromhex(match[1]): path
+            for path in self.destination.parent.iterdir()
+            if (match := pattern.fullmatch(path.name))
+        }
+
+
+async def _await_offer(channel: Channel) -> BlobOffered:
+    # The margin lets the peer's own refusal, at its limit, arrive first.
+    with trio.fail_after(wire.HANDLER_TIMEOUT_S + wire.STALL_TIMEOUT_S / 2):
+        while True:
+            with trio.fail_after(wire.STALL_TIMEOUT_S):
+                answer = await channel.receive_answer()
+            if answer.blob is not None:
+                return answer.blob
+            if not answer.waiting:
+                raise PeerError(f"peer {channel.peer} answered a fetch without a blob")
+
+
+def _flush_to_disk(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())

@@ -1,0 +1,68 @@
+"""Serving a blob: announce its hash and size, then send the bytes that the caller lacks."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import BinaryIO
+
+import trio
+from blake3 import blake3
+
+from node.net import wire
+from node.net.interface import UnreachableError
+from node.net.wire import Answer, BlobOffered, BlobWanted, Channel
+
+KEEPALIVE_INTERVAL_S = 10
+CHUNK_BYTES = 1024 * 1024
+
+
+async def send_blob(
+    channel: Channel, wanted: BlobWanted, provide: Callable[[], Awaitable[Path]]
+) -> None:
+    async def prepare() -> tuple[BinaryIO, BlobOffered]:
+        path = await provide()
+        status = path.stat()
+        version = (status.st_ino, status.st_size, status.st_mtime_ns)
+        digest = await trio.to_thread.run_sync(_cached_hash, path, version, abandon_on_cancel=True)
+        resumes = wanted.partial_hash == digest and wanted.offset <= status.st_size
+        offset = wanted.offset if resumes else 0
+        return path.open("rb"), BlobOffered(hash=digest, size=status.st_size, offset=offset)
+
+    prepared = trio.Event()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(_keep_alive, channel, prepared)
+        outcome = await wire.outcome_of("a blob", prepare)
+        prepared.set()
+    if isinstance(outcome, Answer):
+        await channel.send_frames(outcome)
+        return
+    file, offered = outcome
+    with file:
+        await channel.send_frames(Answer(blob=offered))
+        file.seek(offered.offset)
+        while chunk := await trio.to_thread.run_sync(file.read, CHUNK_BYTES):
+            await channel.send(chunk)
+
+
+def hash_file(path: Path) -> bytes:
+    hasher = blake3()
+    with path.open("rb") as file:
+        while chunk := file.read(CHUNK_BYTES):
+            hasher.update(chunk)
+    return hasher.digest()
+
+
+@lru_cache(maxsize=1024)
+def _cached_hash(path: Path, version: tuple[int, int, int]) -> bytes:
+    return hash_file(path)
+
+
+async def _keep_alive(channel: Channel, prepared: trio.Event) -> None:
+    # A caller that leaves does not stop the provider: the file is then ready for its next try.
+    with suppress(UnreachableError):
+        while True:
+            with trio.move_on_after(KEEPALIVE_INTERVAL_S):
+                await prepared.wait()
+                return
+            await channel.send_frames(Answer(waiting=True))

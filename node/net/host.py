@@ -1,0 +1,155 @@
+"""The `Network` on py-libp2p: TCP, Noise and Yamux, with gossip and a DHT on top."""
+
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+import trio
+from libp2p.crypto import ed25519, x25519
+from libp2p.custom_types import TProtocol
+from libp2p.network.config import ConnectionConfig, RetryConfig
+from libp2p.peer.id import ID
+from libp2p.peer.peerstore import PeerStore
+from libp2p.security.noise import transport as noise
+from libp2p.stream_muxer.yamux import yamux
+from libp2p.transport.tcp.tcp import TCP
+from libp2p.transport.upgrader import TransportUpgrader
+from multiaddr import Multiaddr
+
+from node.net import workarounds
+from node.net.addresses import dialable_addresses, key_of, parse_listen_address
+from node.net.blob_receiver import Download
+from node.net.discovery import Discovery
+from node.net.exchange import Exchange
+from node.net.gossip import Gossip
+from node.net.interface import BlobProvider, GossipHandler, Network, RequestHandler
+from protocol.errors import UserError
+
+HANDSHAKE_TIMEOUT_S = 30
+MAX_CONNECTIONS = 300
+
+
+@asynccontextmanager
+async def open_network(peer_seed: bytes, listen: list[str]) -> AsyncIterator[Network]:
+    """Run a peer whose Ed25519 key comes from `peer_seed`.
+
+    Leaving the block, or cancelling it, cancels every handler and closes every socket at once.
+    An error raised in the block comes out as it is, not in an exception group.
+    """
+    workarounds.silence_libp2p_logs()
+    failure: BaseException | None = None
+    with ExitStack() as sockets:
+        listeners = [await _bind(address, sockets) for address in listen]
+        bound = [listener.socket.getsockname()[:2] for listener in listeners]
+        addresses = [each for ip, port in bound for each in dialable_addresses(ip, port)]
+        network = Libp2pNetwork(peer_seed, addresses)
+        async with trio.open_nursery() as nursery:
+            await network.start(nursery, listeners)
+            try:
+                yield network
+            except trio.Cancelled:
+                raise
+            except BaseException as error:
+                failure = error
+            nursery.cancel_scope.cancel()
+    if failure is not None:
+        raise failure
+
+
+class Libp2pNetwork:
+    def __init__(self, peer_seed: bytes, addresses: list[Multiaddr]) -> None:
+        self.swarm = _new_swarm(peer_seed)
+        self.host = workarounds.MendedHost(self.swarm, addresses)
+        self.gossip = Gossip(self.host)
+        self.discovery = Discovery(self.host)
+        self.exchange = Exchange(self.host, self.discovery)
+        self._download_locks: WeakValueDictionary[Path, trio.Lock] = WeakValueDictionary()
+
+    async def start(self, nursery: trio.Nursery, listeners: list[trio.SocketListener]) -> None:
+        for service in (self.swarm, self.gossip.pubsub, self.gossip.router):
+            manager = workarounds.MendedManager(service)
+            nursery.start_soon(manager.run)
+            await manager.wait_started()
+        await self.gossip.pubsub.wait_until_ready()
+        if listeners:
+            nursery.start_soon(trio.serve_listeners, self.swarm.accept, listeners)
+        nursery.start_soon(self.discovery.keep_connected)
+
+    def addresses(self) -> list[str]:
+        return [str(address) for address in self.host.get_addrs()]
+
+    def connected_peers(self) -> list[bytes]:
+        return [key for peer in self.host.get_connected_peers() if (key := key_of(peer))]
+
+    async def join(self, multiaddrs: list[str]) -> list[bytes]:
+        return await self.discovery.join(multiaddrs)
+
+    async def subscribe(self, topic: str, handler: GossipHandler) -> None:
+        await self.gossip.subscribe(topic, handler)
+
+    async def publish(self, topic: str, data: bytes) -> None:
+        await self.gossip.publish(topic, data)
+
+    def serve(self, service: str, handler: RequestHandler) -> None:
+        self.exchange.handlers[service] = handler
+
+    async def request(
+        self, peer: bytes, service: str, data: bytes, *, timeout_s: float = 20
+    ) -> bytes:
+        return await self.exchange.request(peer, service, data, timeout_s)
+
+    def serve_blobs(self, provider: BlobProvider) -> None:
+        self.exchange.provider = provider
+
+    async def fetch(
+        self,
+        peer: bytes,
+        name: bytes,
+        destination: Path,
+        *,
+        max_bytes: int,
+        expected_hash: bytes | None = None,
+    ) -> None:
+        open_channel = partial(self.exchange.blob_channel, peer)
+        # Two fetches to one destination would share its partial file.
+        async with self._download_locks.setdefault(destination, trio.Lock()):
+            await Download(open_channel, name, destination, max_bytes, expected_hash).run()
+
+
+def _new_swarm(peer_seed: bytes) -> workarounds.MendedSwarm:
+    keys = ed25519.create_new_key_pair(peer_seed)
+    own_id = ID.from_pubkey(keys.public_key)
+    peerstore = PeerStore()
+    peerstore.add_key_pair(own_id, keys)
+    # Naming the transports keeps out libp2p's defaults, which include plaintext.
+    upgrader = TransportUpgrader(
+        {noise.PROTOCOL_ID: noise.Transport(keys, x25519.create_new_key_pair().private_key)},
+        {TProtocol(yamux.PROTOCOL_ID): workarounds.MendedYamux},
+    )
+    config = ConnectionConfig(
+        max_connections=MAX_CONNECTIONS,
+        # `Discovery` does the dialling, so libp2p's auto-connector is given nothing to aim for.
+        min_connections=0,
+        low_watermark=0,
+        inbound_upgrade_timeout=HANDSHAKE_TIMEOUT_S,
+        outbound_upgrade_timeout=HANDSHAKE_TIMEOUT_S,
+        inbound_stream_protocol_negotiation_timeout=HANDSHAKE_TIMEOUT_S,
+        outbound_stream_protocol_negotiation_timeout=HANDSHAKE_TIMEOUT_S,
+    )
+    return workarounds.MendedSwarm(
+        own_id, peerstore, upgrader, [TCP()], RetryConfig(max_retries=0), config
+    )
+
+
+async def _bind(address: str, sockets: ExitStack) -> trio.SocketListener:
+    ip, port = parse_listen_address(address)
+    try:
+        (listener,) = await trio.open_tcp_listeners(port, host=ip)
+    except OSError as error:
+        raise UserError(
+            f"Cannot listen on {address}: {error.strerror}. Choose another address or port."
+        ) from error
+    sockets.callback(listener.socket.close)
+    return listener

@@ -1,0 +1,146 @@
+"""The one protocol that carries requests and blobs, a stream for each.
+
+A frame is a 4-byte big-endian length, then that many bytes.
+
+    request:  → Opening(service), body     ← Answer(), body
+    blob:     → Opening(blob)              ← Answer(waiting)…, Answer(blob), unframed bytes
+
+In place of the last answer, either may get Answer(refusal).
+"""
+
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+import trio
+from libp2p.abc import INetStream
+from libp2p.custom_types import TProtocol
+
+from node.net.interface import MAX_MESSAGE_BYTES, RefusedError, UnreachableError
+from protocol.codec import Count, Hash, R, Record, decode, encode
+from protocol.errors import PeerError
+
+logger = logging.getLogger(__name__)
+
+PROTOCOL_ID = TProtocol("/peertune/exchange/1.0.0")
+STALL_TIMEOUT_S = 60
+HANDLER_TIMEOUT_S = 600
+MAX_HEADER_BYTES = 16 * 1024
+MAX_REFUSAL_CHARACTERS = 500
+_LENGTH_BYTES = 4
+
+T = TypeVar("T")
+
+
+class BlobWanted(Record, frozen=True):
+    name: bytes
+    # What the caller already holds: the first `offset` bytes of the blob with this hash.
+    partial_hash: Hash | None = None
+    offset: Count = 0
+
+
+class BlobOffered(Record, frozen=True):
+    hash: Hash
+    size: Count
+    offset: Count
+
+
+class Opening(Record, frozen=True):
+    service: str = ""
+    blob: BlobWanted | None = None
+
+
+class Answer(Record, frozen=True):
+    waiting: bool = False
+    refusal: str | None = None
+    blob: BlobOffered | None = None
+
+
+class Channel:
+    """A stream whose every failure is a `PeerError`. Reads wait as long as the caller lets them."""
+
+    def __init__(self, stream: INetStream) -> None:
+        self._stream = stream
+        self.peer = stream.muxed_conn.peer_id
+
+    async def send(self, data: bytes) -> None:
+        try:
+            with trio.fail_after(STALL_TIMEOUT_S):
+                await self._stream.write(data)
+        except Exception as error:
+            raise UnreachableError(f"peer {self.peer} stopped reading") from error
+
+    async def receive_some(self, max_bytes: int) -> bytes:
+        try:
+            data = await self._stream.read(max_bytes)
+        except Exception as error:
+            raise UnreachableError(f"peer {self.peer} hung up") from error
+        if not data:
+            raise UnreachableError(f"peer {self.peer} hung up")
+        return data
+
+    async def send_frames(self, *frames: Record | bytes) -> None:
+        payloads = [encode(frame) if isinstance(frame, Record) else frame for frame in frames]
+        await self.send(b"".join(len(each).to_bytes(_LENGTH_BYTES) + each for each in payloads))
+
+    async def receive_frame(self, max_bytes: int = MAX_MESSAGE_BYTES) -> bytes:
+        size = int.from_bytes(await self._receive_exactly(_LENGTH_BYTES))
+        if size > max_bytes:
+            raise PeerError(f"peer {self.peer} sent {size} bytes, over the limit of {max_bytes}")
+        return await self._receive_exactly(size)
+
+    async def receive_header(self, kind: type[R]) -> R:
+        frame = await self.receive_frame(MAX_HEADER_BYTES)
+        try:
+            return decode(frame, kind)
+        except PeerError as error:
+            raise PeerError(f"peer {self.peer} sent a {_printable(str(error))}") from error
+
+    async def receive_answer(self) -> Answer:
+        answer = await self.receive_header(Answer)
+        if answer.refusal is not None:
+            raise RefusedError(_printable(answer.refusal))
+        return answer
+
+    async def _receive_exactly(self, size: int) -> bytes:
+        data = bytearray()
+        while len(data) < size:
+            data += await self.receive_some(size - len(data))
+        return bytes(data)
+
+
+@asynccontextmanager
+async def channel_over(stream: INetStream) -> AsyncIterator[Channel]:
+    """Closes the stream after a whole exchange, and resets it after an error or cancellation."""
+    finish = stream.reset
+    try:
+        yield Channel(stream)
+        finish = stream.close
+    finally:
+        # Neither waits for the peer: they only queue a frame.
+        with trio.CancelScope(shield=True):
+            await finish()
+
+
+async def outcome_of(what: str, handler: Callable[[], Awaitable[T]]) -> T | Answer:
+    """The handler's result, or else the refusal to send. Only a `PeerError` gives its reason."""
+    with trio.move_on_after(HANDLER_TIMEOUT_S):
+        try:
+            return await handler()
+        except Exception as error:
+            cause: BaseException = error
+            # A handler that opens a nursery raises its errors in a group.
+            while isinstance(cause, BaseExceptionGroup) and len(cause.exceptions) == 1:
+                cause = cause.exceptions[0]
+            if isinstance(cause, PeerError):
+                return Answer(refusal=_printable(str(cause)))
+            logger.exception("Serving %s failed", what)
+            return Answer(refusal="the peer had an internal error")
+    logger.warning("Serving %s took more than %s s", what, HANDLER_TIMEOUT_S)
+    return Answer(refusal="the peer took too long")
+
+
+def _printable(text: str) -> str:
+    """Text from a peer, made safe for a terminal or a log."""
+    return "".join(each if each.isprintable() else " " for each in text[:MAX_REFUSAL_CHARACTERS])
