@@ -16,7 +16,8 @@ from typing import Any
 import huggingface_hub as hub
 import msgspec
 from filelock import FileLock
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, HTTPError
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
+from huggingface_hub.utils import httpx
 from huggingface_hub.utils.tqdm import tqdm
 from safetensors import SafetensorError, safe_open
 
@@ -320,7 +321,7 @@ def _asking_hub() -> Iterator[None]:
         raise _Unavailable(unknown if is_refusal else unreachable) from error
     except HFValidationError as error:
         raise _Unavailable(unknown) from error
-    except (HTTPError, OSError, ValueError) as error:
+    except (httpx.HTTPError, OSError, ValueError) as error:
         if isinstance(error, OSError) and error.errno is not None:
             raise  # This machine's disk, not the Hub.
         if isinstance(error.__cause__, HfHubHTTPError):
