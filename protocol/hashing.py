@@ -59,4 +59,4 @@ class HashStream:
 
     def signs(self, size: int) -> NDArray[np.float32]:
         bits = np.frombuffer(self.take(size), np.uint8) & 1
-        return bits.astype(np.float32) * np.float32(2) - np.float32(1)
+        return np.where(bits, np.float32(1), np.float32(-1))

@@ -1,0 +1,36 @@
+"""Put the contracts on a chain."""
+
+from dataclasses import dataclass
+
+import rlp
+from eth_utils.address import to_checksum_address
+from eth_utils.crypto import keccak
+
+from contracts.binding import deployment_data
+from contracts.rpc import ChainError, Sender
+from protocol.rules import Rules
+
+
+@dataclass(frozen=True)
+class Deployment:
+    market: str
+    block: int
+    block_hash: bytes
+
+
+def deploy(sender: Sender, rules: Rules) -> Deployment:
+    """The contracts name each other by addresses worked out in advance, so none needs an owner."""
+    nonce = sender.next_nonce()
+    registry, court, market = (contract_address(sender.address, nonce + n) for n in range(3))
+    receipts = [
+        sender.send(None, deployment_data("Registry", rules, court, market)),
+        sender.send(None, deployment_data("Court", rules, registry, market)),
+        sender.send(None, deployment_data("Market", rules, registry, court)),
+    ]
+    if [receipt["contractAddress"] for receipt in receipts] != [registry, court, market]:
+        raise ChainError("Something else used the deploying key meanwhile. Deploy again.")
+    return Deployment(market, receipts[0]["blockNumber"], bytes(receipts[0]["blockHash"]))
+
+
+def contract_address(deployer: str, nonce: int) -> str:
+    return to_checksum_address(keccak(rlp.encode([bytes.fromhex(deployer[2:]), nonce]))[12:])

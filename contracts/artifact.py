@@ -1,0 +1,22 @@
+"""The compiled contracts, as they ship."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+ARTIFACTS = Path(__file__).parent / "artifacts"
+NAMES = ("Registry", "Court", "Market")
+
+
+@dataclass(frozen=True)
+class Artifact:
+    abi: list[dict[str, Any]]
+    bytecode: bytes
+
+
+@cache
+def load_artifact(name: str) -> Artifact:
+    compiled = json.loads((ARTIFACTS / f"{name}.json").read_text())
+    return Artifact(compiled["abi"], bytes.fromhex(compiled["bytecode"].removeprefix("0x")))

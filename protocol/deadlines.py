@@ -1,0 +1,45 @@
+"""The calls that anyone may make to move a task on, given the chain's latest block."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from protocol.ledger import Check, CheckPhase, Phase, Task
+
+_BLOCKHASH_WINDOW = 256
+
+
+class Move(Enum):
+    DRAW = auto()
+    ADVANCE_CHECK = auto()
+    ADVANCE_TASK = auto()
+
+
+@dataclass(frozen=True)
+class Head:
+    block: int
+    time: int
+
+
+def due_moves(task: Task, head: Head) -> list[tuple[Move, int]]:
+    """Each move that the next block would accept, with the group that it concerns."""
+    if task.phase == Phase.CLOSED:
+        return []
+    if task.phase != Phase.CHECKING:
+        return [(Move.ADVANCE_TASK, 0)] if head.time > task.deadline else []
+    if all(_is_final(check, head) for check in task.checks):
+        return [(Move.ADVANCE_TASK, 0)]
+
+    moves = []
+    for group, check in enumerate(task.checks):
+        drawing = check.phase == CheckPhase.DRAWING
+        seed_lost = drawing and head.block > check.frozen_block + _BLOCKHASH_WINDOW
+        if not check.is_decided and (head.time > check.deadline or seed_lost):
+            moves.append((Move.ADVANCE_CHECK, group))
+        elif drawing and head.block > check.frozen_block:
+            moves.append((Move.DRAW, group))
+    return moves
+
+
+def _is_final(check: Check, head: Head) -> bool:
+    lapsed = check.phase == CheckPhase.DECIDED and head.time > check.deadline
+    return lapsed or check.phase == CheckPhase.FINAL

@@ -1,0 +1,54 @@
+"""Records as JSON values that people can read: hex for bytes, and names for codes."""
+
+from enum import IntEnum
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from protocol.codec import Record
+
+R = TypeVar("R", bound=Record)
+
+
+def to_json(value: Any) -> Any:
+    if isinstance(value, Record):
+        return {name: to_json(getattr(value, name)) for name in value.__struct_fields__}
+    if isinstance(value, dict):
+        return {key: to_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_json(item) for item in value]
+    if isinstance(value, bytes):
+        return "0x" + value.hex()
+    if isinstance(value, IntEnum):
+        return value.name.lower()
+    return value
+
+
+def from_json(value: Any, kind: type[R]) -> R:
+    """Raises `ValueError`, naming the field, if `value` is not a valid `kind`."""
+    try:
+        plain = _restore(value, inspect.type_info(kind))
+        return msgspec.convert(plain, kind, builtin_types=(bytes,))
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from error
+
+
+def _restore(value: Any, info: inspect.Type) -> Any:
+    """Undo `to_json` wherever the value has the expected form, and leave the rest to validation."""
+    match info, value:
+        case inspect.StructType(fields=fields), dict():
+            types = {field.name: field.type for field in fields}
+            return {
+                key: _restore(item, types.get(key, inspect.AnyType()))
+                for key, item in value.items()
+            }
+        case inspect.VarTupleType(item_type=item_type), list():
+            return [_restore(item, item_type) for item in value]
+        case inspect.UnionType(types=options), _:
+            return _restore(value, options[0])
+        case inspect.BytesType(), str():
+            return bytes.fromhex(value.removeprefix("0x"))
+        case inspect.EnumType(cls=cls), str() if issubclass(cls, IntEnum):
+            return cls.__members__.get(value.upper(), value)
+    return value

@@ -1,0 +1,56 @@
+"""Merkle trees with one proof for many leaves.
+
+Leaves are hashes made under a tag of their own, so none can pass for an inner node. The tree's
+size comes from the task, never from the proof.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from blake3 import blake3
+
+from protocol.errors import PeerError
+from protocol.hashing import digest
+
+_NODE_KEY = digest("merkle node")
+
+
+class MerkleTree:
+    """A whole tree, or the part of one that some leaves and their proof reveal."""
+
+    def __init__(self, size: int, leaves: Mapping[int, bytes], proof: bytes = b"") -> None:
+        if not leaves:
+            raise PeerError("a proof needs at least one leaf")
+        self._levels: list[tuple[int, dict[int, bytes]]] = []
+        level = dict(sorted(leaves.items()))
+        used = 0
+        while size > 1:
+            parents = {}
+            for index in list(level):
+                if index >> 1 in parents:
+                    continue
+                if index ^ 1 >= size:
+                    parents[index >> 1] = level[index]
+                    continue
+                if index ^ 1 not in level:
+                    level[index ^ 1] = proof[used : used + 32]
+                    used += 32
+                pair = level[index & ~1] + level[index | 1]
+                parents[index >> 1] = blake3(pair, key=_NODE_KEY).digest()
+            self._levels.append((size, level))
+            size, level = (size + 1) // 2, parents
+        if used != len(proof):
+            raise PeerError("a Merkle proof has the wrong length")
+        self.root = level[0]
+
+    @classmethod
+    def whole(cls, leaves: Sequence[bytes]) -> "MerkleTree":
+        return cls(len(leaves), dict(enumerate(leaves)))
+
+    def prove(self, indices: Iterable[int]) -> bytes:
+        known = set(indices)
+        proof = []
+        for size, level in self._levels:
+            siblings = (index ^ 1 for index in sorted(known))
+            proof += [level[index] for index in siblings if index < size and index not in known]
+            known = {index >> 1 for index in known}
+        return b"".join(proof)

@@ -1,0 +1,108 @@
+"""What peers say to each other, and the signed envelope that it travels in."""
+
+from enum import StrEnum
+from typing import Annotated, TypeVar
+
+from msgspec import Meta
+
+from protocol.codec import Count, Hash, PeerKey, Record, Wei, decode, encode
+from protocol.errors import PeerError
+from protocol.hashing import digest
+from protocol.identity import Keys, is_signed
+from protocol.model import ModelPin
+from protocol.task import Spec
+from protocol.votes import Ballot
+
+VERSION = 1
+
+
+class Envelope(Record, frozen=True):
+    version: Count
+    kind: Annotated[str, Meta(max_length=32)]
+    network: Hash
+    sender: PeerKey
+    body: bytes
+    signature: Annotated[bytes, Meta(min_length=64, max_length=64)]
+
+
+class PoolRequest(Record, frozen=True):
+    """Gossiped: a requester wants verifiers for this model."""
+
+    model: ModelPin
+
+
+class Announcement(Record, frozen=True):
+    """Gossiped: a funded task is open for bids."""
+
+    task: Hash
+    spec: Spec
+
+
+class Bid(Record, frozen=True):
+    task: Hash
+    price_wei: Wei
+
+
+class Progress(Record, frozen=True):
+    task: Hash
+    steps_done: Count
+    loss: Annotated[float, Meta(ge=0, le=1e30)]
+    tokens: Count
+
+
+class Item(StrEnum):
+    """The things that one party to a task can ask of another."""
+
+    ANNOUNCEMENT = "announcement"
+    TRAINING_ROWS = "training rows"
+    HELD_OUT_ROWS = "held-out rows"
+    START_ADAPTER = "start adapter"
+    ADAPTER = "adapter"
+    OPENING = "opening"
+    REPORT = "report"
+
+
+class Want(Record, frozen=True):
+    task: Hash
+    item: Item
+    group: Annotated[int, Meta(ge=0, le=255)] = 0
+
+
+class Report(Record, frozen=True):
+    """A verifier's vote, in a form that can be checked without the chain."""
+
+    task: Hash
+    group: Count
+    log_root: Hash
+    adapter_hash: Hash
+    ballot: Ballot
+    detail: Annotated[str, Meta(max_length=400)]
+
+
+M = TypeVar("M", bound=Record)
+
+
+def seal(message: Record, keys: Keys, network_id: bytes) -> bytes:
+    """The signature covers the message's class name, so those names are part of the protocol."""
+    kind, body = type(message).__name__, encode(message)
+    signature = keys.sign(_statement(kind, network_id, keys.peer_key, body))
+    return encode(Envelope(VERSION, kind, network_id, keys.peer_key, body, signature))
+
+
+def unseal(data: bytes, kind: type[M], network_id: bytes) -> tuple[bytes, M]:
+    """The sender's peer key and its message, if that is a valid `kind` for this network."""
+    envelope = decode(data, Envelope)
+    if envelope.version != VERSION:
+        raise PeerError(f"message version {envelope.version} is not supported")
+    if envelope.network != network_id:
+        raise PeerError("the message is for another network")
+    if envelope.kind != kind.__name__:
+        raise PeerError(f"expected {kind.__name__}, got {envelope.kind!r}")
+    statement = _statement(envelope.kind, network_id, envelope.sender, envelope.body)
+    if not is_signed(envelope.sender, statement, envelope.signature):
+        raise PeerError("the message's signature is wrong")
+    return envelope.sender, decode(envelope.body, kind)
+
+
+def _statement(kind: str, network_id: bytes, sender: bytes, body: bytes) -> bytes:
+    return digest("message", VERSION, kind.encode(), network_id, sender, body)

@@ -1,0 +1,26 @@
+"""Amounts: decimals for people, wei for everything else."""
+
+import re
+
+from protocol.errors import UserError
+
+COIN = 10**18
+PPM = 1_000_000
+
+
+def parse_coins(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{0,20})(?:\.([0-9]{0,18}))?", text.strip())
+    if match is None or not any(match.groups()):
+        raise UserError(
+            f'"{text}" is not an amount. Write a decimal such as 0.25, with at most 18 places.'
+        )
+    whole, fraction = match.groups("")
+    return int(whole or "0") * COIN + int(fraction.ljust(18, "0"))
+
+
+def format_coins(amount_wei: int, places: int = 18) -> str:
+    """Exact by default. With fewer places it rounds up, so a quoted minimum is always enough."""
+    unit = 10 ** (18 - places)
+    whole, fraction = divmod(-(-abs(amount_wei) // unit) * unit, COIN)
+    sign = "-" if amount_wei < 0 else ""
+    return f"{sign}{whole}.{fraction:018}".rstrip("0").rstrip(".")

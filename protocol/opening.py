@@ -1,0 +1,133 @@
+"""What a trainer opens to a group, and the exact checks on it.
+
+An opening is a header, a `BlockOpening` for every step, then a `StepOpening` for each sampled
+step. Anything that does not match the commitment raises `PeerError`: that shows only that the
+sender withheld the real thing. `ForgeryError` is raised for what was committed and is wrong.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from protocol.adapter import Vector
+from protocol.codec import Record
+from protocol.errors import PeerError, PeertuneError
+from protocol.fold import Fold, logged_gradient
+from protocol.grid import MAX_BLOCKS, Grid, log_root, split_hashes
+from protocol.merkle import MerkleTree
+from protocol.rows import ProvenRows
+from protocol.sampling import SAMPLED_BLOCKS
+from protocol.task import AuditMode, Spec
+
+# Rounding to bfloat16 can lengthen a clipped gradient by one part in 256.
+_CLIP_MARGIN = 1.01
+
+
+class ForgeryError(PeertuneError):
+    """The trainer committed to something that the agreed training cannot have produced."""
+
+
+class OpeningHeader(Record, frozen=True):
+    step_roots: bytes
+    groups: bytes
+    diverged_rows: ProvenRows | None = None  # The rows of the step that is said to diverge.
+
+
+class BlockOpening(Record, frozen=True):
+    weight_hashes: bytes
+    entry: bytes
+    proof: bytes
+
+
+class StepOpening(Record, frozen=True):
+    weights: bytes
+    entry: bytes
+    rows: ProvenRows
+
+
+def max_frame_bytes(spec: Spec) -> int:
+    rows = spec.recipe.batch_size * (5 * spec.data.longest_row + 1024)
+    header = 32 * spec.steps + 4 * spec.data.rows
+    return 8 * spec.adapter_parameters + 64 * MAX_BLOCKS + rows + header
+
+
+def max_opening_bytes(spec: Spec) -> int:
+    grid = Grid(spec)
+    steps = -(-spec.audit.steps // spec.audit.groups)
+    full = spec.audit.mode == AuditMode.FULL
+    blocks = -(-grid.blocks // spec.audit.groups) if full else SAMPLED_BLOCKS
+    block_frame = blocks * (grid.block_size * grid.width + 13 * 32) + 1024
+    return (steps + 1) * max_frame_bytes(spec) + spec.steps * block_frame
+
+
+def committed_step_roots(header: OpeningHeader, steps_done: int, root: bytes) -> list[bytes]:
+    step_roots = split_hashes(header.step_roots)
+    if len(header.step_roots) != 32 * steps_done or log_root(step_roots) != root:
+        raise PeerError("the opened log is not the committed one")
+    return step_roots
+
+
+def check_blocks(
+    spec: Spec,
+    blocks: Sequence[int],
+    start: Vector,
+    end: Vector,
+    step_roots: Sequence[bytes],
+    openings: Iterable[BlockOpening],
+) -> None:
+    """Fold the blocks from the start adapter to the delivered one, matching every leaf."""
+    if not blocks:
+        return
+    grid = Grid(spec)
+    coordinates = grid.coordinates(blocks)
+    fold = Fold(spec.recipe, spec.first_step, start[coordinates])
+
+    for step, (root, opening) in enumerate(zip(step_roots, openings, strict=True), start=1):
+        sizes = (len(opening.weight_hashes), len(opening.entry))
+        if sizes != (32 * len(blocks), grid.width * len(coordinates)):
+            raise PeerError(f"the blocks opened at step {step} have the wrong size")
+        committed = split_hashes(opening.weight_hashes)
+        leaves = dict(zip(blocks, grid.leaves(committed, opening.entry), strict=True))
+        if MerkleTree(grid.blocks, leaves, opening.proof).root != root:
+            raise PeerError(f"the blocks opened at step {step} are not the committed ones")
+
+        if grid.weight_hashes(fold.weights) != committed:
+            raise ForgeryError(f"the weights at step {step} do not follow from the log")
+        gradient = logged_gradient(opening.entry, spec.recipe.precision)
+        if not np.linalg.norm(gradient.astype(np.float64)) <= spec.recipe.clip_norm * _CLIP_MARGIN:
+            raise ForgeryError(f"the gradient at step {step} is not clipped")
+        fold.apply(gradient)
+
+    if fold.weights.tobytes() != end[coordinates].tobytes():
+        raise ForgeryError("the adapter is not the fold of the log")
+
+
+def opened_step(
+    spec: Spec, step: int, root: bytes, opening: StepOpening, start: Vector
+) -> tuple[Vector, Vector]:
+    """The weights and gradient that the trainer committed to at `step`."""
+    grid = Grid(spec)
+    if (len(opening.weights), len(opening.entry)) != (4 * grid.size, grid.width * grid.size):
+        raise PeerError(f"step {step + 1} was opened with the wrong size")
+    weights = np.frombuffer(opening.weights, "<f4")
+    if MerkleTree.whole(grid.leaves(grid.weight_hashes(weights), opening.entry)).root != root:
+        raise PeerError(f"what was opened at step {step + 1} is not what was committed")
+
+    gradient = logged_gradient(opening.entry, spec.recipe.precision)
+    if step == 0 and weights.tobytes() != start.tobytes():
+        raise ForgeryError("training did not begin at the start adapter")
+    if not (np.isfinite(gradient).all() and np.abs(weights).max() <= _reach(spec, step, start)):
+        raise ForgeryError(f"step {step + 1} holds values that the fold cannot reach")
+    return weights, gradient
+
+
+def _reach(spec: Spec, step: int, start: Vector) -> float:
+    """No weight can be larger than this. Huge ones would make a step too unstable to judge."""
+    recipe = spec.recipe
+    ratio = recipe.beta1**2 / recipe.beta2
+    if ratio >= 1:
+        return float(np.finfo(np.float32).max)
+    # By Cauchy-Schwarz, Adam moves a weight by at most this many learning rates in one step.
+    stride = 1 / math.sqrt((1 - ratio) * (1 - recipe.beta2))
+    return (float(np.abs(start).max()) + step * recipe.learning_rate * stride) * _CLIP_MARGIN

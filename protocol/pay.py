@@ -1,0 +1,142 @@
+"""From the work in a task to its prices, fees and deadlines."""
+
+from dataclasses import dataclass
+
+from protocol.money import PPM
+from protocol.opening import max_opening_bytes
+from protocol.rows import held_out_count, max_bundle_bytes
+from protocol.rules import MAX_PHASE_S, Rules, Tariff
+from protocol.task import AuditMode, Precision, Spec, Terms
+
+BONUS_PPM = 250_000
+MIN_GAIN_PPM = 10_000
+TARGET_GAIN_PPM = 100_000
+_PRICED_WORK = 10**6 * 10**9  # A million tokens through a billion parameters.
+_FLOPS_PER_WORK = 6
+_SLOW_PATH_FACTOR = 3
+
+
+def training_tokens(spec: Spec) -> int:
+    return _tokens_in(spec, spec.steps * spec.recipe.batch_size)
+
+
+def checked_tokens(spec: Spec) -> int:
+    """One verifier's work. Two forward passes over a held-out row cost about one training pass."""
+    steps = -(-spec.audit.steps // spec.audit.groups)
+    return _tokens_in(spec, steps * spec.recipe.batch_size + held_out_count(spec.data.rows))
+
+
+def _tokens_in(spec: Spec, rows: int) -> int:
+    return -(-rows * spec.data.tokens // spec.data.rows)
+
+
+def _work(spec: Spec, tokens: int) -> int:
+    # The files' size is pinned, so understating the parameters cannot make a large model cheap.
+    parameters = max(spec.model_parameters, spec.model.size_bytes // 8)
+    return tokens * (parameters + spec.adapter_parameters)
+
+
+def bid_wei(spec: Spec, tariff: Tariff, price_wei: int) -> int:
+    """What a trainer asks, given its operator's price."""
+    return tariff.flat_fee_wei + price_wei * _work(spec, training_tokens(spec)) // _PRICED_WORK
+
+
+def fee_wei(spec: Spec, tariff: Tariff) -> int:
+    work = _work(spec, checked_tokens(spec))
+    return tariff.flat_fee_wei + tariff.price_wei * work // _PRICED_WORK
+
+
+def train_s(spec: Spec, tariff: Tariff) -> int:
+    return _duration_s(tariff, _work(spec, training_tokens(spec)), max_bundle_bytes(spec.data))
+
+
+def check_s(spec: Spec, tariff: Tariff, rules: Rules) -> int:
+    work = _SLOW_PATH_FACTOR * _work(spec, checked_tokens(spec))
+    return max(rules.min_check_s, _duration_s(tariff, work, max_opening_bytes(spec)))
+
+
+def _duration_s(tariff: Tariff, work: int, transfer_bytes: int) -> int:
+    compute_s = _FLOPS_PER_WORK * work // tariff.slowest_flops
+    return tariff.slack_s + compute_s + transfer_bytes // tariff.slowest_bytes_per_s
+
+
+def fees_wei(terms: Terms, rules: Rules) -> int:
+    return terms.groups * rules.group_size * terms.fee_wei
+
+
+def bond_wei(terms: Terms, rules: Rules, price_wei: int) -> int:
+    """Never less than the fees, so that a rejected task is refunded in full."""
+    return max(price_wei, fees_wei(terms, rules))
+
+
+def most_wei(terms: Terms, rules: Rules, price_wei: int) -> int:
+    """The most that a task can cost at this price."""
+    return price_wei + price_wei * terms.bonus_ppm // PPM + fees_wei(terms, rules)
+
+
+def quality_ppm(terms: Terms, gain_ppm: int) -> int:
+    earned = min(max(gain_ppm, terms.min_gain_ppm), terms.target_gain_ppm) - terms.min_gain_ppm
+    return earned * PPM // (terms.target_gain_ppm - terms.min_gain_ppm)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    base_wei: int
+    bonus_wei: int
+    fees_wei: int
+
+    @property
+    def total_wei(self) -> int:
+        return self.base_wei + self.bonus_wei + self.fees_wei
+
+    @property
+    def budget_wei(self) -> int:
+        """Leaves room for a trainer that asks half as much again."""
+        return self.total_wei + (self.base_wei + self.bonus_wei) // 2
+
+
+def estimate(spec: Spec, tariff: Tariff, rules: Rules) -> Estimate:
+    base = bid_wei(spec, tariff, tariff.price_wei)
+    fees = spec.audit.groups * rules.group_size * fee_wei(spec, tariff)
+    return Estimate(base, base * BONUS_PPM // PPM, fees)
+
+
+def fair_terms(
+    spec: Spec, tariff: Tariff, rules: Rules, requester: str, budget_wei: int, *, recheck: bool
+) -> Terms:
+    """With `recheck`, the time to appeal leaves the requester room to repeat the checks."""
+    checking_s = check_s(spec, tariff, rules)
+    return Terms(
+        requester=requester,
+        pool=spec.model.id,
+        spec_hash=spec.hash,
+        budget_wei=budget_wei,
+        fee_wei=fee_wei(spec, tariff),
+        bonus_ppm=BONUS_PPM,
+        min_gain_ppm=MIN_GAIN_PPM,
+        target_gain_ppm=TARGET_GAIN_PPM,
+        steps=spec.steps,
+        groups=spec.audit.groups,
+        audited=spec.audit.mode != AuditMode.NONE,
+        half_precision=spec.recipe.precision == Precision.BFLOAT16,
+        train_s=train_s(spec, tariff),
+        check_s=checking_s,
+        appeal_s=rules.min_appeal_s + (checking_s * spec.audit.groups if recheck else 0),
+    )
+
+
+def fault_in_terms(terms: Terms, spec: Spec, tariff: Tariff, rules: Rules) -> str | None:
+    """Why no honest trainer or verifier should work under these terms, if there is a reason."""
+    fair = fair_terms(spec, tariff, rules, terms.requester, terms.budget_wei, recheck=True)
+    for field in ("pool", "spec_hash", "steps", "groups", "audited", "half_precision"):
+        if getattr(terms, field) != getattr(fair, field):
+            return f"the terms and the spec differ in {field}"
+    if terms.fee_wei < fair.fee_wei:
+        return "the verifiers' fee is below the tariff"
+    if terms.train_s < fair.train_s or terms.check_s < fair.check_s:
+        return "a deadline is too short for the work"
+    if terms.appeal_s > fair.appeal_s:
+        return "the time to appeal holds back pay for too long"
+    if max(terms.train_s, terms.check_s, terms.appeal_s) > MAX_PHASE_S:
+        return "the task would take more than 90 days"
+    return None

@@ -1,0 +1,81 @@
+"""What differs from one network to another, and the two presets."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from protocol.codec import Count, Record, Wei
+from protocol.money import COIN
+
+MAX_GROUPS = 8
+MAX_PHASE_S = 90 * 86400
+_Rate = Annotated[int, Meta(ge=1, lt=2**63)]
+
+
+class Rules(Record, frozen=True):
+    """Fixed in the contracts at deployment, in this order."""
+
+    group_size: Count
+    appeal_size: Count
+    stake_wei: Wei
+    unbond_s: Count
+    open_s: Count
+    accept_s: Count
+    withdraw_s: Count
+    draw_s: Count
+    reveal_s: Count
+    min_check_s: Count
+    min_appeal_s: Count
+
+
+class Tariff(Record, frozen=True):
+    """What every node expects in fees and time. It is part of the network file."""
+
+    price_wei: Wei  # For a million tokens through a billion parameters.
+    flat_fee_wei: Wei  # Added to each bid and verifier fee, to cover gas.
+    slowest_flops: _Rate
+    slowest_bytes_per_s: _Rate
+    slack_s: Count  # For fetching and loading a model.
+
+
+DEVNET_RULES = Rules(
+    group_size=3,
+    appeal_size=4,
+    stake_wei=10 * COIN,
+    unbond_s=600,
+    open_s=600,
+    accept_s=60,
+    withdraw_s=600,
+    draw_s=180,
+    reveal_s=90,
+    min_check_s=300,
+    min_appeal_s=45,
+)
+DEVNET_TARIFF = Tariff(
+    price_wei=10 * COIN,
+    flat_fee_wei=COIN // 500,
+    slowest_flops=10**10,
+    slowest_bytes_per_s=5 * 10**6,
+    slack_s=600,
+)
+
+PRODUCTION_RULES = Rules(
+    group_size=3,
+    appeal_size=4,
+    stake_wei=COIN // 10,
+    unbond_s=7 * 86400,
+    open_s=6 * 3600,
+    accept_s=600,
+    withdraw_s=3600,
+    draw_s=1800,
+    reveal_s=1800,
+    min_check_s=3600,
+    min_appeal_s=3600,
+)
+PRODUCTION_TARIFF = Tariff(
+    price_wei=COIN // 10_000,
+    flat_fee_wei=COIN // 10_000,
+    slowest_flops=5 * 10**10,
+    slowest_bytes_per_s=10**6,
+    slack_s=3600,
+)

@@ -1,0 +1,137 @@
+"""What a task is: the spec that peers exchange, and the terms that the chain enforces."""
+
+from enum import StrEnum
+from typing import Annotated, Literal
+
+import msgspec
+from eth_abi.abi import encode as abi_encode
+from eth_utils.crypto import keccak
+from msgspec import Meta
+
+from protocol.codec import Address, Count, Hash, Record, Wei, encode
+from protocol.hashing import digest
+from protocol.model import ModelPin
+from protocol.rules import MAX_GROUPS
+
+MAX_ROWS = 2_000_000
+MAX_ROW_TOKENS = 131_072
+MAX_STEPS = 1_000_000
+_Steps = Annotated[int, Meta(ge=1, le=MAX_STEPS)]
+# No regular expression fits this, so PEFT takes each name literally.
+_ModuleName = Annotated[str, Meta(pattern=r"^\w[\w.]{0,127}\Z")]
+
+
+class Precision(StrEnum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+
+
+class AuditMode(StrEnum):
+    SAMPLE = "sample"
+    FULL = "full"
+    NONE = "none"
+
+
+class Schedule(StrEnum):
+    COSINE = "cosine"
+    LINEAR = "linear"
+    CONSTANT = "constant"
+
+
+class Recipe(Record, frozen=True):
+    """Every hyper-parameter, resolved. None has a default: a default could change."""
+
+    rank: Annotated[int, Meta(ge=1, le=512)]
+    alpha: Annotated[float, Meta(gt=0, le=1e4)]
+    target_modules: Annotated[tuple[_ModuleName, ...], Meta(min_length=1, max_length=64)]
+    learning_rate: Annotated[float, Meta(gt=0, le=10)]
+    schedule: Schedule
+    warmup_steps: Annotated[int, Meta(ge=0, le=MAX_STEPS)]
+    total_steps: _Steps
+    batch_size: Annotated[int, Meta(ge=1, le=4096)]
+    clip_norm: Annotated[float, Meta(gt=0, le=1e6)]
+    weight_decay: Annotated[float, Meta(ge=0, le=0.1)]
+    beta1: Annotated[float, Meta(ge=0, le=0.999)]
+    beta2: Annotated[float, Meta(ge=0.5, le=0.99999)]
+    epsilon: Annotated[float, Meta(ge=1e-12, le=1e-2)]
+    precision: Precision
+    seed: Count
+
+
+class Dataset(Record, frozen=True):
+    """All that is public about a job's rows."""
+
+    root: Hash
+    groups_hash: Hash  # Of the list that says how many consecutive rows share each prompt.
+    rows: Annotated[int, Meta(ge=2, le=MAX_ROWS)]
+    tokens: Annotated[int, Meta(ge=4, le=2**32)]
+    longest_row: Annotated[int, Meta(ge=2, le=MAX_ROW_TOKENS)]
+
+
+class Audit(Record, frozen=True):
+    mode: AuditMode
+    steps: Count  # How many are checked, over all groups.
+    groups: Annotated[int, Meta(ge=1, le=MAX_GROUPS)]
+
+
+class Spec(Record, frozen=True):
+    version: Literal[1]
+    model: ModelPin
+    model_parameters: Count
+    adapter_parameters: Annotated[int, Meta(ge=1, le=2**30)]
+    layout_hash: Hash
+    data: Dataset
+    recipe: Recipe
+    steps: _Steps
+    audit: Audit
+    # A task that continues a job says where in the schedule it starts, from which adapter, and
+    # which task's posting picked the job's held-out rows.
+    first_step: Annotated[int, Meta(ge=0, le=MAX_STEPS)] = 0
+    start_adapter: Hash | None = None
+    first_task: Hash | None = None
+
+    def __post_init__(self) -> None:
+        if self.first_step + self.steps > self.recipe.total_steps:
+            raise ValueError("the steps run past the schedule")
+        if self.data.tokens > self.data.rows * self.data.longest_row:
+            raise ValueError("more tokens than the rows can hold")
+        audit = self.audit
+        consistent = {
+            AuditMode.NONE: audit.steps == 0 and audit.groups == 1,
+            AuditMode.SAMPLE: 1 <= audit.steps <= self.steps and audit.groups == 1,
+            AuditMode.FULL: audit.groups <= audit.steps == self.steps,
+        }
+        if not consistent[audit.mode]:
+            raise ValueError("the audit does not fit the steps")
+
+    @property
+    def hash(self) -> bytes:
+        return digest("spec", encode(self))
+
+
+class Terms(Record, frozen=True):
+    """The contracts' struct of the same name, in its order."""
+
+    requester: Address
+    pool: Hash
+    spec_hash: Hash
+    budget_wei: Wei
+    fee_wei: Wei  # For each verifier.
+    bonus_ppm: Count
+    min_gain_ppm: Count
+    target_gain_ppm: Count
+    steps: Count
+    groups: Count
+    audited: bool
+    half_precision: bool
+    train_s: Count
+    check_s: Count
+    appeal_s: Count
+
+
+_TERMS_ABI = f"(address,bytes32,bytes32,{'uint256,' * 7}bool,bool,uint256,uint256,uint256)"
+
+
+def task_id(chain_id: int, market: str, terms: Terms) -> bytes:
+    values = [chain_id, market, msgspec.structs.astuple(terms)]
+    return keccak(abi_encode(["uint256", "address", _TERMS_ABI], values))

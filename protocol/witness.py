@@ -1,0 +1,53 @@
+"""A verifier's evidence that it really ran the backward passes.
+
+It projects the gradient at the input embeddings, which only a whole backward pass yields and
+which is in nothing that the trainer sends. Each projection is about a standard normal.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from protocol.hashing import HashStream
+
+PROJECTIONS = 6
+_SCALE = 4096
+_MIDDLE = 2**15
+
+
+class Witness:
+    def __init__(self, seed: bytes) -> None:
+        self._seed = seed
+        self._total = np.zeros(PROJECTIONS)
+        self._steps = 0
+
+    def add(self, step: int, row_gradients: Sequence[NDArray[np.float32]]) -> None:
+        """Take in one step: a tokens by width gradient for each row, in batch order."""
+        stream = HashStream("witness", self._seed, step)
+        projections = np.zeros(PROJECTIONS)
+        squares = 0.0
+        with np.errstate(invalid="ignore", over="ignore"):
+            for single in row_gradients:
+                gradient = single.astype(np.float64)
+                tokens, width = gradient.shape
+                left = stream.signs(PROJECTIONS * tokens).reshape(PROJECTIONS, tokens)
+                right = stream.signs(PROJECTIONS * width).reshape(PROJECTIONS, width)
+                projections += np.einsum("pt,tw,pw->p", left, gradient, right)
+                squares += float(np.square(gradient).sum())
+        # Every step weighs the same, so none can be skipped unseen.
+        if 0 < squares < math.inf:
+            self._total += projections / math.sqrt(squares)
+        self._steps += 1
+
+    def packed(self) -> int:
+        """Sixteen bits a projection, as the Court compares them."""
+        values = np.rint(self._total / math.sqrt(max(self._steps, 1)) * _SCALE) + _MIDDLE
+        return int.from_bytes(values.clip(0, 2**16 - 1).astype("<u2").tobytes(), "little")
+
+
+def witness_gap(first: int, second: int) -> int:
+    """The largest difference between two witnesses' projections, in 4096ths."""
+    shifts = range(0, 16 * PROJECTIONS, 16)
+    return max(abs((first >> shift & 0xFFFF) - (second >> shift & 0xFFFF)) for shift in shifts)
