@@ -14,15 +14,26 @@ def parse_record(line: str) -> dict[str, Any]:
     try:
         record = _DECODER.decode(line)
     except json.JSONDecodeError as error:
-        cause = error.msg.removesuffix(" at").removesuffix(" starting")
         raise BadRow(
             "not valid JSON",
-            f"not valid JSON at column {error.colno} ({cause[0].lower()}{cause[1:]})",
+            f"not valid JSON at column {error.colno} ({_cause(error)})",
             "Write one JSON object on each line",
         ) from error
     if not isinstance(record, dict):
         raise BadRow("not a JSON object", "not a JSON object", "Write one JSON object on each line")
     return record
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    line = error.doc.lstrip()
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if line.startswith(("#", "//")):
+        return "a comment"
+    if line.startswith("```"):
+        return "a Markdown fence"
+    if after == "," or (before.endswith(",") and after.startswith(("}", "]"))):
+        return "a trailing comma"
+    return error.msg.removesuffix(" at").removesuffix(" starting").lower()
 
 
 def _tidy_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -25,6 +25,13 @@ EMPTY_TEXT = "empty text"
 NO_ROOM_FOR_ANSWER = "prompt fills the maximum length"
 
 _BATCH_CHARS = 500_000
+# Pasting leaves these behind. They may be meant, so they are kept, but they tokenise unusually.
+_UNSEEN = {
+    "\xa0": "non-breaking spaces",
+    "\u200b": "zero-width spaces",
+    "\x1b[": "terminal colour codes",
+    "\ufffd": "replacement characters from a failed conversion",
+}
 
 
 @dataclass(frozen=True)
@@ -102,6 +109,7 @@ class _RowBuilder:
         self._cut_texts = 0
         self._unanswered = 0
         self._special_tokens: Counter[str] = Counter()
+        self._unseen: Counter[str] = Counter()
         self.dropped: Counter[str] = Counter()
 
     def add(self, example: Conversation | Text) -> None:
@@ -129,7 +137,7 @@ class _RowBuilder:
         if not self._encoder.special.sub("", text).strip():
             self.dropped[EMPTY_TEXT] += 1
             return
-        self._count_special_tokens(text)
+        self._count_surprises(text)
         self._waiting_texts.append(text)
         self._waiting_chars += len(text)
 
@@ -143,7 +151,7 @@ class _RowBuilder:
         self._has_conversations = True
         self._unanswered += len(kept) < len(messages)
         for message in kept:
-            self._count_special_tokens(message.content)
+            self._count_surprises(message.content)
 
     def _without_end_token(self, message: Message) -> Message:
         """Every format ends an answer itself, so an end token typed there would be doubled."""
@@ -152,8 +160,11 @@ class _RowBuilder:
             return message
         return replace(message, content=content.removesuffix(self._encoder.end_token))
 
-    def _count_special_tokens(self, text: str) -> None:
+    def _count_surprises(self, text: str) -> None:
         self._special_tokens.update(self._encoder.special.findall(text))
+        for characters, name in _UNSEEN.items():
+            if characters in text:
+                self._unseen[name] += text.count(characters)
 
     def _flush(self) -> None:
         for pieces in self._encoder.encode_texts(self._waiting_texts, self._max_length):
@@ -202,6 +213,8 @@ class _RowBuilder:
                 f"The file spells out {quoted(token)}, which the model reads as a special token "
                 f"(places: {count:,})."
             )
+        for name, count in self._unseen.items():
+            notes.append(f"The text holds {name}, which were kept (places: {count:,}).")
         return notes
 
 

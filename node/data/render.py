@@ -112,6 +112,13 @@ class ChatFormat:
             if message.labelled
         ]
         whole = turns[-1]
+        for message in messages:
+            if message.role == "system" and _unspaced(message.content) not in _unspaced(whole.text):
+                raise BadRow(
+                    "rewritten by the chat template",
+                    "the model's chat template leaves out the system message",
+                    "Move it into the user's message",
+                )
         earlier = [
             (turn.answers[0][0], len(turn.text) - self._final_end + self._turn_end)
             for turn in turns[:-1]

@@ -125,6 +125,8 @@ def _text(record: dict[str, Any], key: str, where: str = "", *, may_be_empty: bo
         raise BadRow(reason, f'{where}"{key}" is {_kind(value)}, expected text')
     if is_damaged(value):
         raise BadRow("damaged text", f'{where}"{key}" holds half of a Unicode character')
+    if "\0" in value:
+        raise BadRow("damaged text", f'{where}"{key}" holds a NUL character')
     if not may_be_empty and not value.strip():
         raise BadRow("empty value", f'{where}"{key}" is empty')
     return value

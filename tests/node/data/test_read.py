@@ -1,0 +1,259 @@
+import gzip
+import json
+import os
+import random
+import sys
+
+import pytest
+
+from node.data.examples import BadRow, Conversation, Message, Text
+from node.data.lines import MAX_LINE_CHARS
+from node.data.nesting import MAX_DEPTH, is_too_deep
+from node.data.read import DataFile, check_readable
+from node.data.shapes import MAX_MESSAGES
+from protocol.errors import UserError
+
+CLEAN = (
+    '{"prompt": "Café?", "completion": "It\u2019s “open”."}\n{"prompt": "b", "completion": "c"}\n'
+)
+PROSE = "The café is open today.\nIt\u2019s “busy”, so book ahead.\n"
+USER = {"role": "user", "content": "a"}
+ANSWER = {"role": "assistant", "content": "b"}
+SAVED_AS = {
+    "plain": lambda text: text.encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "joined files": lambda text: b"".join(x.encode("utf-8-sig") for x in text.splitlines(True)),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-le, no mark": lambda text: text.encode("utf-16-le"),
+    "utf-16-be, no mark": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "windows-1252": lambda text: text.encode("cp1252"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n\n")).encode(),
+    "no final newline": lambda text: text.rstrip().encode(),
+    "ctrl-z": lambda text: text.encode() + b"\x1a",
+}
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(content, name="train.jsonl"):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return save
+
+
+def examples(path):
+    return [row for _, row in DataFile(path).rows()]
+
+
+def pair(prompt, answer):
+    return Conversation((Message("user", prompt), Message("assistant", answer, labelled=True)))
+
+
+def refusal(path, **options):
+    with pytest.raises(UserError) as caught:
+        check_readable(path, **options)
+    return str(caught.value).removeprefix(str(path))
+
+
+@pytest.mark.parametrize("encode", SAVED_AS.values(), ids=SAVED_AS)
+def test_a_file_as_people_save_it_gives_the_same_rows(save, encode):
+    assert examples(save(encode(CLEAN))) == [pair("Café?", "It\u2019s “open”."), pair("b", "c")]
+    assert examples(save(encode(PROSE), "a.txt")) == [Text(line) for line in PROSE.splitlines()]
+
+
+def test_the_user_is_told_of_a_guessed_encoding(save):
+    assert "Windows-1252" in DataFile(save(CLEAN.encode("cp1252"))).notes[0]
+
+
+def test_one_damaged_line_does_not_garble_a_utf8_file(save):
+    first, _, damaged = examples(save(CLEAN.encode() + b'{"prompt": "\xe9", "completion": "c"}'))
+    assert first == pair("Café?", "It\u2019s “open”.")
+    assert damaged.reason == "damaged text"
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("Привет", "cp1251"), ("こんにちは", "shift_jis")])
+def test_other_legacy_encodings_are_not_read_as_windows_1252(save, text, encoding):
+    assert "Save the file as UTF-8" in refusal(save(text.encode(encoding), "a.txt"))
+
+
+def test_utf16_that_is_cut_short_is_refused(save):
+    with pytest.raises(UserError, match="cut short"):
+        examples(save(CLEAN.encode("utf-16")[:-1]))
+
+
+def test_keys_and_roles_may_have_any_case_and_spaces(save):
+    assert examples(save('{" Prompt": "a", "COMPLETION ": "b"}')) == [pair("a", "b")]
+    messages = [{"Role": " User", "Content": "a"}, {"ROLE": "Assistant", "content": "b"}]
+    assert examples(save(json.dumps({"Messages": messages}))) == [pair("a", "b")]
+
+
+@pytest.mark.parametrize("number", ["42", "1.50", "-0", "1e3", "9" * 5000], ids=lambda n: n[:5])
+def test_a_number_is_the_text_that_was_written(save, number):
+    assert examples(save(f'{{"question": "a", "answer": {number}}}')) == [pair("a", number)]
+
+
+def test_a_unicode_line_separator_does_not_end_a_row(save):
+    assert examples(save('{"text": "a\u2028b\x85c"}')) == [Text("a\u2028b\x85c")]
+
+
+def test_the_user_is_told_of_unused_keys(save):
+    file = DataFile(save('{"question": "a", "answer": "b", "context": "c", "text": "d"}'))
+    assert [row for _, row in file.rows()] == [pair("a", "b")]
+    assert file.shape == "question/answer"
+    assert file.notes == ['Not trained on: the keys "context", "text".']
+
+
+def test_a_bad_row_names_the_file_the_line_the_cause_and_the_fix(save):
+    assert refusal(save('\n\n{"prompt": "a", "completion": ["b"]}')) == (
+        ' line 3: "completion" is a list, expected text. Fix the row or pass --skip-bad-rows.'
+    )
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"prompt": "a", "completion": None}, '"completion" is null'),
+        ({"prompt": "a", "completion": float("nan")}, '"completion" is NaN'),
+        ({"prompt": "a", "completion": True}, '"completion" is true'),
+        ({"prompt": "a", "completion": " "}, '"completion" is empty'),
+        ({"prompt": "a", "completion": "b", "label": False}, "preference data"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "preference data"),
+        ({"prompt": "a", "Prompt": "b", "completion": "c"}, '"prompt" appears twice'),
+        ({"text": "\ud83d"}, "half of a Unicode character"),
+        ({"text": "a\0"}, "NUL"),
+        ({"text": "a", "image": "a.png"}, "image data"),
+        ({"instruction": "a", "output": "b"}, "Alpaca"),
+        ({"conversations": []}, "ShareGPT"),
+        ({"\x1b[2J": "a"}, r'found the keys "\u001b[2j"'),
+        ({"messages": "a"}, "expected a list"),
+        ({"messages": ["a"]}, "message 1 is text"),
+        ({"messages": [USER]}, "no assistant answer"),
+        ({"messages": [USER, ANSWER | {"content": None}]}, 'message 2: "content" is null'),
+        ({"messages": [USER, ANSWER | {"role": "tool"}]}, 'the role is "tool"'),
+        ({"messages": [USER, ANSWER | {"tool_calls": [{}]}]}, "tool use"),
+        ({"messages": [USER, ANSWER | {"weight": 0.5}]}, "must be 0 or 1"),
+        ({"messages": [USER] * MAX_MESSAGES + [ANSWER]}, f"more than {MAX_MESSAGES} messages"),
+        ('{"text": "a",}', "a trailing comma"),
+        ('{"text": "a"},', "a trailing comma"),
+        ('{"text": "a', "unterminated string"),
+        ('{"text": "a"} {"text": "b"}', "extra data"),
+        ('# rows\n{"text": "a"}', "a comment"),
+        ('```json\n{"text": "a"}\n```', "a Markdown fence"),
+        ('"a"', "not a JSON object"),
+    ],
+)
+def test_each_fault_in_a_row_is_named(save, row, cause):
+    assert cause in refusal(save(row if isinstance(row, str) else json.dumps(row)))
+
+
+def test_the_first_good_row_sets_the_shape(save):
+    rows = examples(save('{"text": null}\n{"prompt": "a", "completion": "b"}\n{"text": "c"}'))
+    assert rows[1] == pair("a", "b")
+    assert str(rows[2]) == '"prompt" is missing (found "text")'
+
+
+def test_the_early_check_can_look_past_bad_rows(save):
+    check_readable(save('{"text": null}\n{"text": "a"}'), skip_bad_rows=True)
+    assert "no row can be used" in refusal(save('{"text": null}'), skip_bad_rows=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "format_name"),
+    [
+        ("a.csv", "one column\nof text\n", "CSV"),
+        ("a.txt", "Prompt, Completion\nHi, Hello\n", "CSV"),
+        ("a.txt", "My rows\nquestion;answer\nHi;Hello\n", "CSV"),
+        ("a.jsonl", 'mr,ref\n"a, b",c\nd,e\n', "CSV"),
+        ("a.txt", "in\tout\nHi\tHello\nBye\tSo long\n".encode("utf-16"), "TSV"),
+        ("a.txt", '[\n  {"text": "a"}\n]', "JSON array"),
+        ("a.json", '["a", "b"]', "JSON array"),
+        ("a.json", '{\n  "text": "a"\n}', "JSON spread over several lines"),
+        ("a.jsonl", gzip.compress(CLEAN.encode(), mtime=0), "gzip"),
+        ("a.txt", b"PAR1\x15\x04", "Parquet"),
+        ("a.xlsx", b"PK\x03\x04", "Office"),
+        ("a.txt", "%PDF-1.7\n", "PDF"),
+        ("a.txt", "{\\rtf1 Hello}", "RTF"),
+        ("a.txt", "<!DOCTYPE html>\n<p>Not found</p>", "HTML"),
+        ("a.txt", "version https://git-lfs.github.com/spec/v1\nsize 5\n", "Git LFS"),
+        ("a.txt", random.Random(0).randbytes(4096), "binary"),
+        ("a.txt", bytes(4096), "binary"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 11 else "",
+)
+def test_other_formats_are_refused_by_name(save, name, content, format_name):
+    message = refusal(save(content, name))
+    assert format_name in message
+    assert "Convert it to JSONL" in message
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Well, this is a line.\nYes, so is this one.\nNo, it is not a table.\n",
+        "[Chapter 1] It was a dark night.\n",
+        "{Aside} It was a dark night.\n",
+        "\tAn indented paragraph.\n\tAnother indented one.\n\tAnd here is a third.\n",
+    ],
+)
+def test_prose_is_not_taken_for_another_format(save, text):
+    assert examples(save(text, "a.txt")) == [Text(line) for line in text.splitlines()]
+
+
+def test_jsonl_is_known_by_its_content(save):
+    assert examples(save(CLEAN, "a.txt"))[1] == pair("b", "c")
+    assert isinstance(examples(save("My rows\n" + CLEAN, "a.txt"))[0], BadRow)
+
+
+def test_headings_and_wrapped_lines_stay_with_their_paragraph(save):
+    text = "= Crabs =\n\n= = Diet = =\n\nThey eat\nalgae.\nII.\nThey walk sideways.\nThe end"
+    assert list(DataFile(save(text, "a.txt")).rows()) == [
+        (1, Text("= Crabs =\n= = Diet = =\nThey eat\nalgae.")),
+        (7, Text("II.\nThey walk sideways.")),
+        (9, Text("The end")),
+    ]
+
+
+def test_text_with_no_sentences_is_still_split(save):
+    rows = examples(save("no stop here\n" * 1000, "a.txt"))
+    assert len(rows) == 7
+    assert sum(row.content.count("no stop here") for row in rows) == 1000
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+@pytest.mark.parametrize("content", ["", " \n\r\n", "\ufeff"])
+def test_an_empty_file_is_refused(save, name, content):
+    assert "the file is empty" in refusal(save(content, name))
+
+
+def test_what_is_not_a_file_is_refused(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "loop").symlink_to("loop")
+    assert "no such file" in refusal(tmp_path / "missing.jsonl")
+    assert "a folder" in refusal(tmp_path)
+    assert "a pipe" in refusal(tmp_path / "pipe")
+    assert "cannot be read" in refusal(tmp_path / "loop")
+
+
+def test_the_line_limit_and_one_more(save):
+    check_readable(save("a" * MAX_LINE_CHARS + "\r\n", "a.txt"))
+    assert "line 1: longer than" in refusal(save("a" * (MAX_LINE_CHARS + 1), "a.txt"))
+
+
+def test_the_depth_limit_and_one_more():
+    assert not is_too_deep("[" * MAX_DEPTH + "]" * MAX_DEPTH + "[]")
+    assert is_too_deep("[" * (MAX_DEPTH + 1))
+    assert not is_too_deep(json.dumps({"text": '\\"[{' * 100}))
+
+
+def test_deep_nesting_is_refused_whatever_the_recursion_limit(save):
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(1_000_000)
+    try:
+        assert "nested more than" in refusal(save('{"text": ' + "[" * 500_000))
+    finally:
+        sys.setrecursionlimit(limit)
