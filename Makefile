@@ -1,0 +1,53 @@
+BIN := .venv/bin
+ANVIL_VERSION := 1.7.1
+ANVIL_STAMP := .tools/anvil-$(ANVIL_VERSION).installed
+
+# A benchmark's JSON must stay the last line of output.
+MAKEFLAGS += --no-print-directory
+
+.PHONY: help setup demo test test-full contracts anvil lock
+
+help:
+	@echo 'make demo [ARGS="..."]       run one job on a private network on this machine'
+	@echo 'make test                    lint, check types and run the default tests'
+	@echo 'make test-full               run the slow tests and those that need anvil (needs npm)'
+	@echo 'make bench-NAME [DATA=DIR]   run tests/benchmarks/NAME'
+	@echo 'make contracts               compile the contracts again'
+	@echo 'make setup [PYTHON=PATH]     build .venv; the targets above do this when needed'
+	@echo 'make lock                    rewrite requirements.lock from .venv'
+
+setup:
+	@sh scripts/setup.sh
+
+demo: setup
+	@exec $(BIN)/peertune demo $(ARGS)
+
+test: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest $(ARGS)
+
+test-full: setup anvil
+	$(BIN)/pytest -m full $(ARGS)
+
+# make puts DATA, like every variable on its command line, in the environment.
+bench-%: setup
+	@exec $(BIN)/python -m tests.benchmarks.$(subst -,_,$*) $(ARGS)
+
+contracts: setup
+	$(BIN)/python -m contracts.build
+
+anvil: $(ANVIL_STAMP)
+
+$(ANVIL_STAMP):
+	@command -v npm >/dev/null || { echo 'anvil is installed with npm. Install Node.js first.' >&2; exit 1; }
+	@mkdir -p .tools && rm -f .tools/anvil-*.installed
+	npm install --prefix .tools --ignore-scripts --no-audit --no-fund --save-exact @foundry-rs/anvil@$(ANVIL_VERSION)
+	@.tools/node_modules/@foundry-rs/anvil-*/bin/anvil --version >/dev/null
+	@touch $@
+
+# No set-up first: it would put back the versions in the old lock.
+lock:
+	$(BIN)/python scripts/lock.py
