@@ -1,6 +1,5 @@
 """Downloading a blob into a partial file, which is named after the hash that it must reach."""
 
-import os
 import re
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
@@ -9,8 +8,7 @@ from pathlib import Path
 
 import trio
 
-from node.net import wire
-from node.net.blob_sender import CHUNK_BYTES, hash_file
+from node.net import blob_files, wire
 from node.net.interface import UnreachableError
 from node.net.wire import BlobOffered, BlobWanted, Channel, Opening
 from protocol.errors import LocalError, PeerError
@@ -97,17 +95,17 @@ class Download:
             missing_bytes = offered.size - offered.offset
             while missing_bytes:
                 with trio.fail_after(wire.STALL_TIMEOUT_S):
-                    chunk = await channel.receive_some(min(missing_bytes, CHUNK_BYTES))
+                    chunk = await channel.receive_some(min(missing_bytes, blob_files.CHUNK_BYTES))
                 await trio.to_thread.run_sync(file.write, chunk)
                 missing_bytes -= len(chunk)
                 self._received_bytes += len(chunk)
 
     async def _keep_if_whole(self, digest: bytes) -> bool:
         partial = self._partial(digest)
-        if await trio.to_thread.run_sync(hash_file, partial, abandon_on_cancel=True) != digest:
+        if await blob_files.fresh_hash(partial) != digest:
             partial.unlink()
             return False
-        await trio.to_thread.run_sync(_flush_to_disk, partial, abandon_on_cancel=True)
+        await blob_files.flush_to_disk(partial)
         partial.replace(self.destination)
         return True
 
@@ -133,8 +131,3 @@ async def _await_offer(channel: Channel) -> BlobOffered:
                 return answer.blob
             if not answer.waiting:
                 raise PeerError(f"peer {channel.peer} answered a fetch without a blob")
-
-
-def _flush_to_disk(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())

@@ -2,19 +2,16 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
 import trio
-from blake3 import blake3
 
-from node.net import wire
+from node.net import blob_files, wire
 from node.net.interface import UnreachableError
 from node.net.wire import Answer, BlobOffered, BlobWanted, Channel
 
 KEEPALIVE_INTERVAL_S = 10
-CHUNK_BYTES = 1024 * 1024
 
 
 async def send_blob(
@@ -22,12 +19,11 @@ async def send_blob(
 ) -> None:
     async def prepare() -> tuple[BinaryIO, BlobOffered]:
         path = await provide()
-        status = path.stat()
-        version = (status.st_ino, status.st_size, status.st_mtime_ns)
-        digest = await trio.to_thread.run_sync(_cached_hash, path, version, abandon_on_cancel=True)
-        resumes = wanted.partial_hash == digest and wanted.offset <= status.st_size
+        digest = await blob_files.remembered_hash(path)
+        size = path.stat().st_size
+        resumes = wanted.partial_hash == digest and wanted.offset <= size
         offset = wanted.offset if resumes else 0
-        return path.open("rb"), BlobOffered(hash=digest, size=status.st_size, offset=offset)
+        return path.open("rb"), BlobOffered(hash=digest, size=size, offset=offset)
 
     prepared = trio.Event()
     async with trio.open_nursery() as nursery:
@@ -41,21 +37,8 @@ async def send_blob(
     with file:
         await channel.send_frames(Answer(blob=offered))
         file.seek(offered.offset)
-        while chunk := await trio.to_thread.run_sync(file.read, CHUNK_BYTES):
+        while chunk := await trio.to_thread.run_sync(file.read, blob_files.CHUNK_BYTES):
             await channel.send(chunk)
-
-
-def hash_file(path: Path) -> bytes:
-    hasher = blake3()
-    with path.open("rb") as file:
-        while chunk := file.read(CHUNK_BYTES):
-            hasher.update(chunk)
-    return hasher.digest()
-
-
-@lru_cache(maxsize=1024)
-def _cached_hash(path: Path, version: tuple[int, int, int]) -> bytes:
-    return hash_file(path)
 
 
 async def _keep_alive(channel: Channel, prepared: trio.Event) -> None:

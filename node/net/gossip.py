@@ -6,12 +6,12 @@ import math
 import trio
 from libp2p.abc import IHost
 from libp2p.peer.id import ID
-from libp2p.pubsub.gossipsub import PROTOCOL_ID_V11, GossipSub
+from libp2p.pubsub.gossipsub import PROTOCOL_ID_V11
 from libp2p.pubsub.pb import rpc_pb2
 from libp2p.pubsub.score import ScoreParams
 
 from node.net.interface import MAX_GOSSIP_BYTES, GossipHandler, Judgement
-from node.net.workarounds import MendedPubsub
+from node.net.workarounds import MendedPubsub, MendedRouter
 from protocol.errors import LocalError, PeerError
 
 logger = logging.getLogger(__name__)
@@ -22,12 +22,14 @@ MAX_CONCURRENT_HANDLERS = 64
 
 class Gossip:
     def __init__(self, host: IHost) -> None:
-        self.router = GossipSub(
+        self.router = MendedRouter(
             protocols=[PROTOCOL_ID_V11],
             degree=4,
             degree_low=3,
             degree_high=6,
             heartbeat_interval=1,
+            # A small network has few other peers to graft meanwhile.
+            prune_back_off=10,
             # Peers come from the DHT, so those offered with a PRUNE are not dialled.
             score_params=ScoreParams(accept_px_threshold=math.inf),
             adaptive_gossip_enabled=False,

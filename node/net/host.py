@@ -15,7 +15,6 @@ from libp2p.peer.peerstore import PeerStore
 from libp2p.security.noise import transport as noise
 from libp2p.stream_muxer.yamux import yamux
 from libp2p.transport.tcp.tcp import TCP
-from libp2p.transport.upgrader import TransportUpgrader
 from multiaddr import Multiaddr
 
 from node.net import workarounds
@@ -124,15 +123,12 @@ def _new_swarm(peer_seed: bytes) -> workarounds.MendedSwarm:
     peerstore = PeerStore()
     peerstore.add_key_pair(own_id, keys)
     # Naming the transports keeps out libp2p's defaults, which include plaintext.
-    upgrader = TransportUpgrader(
+    upgrader = workarounds.MendedUpgrader(
         {noise.PROTOCOL_ID: noise.Transport(keys, x25519.create_new_key_pair().private_key)},
-        {TProtocol(yamux.PROTOCOL_ID): workarounds.MendedYamux},
+        {TProtocol(yamux.PROTOCOL_ID): yamux.Yamux},
     )
     config = ConnectionConfig(
         max_connections=MAX_CONNECTIONS,
-        # `Discovery` does the dialling, so libp2p's auto-connector is given nothing to aim for.
-        min_connections=0,
-        low_watermark=0,
         inbound_upgrade_timeout=HANDSHAKE_TIMEOUT_S,
         outbound_upgrade_timeout=HANDSHAKE_TIMEOUT_S,
         inbound_stream_protocol_negotiation_timeout=HANDSHAKE_TIMEOUT_S,

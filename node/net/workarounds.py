@@ -6,16 +6,19 @@ They lean on private parts of that release, which is why it is pinned exactly.
 import logging
 import struct
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 from weakref import WeakValueDictionary
 
 import trio
-from libp2p.abc import IMuxedStream, INetConn, INetStream
+from libp2p.abc import IMuxedStream, INetConn, INetStream, ISecureConn
 from libp2p.host.basic_host import BasicHost
+from libp2p.host.exceptions import StreamFailure
 from libp2p.io.trio import TrioTCPStream
 from libp2p.kad_dht.kad_dht import KadDHT
+from libp2p.network.auto_connector import AutoConnector
+from libp2p.network.connection import swarm_connection
 from libp2p.network.connection.raw_connection import RawConnection
 from libp2p.network.exceptions import SwarmException
 from libp2p.network.swarm import Swarm
@@ -28,6 +31,7 @@ from libp2p.pubsub.rpc_queue import RpcQueue
 from libp2p.stream_muxer.exceptions import MuxedStreamError
 from libp2p.stream_muxer.yamux import yamux
 from libp2p.tools.anyio_service import TrioManager
+from libp2p.transport.upgrader import TransportUpgrader
 from multiaddr import Multiaddr
 
 logger = logging.getLogger(__name__)
@@ -44,7 +48,6 @@ STREAM_WINDOW_BYTES = 2 * 1024 * 1024
 MAX_UNREAD_BYTES = 128 * 1024 * 1024
 MAX_UNSENT_BYTES = 8 * 1024 * 1024
 _UNSENT_DATA_BYTES = 512 * 1024
-_WINDOW_UPDATE_BYTES = yamux.DEFAULT_WINDOW_SIZE // 2
 _WINDOW_POLL_S = 0.005
 _FRAME_DATA_BYTES = 65_507  # With Yamux's header and Noise's tag, exactly one Noise message.
 
@@ -54,12 +57,14 @@ def silence_libp2p_logs() -> None:
     library = logging.getLogger("libp2p")
     if not library.handlers:
         library.addHandler(logging.NullHandler())
+    # This module calls `logging.debug`, which gives the root logger a handler on stderr.
+    vars(swarm_connection)["logging"] = logging.getLogger(swarm_connection.__name__)
 
 
 class MendedStream(yamux.YamuxStream):
     _writing: trio.Lock
     _consumed_bytes = 0
-    _window_growth_bytes = STREAM_WINDOW_BYTES - yamux.DEFAULT_WINDOW_SIZE
+    _window_bytes = yamux.DEFAULT_WINDOW_SIZE
 
     @classmethod
     def adopt(cls, stream: IMuxedStream) -> "MendedStream":
@@ -88,9 +93,9 @@ class MendedStream(yamux.YamuxStream):
     async def _auto_tune_and_send_window_update(self, *, bytes_read: int = 0) -> None:
         """The original sends a frame for every read, even of one byte."""
         self._consumed_bytes += bytes_read
-        if self._consumed_bytes >= _WINDOW_UPDATE_BYTES:
-            increment = self._consumed_bytes + self._window_growth_bytes
-            self._consumed_bytes = self._window_growth_bytes = 0
+        if self._consumed_bytes >= self._window_bytes // 4:
+            increment = self._consumed_bytes + STREAM_WINDOW_BYTES - self._window_bytes
+            self._consumed_bytes, self._window_bytes = 0, STREAM_WINDOW_BYTES
             await self.send_window_update(increment)
 
     async def close(self) -> None:
@@ -179,9 +184,22 @@ def _frame_header(kind: int, flags: int, stream_id: int, length: int) -> bytes:
     return struct.pack(yamux.YAMUX_HEADER_FORMAT, 0, kind, flags, stream_id, length)
 
 
+class MendedUpgrader(TransportUpgrader):
+    async def upgrade_connection(self, conn: ISecureConn, peer_id: ID) -> MendedYamux:
+        """The original builds its own Yamux, whichever class was registered."""
+        await super().upgrade_connection(conn, peer_id)
+        return MendedYamux(conn, peer_id)
+
+
+class IdleConnector(AutoConnector):
+    async def maybe_connect(self) -> None:
+        """The original dials up to 200 stored peers whenever one leaves, and has no off switch."""
+
+
 class MendedSwarm(Swarm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.auto_connector = IdleConnector(self)
         self._dial_locks: WeakValueDictionary[ID, trio.Lock] = WeakValueDictionary()
 
     async def accept(self, socket: trio.SocketStream) -> None:
@@ -289,6 +307,37 @@ class MendedDHT(KadDHT):
         await self.add_peer(stream.muxed_conn.peer_id)
 
 
+class MendedRouter(GossipSub):
+    def _perform_opportunistic_grafting(
+        self, topic: str, peers_to_graft: defaultdict[ID, list[str]]
+    ) -> int:
+        """With equal scores the original grafts and prunes until backoffs empty the mesh."""
+        return 0
+
+    async def _emit_control_msgs(
+        self,
+        peers_to_graft: dict[ID, list[str]],
+        peers_to_prune: dict[ID, list[str]],
+        peers_to_gossip: dict[ID, dict[str, list[bytes]]],
+    ) -> None:
+        """The original also sends each peer the grafts and prunes meant for those before it."""
+        for peer, topics in peers_to_graft.items():
+            for topic in topics:
+                await self.emit_graft(topic, peer)
+        for peer, topics in peers_to_prune.items():
+            for topic in topics:
+                await self.emit_prune(topic, peer, do_px=False, is_unsubscribe=False)
+        await super()._emit_control_msgs({}, {}, peers_to_gossip)
+
+    def _get_peers_to_send(
+        self, topic_ids: Iterable[str], msg_forwarder: ID, origin: ID, msg_id: bytes | None = None
+    ) -> Iterable[ID]:
+        """The original lacks 1.1's flood publishing, so an unformed mesh loses our own messages."""
+        if self.pubsub is None or origin != self.pubsub.my_id:
+            return super()._get_peers_to_send(topic_ids, msg_forwarder, origin, msg_id)
+        return {peer for topic in topic_ids for peer in self.pubsub.peer_topics.get(topic, ())}
+
+
 class MendedPubsub(Pubsub):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -328,6 +377,13 @@ class MendedPubsub(Pubsub):
             rpc_msg.ClearField("senderRecord")
         return await super().write_msg(stream, rpc_msg)
 
+    async def _handle_new_peer(self, peer_id: ID) -> None:
+        """The original gives up for good on a peer that once fails to negotiate the stream."""
+        try:
+            await super()._handle_new_peer(peer_id)
+        except StreamFailure as error:
+            raise SwarmException("libp2p retries after this kind of error") from error
+
     async def handle_sending_messages(
         self, peer_id: ID, stream: INetStream, queue: RpcQueue
     ) -> None:
@@ -349,5 +405,8 @@ class MendedPubsub(Pubsub):
 
     def _forget_all_subscriptions(self, peer_id: ID) -> None:
         """The original forgets them with one lost stream, though they are never sent again."""
-        if not self._peer_is_connected(peer_id):
+        if self._peer_is_connected(peer_id):
+            # The next stream then starts with the recent messages, which this one may have lost.
+            self._replayed_recent_topics.pop(peer_id, None)
+        else:
             super()._forget_all_subscriptions(peer_id)

@@ -1,0 +1,28 @@
+import random
+
+import pytest
+
+from node.net import discovery
+from tests.node.net.peers import Peers
+
+
+@pytest.fixture
+async def peers(nursery):
+    random.seed(0)  # GossipSub picks its mesh with the global generator.
+    return Peers(nursery)
+
+
+@pytest.fixture
+def no_upkeep(monkeypatch):
+    """Peers keep only the connections that the test makes."""
+    monkeypatch.setattr(discovery, "UPKEEP_INTERVAL_S", 3600)
+
+
+@pytest.fixture
+def no_lookup_on_joining(monkeypatch, no_upkeep):
+    monkeypatch.setattr(discovery, "JOIN_LOOKUP_TIMEOUT_S", 0)
+
+
+@pytest.fixture
+def quick_upkeep(monkeypatch):
+    monkeypatch.setattr(discovery, "UPKEEP_INTERVAL_S", 0.1)

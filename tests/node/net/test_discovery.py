@@ -1,0 +1,90 @@
+import pytest
+
+from node.net.interface import UnreachableError
+from node.net.peer_id import peer_id
+from protocol.errors import UserError
+from tests.node.net.peers import inbox, key, listen_address, until
+
+
+async def test_joining_nobody_or_oneself_does_nothing(peers):
+    first = await peers.start(0)
+    assert await first.join([]) == []
+    assert await first.join(first.addresses()) == []
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "nonsense",
+        "/ip4/127.0.0.1/tcp/1",
+        "/ip4/127.0.0.1/tcp/1/p2p/short",
+        f"/p2p/{peer_id(key(1))}",
+        f"/ip4/127.0.0.1/udp/1/p2p/{peer_id(key(1))}",
+    ],
+)
+async def test_a_malformed_address_is_a_user_error(peers, address):
+    with pytest.raises(UserError):
+        await (await peers.start(0)).join([address])
+
+
+async def test_join_returns_those_that_answered(peers):
+    alive, dead, joiner = [await peers.start(number) for number in range(3)]
+    await peers.stop(1)
+    with pytest.raises(UnreachableError, match="No bootstrap peer answered"):
+        await joiner.join(dead.addresses())
+    assert await joiner.join(dead.addresses() + alive.addresses()) == [key(0)]
+    assert joiner.connected_peers() == [key(0)]
+
+
+async def test_a_peer_with_another_key_is_not_accepted(peers):
+    impostor, joiner = await peers.start(0), await peers.start(1)
+    with pytest.raises(UnreachableError):
+        await joiner.join([f"{listen_address(impostor)}/p2p/{peer_id(key(2))}"])
+    assert joiner.connected_peers() == []
+
+
+async def test_a_request_finds_its_peer_through_the_dht(peers, no_lookup_on_joining):
+    first, _ = await peers.pair()
+    third = await peers.start(2, join=first)
+    await until(lambda: len(first.host.get_peerstore().peers_with_addrs()) == 2)
+    assert third.connected_peers() == [key(0)]
+    assert await third.request(key(1), "echo", b"found") == b"found"
+
+
+async def test_the_network_outlives_its_bootstrap_peer(peers):
+    first = await peers.start(0)
+    others = [await peers.start(number, join=first) for number in range(1, 9)]
+    inboxes = [await inbox(network) for network in others]
+    await until(lambda: all(len(network.connected_peers()) == 8 for network in others))
+    await peers.stop(0)
+    await others[0].publish("news", b"still here")
+    await until(lambda: all(inboxes[1:]))
+    assert await others[0].request(key(8), "echo", b"hello") == b"hello"
+    latecomer = await peers.start(9, join=others[3])
+    assert await latecomer.request(key(1), "echo", b"hello") == b"hello"
+
+
+async def test_peers_that_missed_each_other_meet_later(peers, quick_upkeep, monkeypatch):
+    monkeypatch.setattr("node.net.discovery.JOIN_LOOKUP_TIMEOUT_S", 0)
+    first, second = await peers.pair()
+    await peers.start(2, join=first)
+    await until(lambda: key(2) in second.connected_peers())
+
+
+async def test_a_peer_that_moves_to_a_new_port_is_found_again(peers, no_lookup_on_joining):
+    first, second = await peers.pair()
+    third = await peers.start(2, join=first)
+    await third.join(second.addresses())
+    await peers.stop(1)
+    with pytest.raises(UnreachableError):
+        await third.request(key(1), "echo", b"")
+    moved = await peers.start(1, join=first)
+    await until(lambda: moved.host.get_addrs() == first.swarm.peerstore.addrs(moved.host.get_id()))
+    assert await third.request(key(1), "echo", b"back") == b"back"
+
+
+async def test_a_restarted_bootstrap_peer_is_redialled(peers, quick_upkeep):
+    first, _ = await peers.pair()
+    await peers.stop(0)
+    restarted = await peers.start(0, listen=listen_address(first))
+    await until(lambda: restarted.connected_peers() == [key(1)])
