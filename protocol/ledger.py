@@ -133,7 +133,9 @@ class Task(Record, frozen=True):
 
     @property
     def escrow_wei(self) -> int:
-        """What is left of the budget. Half of each burn is the requester's."""
+        """What is left of the budget. Until the end, half of each burn is the requester's."""
+        if self.phase == Phase.CLOSED:
+            return 0
         burned = sum(paid.amount_wei for paid in self.payments if paid.purpose == Purpose.BURN)
         return self.terms.budget_wei - burned // 2
 

@@ -17,6 +17,7 @@ BOUND = 1000  # Distances are in thousandths of the bound that they are judged a
 MAX_DISTANCE = 2**24 - 1
 UNMEASURED_GAIN = PPM + 1
 _MAX_LOSS = 2**32 - 1
+_LOSS_FLOOR = 10_000  # Below this loss, rounding alone would part honest votes' gains.
 
 
 class Verdict(IntEnum):
@@ -93,7 +94,8 @@ class Ballot(Record, frozen=True):
     def gain_ppm(self) -> int:
         if self.loss_before == 0:
             return UNMEASURED_GAIN
-        return max(self.loss_before - self.loss_after, 0) * PPM // self.loss_before
+        fall = max(self.loss_before - self.loss_after, 0)
+        return fall * PPM // max(self.loss_before, _LOSS_FLOOR)
 
     @property
     def is_measured(self) -> bool:
@@ -123,16 +125,15 @@ def vote_commitment(
 def majority(ballots: Iterable[Ballot], group_size: int) -> Verdict:
     """The verdict that the Court reaches on these ballots."""
     cast = Counter(ballot.verdict for ballot in ballots)
-    accepts = cast[Verdict.ACCEPTED]
-    proven = cast[Verdict.MALFORMED] + cast[Verdict.FORGED]
-    rejects = proven + cast[Verdict.WITHHELD]
-    if accepts == rejects or max(accepts, rejects) <= group_size // 2:
-        return Verdict.UNDECIDED
-    if accepts > rejects:
+    needed = max(group_size, cast.total()) // 2 + 1
+    forged, malformed = cast[Verdict.FORGED], cast[Verdict.MALFORMED]
+    if cast[Verdict.ACCEPTED] >= needed:
         return Verdict.ACCEPTED
-    if 2 * proven <= accepts + rejects:
+    if forged + malformed >= needed:
+        return Verdict.FORGED if forged > malformed else Verdict.MALFORMED
+    if forged + malformed + cast[Verdict.WITHHELD] >= needed:
         return Verdict.WITHHELD
-    return Verdict.FORGED if cast[Verdict.FORGED] > cast[Verdict.MALFORMED] else Verdict.MALFORMED
+    return Verdict.UNDECIDED
 
 
 def median_ballot(ballots: Iterable[Ballot]) -> Ballot | None:

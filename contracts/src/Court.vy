@@ -107,6 +107,8 @@ FINAL: constant(uint256) = 5
 SEALED_TAG: constant(uint256) = 1 << 248
 REVEALED_TAG: constant(uint256) = 2 << 248
 BLOCKHASH_WINDOW: constant(uint256) = 256
+# A gain is relative to at least this loss. Below it, rounding alone would part honest votes.
+LOSS_FLOOR: constant(uint32) = 10_000
 # The share of the stake lost, by judgement.
 PENALTY_PPM: constant(uint256[5]) = [0, 0, 100_000, 500_000, 1_000_000]
 
@@ -172,7 +174,8 @@ def commit_vote(terms: shared.Terms, group: uint256, seat: uint256, commitment: 
     task: bytes32 = shared.task_id(market.address, terms)
     check: Check = self._load(task, group)
     assert check.phase == COMMITTING and not self._overdue(check), "not taking commits"
-    assert self.holders[task][group][seat] == msg.sender and seat >= check.draw_from, "not your seat"
+    assert self.holders[task][group][seat] == msg.sender, "not your seat"
+    assert seat >= check.draw_from, "too late"
     assert self.votes[task][group][seat] == 0, "already committed"
 
     self.votes[task][group][seat] = SEALED_TAG | convert(commitment, uint256) >> 8
@@ -187,7 +190,8 @@ def reveal_vote(terms: shared.Terms, group: uint256, seat: uint256, ballot: Ball
     task: bytes32 = shared.task_id(market.address, terms)
     check: Check = self._load(task, group)
     assert check.phase == REVEALING and not self._overdue(check), "not taking reveals"
-    assert self.holders[task][group][seat] == msg.sender and seat >= check.round_from, "not your seat"
+    assert self.holders[task][group][seat] == msg.sender, "not your seat"
+    assert seat >= check.round_from, "too late"
     commitment: bytes32 = keccak256(abi_encode(task, group, check.round, msg.sender, ballot, salt))
     assert (
         self.votes[task][group][seat] == SEALED_TAG | convert(commitment, uint256) >> 8
@@ -342,10 +346,12 @@ def _decide(terms: shared.Terms, task: bytes32, group: uint256, check: Check):
             )
         )
     appealed: bool = check.round == 1
+    # Otherwise a huge fee would let two seats slash a third that cannot raise the bond.
+    affordable: bool = RULES.appeal_size * terms.fee_wei <= RULES.stake_wei
     result: tally.Result = tally.count(
         votes,
         check.round_from if appealed else check.seats,
-        appealed,
+        affordable and not appealed,
         RULES.group_size // 2 + 1,
         terms.half_precision,
     )
@@ -416,7 +422,8 @@ def _gain_ppm(ballot: Ballot) -> uint256:
     if ballot.loss_before == 0:
         return shared.UNMEASURED_GAIN
     fall: uint32 = ballot.loss_before - min(ballot.loss_after, ballot.loss_before)
-    return convert(fall, uint256) * shared.PPM // convert(ballot.loss_before, uint256)
+    before: uint32 = max(ballot.loss_before, LOSS_FLOOR)
+    return convert(fall, uint256) * shared.PPM // convert(before, uint256)
 
 
 @internal

@@ -346,16 +346,17 @@ def _settle(terms: shared.Terms, task: bytes32, state: Task):
     gain_ppm: uint256 = 0
     fees_wei: uint256 = 0
     damages_wei: uint256 = 0
+    bond_wei: uint256 = self._bond_wei(terms, state)
+    spare_wei: uint256 = (bond_wei - self._fees_wei(terms)) // terms.groups
     for group: uint256 in range(terms.groups, bound=shared.MAX_GROUPS):
         ruling: shared.Ruling = extcall court.close(task, group, terms.pool)
         outcome = max(outcome, ruling.verdict)
         if group == 0:
             gain_ppm = ruling.gain_ppm
-        group_wei: uint256[2] = self._pay_group(task, terms.fee_wei, ruling)
+        group_wei: uint256[2] = self._pay_group(task, terms.fee_wei, spare_wei, ruling)
         fees_wei += group_wei[0]
         damages_wei += group_wei[1]
 
-    bond_wei: uint256 = self._bond_wei(terms, state)
     if outcome >= shared.UNDRAWN:
         # The trainer's bond pays the verifiers, so the requester gets everything back.
         self._pay(task, terms.requester, COMPENSATION, bond_wei - fees_wei + damages_wei)
@@ -385,12 +386,23 @@ def _settle(terms: shared.Terms, task: bytes32, state: Task):
 
 
 @internal
-def _pay_group(task: bytes32, fee_wei: uint256, ruling: shared.Ruling) -> uint256[2]:
+def _pay_group(
+    task: bytes32, fee_wei: uint256, spare_wei: uint256, ruling: shared.Ruling
+) -> uint256[2]:
     """
-    @return What the group costs the task, and the penalties left over for the wronged party.
+    @dev Requester and trainer may be one person, so what passes between them deters nothing. That
+         is why a lapsed draw burns its fees, and why most of a slashed stake is burned.
+    @param spare_wei This group's share of the part of the bond that fees cannot use up.
+    @return What the group costs the task, and the damages for the wronged party.
     """
+    full_cost_wei: uint256 = rules.group_size * fee_wei
+    if ruling.verdict == shared.UNDRAWN:
+        self._pay(task, empty(address), BURN, full_cost_wei)
+        return [full_cost_wei, 0]
+
     cost_wei: uint256 = 0
     penalties_wei: uint256 = 0
+    most_damages_wei: uint256 = full_cost_wei
     appeal_fees_wei: uint256 = 0
     for seat: shared.SeatRuling in ruling.seats:
         if seat.judgement == shared.PAID:
@@ -401,25 +413,30 @@ def _pay_group(task: bytes32, fee_wei: uint256, ruling: shared.Ruling) -> uint25
                 cost_wei += fee_wei
         elif seat.judgement != shared.UNPAID:
             penalties_wei += seat.penalty_wei
+            if seat.judgement == shared.ABSENT:
+                most_damages_wei += seat.penalty_wei
             log Penalised(
                 task=task, holder=seat.holder, judgement=seat.judgement, amount_wei=seat.penalty_wei
             )
-    if ruling.appellant == empty(address):
-        return [cost_wei, penalties_wei]
 
-    self._pay(task, ruling.appellant, APPEAL_BOND, rules.appeal_size * fee_wei - appeal_fees_wei)
+    if ruling.appellant != empty(address):
+        unspent_wei: uint256 = rules.appeal_size * fee_wei - appeal_fees_wei
+        self._pay(task, ruling.appellant, APPEAL_BOND, unspent_wei)
     if ruling.upheld:
-        # Twice its costs, from penalties. Where those fall short, from the fees that were forfeited.
+        # Twice its costs, from penalties. If those do not even cover the costs, the fees that were
+        # forfeited make up the rest, and so does the bond of a trainer that was rejected.
         reward_wei: uint256 = min(2 * appeal_fees_wei, penalties_wei)
+        reserve_wei: uint256 = full_cost_wei - cost_wei
+        if ruling.verdict >= shared.WITHHELD:
+            reserve_wei += spare_wei
+        top_up_wei: uint256 = min(appeal_fees_wei - min(reward_wei, appeal_fees_wei), reserve_wei)
+        self._pay(task, ruling.appellant, COMPENSATION, reward_wei + top_up_wei)
         penalties_wei -= reward_wei
-        if reward_wei < appeal_fees_wei and ruling.verdict != shared.UNDECIDED:
-            top_up_wei: uint256 = min(
-                appeal_fees_wei - reward_wei, rules.group_size * fee_wei - cost_wei
-            )
-            reward_wei += top_up_wei
-            cost_wei += top_up_wei
-        self._pay(task, ruling.appellant, COMPENSATION, reward_wei)
-    return [cost_wei, penalties_wei]
+        cost_wei += top_up_wei
+
+    damages_wei: uint256 = min(penalties_wei, most_damages_wei)
+    self._pay(task, empty(address), BURN, penalties_wei - damages_wei)
+    return [cost_wei, damages_wei]
 
 
 @internal

@@ -11,7 +11,7 @@ WITNESS_TOLERANCE: constant(uint256) = 40
 HALF_WITNESS_TOLERANCE: constant(uint256) = 1200
 GAIN_TOLERANCE: constant(uint256) = 500
 HALF_GAIN_TOLERANCE: constant(uint256) = 10_000
-# An outvoted distance is a lie, not a borderline result, beyond this factor from the median.
+# A result is borderline, and never slashed, unless it is out by more than this factor.
 FAR: constant(uint256) = 2
 
 
@@ -35,15 +35,17 @@ struct Result:
 def count(
     votes: DynArray[Vote, shared.MAX_SEATS],
     appeal_from: uint256,
-    appealed: bool,
+    can_appeal: bool,
     quorum: uint256,
     half_precision: bool,
 ) -> Result:
     """
+    @dev A trainer picks who gets to measure, by opening to them. So a vote is slashed only on the
+         word of a majority of all the ballots, not just of those that carry a measurement.
     @param appeal_from The first seat that was drawn on appeal; the number of seats if none was.
+    @param can_appeal Whether a seat that is wronged by this count still has an appeal in reach.
     """
     cast: uint256[shared.FORGED + 1] = empty(uint256[shared.FORGED + 1])
-    distances: DynArray[uint256, shared.MAX_SEATS] = []
     gains: DynArray[uint256, shared.MAX_SEATS] = []
     reheard: bool = False
     for seat: uint256 in range(len(votes), bound=shared.MAX_SEATS):
@@ -51,13 +53,11 @@ def count(
         cast[vote.verdict] += 1
         if vote.verdict == shared.ACCEPTED:
             gains.append(vote.gain_ppm)
-        if self._has_distance(vote.verdict):
-            distances.append(vote.distance)
-            reheard = reheard or seat >= appeal_from
+        reheard = reheard or (seat >= appeal_from and self._is_measured(vote.verdict))
 
-    verdict: uint256 = self._majority(cast, quorum)
+    half: uint256 = (len(votes) - cast[0]) // 2
+    verdict: uint256 = self._majority(cast, max(quorum, half + 1))
     result: Result = Result(verdict=verdict, gain_ppm=self._median(gains), judgements=0)
-    median_distance: uint256 = self._median(distances)
     confirmed: uint256 = 0
     fresh: uint256 = 0
     if verdict == shared.ACCEPTED:
@@ -65,28 +65,27 @@ def count(
 
     for seat: uint256 in range(len(votes), bound=shared.MAX_SEATS):
         vote: Vote = votes[seat]
-        accepts: bool = vote.verdict == shared.ACCEPTED
-        outvoted: bool = accepts != (verdict == shared.ACCEPTED)
+        outvoted: bool = (vote.verdict == shared.ACCEPTED) != (verdict == shared.ACCEPTED)
         judgement: uint256 = shared.PAID
 
         if vote.verdict == 0:
             judgement = shared.ABSENT
-        elif verdict == shared.UNDECIDED:
+        elif shared.UNDECIDED in [vote.verdict, verdict]:
             judgement = shared.UNPAID
-        elif vote.verdict == shared.UNDECIDED:
-            judgement = shared.ABSENT
-        elif outvoted and shared.WITHHELD in [vote.verdict, verdict]:
+        elif shared.WITHHELD in [vote.verdict, verdict]:
             # A trainer can open to some seats and not to others, so this proves nothing.
-            judgement = shared.UNPAID
-        elif outvoted and (
-            vote.distance > FAR * median_distance or median_distance > FAR * vote.distance
-        ):
-            # Nobody is slashed who appealed and could not be heard.
-            judgement = shared.LIED if reheard or not appealed else shared.UNPAID
+            if outvoted or verdict != shared.WITHHELD:
+                judgement = shared.UNPAID
+        elif outvoted and self._far_distances(votes, vote) > half:
+            judgement = shared.LIED if reheard or can_appeal else shared.UNPAID
         elif verdict == shared.ACCEPTED:
             # If even an appeal confirms no witness, the steps are too unstable to judge by.
             if shared.bits(confirmed, seat, 1) == 0 and (confirmed != 0 or not reheard):
-                judgement = shared.LAZY if reheard else shared.UNPAID
+                judgement = shared.UNPAID
+                # A seat that rejects may have stopped early, with half a witness.
+                if reheard and not outvoted:
+                    if self._far_witnesses(votes, vote, confirmed, half_precision) > half:
+                        judgement = shared.LAZY
             elif seat >= appeal_from and shared.bits(fresh, seat, 1) == 0 and confirmed != 0:
                 judgement = shared.UNPAID
             elif vote.gain_ppm == shared.UNMEASURED_GAIN and vote.gain_ppm != result.gain_ppm:
@@ -97,18 +96,14 @@ def count(
 
 @internal
 @pure
-def _majority(cast: uint256[shared.FORGED + 1], quorum: uint256) -> uint256:
-    accepts: uint256 = cast[shared.ACCEPTED]
+def _majority(cast: uint256[shared.FORGED + 1], needed: uint256) -> uint256:
     proven: uint256 = cast[shared.MALFORMED] + cast[shared.FORGED]
-    rejects: uint256 = proven + cast[shared.WITHHELD]
-    if accepts == rejects or max(accepts, rejects) < quorum:
-        return shared.UNDECIDED
-    if accepts > rejects:
+    if cast[shared.ACCEPTED] >= needed:
         return shared.ACCEPTED
     # A trainer is called a cheat only by a majority that saw the fault.
-    if 2 * proven <= accepts + rejects:
-        return shared.WITHHELD
-    return shared.FORGED if cast[shared.FORGED] > cast[shared.MALFORMED] else shared.MALFORMED
+    if proven >= needed:
+        return shared.FORGED if cast[shared.FORGED] > cast[shared.MALFORMED] else shared.MALFORMED
+    return shared.WITHHELD if proven + cast[shared.WITHHELD] >= needed else shared.UNDECIDED
 
 
 @internal
@@ -123,31 +118,78 @@ def _compare_witnesses(
     """
     tolerance: uint256 = HALF_WITNESS_TOLERANCE if half_precision else WITNESS_TOLERANCE
     gain_tolerance: uint256 = HALF_GAIN_TOLERANCE if half_precision else GAIN_TOLERANCE
+    # Each seat's agreements, with itself too, less its disagreements.
+    support: int256[shared.MAX_SEATS] = empty(int256[shared.MAX_SEATS])
+    fresh_support: int256[shared.MAX_SEATS] = empty(int256[shared.MAX_SEATS])
+    for seat: uint256 in range(len(votes), bound=shared.MAX_SEATS):
+        mine: Vote = votes[seat]
+        if not self._is_measured(mine.verdict):
+            continue
+        support[seat] += 1
+        fresh_support[seat] += 1
+        for earlier: uint256 in range(seat, bound=shared.MAX_SEATS):
+            theirs: Vote = votes[earlier]
+            if not self._is_measured(theirs.verdict):
+                continue
+            score: int256 = 1 if self._agree(mine, theirs, tolerance, gain_tolerance) else -1
+            support[seat] += score
+            support[earlier] += score
+            if earlier >= appeal_from:
+                agrees: bool = self._near(mine.appeal_witness, theirs.appeal_witness, tolerance)
+                fresh_support[seat] += 1 if agrees else -1
+                fresh_support[earlier] += 1 if agrees else -1
+
     confirmed: uint256 = 0
     fresh: uint256 = 0
     for seat: uint256 in range(len(votes), bound=shared.MAX_SEATS):
-        mine: Vote = votes[seat]
-        if not self._has_distance(mine.verdict):
-            continue
-        support: int256 = 1
-        fresh_support: int256 = 1
-        for other: uint256 in range(len(votes), bound=shared.MAX_SEATS):
-            theirs: Vote = votes[other]
-            if other == seat or not self._has_distance(theirs.verdict):
-                continue
-            same_gain: bool = (
-                shared.UNMEASURED_GAIN in [mine.gain_ppm, theirs.gain_ppm]
-                or self._gap(mine.gain_ppm, theirs.gain_ppm) <= gain_tolerance
-            )
-            support += 1 if same_gain and self._near(mine.witness, theirs.witness, tolerance) else -1
-            if min(seat, other) >= appeal_from:
-                agrees: bool = self._near(mine.appeal_witness, theirs.appeal_witness, tolerance)
-                fresh_support += 1 if agrees else -1
-        if support > 0:
-            confirmed |= 1 << seat
-        if fresh_support >= 0:
-            fresh |= 1 << seat
+        confirmed |= convert(support[seat] > 0, uint256) << seat
+        fresh |= convert(fresh_support[seat] >= 0, uint256) << seat
     return confirmed, fresh
+
+
+@internal
+@pure
+def _far_distances(votes: DynArray[Vote, shared.MAX_SEATS], mine: Vote) -> uint256:
+    """
+    @return How many seats measured a distance far from this one, and beyond the bound from it.
+    """
+    found: uint256 = 0
+    for theirs: Vote in votes:
+        low: uint256 = min(mine.distance, theirs.distance)
+        high: uint256 = max(mine.distance, theirs.distance)
+        opposed: bool = low <= shared.BOUND and high > shared.BOUND
+        if self._is_measured(theirs.verdict) and opposed and high > FAR * low:
+            found += 1
+    return found
+
+
+@internal
+@pure
+def _far_witnesses(
+    votes: DynArray[Vote, shared.MAX_SEATS], mine: Vote, confirmed: uint256, half_precision: bool
+) -> uint256:
+    """
+    @dev A made-up witness is far even by the looser precision's measure, so that one is used
+         throughout: it keeps an unstable step from convicting a seat with unusual hardware.
+    @return How many confirmed seats have a witness or a gain far from this one.
+    """
+    tolerance: uint256 = FAR * HALF_WITNESS_TOLERANCE
+    gain_tolerance: uint256 = FAR * (HALF_GAIN_TOLERANCE if half_precision else GAIN_TOLERANCE)
+    found: uint256 = 0
+    for seat: uint256 in range(len(votes), bound=shared.MAX_SEATS):
+        if not self._agree(mine, votes[seat], tolerance, gain_tolerance):
+            found += shared.bits(confirmed, seat, 1)
+    return found
+
+
+@internal
+@pure
+def _agree(mine: Vote, theirs: Vote, tolerance: uint256, gain_tolerance: uint256) -> bool:
+    same_gain: bool = (
+        shared.UNMEASURED_GAIN in [mine.gain_ppm, theirs.gain_ppm]
+        or self._gap(mine.gain_ppm, theirs.gain_ppm) <= gain_tolerance
+    )
+    return same_gain and self._near(mine.witness, theirs.witness, tolerance)
 
 
 @internal
@@ -167,7 +209,7 @@ def _gap(first: uint256, second: uint256) -> uint256:
 
 @internal
 @pure
-def _has_distance(verdict: uint256) -> bool:
+def _is_measured(verdict: uint256) -> bool:
     return verdict == shared.ACCEPTED or verdict >= shared.MALFORMED
 
 
