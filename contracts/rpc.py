@@ -1,5 +1,6 @@
 """Talking to an EVM chain over JSON-RPC. Everything here blocks: async callers use threads."""
 
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -112,6 +113,11 @@ class _Provider(JSONBaseProvider):
                 if len(body) > MAX_RESPONSE_BYTES:
                     raise BadResponseFormat(f"its reply is over {MAX_RESPONSE_BYTES} bytes")
             return bytes(body)
+
+
+def is_loopback(url: str) -> bool:
+    """Whether the URL names a port of this machine, and nothing else."""
+    return re.fullmatch(r"http://(127\.0\.0\.1|\[::1\]|localhost):[0-9]{1,5}/?", url) is not None
 
 
 def connect(url: str) -> Web3:

@@ -55,8 +55,7 @@ class HashStream:
     def uniform(self, size: int) -> NDArray[np.float32]:
         """Values in [-1, 1), exactly representable in float32."""
         integers = np.frombuffer(self.take(4 * size), "<i4") >> 8
-        return integers.astype(np.float32) * np.float32(2.0**-23)
+        return np.asarray(integers * 2.0**-23, np.float32)
 
     def signs(self, size: int) -> NDArray[np.float32]:
-        bits = np.frombuffer(self.take(size), np.uint8) & 1
-        return np.where(bits, np.float32(1), np.float32(-1))
+        return np.asarray((np.frombuffer(self.take(size), np.uint8) & 1) * 2.0 - 1, np.float32)

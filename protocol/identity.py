@@ -43,6 +43,11 @@ class Keys:
         return Identity(self.address, self.peer_key, self.sign(statement) + chain_signature)
 
 
+def network_id(chain_id: int, market: str, deploy_block_hash: bytes) -> bytes:
+    """Part of everything signed. The block hash tells apart chains that share an id."""
+    return digest("network", chain_id, bytes.fromhex(market[2:]), deploy_block_hash)
+
+
 def is_signed(peer_key: bytes, statement: bytes, signature: bytes) -> bool:
     try:
         VerifyKey(peer_key).verify(statement, signature)

@@ -1,4 +1,4 @@
-"""Amounts: decimals for people, wei for everything else."""
+"""Amounts and addresses as people read them. Everything else counts in wei."""
 
 import re
 
@@ -24,3 +24,7 @@ def format_coins(amount_wei: int, places: int = 18) -> str:
     whole, fraction = divmod(-(-abs(amount_wei) // unit) * unit, COIN)
     sign = "-" if amount_wei < 0 else ""
     return f"{sign}{whole}.{fraction:018}".rstrip("0").rstrip(".")
+
+
+def short(address: str) -> str:
+    return f"{address[:6]}…{address[-4:]}"

@@ -9,7 +9,7 @@ from protocol.money import COIN
 
 MAX_GROUPS = 8
 MAX_PHASE_S = 90 * 86400
-_Rate = Annotated[int, Meta(ge=1, lt=2**63)]
+_Rate = Annotated[int, Meta(ge=1, lt=2**62)]
 
 
 class Rules(Record, frozen=True):

@@ -11,10 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from protocol.hashing import HashStream
+from protocol.votes import UNMEASURED_GAIN, Ballot
 
 PROJECTIONS = 6
 _SCALE = 4096
 _MIDDLE = 2**15
+# The Court's, by whether the task is in bfloat16.
+WITNESS_TOLERANCE = {False: 40, True: 1200}
+GAIN_TOLERANCE_PPM = {False: 500, True: 10_000}
 
 
 class Witness:
@@ -51,3 +55,20 @@ def witness_gap(first: int, second: int) -> int:
     """The largest difference between two witnesses' projections, in 4096ths."""
     shifts = range(0, 16 * PROJECTIONS, 16)
     return max(abs((first >> shift & 0xFFFF) - (second >> shift & 0xFFFF)) for shift in shifts)
+
+
+def agree(first: Ballot, second: Ballot, half_precision: bool) -> bool:
+    """Whether the Court takes these two for the same check, made twice."""
+    gains = (first.gain_ppm, second.gain_ppm)
+    same_gain = (
+        UNMEASURED_GAIN in gains or max(gains) - min(gains) <= GAIN_TOLERANCE_PPM[half_precision]
+    )
+    return (
+        same_gain
+        and witness_gap(first.witness, second.witness) <= WITNESS_TOLERANCE[half_precision]
+    )
+
+
+def disputes(own: Ballot, ballots: Sequence[Ballot], half_precision: bool) -> bool:
+    """Whether most of these ballots cannot have come from the check that gave `own`."""
+    return 2 * sum(agree(own, ballot, half_precision) for ballot in ballots) <= len(ballots)

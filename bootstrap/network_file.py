@@ -1,0 +1,70 @@
+"""The network file: all that a node needs in order to join."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import tomli_w
+from eth_utils.address import to_checksum_address
+from msgspec import Meta
+
+from protocol.codec import Address, Count, Hash, Record
+from protocol.errors import UserError
+from protocol.identity import network_id
+from protocol.jsonform import from_json, to_json
+from protocol.money import format_coins, parse_coins
+from protocol.rules import Tariff
+
+VERSION = 1
+MAX_BYTES = 64 * 1024
+# TOML's integers stop at 64 bits, so the file holds these as decimal coins.
+_AMOUNTS = {"price_wei": "price", "flat_fee_wei": "flat_fee"}
+
+
+class NetworkFile(Record, frozen=True):
+    version: int
+    rpc: Annotated[str, Meta(max_length=2048)]
+    chain_id: Count
+    market: Address
+    deploy_block: Count
+    deploy_block_hash: Hash
+    faucet: bool  # Whether the endpoint has an unlocked account that funds new nodes.
+    bootstrap: Annotated[tuple[Annotated[str, Meta(max_length=512)], ...], Meta(max_length=32)]
+    tariff: Tariff
+
+    @property
+    def id(self) -> bytes:
+        return network_id(self.chain_id, self.market, self.deploy_block_hash)
+
+    def to_toml(self) -> str:
+        fields = to_json(self)
+        for in_wei, in_coins in _AMOUNTS.items():
+            fields["tariff"][in_coins] = format_coins(fields["tariff"].pop(in_wei))
+        return tomli_w.dumps(fields)
+
+
+def parse_network_file(data: bytes, source: str) -> NetworkFile:
+    try:
+        if len(data) > MAX_BYTES or data.count(b"[") + data.count(b"{") > 64:
+            raise ValueError("it is too large, or too deeply nested")
+        fields: dict[str, Any] = tomllib.loads(data.decode("utf-8-sig"))
+        if fields.get("version") != VERSION:
+            raise ValueError(f"its version is {fields.get('version')!r}, expected {VERSION}")
+        tariff = fields.get("tariff")
+        for in_wei, in_coins in _AMOUNTS.items():
+            if not isinstance(tariff, dict) or not isinstance(tariff.get(in_coins), str):
+                raise ValueError(f'tariff.{in_coins} should be an amount in quotes, such as "0.5"')
+            tariff[in_wei] = parse_coins(tariff.pop(in_coins))
+        network = from_json(fields, NetworkFile)
+    except (ValueError, UserError) as error:
+        raise UserError(f"{source} is not a usable network file: {error}") from error
+    return msgspec.structs.replace(network, market=to_checksum_address(network.market))
+
+
+def read_network_file(path: Path) -> NetworkFile:
+    try:
+        with path.open("rb") as file:
+            return parse_network_file(file.read(MAX_BYTES + 1), str(path))
+    except OSError as error:
+        raise UserError(f"Cannot read the network file {path}: {error.strerror}.") from error

@@ -1,0 +1,63 @@
+"""Child processes that cannot outlive their parent, however it ends."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from protocol.errors import LocalError
+
+_STOP_PATIENCE_S = 15
+
+
+@dataclass(frozen=True)
+class Child:
+    name: str
+    process: "subprocess.Popen[bytes]"
+    log: Path
+
+    def require_running(self) -> None:
+        if self.process.poll() is not None:
+            last_words = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise LocalError(f"{self.name} has stopped: {last_words} (from {self.log})")
+
+
+class Children:
+    """Each child is run `--supervised`: it exits when its standard input closes."""
+
+    def __init__(self) -> None:
+        self.all: list[Child] = []
+
+    def start(self, name: str, module: str, arguments: Sequence[str], log: Path) -> Child:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("ab") as errors:
+            # In a session of its own, Ctrl-C reaches only the parent, which stops them in order.
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, *arguments, "--supervised"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                start_new_session=True,
+            )
+        self.all.append(Child(name, process, log))
+        return self.all[-1]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        processes = [child.process for child in self.all]
+        try:
+            for process in processes:
+                process.terminate()
+            deadline = time.monotonic() + _STOP_PATIENCE_S
+            while time.monotonic() < deadline and any(each.poll() is None for each in processes):
+                time.sleep(0.05)
+        finally:
+            for process in processes:
+                process.kill()
+            for process in processes:
+                process.communicate()

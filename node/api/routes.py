@@ -1,0 +1,114 @@
+"""The routes. Each takes and gives JSON; an error is {"error": message}."""
+
+import json
+from contextlib import suppress
+
+import trio
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+
+from contracts.bounded_json import parse_json
+from node.api.client import PREFIX
+from node.jobs.book import Job, JobState
+from node.jobs.request import JobRequest
+from node.jobs.summary import Json, Reports, amount, summarise_job
+from node.net.peer_id import peer_id
+from node.roles.requester import Requester
+from protocol.errors import UserError
+from protocol.jsonform import from_json, to_json
+from protocol.receipt import RECEIPT_FILE, Receipt, signed_votes
+
+MAX_BODY_BYTES = 64 * 1024
+LONG_POLL_S = 10
+
+
+class Routes:
+    def __init__(self, requester: Requester, roles: list[str]) -> None:
+        self._requester = requester
+        self._peer = requester.peer
+        self._book = requester.book
+        self._roles = roles
+
+    def table(self) -> list[Route]:
+        return [
+            Route(f"{PREFIX}/node", self._node),
+            Route(f"{PREFIX}/jobs", self._jobs),
+            Route(f"{PREFIX}/jobs", self._quote, methods=["POST"]),
+            Route(f"{PREFIX}/jobs/{{job}}", self._job),
+            Route(f"{PREFIX}/jobs/{{job}}/lines", self._lines),
+            Route(f"{PREFIX}/jobs/{{job}}/start", self._start, methods=["POST"]),
+            Route(f"{PREFIX}/jobs/{{job}}/cancel", self._cancel, methods=["POST"]),
+            Route(f"{PREFIX}/jobs/{{job}}/try", self._try, methods=["POST"]),
+        ]
+
+    async def _node(self, _request: Request) -> JSONResponse:
+        peer = self._peer
+        return JSONResponse(
+            {
+                "address": peer.address,
+                "peer_id": peer_id(peer.keys.peer_key),
+                "multiaddrs": peer.network.addresses(),
+                "roles": self._roles,
+                "network": to_json(peer.network_file.id),
+                "peers": len(peer.network.connected_peers()),
+                "block": peer.chain.state.head.block,
+                **amount("balance", await peer.chain.balance_wei()),
+            }
+        )
+
+    async def _jobs(self, _request: Request) -> JSONResponse:
+        started = [job for job in self._book.all() if job.state != JobState.QUOTED]
+        return JSONResponse({"jobs": [self._summary(job) for job in started]})
+
+    async def _quote(self, request: Request) -> JSONResponse:
+        body = b""
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise UserError(f"The request is over {MAX_BODY_BYTES} bytes.")
+        try:
+            asked = from_json(parse_json(body), JobRequest)
+        except ValueError as error:
+            raise UserError(f"The job's settings are not valid: {error}.") from error
+        return JSONResponse(self._summary(await self._requester.quote(asked)))
+
+    async def _job(self, request: Request) -> JSONResponse:
+        return JSONResponse(self._summary(self._find(request)))
+
+    async def _lines(self, request: Request) -> JSONResponse:
+        """The job's story from line `start` on. Waits a while if there is nothing new yet."""
+        job, start = self._find(request), request.query_params.get("start", "0")
+        if not (start.isascii() and start.isdigit() and len(start) <= 9):
+            raise UserError("start should be a line number.")
+        with trio.move_on_after(LONG_POLL_S):
+            while not (self._book.lines(job.id, int(start)) or _has_ended(self._find(request))):
+                await self._book.changed(job.id)
+        lines = to_json(self._book.lines(job.id, int(start)))
+        return JSONResponse({"lines": lines, "ended": _has_ended(self._find(request))})
+
+    async def _start(self, request: Request) -> JSONResponse:
+        return JSONResponse(self._summary(self._requester.start(self._find(request))))
+
+    async def _cancel(self, request: Request) -> JSONResponse:
+        return JSONResponse(self._summary(self._requester.cancel(self._find(request))))
+
+    async def _try(self, request: Request) -> JSONResponse:
+        return JSONResponse(to_json(await self._requester.try_out(self._find(request))))
+
+    def _find(self, request: Request) -> Job:
+        return self._book.find(request.path_params["job"])
+
+    def _summary(self, job: Job) -> Json:
+        peer, folder = self._peer, self._requester.result_folder(job)
+        reports: Reports = {}
+        with suppress(FileNotFoundError):
+            receipt = from_json(json.loads((folder / RECEIPT_FILE).read_bytes()), Receipt)
+            reports = signed_votes(receipt, receipt.tasks[-1])
+        task = peer.chain.state.tasks.get(job.task)
+        summary = summarise_job(job, task, reports, peer.network_file.tariff, peer.rules)
+        return summary | {"result": str(folder) if job.state == JobState.FINISHED else None}
+
+
+def _has_ended(job: Job) -> bool:
+    return job.state in (JobState.FINISHED, JobState.ABANDONED)

@@ -1,0 +1,39 @@
+"""Files of rows: checking one against its task, and cutting a job's rows into its two parts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from node.files import write_whole
+from protocol.codec import decode, encode
+from protocol.rows import Row, RowBundle, RowTree, Split
+from protocol.task import Spec
+
+
+@dataclass(frozen=True)
+class TrainingRows:
+    groups: bytes
+    split: Split
+    tree: RowTree
+
+    def batch(self, step: int) -> list[Row]:
+        return [self.tree.rows[index] for index in self.split.batch(step)]
+
+
+def read_training_rows(path: Path, spec: Spec, split_seed: bytes) -> TrainingRows:
+    bundle = decode(path.read_bytes(), RowBundle)
+    split = Split(spec, bundle.groups, split_seed)
+    return TrainingRows(bundle.groups, split, RowTree(spec.data, split.training, bundle.proven))
+
+
+def read_held_out_rows(path: Path, spec: Spec, split_seed: bytes) -> list[Row]:
+    bundle = decode(path.read_bytes(), RowBundle)
+    held_out = Split(spec, bundle.groups, split_seed).held_out
+    return list(RowTree(spec.data, held_out, bundle.proven).rows.values())
+
+
+def split_rows(path: Path, spec: Spec, split_seed: bytes, training: Path, held_out: Path) -> None:
+    bundle = decode(path.read_bytes(), RowBundle)
+    split = Split(spec, bundle.groups, split_seed)
+    tree = RowTree(spec.data, range(spec.data.rows), bundle.proven)
+    for destination, indices in ((training, split.training), (held_out, split.held_out)):
+        write_whole(destination, encode(RowBundle(bundle.groups, tree.prove(indices))))

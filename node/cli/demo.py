@@ -1,0 +1,95 @@
+"""peertune demo."""
+
+import itertools
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from node.cli.devnet import launched, nodes_option, rpc_option
+from node.cli.options import DEFAULT_MODEL, PATH, job_options, json_option
+from node.cli.output import Json, say, show, show_json
+from node.cli.report import say_quote, show_outcome
+from node.cli.watching import client_for, copy_result, follow, job_request, require_room
+from protocol.errors import UserError
+
+SAMPLE = Path(__file__).parent.parent / "data" / "sample.jsonl"
+# So few steps need a higher rate than the default to show a change that anyone can see.
+_SAMPLE_SETTINGS = {"learning_rate": 1e-3}
+_DEFAULT_STEPS = 20
+
+
+@click.command()
+@click.option(
+    "--data", type=PATH, metavar="FILE", help="[default: 200 answers in a sailor's voice]"
+)
+@click.option("--model", default=DEFAULT_MODEL, help="A Hugging Face name, or a folder.")
+@click.option(
+    "--out",
+    type=PATH,
+    metavar="DIR",
+    help="Gets the adapter and receipt.json. [default: peertune-demo]",
+)
+@nodes_option
+@rpc_option
+@job_options
+@json_option
+def demo(
+    data: Path | None,
+    model: str,
+    out: Path | None,
+    nodes: int,
+    rpc: str | None,
+    as_json: bool,
+    **settings: Any,
+) -> int:
+    """Start a devnet, run one job on it (20 steps unless told otherwise), and stop it."""
+    from bootstrap.devnet import ChainChoice
+    from node.data.read import check_readable
+    from node.devnet_plan import REQUESTER
+
+    started = time.monotonic()
+    request = job_request(data or SAMPLE, model, settings)
+    if "epochs" not in request:
+        request.setdefault("steps", _DEFAULT_STEPS)
+    if data is None:
+        request = _SAMPLE_SETTINGS | request
+    check_readable(data or SAMPLE, skip_bad_rows=settings["skip_bad_rows"])
+    out = out or _unused_folder()
+    require_room(out)
+
+    with (
+        tempfile.TemporaryDirectory(prefix="peertune-") as folder,
+        launched(Path(folder), nodes, [model], ChainChoice(rpc)),
+    ):
+        client = client_for(Path(folder) / REQUESTER)
+        say("Preparing the rows.")
+        job = client.post("/jobs", request)
+        say_quote(job)
+        job = follow(client, client.post(f"/jobs/{job['job']}/start"))
+        if job["result"] is None:
+            raise UserError("The job ended before it was posted.")
+        job = copy_result(job, out) | {"result": str(out.absolute()), "example": None}
+        if job["verdict"] == "accepted":
+            say("Trying the adapter on a held-out prompt.")
+            job["example"] = client.post(f"/jobs/{job['job']}/try")
+
+    job["seconds"] = round(time.monotonic() - started, 1)
+    show_json(job) if as_json else _show(job)
+    return 0 if job["verdict"] == "accepted" else 1
+
+
+def _unused_folder() -> Path:
+    names = itertools.chain(["peertune-demo"], (f"peertune-demo-{n}" for n in itertools.count(2)))
+    return next(path for path in map(Path, names) if not path.exists())
+
+
+def _show(job: Json) -> None:
+    show_outcome(job)
+    if example := job["example"]:
+        show("\nA held-out prompt")
+        for label in ("prompt", "before", "after"):
+            show(f"  {label:7}" + example[label].replace("\n", "\n" + " " * 9))
+    show(f"\nDone in {job['seconds']:.0f} s. `peertune verify {job['out']}` explains the receipt.")

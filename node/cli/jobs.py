@@ -1,0 +1,103 @@
+"""Commands about the jobs of a running node."""
+
+from pathlib import Path
+from urllib.parse import quote
+
+import click
+
+from node.cli import watching
+from node.cli.options import PATH, home_option, json_option
+from node.cli.output import Json, show, show_json, show_table
+from node.cli.report import show_outcome
+from node.cli.watching import client_for, copy_result
+from protocol.errors import UserError
+from protocol.money import format_coins
+
+
+@click.command()
+@home_option
+@json_option
+def jobs(home: Path, as_json: bool) -> None:
+    """List this node's jobs."""
+    listing = client_for(home).get("/jobs")
+    if as_json:
+        return show_json(listing)
+    rows = (
+        [job["job"], _standing(job), job["steps"], job["model"], Path(job["data_file"]).name]
+        for job in listing["jobs"]
+    )
+    return show_table(["job", "state", "steps", "model", "data"], rows)
+
+
+@click.command()
+@click.argument("job_id", metavar="[JOB]", required=False)
+@home_option
+@json_option
+def status(job_id: str | None, home: Path, as_json: bool) -> None:
+    """Show a job, or the node itself."""
+    client = client_for(home)
+    if job_id is not None:
+        job = client.get(_path(job_id))
+        if as_json:
+            return show_json(job)
+        show(f"Job {job['job']}: {_standing(job)}.")
+        return show_outcome(job) if job["verdict"] else None
+
+    node = client.get("/node")
+    if as_json:
+        token_file = str(client.home.api_token_file)
+        return show_json(node | {"api_url": client.url, "api_token_file": token_file})
+    show(f"Roles    {', '.join(node['roles'])}")
+    show(f"Address  {node['address']}")
+    show(f"Balance  {format_coins(node['balance_wei'], 6)}")
+    show(f"Peers    {node['peers']}")
+    return show(f"Join at  {' or '.join(node['multiaddrs'])}")
+
+
+@click.command()
+@click.argument("job_id", metavar="JOB")
+@click.option("-f", "--follow", is_flag=True, help="Keep going until the job ends.")
+@home_option
+def logs(job_id: str, follow: bool, home: Path) -> None:
+    """Tell a job's story so far."""
+    client = client_for(home)
+    if follow:
+        watching.follow(client, client.get(_path(job_id)))
+        return
+    for line in client.get(f"{_path(job_id)}/lines")["lines"]:
+        show(line["text"])
+
+
+@click.command()
+@click.argument("job_id", metavar="JOB")
+@home_option
+@json_option
+def cancel(job_id: str, home: Path, as_json: bool) -> None:
+    """Withdraw a job. A trainer that has begun may finish, and is paid."""
+    job = client_for(home).post(f"{_path(job_id)}/cancel")
+    show_json(job) if as_json else show(f"Job {job['job']}: {_standing(job)}.")
+
+
+@click.command()
+@click.argument("job_id", metavar="JOB")
+@click.option("--out", type=PATH, metavar="DIR", help="[default: adapter-JOB]")
+@home_option
+@json_option
+def download(job_id: str, out: Path | None, home: Path, as_json: bool) -> None:
+    """Copy a finished job's adapter and receipt out of the home."""
+    job = client_for(home).get(_path(job_id))
+    if job["result"] is None:
+        raise UserError(f"Job {job['job']} has no result: it is {_standing(job)}.")
+    job = copy_result(job, out or Path(f"adapter-{job['job']}"))
+    if as_json:
+        show_json(job)
+
+
+def _path(job_id: str) -> str:
+    if not job_id.isalnum():
+        raise UserError(f"{job_id!r} is not a job's id. `peertune jobs` lists them.")
+    return f"/jobs/{quote(job_id)}"
+
+
+def _standing(job: Json) -> str:
+    return str(job["verdict"] or job["phase"] or job["state"])

@@ -1,0 +1,61 @@
+"""The entry point. Commands import what is heavy only when they run, so --help is quick."""
+
+import json
+import signal
+import sys
+
+import click
+
+from node.cli import demo, devnet, jobs, node, receipts, submit
+from node.cli.output import complain
+from protocol.errors import PeertuneError
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="peertune")
+@click.option("--home", metavar="DIR", help="The node to act on; each command also takes it.")
+@click.pass_context
+def peertune(context: click.Context, home: str | None) -> None:
+    """Pay a stranger's machine to fine-tune a LoRA adapter, and know what you got."""
+    if home is not None:
+        context.default_map = {name: {"home": home} for name in peertune.commands}
+
+
+for command in (
+    demo.demo,
+    devnet.devnet,
+    node.node,
+    submit.submit,
+    jobs.jobs,
+    jobs.status,
+    jobs.logs,
+    jobs.cancel,
+    jobs.download,
+    receipts.verify,
+    receipts.ledger,
+):
+    peertune.add_command(command)
+
+
+def main(extra: object = None) -> None:
+    """`extra` is the `Cast` for `peertune node`, if not the stock one."""
+    # Stopping by any of these unwinds alike, so no child process is left behind.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As nohup sets.
+            signal.signal(number, signal.default_int_handler)
+    try:
+        sys.exit(peertune.main(prog_name="peertune", standalone_mode=False, obj=extra))
+    except click.Abort:
+        sys.exit(130)
+    except click.ClickException as error:
+        error.show()
+        _fail(error.format_message(), error.exit_code)
+    except PeertuneError as error:
+        complain(str(error))
+        _fail(str(error), 1)
+
+
+def _fail(message: str, status: int) -> None:
+    if "--json" in sys.argv:
+        click.echo(json.dumps({"error": message}))
+    sys.exit(status)

@@ -1,0 +1,37 @@
+"""Results go to standard output and progress to standard error. Text from peers stays text."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+
+Json = dict[str, Any]
+
+
+def printable(text: object) -> str:
+    return "".join(each if each.isprintable() or each == "\n" else "\ufffd" for each in str(text))
+
+
+def say(text: str) -> None:
+    click.echo(printable(text), err=True)
+
+
+def complain(text: str) -> None:
+    click.echo(click.style("Error: ", fg="red", bold=True) + printable(text), err=True)
+
+
+def show(text: str = "", *, bold: bool = False, colour: str | None = None) -> None:
+    click.secho(printable(text), bold=bold or None, fg=colour)
+
+
+def show_json(document: Json) -> None:
+    click.echo(json.dumps(document))
+
+
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    lines = [["-" if cell is None else " ".join(str(cell).split()) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(headings, *lines, strict=True)]
+    for at, line in enumerate([list(headings), *lines]):
+        cells = (cell.ljust(width) for cell, width in zip(line, widths, strict=True))
+        show(("  " + "  ".join(cells)).rstrip(), bold=at == 0)

@@ -1,0 +1,87 @@
+"""A job's quote and its outcome, for a person to read."""
+
+from node.cli.output import Json, say, show, show_table
+from protocol.money import format_coins, short
+
+_PURPOSES = {
+    "base": "the winning bid",
+    "bonus": "bonus for quality",
+    "bond": "its bond back",
+    "fee": "fee for checking",
+    "refund": "unspent budget",
+    "compensation": "compensation from bonds and penalties",
+    "appeal_bond": "unspent appeal bond",
+    "burn": "burned: the fees for a withdrawal",
+}
+
+
+def say_quote(job: Json) -> None:
+    recipe, audit = job["recipe"], job["audit"]
+    audits = {
+        "sample": f"{audit['steps']} of the steps are recomputed",
+        "full": f"every step is recomputed, by {audit['groups']} group(s)",
+        "none": "none; only the adapter's form and its held-out loss are checked",
+    }
+    say(f"Data     {job['rows']:,} rows ({job['shape']}), {job['held_out_rows']} of them held out")
+    for note in job["notes"]:
+        say(f"         {note}")
+    say(
+        f"Training {job['steps']:,} steps of {recipe['batch_size']} rows, about {job['tokens']:,} "
+        f"tokens; rank {recipe['rank']}, rate {recipe['learning_rate']:g}, {recipe['precision']}"
+    )
+    say(f"Audit    {audits[audit['mode']]}")
+    estimate, budget = (format_coins(job[key], 6) for key in ("estimate_wei", "budget_wei"))
+    say(f"Price    about {estimate}, from a budget of {budget}; the rest comes back")
+
+
+def show_outcome(task: Json) -> None:
+    accepted = task["verdict"] == "accepted"
+    show()
+    headline = f"{task['verdict'].capitalize()}: {task['reason']}."
+    show(headline, bold=True, colour="green" if accepted else "red")
+    _show_quality(task)
+    if task["votes"]:
+        show("\nVotes")
+        show_table(["verifier", "vote", "distance", "judged", "reason"], map(_vote, task["votes"]))
+    show("\nPaid in")
+    show_table(
+        ["from", "role", "amount", "as"],
+        ([short(x["from"]), x["role"], _coins(x), x["kind"]] for x in task["deposits"]),
+    )
+    show("\nPaid out")
+    show_table(
+        ["to", "role", "amount", "for"],
+        ([short(x["to"]), x["role"], _coins(x), _PURPOSES[x["purpose"]]] for x in task["payments"]),
+    )
+    if task.get("gas_used"):
+        show(f"\nGas used by all parties: {task['gas_used']:,}")
+
+
+def _show_quality(task: Json) -> None:
+    before, after = task["loss_before"], task["loss_after"]
+    if before is not None:
+        show(f"Held-out loss: {before:.4f} before, {after:.4f} after ({after / before - 1:+.1%}).")
+    if task["verdict"] != "accepted":
+        return
+    if before is None:
+        show("The held-out rows never reached the verifiers, so quality counts as full.")
+    elif task["quality"] == 0:
+        show(
+            "The loss fell by less than the minimum gain. The agreed training was done, so the bid "
+            "is paid, without a bonus. Try more steps or another --lr."
+        )
+    if task["steps_done"] < task["steps"]:
+        show(
+            f"Training diverged at step {task['steps_done'] + 1} of {task['steps']}. The adapter "
+            "and the pay are for the steps before it. Try a lower --lr."
+        )
+
+
+def _vote(vote: Json) -> list[object]:
+    distance = None if vote["distance"] is None else f"{vote['distance']:.3g}× bound"
+    name = short(vote["verifier"]) + (" (appeal)" if vote["on_appeal"] else "")
+    return [name, vote["vote"], distance, vote["judgement"], vote["reason"]]
+
+
+def _coins(entry: Json) -> str:
+    return format_coins(entry["amount_wei"], 8)

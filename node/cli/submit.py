@@ -1,0 +1,72 @@
+"""peertune submit."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from node.cli.options import PATH, home_option, job_options, json_option
+from node.cli.output import say, show, show_json
+from node.cli.report import say_quote, show_outcome
+from node.cli.watching import client_for, copy_result, follow, job_request, require_room
+from protocol.errors import UserError
+
+
+@click.command()
+@click.argument("data", metavar="FILE", type=PATH)
+@click.option("--model", required=True, help="A Hugging Face name, or a folder.")
+@click.option("--wait", is_flag=True, help="Follow the job to its end.")
+@click.option("--out", type=PATH, metavar="DIR", help="Wait, and put the adapter and receipt here.")
+@click.option("-y", "--yes", is_flag=True, help="Spend without asking.")
+@job_options
+@home_option
+@json_option
+def submit(
+    data: Path,
+    model: str,
+    wait: bool,
+    out: Path | None,
+    yes: bool,
+    home: Path,
+    as_json: bool,
+    **settings: Any,
+) -> int:
+    """Price a fine-tuning job, and post it."""
+    client = client_for(home)
+    if out is not None:
+        require_room(out)
+    request = job_request(data, model, settings)
+    # A budget is itself the consent to spend it, where there is no terminal to ask at.
+    ask = not yes and sys.stdin.isatty()
+    if not (yes or ask or "budget_wei" in request):
+        raise UserError("There is no terminal to confirm the price at. Pass -y or --budget.")
+
+    say(f"Preparing {data} for {model}.")
+    job = client.post("/jobs", request)
+    say_quote(job)
+    if ask and not click.confirm("Post it?", default=True, err=True):
+        client.post(f"/jobs/{job['job']}/cancel")
+        raise UserError("Not posted. Nothing was spent.")
+    job = client.post(f"/jobs/{job['job']}/start")
+
+    if not wait and out is None:
+        show_json(job) if as_json else show(f"Started job {job['job']}.")
+        say(f"Follow it with `peertune logs -f {job['job']}`.")
+        return 0
+    try:
+        job = follow(client, job)
+    except KeyboardInterrupt:
+        say(f"Job {job['job']} carries on. `peertune cancel {job['job']}` stops it.")
+        raise
+    if job["result"] is None:
+        raise UserError(f"Job {job['job']} ended before it was posted. Nothing was spent.")
+    if not as_json:
+        show_outcome(job)
+    if out is not None:
+        job = copy_result(job, out)
+    else:
+        say(f"`peertune download {job['job']} --out DIR` fetches the result.")
+    if as_json:
+        show_json(job)
+    return 0 if job["verdict"] == "accepted" else 1

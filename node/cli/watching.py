@@ -1,0 +1,81 @@
+"""The steps of a job as a command sees them: ask, follow, and take the result home."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from node.cli.output import Json, printable, say
+from protocol.errors import UserError
+
+if TYPE_CHECKING:
+    from node.api.client import NodeClient
+
+_RESULT_FILES = ("adapter_model.safetensors", "adapter_config.json", "receipt.json")
+
+
+def client_for(home: Path) -> "NodeClient":
+    from node.api.client import NodeClient
+    from node.store.home import Home
+
+    return NodeClient(Home(home))
+
+
+def job_request(data: Path, model: str, settings: dict[str, Any]) -> Json:
+    """Paths are made absolute, as the node runs in another folder."""
+    if settings["steps"] is not None and settings["epochs"] is not None:
+        raise UserError("Give --steps or --epochs, not both.")
+    given = {name: value for name, value in settings.items() if value is not None}
+    return {"data_file": str(data.absolute()), "model": model_argument(model), **given}
+
+
+def model_argument(model: str) -> str:
+    return str(Path(model).absolute()) if model and Path(model).exists() else model
+
+
+def follow(client: "NodeClient", job: Json) -> Json:
+    """Show the job's story as it happens, and return its summary once it has ended."""
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn
+
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+    columns = (SpinnerColumn(), *Progress.get_default_columns())
+    seen, ended = 0, False
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as live:
+        bar = live.add_task("Waiting", total=job["steps"])
+        while not ended:
+            page = client.get(f"/jobs/{job['job']}/lines?start={seen}")
+            seen, ended = seen + len(page["lines"]), page["ended"]
+            for line in page["lines"]:
+                if line["steps_done"] is not None and console.is_terminal:
+                    live.update(bar, completed=line["steps_done"], description=line["text"])
+                else:
+                    console.print(printable(line["text"]), soft_wrap=True)
+    summary: Json = client.get(f"/jobs/{job['job']}")
+    return summary
+
+
+def require_room(out: Path) -> None:
+    """Checked before anything is spent. An earlier result is never overwritten."""
+    nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UserError(f"Cannot write to {out}: {nearest} is not a writable folder.")
+    if taken := [name for name in _RESULT_FILES if (out / name).exists()]:
+        raise UserError(f"{out} already holds {taken[0]}. Pass another --out, or remove it.")
+
+
+def copy_result(job: Json, out: Path) -> Json:
+    require_room(out)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        for file in sorted(Path(job["result"]).iterdir()):
+            shutil.copyfile(file, out / file.name)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {out}: {error.strerror}. The result is in {job['result']}."
+        ) from error
+    what = "adapter and its receipt are" if job["verdict"] == "accepted" else "receipt is"
+    say(f"The {what} in {out}.")
+    return job | {"out": str(out.absolute())}

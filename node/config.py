@@ -1,0 +1,27 @@
+"""How an operator has set up a node."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+DEFAULT_LISTEN = "/ip4/127.0.0.1/tcp/0"
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class NodeConfig:
+    home: Path
+    bootstrap: tuple[str, ...] = ()
+    network_file: Path | None = None
+    listen: tuple[str, ...] = (DEFAULT_LISTEN,)
+    trainer: bool = False
+    verifier: bool = False
+    models: tuple[str, ...] = ()
+    any_model: bool = False  # Whether to fetch Hub models that peers ask for.
+    max_model_bytes: int = 4 * 10**9
+    price_wei: int | None = None  # None for the network's tariff.
+    device: str = "auto"
+    threads: int = field(default_factory=available_cores)

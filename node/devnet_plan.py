@@ -1,0 +1,36 @@
+"""The homes and flags of a devnet's nodes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from bootstrap.devnet import Member
+from node.config import available_cores
+from node.net.peer_id import peer_id
+from node.store.home import Home
+from protocol.identity import Keys
+
+REQUESTER = "requester"
+_PARTIES = 2
+
+
+def member(path: Path, arguments: Sequence[str], module: str = "node") -> Member:
+    home = Home(path)
+    keys = Keys(home.seed())
+    name = peer_id(keys.peer_key)
+    return Member(home.path, keys.address, name, tuple(arguments), home.runtime_file, module)
+
+
+def verifiers_among(nodes: int) -> int:
+    return nodes - _PARTIES
+
+
+def plan_members(folder: Path, nodes: int, models: Sequence[str]) -> list[Member]:
+    """A requester, which is also the bootstrap peer, a trainer, and verifiers."""
+    serving = ["--any-model", *(part for model in models for part in ("--model", model))]
+    # A group's three verifiers work at once, and threads that share a core waste it.
+    verifier = ["--verifier", "--threads", str(max(1, available_cores() // 3)), *serving]
+    return [
+        member(folder / REQUESTER, []),
+        member(folder / "trainer", ["--trainer", *serving]),
+        *(member(folder / f"verifier-{n + 1}", verifier) for n in range(verifiers_among(nodes))),
+    ]

@@ -1,0 +1,49 @@
+"""Files that are whole or absent, and files of length-prefixed records."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, TypeVar
+
+from protocol.codec import Record, decode, encode
+from protocol.errors import PeerError
+
+R = TypeVar("R", bound=Record)
+LENGTH_BYTES = 8
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o600) -> Iterator[IO[bytes]]:
+    """Write beside `path`, and move into place only once everything is on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, data: bytes, mode: int = 0o600) -> None:
+    with replacing(path, mode) as file:
+        file.write(data)
+
+
+def frame(record: Record) -> bytes:
+    data = encode(record)
+    return len(data).to_bytes(LENGTH_BYTES) + data
+
+
+def read_frame(file: IO[bytes], kind: type[R], max_bytes: int) -> R:
+    size = int.from_bytes(file.read(LENGTH_BYTES))
+    if size > max_bytes:
+        raise PeerError(f"a {kind.__name__} of {size:,} bytes is over the limit of {max_bytes:,}")
+    data = file.read(size)
+    if size == 0 or len(data) < size:
+        raise PeerError(f"the data ends before its {kind.__name__}")
+    return decode(data, kind)

@@ -1,0 +1,114 @@
+"""One group's check of a task, from fetching the evidence to a finding.
+
+Drawn verifiers do this, and so does a requester that wants to check its verifiers.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+
+import trio
+
+from node.assignments import fetch_adapter, gather_assignment
+from node.bundles import read_held_out_rows
+from node.concurrency import alongside, in_thread
+from node.peer import Peer
+from node.worker.orders import Assignment, CheckForm, CheckWork, Finding, Worker
+from protocol.errors import PeerError
+from protocol.ledger import Task
+from protocol.messages import Item, Want
+from protocol.opening import max_opening_bytes
+from protocol.pay import fault_in_terms
+from protocol.rows import max_bundle_bytes
+from protocol.votes import Ballot, Reason, Verdict
+
+
+class Inspection:
+    def __init__(
+        self, peer: Peer, worker: Worker, task: Task, group: int, model_folder: Path, until: int
+    ) -> None:
+        """Evidence that has not arrived by chain time `until` counts as withheld."""
+        self._peer = peer
+        self._worker = worker
+        self._task = task
+        self._group = group
+        self._model_folder = model_folder
+        check = task.checks[group]
+        # Seats pass evidence on, so a party cannot single one out by refusing it.
+        self._seats = [seat.holder for seat in check.seats]
+        self._sources = [str(task.trainer), *self._seats]
+        self._until = until
+
+    async def run(self) -> Finding:
+        """Raises `LocalError` if this machine fails."""
+        try:
+            return await self._check()
+        except PeerError as error:
+            return Finding(Ballot(Verdict.WITHHELD, Reason.NOT_OPENED), str(error))
+
+    async def _check(self) -> Finding:
+        peer, task, sources, until = self._peer, self._task, self._sources, self._until
+        commitment, check = task.commitment, task.checks[self._group]
+        assert commitment and check.seed
+
+        spec = await peer.spec_of(task, sources, until)
+        if fault := fault_in_terms(task.terms, spec, peer.network_file.tariff, peer.rules):
+            return Finding(Ballot(Verdict.UNDECIDED, Reason.UNFAIR_TERMS), fault)
+        assignment = await gather_assignment(peer, task, spec, self._model_folder, sources, until)
+        adapter = Want(task.id, Item.ADAPTER)
+        await fetch_adapter(peer, adapter, spec, commitment.adapter_hash, sources, until)
+
+        try:
+            form = await self._worker.run(CheckForm(assignment), Finding)
+        except PeerError as error:
+            return Finding(Ballot(Verdict.UNDECIDED, Reason.UNFAIR_TERMS), str(error))
+        if form.ballot.verdict != Verdict.ACCEPTED:
+            return form
+
+        held_out_file: str | None = None
+        held_out_settled = trio.Event()
+
+        async def fetch_held_out() -> None:
+            nonlocal held_out_file
+            with suppress(PeerError):  # Then quality counts as 1.
+                if self._group == 0:
+                    held_out_file = await self._held_out_file(assignment)
+            held_out_settled.set()
+
+        async def check_work(opening: Path | None) -> Finding:
+            assert check.seed
+            await held_out_settled.wait()
+            opening_file = None if opening is None else str(opening)
+            order = CheckWork(
+                assignment,
+                commitment,
+                self._group,
+                check.seed,
+                check.appeal_seed,
+                opening_file,
+                held_out_file,
+            )
+            return await self._worker.run(order, Finding)
+
+        # Side by side, or a silent requester would use up the time that the trainer has to open.
+        async with alongside(fetch_held_out):
+            if not task.terms.audited:
+                return await check_work(None)
+            want, max_bytes = Want(task.id, Item.OPENING, self._group), max_opening_bytes(spec)
+            return await peer.custody.obtain(
+                want, sources, check_work, max_bytes=max_bytes, until=until
+            )
+
+    async def _held_out_file(self, assignment: Assignment) -> str:
+        spec = assignment.spec
+
+        async def check(path: Path) -> str:
+            await in_thread(lambda: read_held_out_rows(path, spec, assignment.split_seed))
+            return str(path)
+
+        return await self._peer.custody.obtain(
+            Want(self._task.id, Item.HELD_OUT_ROWS),
+            [self._task.terms.requester, *self._seats],
+            check,
+            max_bytes=max_bundle_bytes(spec.data),
+            until=self._until,
+        )

@@ -1,0 +1,1 @@
+"""A user's jobs: what was asked, what happened, and the result."""

@@ -1,0 +1,82 @@
+"""The stored record of each job, and the lines that tell its story."""
+
+from collections import defaultdict
+from enum import StrEnum
+
+import trio
+
+from node.store.database import Database
+from protocol.codec import Hash, Record
+from protocol.errors import UserError
+from protocol.task import Spec, Terms
+
+
+class JobState(StrEnum):
+    QUOTED = "quoted"  # Priced, and nothing spent.
+    RUNNING = "running"
+    CANCELLING = "cancelling"
+    FINISHED = "finished"  # Settled on chain, with the receipt and any adapter in the home.
+    ABANDONED = "abandoned"  # Ended before anything was posted.
+
+
+class Job(Record, frozen=True):
+    id: str
+    state: JobState
+    data_file: str
+    model_folder: str
+    shape: str
+    notes: tuple[str, ...]
+    transposed: bool
+    recheck: bool
+    spec: Spec
+    terms: Terms
+    task: Hash
+    created_at: int
+    gas_used: int | None = None
+
+
+class Line(Record, frozen=True):
+    key: str  # A line is written once for each key, also across restarts.
+    text: str
+    steps_done: int | None = None
+    loss: float | None = None
+
+
+class JobBook:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._keys: dict[str, set[str]] = {}
+        self._changed: defaultdict[str, trio.Event] = defaultdict(trio.Event)
+
+    def save(self, job: Job) -> Job:
+        self._database.put(job.id, job)
+        self._wake(job.id)
+        return job
+
+    def all(self) -> list[Job]:
+        return sorted(self._database.all(Job), key=lambda job: job.created_at)
+
+    def find(self, prefix: str) -> Job:
+        matches = self._database.all(Job, prefix)
+        if len(matches) != 1:
+            problem = "Several jobs begin with" if matches else "This home has no job"
+            raise UserError(f"{problem} {prefix!r}. `peertune jobs` lists them.")
+        return matches[0]
+
+    def write(self, job_id: str, line: Line) -> None:
+        if job_id not in self._keys:
+            self._keys[job_id] = {earlier.key for earlier in self.lines(job_id)}
+        keys = self._keys[job_id]
+        if line.key not in keys:
+            self._database.put(f"{job_id}/{len(keys):09}", line)
+            keys.add(line.key)
+            self._wake(job_id)
+
+    def lines(self, job_id: str, start: int = 0) -> list[Line]:
+        return self._database.all(Line, f"{job_id}/", f"{start:09}")
+
+    async def changed(self, job_id: str) -> None:
+        await self._changed[job_id].wait()
+
+    def _wake(self, job_id: str) -> None:
+        self._changed.pop(job_id, trio.Event()).set()

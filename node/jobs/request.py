@@ -1,0 +1,35 @@
+"""What a user asks for. The defaults here are the command line's."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from protocol.codec import Record, Wei
+from protocol.task import MAX_STEPS, AuditMode, Precision, Schedule
+
+_Steps = Annotated[int, Meta(ge=1, le=MAX_STEPS)]
+
+
+class JobRequest(Record, frozen=True):
+    data_file: str
+    model: str
+    budget_wei: Wei | None = None
+    steps: _Steps | None = None
+    epochs: Annotated[float, Meta(gt=0, le=1000)] = 1.0
+    rank: Annotated[int, Meta(ge=1, le=512)] = 16
+    alpha: float = 32.0
+    target_modules: tuple[str, ...] = ()
+    learning_rate: float = 2e-4
+    schedule: Schedule = Schedule.COSINE
+    warmup_steps: int | None = None
+    batch_size: Annotated[int, Meta(ge=1)] = 8
+    clip_norm: float = 1.0
+    weight_decay: float = 0.0
+    precision: Precision = Precision.FLOAT32
+    seed: int = 0
+    max_length: Annotated[int, Meta(ge=2)] | None = None
+    train_on_prompt: bool = False
+    skip_bad_rows: bool = False
+    audit: AuditMode = AuditMode.SAMPLE
+    audit_steps: _Steps | None = None
+    recheck: bool = False

@@ -1,0 +1,109 @@
+"""A settled job's result folder: a standard PEFT adapter and its receipt."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+import trio
+
+from contracts.rpc import is_loopback
+from node.assignments import fetch_adapter
+from node.files import write_whole
+from node.jobs.book import Job
+from node.peer import Peer
+from protocol.errors import PeerError
+from protocol.hashing import content_hash
+from protocol.ledger import Task
+from protocol.messages import Item, Report, Want
+from protocol.receipt import (
+    ADAPTER_FILE,
+    CONFIG_FILE,
+    RECEIPT_FILE,
+    ChainReference,
+    FileHash,
+    Receipt,
+    TaskReceipt,
+    is_faithful,
+)
+from protocol.votes import Verdict
+
+_ADAPTER_PATIENCE_S = 3600
+_REPORT_PATIENCE_S = 15
+
+
+async def collect_result(peer: Peer, job: Job, task: Task, folder: Path) -> None:
+    seats = [seat.holder for check in task.checks for seat in check.seats]
+    files = {}
+    if task.outcome == Verdict.ACCEPTED:
+        assert task.commitment and task.trainer
+        want, until = Want(task.id, Item.ADAPTER), peer.chain.state.head.time + _ADAPTER_PATIENCE_S
+        adapter_hash, sources = task.commitment.adapter_hash, [task.trainer, *seats]
+        adapter = await fetch_adapter(peer, want, job.spec, adapter_hash, sources, until)
+        files = {ADAPTER_FILE: adapter.read_bytes(), CONFIG_FILE: _adapter_config(job)}
+
+    network, identities = peer.network_file, peer.chain.state.identities
+    parties = dict.fromkeys([task.terms.requester, task.trainer, *seats])
+    receipt = Receipt(
+        version=1,
+        chain=ChainReference(
+            network.chain_id,
+            network.market,
+            network.deploy_block,
+            network.deploy_block_hash,
+            network.rpc if is_loopback(network.rpc) else None,
+        ),
+        rules=peer.rules,
+        tasks=(TaskReceipt(job.spec, task, await _signed_reports(peer, task)),),
+        identities=tuple(identities[party] for party in parties if party in identities),
+        files=tuple(FileHash(name, content_hash(data)) for name, data in files.items()),
+    )
+    for name, data in (files | {RECEIPT_FILE: receipt.signed(peer.keys).to_bytes()}).items():
+        write_whole(folder / name, data)
+
+
+async def _signed_reports(peer: Peer, task: Task) -> tuple[bytes, ...]:
+    """A verifier that is gone leaves its vote unsigned here. The chain still has it."""
+    reports = []
+    until = peer.chain.state.head.time + _REPORT_PATIENCE_S
+
+    async def fetch(group: int, holder: str) -> None:
+        async def check(path: Path) -> bytes:
+            sealed = path.read_bytes()
+            signer, report = peer.unseal(sealed, Report)
+            if signer != holder or report.group != group or not is_faithful(report, task, holder):
+                raise PeerError("it is not the vote that this verifier revealed")
+            return sealed
+
+        want = Want(task.id, Item.REPORT, group)
+        path = peer.custody.path(want).with_suffix(f".{holder}")
+        with suppress(PeerError):
+            sealed = await peer.custody.obtain(
+                want, [holder], check, max_bytes=4096, until=until, path=path
+            )
+            reports.append(sealed)
+
+    async with trio.open_nursery() as nursery:
+        for group, each in enumerate(task.checks):
+            for seat in each.seats:
+                if seat.ballot is not None:
+                    nursery.start_soon(fetch, group, seat.holder)
+    return tuple(sorted(reports))
+
+
+def _adapter_config(job: Job) -> bytes:
+    """Written here, from the recipe: nothing that a trainer sent configures a user's model."""
+    recipe, model = job.spec.recipe, job.spec.model
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": model.hub_name or job.model_folder,
+        "revision": model.revision,
+        "r": recipe.rank,
+        "lora_alpha": int(recipe.alpha) if recipe.alpha.is_integer() else recipe.alpha,
+        "lora_dropout": 0.0,
+        "target_modules": recipe.target_modules,
+        "fan_in_fan_out": job.transposed,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    return json.dumps(config, indent=2).encode() + b"\n"

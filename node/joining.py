@@ -1,0 +1,105 @@
+"""How a node finds its network, gets funds, and makes itself known on chain."""
+
+import logging
+
+import trio
+from msgspec.structs import replace
+
+from bootstrap.network_file import NetworkFile, parse_network_file, read_network_file
+from node.chain.follower import ChainFollower
+from node.config import NodeConfig
+from node.duties import persist
+from node.files import write_whole
+from node.net.interface import Network, UnreachableError
+from node.net.peer_id import peer_key_of
+from node.store.home import Home
+from protocol.errors import PeerError, UserError
+from protocol.identity import Keys
+from protocol.money import COIN, format_coins
+
+NETWORK_SERVICE = "NetworkFile"
+FAUCET_WEI = 1000 * COIN
+_PATIENCE_S = 15
+logger = logging.getLogger(__name__)
+
+
+async def find_network(config: NodeConfig, home: Home, network: Network) -> NetworkFile:
+    """From the file given, a bootstrap peer, or the home, which remembers it either way."""
+    remembered = read_network_file(home.network_file) if home.network_file.exists() else None
+    if config.network_file is not None:
+        found = read_network_file(config.network_file)
+    elif config.bootstrap:
+        found = await _ask_bootstrap(network, list(config.bootstrap), remembered)
+    elif remembered is not None:
+        found = remembered
+    else:
+        raise UserError(
+            "This home has not joined a network. Pass --bootstrap MULTIADDR or "
+            "--join NETWORK_FILE; `peertune devnet` prints both."
+        )
+    if remembered is not None and remembered.id != found.id:
+        raise UserError(f"{home.path} belongs to another network. Pass a new --home for this one.")
+    addresses = tuple(dict.fromkeys(config.bootstrap + found.bootstrap))[:32]
+    return replace(found, bootstrap=addresses)
+
+
+def remember_network(home: Home, found: NetworkFile, network: Network) -> None:
+    """From here on, this node can be a bootstrap peer too."""
+    text = found.to_toml().encode()
+    write_whole(home.network_file, text)
+
+    async def hand_over(_caller: bytes, _request: bytes) -> bytes:
+        return text
+
+    network.serve(NETWORK_SERVICE, hand_over)
+
+
+async def _ask_bootstrap(
+    network: Network, addresses: list[str], remembered: NetworkFile | None
+) -> NetworkFile:
+    problem = "no answer"
+    with trio.move_on_after(_PATIENCE_S):
+        while True:
+            try:
+                peer = (await network.join(addresses) or [b""])[0]
+                if not peer:
+                    raise UserError("--bootstrap names this node itself. Name another peer.")
+                data = await network.request(peer, NETWORK_SERVICE, b"")
+            except PeerError as error:
+                problem = str(error)
+                await trio.sleep(1)
+            else:
+                offered = parse_network_file(data, "What the bootstrap peer sent")
+                # An operator's own endpoint and tariff are not a peer's to change.
+                return remembered if remembered and remembered.id == offered.id else offered
+    if remembered is not None:
+        return remembered
+    raise UserError(f"Could not join through {', '.join(addresses)}: {problem}")
+
+
+async def meet_peers(network: Network, found: NetworkFile, keys: Keys) -> None:
+    """Keeps trying: on a new network, the bootstrap peer may be starting just now too."""
+    others = [address for address in found.bootstrap if peer_key_of(address) != keys.peer_key]
+    while True:
+        try:
+            await network.join(others)
+        except UnreachableError:
+            await trio.sleep(1)
+        else:
+            return
+
+
+async def fund_and_register(chain: ChainFollower, found: NetworkFile, keys: Keys) -> None:
+    if await chain.balance_wei() == 0 and found.faucet:
+        await persist(lambda: chain.take_from_faucet(FAUCET_WEI))
+        logger.info("Took %s from the network's faucet.", format_coins(FAUCET_WEI))
+    if await chain.balance_wei() == 0:
+        logger.info("This node has no funds. Waiting for some at %s.", keys.address)
+        while await chain.balance_wei() == 0:
+            await chain.changed()
+
+    async def register() -> None:
+        if keys.address not in chain.state.identities:
+            await chain.send(chain.contracts.register(keys.identity(found.id)))
+
+    await persist(register)

@@ -1,0 +1,130 @@
+"""What every role is given: its keys, the network, the chain and its home."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import trio
+
+from bootstrap.network_file import NetworkFile
+from node.chain.interface import Chain, wait_for
+from node.custody import Custody
+from node.net.interface import Judgement, Network
+from node.store.database import Database
+from node.store.home import Home
+from protocol.codec import Record
+from protocol.errors import PeerError
+from protocol.identity import Keys
+from protocol.ledger import Task
+from protocol.messages import Announcement, Item, PoolRequest, Want, seal, unseal
+from protocol.rules import Rules
+from protocol.task import Spec
+
+# A message can outrun the block that it speaks of.
+_CHAIN_LAG_S = 3.0
+M = TypeVar("M", bound=Record)
+
+
+@dataclass(frozen=True)
+class Peer:
+    keys: Keys
+    network_file: NetworkFile
+    network: Network
+    chain: Chain
+    custody: Custody
+    home: Home
+    database: Database
+
+    @property
+    def address(self) -> str:
+        return self.keys.address
+
+    @property
+    def rules(self) -> Rules:
+        return self.chain.contracts.rules
+
+    def seal(self, message: Record) -> bytes:
+        return seal(message, self.keys, self.network_file.id)
+
+    def unseal(self, data: bytes, kind: type[M]) -> tuple[str | None, M]:
+        """The sender's address, if it has registered one, and its message."""
+        sender, message = unseal(data, kind, self.network_file.id)
+        return self.chain.state.addresses.get(sender), message
+
+    async def gossip(self, message: Announcement | PoolRequest) -> None:
+        await self.network.publish(self._topic(type(message)), self.seal(message))
+
+    async def tell(self, address: str, message: Record) -> None:
+        identity = self.chain.state.identities.get(address)
+        if identity is None:
+            raise PeerError(f"{address} has not proven its peer key")
+        await self.network.request(identity.peer_key, type(message).__name__, self.seal(message))
+
+    def on_told(self, kind: type[M], handler: Callable[[str, M], None]) -> None:
+        async def receive(caller: bytes, data: bytes) -> bytes:
+            sender, message = self.unseal(data, kind)
+            if sender is None or sender != self.chain.state.addresses.get(caller):
+                raise PeerError("the message is not from the registered peer that sent it")
+            handler(sender, message)
+            return b""
+
+        self.network.serve(kind.__name__, receive)
+
+    async def relay_announcements(self, listener: Callable[[Task, Spec, bytes], None]) -> None:
+        """Forward those that a funded, open task's own requester signed, and pass them on."""
+        tasks = self.chain.state.tasks
+
+        async def judge(sender: str, message: Announcement, data: bytes) -> Judgement:
+            with trio.move_on_after(_CHAIN_LAG_S):
+                await wait_for(self.chain, lambda: message.task in tasks)
+            task = tasks.get(message.task)
+            if task is None or task.outcome is not None:
+                return Judgement.IGNORE
+            if sender != task.terms.requester or message.spec.hash != task.terms.spec_hash:
+                return Judgement.REJECT
+            listener(task, message.spec, data)
+            return Judgement.ACCEPT
+
+        await self._relay(Announcement, judge)
+
+    async def relay_pool_requests(self, listener: Callable[[PoolRequest], None]) -> None:
+        async def judge(_sender: str, message: PoolRequest, _data: bytes) -> Judgement:
+            listener(message)
+            return Judgement.ACCEPT
+
+        await self._relay(PoolRequest, judge)
+
+    async def _relay(
+        self, kind: type[M], judge: Callable[[str, M, bytes], Awaitable[Judgement]]
+    ) -> None:
+        async def handle(data: bytes) -> Judgement:
+            with suppress(PeerError):
+                sender, message = self.unseal(data, kind)
+                return Judgement.IGNORE if sender is None else await judge(sender, message, data)
+            return Judgement.REJECT
+
+        await self.network.subscribe(self._topic(kind), handle)
+
+    def _topic(self, kind: type[Record]) -> str:
+        return f"/peertune/1/{self.network_file.id.hex()[:16]}/{kind.__name__}"
+
+    async def spec_of(self, task: Task, sources: list[str], until: int) -> Spec:
+        """The task's spec, from its announcement: on disk, or else from one of `sources`."""
+
+        async def read(path: Path) -> Spec:
+            spec = self.unseal(path.read_bytes(), Announcement)[1].spec
+            if spec.hash != task.terms.spec_hash:
+                raise PeerError("it is not this task's")
+            return spec
+
+        want = Want(task.id, Item.ANNOUNCEMENT)
+        return await self.custody.obtain(want, sources, read, max_bytes=2**16, until=until)
+
+    async def split_seed(self, task: Task, spec: Spec) -> bytes:
+        """The hash of the block after the one that posted the job's first task."""
+        first = self.chain.state.tasks.get(spec.first_task or task.id)
+        if first is None or first.posted_block > task.posted_block:
+            raise PeerError("the task continues a job that was not posted before it")
+        return await self.chain.block_hash(first.posted_block + 1)

@@ -1,0 +1,214 @@
+"""The trainer: bid, bond, fetch the rows, train, commit, open, and appeal a wrong verdict."""
+
+import logging
+import shutil
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from contracts.rpc import RevertedError
+from node.appeals import answer_verdicts
+from node.assignments import gather_assignment
+from node.bundles import read_training_rows
+from node.chain.interface import task_when
+from node.concurrency import alongside, in_thread
+from node.duties import attend
+from node.files import write_whole
+from node.opener import write_opening
+from node.peer import Peer
+from node.shelf import Shelf
+from node.store.log import TrainingLog
+from node.worker.orders import StepDone, Train, Worker
+from protocol import pay
+from protocol.errors import PeerError, PeertuneError
+from protocol.ledger import Commitment, Phase, Task
+from protocol.messages import Bid, Item, Progress, Want
+from protocol.money import format_coins
+from protocol.opening import max_opening_bytes
+from protocol.rows import max_bundle_bytes
+from protocol.task import Spec
+from protocol.votes import Verdict
+
+MAX_WAITING_OFFERS = 32
+logger = logging.getLogger(__name__)
+
+
+class Trainer:
+    def __init__(self, peer: Peer, worker: Worker, shelf: Shelf, price_wei: int) -> None:
+        self.peer = peer
+        self._worker = worker
+        self._shelf = shelf
+        self._price_wei = price_wei
+        self._machine = trio.StrictFIFOLock()
+        self._bidding: set[bytes] = set()
+        self._offer_in, self._offers = trio.open_memory_channel[tuple[Task, Spec, bytes]](8)
+
+    async def run(self) -> None:
+        async with alongside(partial(attend, self.peer.chain, self._duties, self._work)) as nursery:
+            async for task, spec, announcement in self._offers:
+                if task.id not in self._bidding and len(self._bidding) < MAX_WAITING_OFFERS:
+                    self._bidding.add(task.id)
+                    nursery.start_soon(self._bid, task, spec, announcement)
+
+    def hear(self, task: Task, spec: Spec, announcement: bytes) -> None:
+        """Open tasks are announced again and again, so a busy trainer can drop an offer."""
+        if task.phase == Phase.OPEN and not self._machine.locked():
+            with suppress(trio.WouldBlock):
+                self._offer_in.send_nowait((task, spec, announcement))
+
+    async def _bid(self, task: Task, spec: Spec, announcement: bytes) -> None:
+        try:
+            price_wei = await self._quote(task, spec)
+            write_whole(self.peer.custody.path(Want(task.id, Item.ANNOUNCEMENT)), announcement)
+            await self.peer.tell(task.terms.requester, Bid(task.id, price_wei))
+        except (PeertuneError, OSError) as error:
+            logger.info("Task %s: no bid: %s", _name(task), error)
+            await trio.sleep(30)  # The same reason is likely to hold for a while.
+        finally:
+            self._bidding.discard(task.id)
+
+    async def _quote(self, task: Task, spec: Spec) -> int:
+        """This node's price for the task. Raises `PeerError` if it cannot or should not take it."""
+        peer, terms = self.peer, task.terms
+        price_wei = pay.bid_wei(spec, peer.network_file.tariff, self._price_wei)
+        if fault := pay.fault_in_terms(terms, spec, peer.network_file.tariff, peer.rules):
+            raise PeerError(fault)
+        if pay.most_wei(terms, peer.rules, price_wei) > task.escrow_wei:
+            raise PeerError("the budget is below this node's price")
+        others = peer.chain.state.pool(terms.pool) - {peer.address, terms.requester}
+        if len(others) < peer.rules.group_size:
+            raise PeerError("too few other verifiers are left to check this node")
+        if await peer.chain.balance_wei() < self._at_stake_wei(task, price_wei):
+            raise PeerError("this node cannot afford the bond, and an appeal if it needed one")
+        disk_bytes = self._log(task, spec).full_bytes + terms.groups * max_opening_bytes(spec)
+        if disk_bytes > shutil.disk_usage(peer.home.path).free:
+            raise PeerError(f"its log needs {disk_bytes / 1e9:.1f} GB of free disk")
+        await self._shelf.obtain(spec.model)
+        return price_wei
+
+    def _at_stake_wei(self, task: Task, price_wei: int) -> int:
+        rules, terms = self.peer.rules, task.terms
+        appeals_wei = terms.groups * rules.appeal_size * terms.fee_wei
+        gas_wei = self.peer.network_file.tariff.flat_fee_wei
+        return pay.bond_wei(terms, rules, price_wei) + appeals_wei + gas_wei
+
+    def _duties(self) -> list[tuple[bytes, int]]:
+        tasks = self.peer.chain.state.open_tasks.values()
+        return [
+            (task.id, len(task.attempts)) for task in tasks if task.trainer == self.peer.address
+        ]
+
+    async def _work(self, duty: tuple[bytes, int]) -> None:
+        peer, tasks, task_id = self.peer, self.peer.chain.state.tasks, duty[0]
+        task = tasks[task_id]
+        spec = await peer.spec_of(task, [task.terms.requester], task.deadline)
+        if task.phase != Phase.CHECKING:
+            async with self._machine:
+                if tasks[task_id].phase == Phase.ASSIGNED and not await self._accept(task, spec):
+                    return
+                if not await self._train_or_withdraw(tasks[task_id], spec):
+                    return
+        async with alongside(partial(self._open_to_groups, tasks[task_id], spec)):
+            await answer_verdicts(peer, task_id, self.grounds_for_appeal)
+            await trio.sleep_forever()  # An appeal may yet need an opening.
+
+    async def _accept(self, task: Task, spec: Spec) -> bool:
+        peer = self.peer
+        try:
+            # A requester can assign anyone at any price, so the quote is worked out again.
+            if task.price_wei < await self._quote(task, spec):
+                raise PeerError("the price is below this node's")
+        except PeerError as error:
+            logger.info("Task %s: not accepting: %s", _name(task), error)
+            return False
+        bond_wei = pay.bond_wei(task.terms, peer.rules, task.price_wei)
+        await peer.chain.send(peer.chain.contracts.accept(task.terms, task.price_wei, bond_wei))
+        logger.info("Task %s: accepted for %s.", _name(task), format_coins(task.price_wei, 6))
+        return True
+
+    async def _train_or_withdraw(self, task: Task, spec: Spec) -> bool:
+        chain, terms = self.peer.chain, task.terms
+        withdraw_by = task.deadline - terms.train_s + min(self.peer.rules.withdraw_s, terms.train_s)
+        try:
+            rows_by = withdraw_by - min(self.peer.rules.withdraw_s, terms.train_s) // 2
+            commitment = await self.train(task, spec, rows_by)
+        except PeertuneError as error:
+            if chain.state.head.time >= withdraw_by:
+                raise
+            logger.warning("Task %s: withdrawing: %s", _name(task), error)
+            with suppress(RevertedError):
+                await chain.send(chain.contracts.back_out(terms))
+                return False
+            raise
+        await chain.send(chain.contracts.commit(terms, commitment))
+        logger.info("Task %s: committed %d steps.", _name(task), commitment.steps_done)
+        return True
+
+    async def train(self, task: Task, spec: Spec, rows_by: int) -> Commitment:
+        peer, requester = self.peer, [task.terms.requester]
+        model = await self._shelf.obtain(spec.model)
+        assignment = await gather_assignment(peer, task, spec, model.folder, requester, rows_by)
+        step_in, steps = trio.open_memory_channel[StepDone](64)
+        all_sent = trio.Event()
+
+        def note(step: StepDone) -> None:
+            with suppress(trio.WouldBlock):  # A slow requester must not hold up training.
+                step_in.send_nowait(step)
+
+        async def send_progress() -> None:
+            async for step in steps:
+                with suppress(PeerError):
+                    await peer.tell(
+                        requester[0], Progress(task.id, step.steps_done, step.loss, step.tokens)
+                    )
+            all_sent.set()
+
+        async def run(rows: Path) -> Commitment:
+            order = Train(assignment, str(rows), str(self._log_folder(task)))
+            return await self._worker.run(order, Commitment, note)
+
+        async with alongside(send_progress):
+            want, max_bytes = Want(task.id, Item.TRAINING_ROWS), max_bundle_bytes(spec.data)
+            commitment = await peer.custody.obtain(
+                want, requester, run, max_bytes=max_bytes, until=rows_by
+            )
+            step_in.close()
+            with trio.move_on_after(2):
+                await all_sent.wait()
+            return commitment
+
+    async def _open_to_groups(self, task: Task, spec: Spec) -> None:
+        for group in range(task.terms.groups if task.terms.audited else 0):
+            await self.open(task, spec, group)
+
+    async def open(self, task: Task, spec: Spec, group: int) -> None:
+        peer, path = self.peer, self.peer.custody.path(Want(task.id, Item.OPENING, group))
+        task = await task_when(peer.chain, task.id, lambda task: task.checks[group].seed)
+        seed, split_seed = task.checks[group].seed, await peer.split_seed(task, spec)
+        rows_file = peer.custody.path(Want(task.id, Item.TRAINING_ROWS))
+
+        def write() -> None:
+            assert seed
+            rows = read_training_rows(rows_file, spec, split_seed)
+            write_opening(path, self._log(task, spec), rows, group, seed)
+
+        if not path.exists():
+            await in_thread(write)
+
+    async def grounds_for_appeal(self, task: Task, group: int) -> str | None:
+        verdict = task.checks[group].verdict
+        if verdict is None or verdict == Verdict.ACCEPTED:
+            return None
+        return f"honest work was not accepted ({verdict.name.lower()})"
+
+    def _log_folder(self, task: Task) -> Path:
+        return self.peer.custody.folder(task.id) / "log"
+
+    def _log(self, task: Task, spec: Spec) -> TrainingLog:
+        return TrainingLog(self._log_folder(task), spec)
+
+
+def _name(task: Task) -> str:
+    return task.id.hex()[:8]

@@ -1,0 +1,124 @@
+"""Puts a node together from its parts, and runs it until it is cancelled."""
+
+import json
+import logging
+import os
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
+
+import trio
+
+from node.api.routes import Routes
+from node.api.server import start_api
+from node.chain.follower import ChainFollower, reader_for
+from node.chain.keeper import Keeper
+from node.concurrency import alongside, in_thread
+from node.config import NodeConfig
+from node.custody import Custody
+from node.duties import persist
+from node.files import write_whole
+from node.joining import find_network, fund_and_register, meet_peers, remember_network
+from node.net.host import open_network
+from node.peer import Peer
+from node.roles.requester import Requester
+from node.roles.trainer import Trainer
+from node.roles.verifier import Verifier
+from node.shelf import Shelf
+from node.store.database import Database
+from node.store.home import Home
+from node.worker.client import WorkerProcess
+from protocol.errors import PeertuneError
+from protocol.identity import Keys
+
+_MEETING_PATIENCE_S = 30
+_LEAVING_PATIENCE_S = 5
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Cast:
+    """The classes that play the roles, and the module that a worker runs."""
+
+    requester: type[Requester] = Requester
+    trainer: type[Trainer] = Trainer
+    verifier: type[Verifier] = Verifier
+    worker_module: str = "node.worker"
+
+
+async def run_node(config: NodeConfig, cast: Cast) -> None:
+    home = Home(config.home)
+    with home.locked(), closing(Database(home.database_file)) as database:
+        home.runtime_file.unlink(missing_ok=True)
+        keys = Keys(home.seed())
+        shelf = await in_thread(lambda: Shelf(config))
+        async with (
+            open_network(keys.peer_seed, list(config.listen)) as network,
+            alongside() as nursery,
+        ):
+            found = await find_network(config, home, network)
+            chain = ChainFollower(await in_thread(lambda: reader_for(found)), found, keys, database)
+            remember_network(home, found, network)
+            await chain.catch_up()
+            nursery.start_soon(chain.follow)
+            custody = Custody(home.blobs, chain, network, keys.address)
+            peer = Peer(keys, found, network, chain, custody, home, database)
+            met = trio.Event()
+
+            async def meet() -> None:
+                await meet_peers(network, found, keys)
+                met.set()
+
+            nursery.start_soon(meet)
+            await fund_and_register(chain, found, keys)
+            await _play_roles(peer, config, cast, shelf, met)
+
+
+async def _play_roles(
+    peer: Peer, config: NodeConfig, cast: Cast, shelf: Shelf, met: trio.Event
+) -> None:
+    keeper = Keeper(peer.chain, peer.address)
+    async with alongside(keeper.run, partial(persist, peer.custody.sweep)) as nursery:
+
+        def worker() -> WorkerProcess:
+            """One for each role, so that a long training never makes a vote late."""
+            log = peer.home.worker_log
+            process = WorkerProcess(cast.worker_module, config.device, config.threads, log)
+            nursery.start_soon(process.mind)
+            return process
+
+        price_wei = (
+            peer.network_file.tariff.price_wei if config.price_wei is None else config.price_wei
+        )
+        requester = cast.requester(peer, worker())
+        trainer = cast.trainer(peer, worker(), shelf, price_wei) if config.trainer else None
+        verifier = cast.verifier(peer, worker(), shelf) if config.verifier else None
+        roles = {"requester": requester, "trainer": trainer, "verifier": verifier}
+        for role in (requester, trainer, verifier):
+            if role is not None:
+                nursery.start_soon(role.run)
+        await peer.relay_announcements(trainer.hear if trainer else lambda *_: None)
+        await peer.relay_pool_requests(verifier.hear if verifier else lambda _: None)
+        played = [name for name, role in roles.items() if role is not None]
+        api_url = await start_api(Routes(requester, played), peer.home, nursery)
+
+        try:
+            with trio.move_on_after(_MEETING_PATIENCE_S):
+                await met.wait()
+            if not met.is_set():
+                logger.warning("No bootstrap peer has answered yet. Still trying.")
+            if verifier is not None:
+                await persist(verifier.take_seats)
+            running = {"pid": os.getpid(), "api_url": api_url}
+            write_whole(peer.home.runtime_file, json.dumps(running).encode())
+            logger.info("Ready as %s, with the address %s.", " and ".join(played), peer.address)
+            logger.info(
+                "Others can join with --bootstrap %s", " or ".join(peer.network.addresses())
+            )
+            await trio.sleep_forever()
+        finally:
+            peer.home.runtime_file.unlink(missing_ok=True)
+            if verifier is not None:
+                with trio.move_on_after(_LEAVING_PATIENCE_S) as scope, suppress(PeertuneError):
+                    scope.shield = True
+                    await verifier.leave_seats()

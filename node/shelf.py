@@ -1,0 +1,44 @@
+"""The models that this node is willing to serve."""
+
+import logging
+
+import trio
+
+from node.concurrency import in_thread
+from node.config import NodeConfig
+from node.models import LocalModel, fetch_pinned, resolve_model
+from protocol.errors import PeerError
+from protocol.model import ModelPin
+
+MAX_FETCHED_MODELS = 8
+logger = logging.getLogger(__name__)
+
+
+class Shelf:
+    def __init__(self, config: NodeConfig) -> None:
+        """Blocks while it downloads and hashes the operator's own models."""
+        self.own = [resolve_model(name) for name in config.models]
+        self._models = {model.pin.id: model for model in self.own}
+        self._config = config
+        self._fetching = trio.Lock()
+
+    def get(self, pool: bytes) -> LocalModel | None:
+        return self._models.get(pool)
+
+    async def obtain(self, pin: ModelPin) -> LocalModel:
+        """The pinned model, fetched from the Hub if the operator allows. Raises `PeerError`."""
+        if pin.id not in self._models:
+            async with self._fetching:
+                if pin.id not in self._models:
+                    self._require_allowed(pin)
+                    logger.info("Fetching %s.", pin.label)
+                    self._models[pin.id] = await in_thread(lambda: fetch_pinned(pin))
+        return self._models[pin.id]
+
+    def _require_allowed(self, pin: ModelPin) -> None:
+        if not self._config.any_model:
+            raise PeerError(f"{pin.label} is not one of this node's models")
+        if pin.size_bytes > self._config.max_model_bytes:
+            raise PeerError(f"{pin.label} is larger than --max-model-gb allows")
+        if len(self._models) - len(self.own) >= MAX_FETCHED_MODELS:
+            raise PeerError(f"this node already serves {MAX_FETCHED_MODELS} models on demand")

@@ -1,0 +1,59 @@
+"""The node's SQLite file: the chain's events, and records by kind and key."""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple
+from pathlib import Path
+from typing import TypeVar
+
+from contracts.binding import Log
+from protocol.codec import Record, decode, encode
+
+R = TypeVar("R", bound=Record)
+
+_SCHEMA = """
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = FULL;
+CREATE TABLE IF NOT EXISTS logs (
+    block INTEGER, position INTEGER, transaction_hash BLOB, topics BLOB, data BLOB,
+    PRIMARY KEY (block, position)
+);
+CREATE TABLE IF NOT EXISTS records (kind TEXT, key TEXT, body BLOB, PRIMARY KEY (kind, key));
+"""
+
+
+class Database:
+    """Records are filed under their class's name, so those names are part of the home's format."""
+
+    def __init__(self, path: Path) -> None:
+        path.touch(mode=0o600)
+        self._connection = sqlite3.connect(path)
+        self._connection.executescript(_SCHEMA)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def add_logs(self, logs: Sequence[Log]) -> None:
+        with self._connection:
+            self._connection.executemany("INSERT INTO logs VALUES (?,?,?,?,?)", map(astuple, logs))
+
+    def logs(self) -> Iterator[Log]:
+        for row in self._connection.execute("SELECT * FROM logs ORDER BY block, position"):
+            yield Log(*row)
+
+    def put(self, key: str, record: Record) -> None:
+        with self._connection:
+            row = (type(record).__name__, key, encode(record))
+            self._connection.execute("INSERT OR REPLACE INTO records VALUES (?,?,?)", row)
+
+    def get(self, kind: type[R], key: str) -> R | None:
+        return next(iter(self._select(kind, key, key)), None)
+
+    def all(self, kind: type[R], prefix: str = "", start: str = "") -> list[R]:
+        """The records whose key begins with `prefix`, in key order, from `prefix + start` on."""
+        return self._select(kind, prefix + start, prefix + "\uffff")
+
+    def _select(self, kind: type[R], first: str, last: str) -> list[R]:
+        query = "SELECT body FROM records WHERE kind = ? AND key BETWEEN ? AND ? ORDER BY key"
+        rows = self._connection.execute(query, (kind.__name__, first, last))
+        return [decode(body, kind) for (body,) in rows]

@@ -1,0 +1,84 @@
+"""A task's log on disk: one fixed-size record for each step, so that training can resume."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from node.files import write_whole
+from protocol.adapter import Vector
+from protocol.fold import Fold, logged_gradient
+from protocol.grid import Grid, split_hashes
+from protocol.merkle import MerkleTree
+from protocol.task import Spec
+
+
+@dataclass(frozen=True)
+class StepHashes:
+    weight_hashes: list[bytes]
+    leaves: list[bytes]
+
+
+class TrainingLog:
+    """A record is the step's root, its weight hashes, its leaves, and then its gradient."""
+
+    def __init__(self, folder: Path, spec: Spec) -> None:
+        self.spec = spec
+        self.grid = Grid(spec)
+        self._folder = folder
+        self._file = folder / "steps"
+        self._entry_offset = 32 + 64 * self.grid.blocks
+        self._record_bytes = self._entry_offset + self.grid.width * self.grid.size
+
+    def __len__(self) -> int:
+        return self._file.stat().st_size // self._record_bytes if self._file.exists() else 0
+
+    @property
+    def full_bytes(self) -> int:
+        return self.spec.steps * self._record_bytes
+
+    def append(self, weights: Vector, entry: bytes) -> None:
+        weight_hashes = self.grid.weight_hashes(weights)
+        leaves = self.grid.leaves(weight_hashes, entry)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with self._file.open("ab") as file:
+            file.truncate(len(self) * self._record_bytes)  # Drops a record torn by a crash.
+            file.writelines([MerkleTree.whole(leaves).root, *weight_hashes, *leaves, entry])
+            file.flush()
+            os.fsync(file.fileno())
+
+    def roots(self) -> list[bytes]:
+        return [self._read(step, 0, 32) for step in range(len(self))]
+
+    def hashes(self, step: int) -> StepHashes:
+        hashes = split_hashes(self._read(step, 32, 64 * self.grid.blocks))
+        return StepHashes(hashes[: self.grid.blocks], hashes[self.grid.blocks :])
+
+    def entry(self, step: int) -> bytes:
+        return self._read(step, self._entry_offset, self.grid.width * self.grid.size)
+
+    def gradient(self, step: int) -> Vector:
+        return logged_gradient(self.entry(step), self.spec.recipe.precision)
+
+    def weights_before(self, steps: Sequence[int]) -> Iterator[Vector]:
+        """The weights going into each of these ascending steps, by folding the log again."""
+        fold = Fold(self.spec.recipe, self.spec.first_step, self.load("start"))
+        folded = 0
+        for step in steps:
+            for earlier in range(folded, step):
+                fold.apply(self.gradient(earlier))
+            folded = step
+            yield fold.weights.copy()
+
+    def save(self, name: str, weights: Vector) -> None:
+        write_whole(self._folder / name, weights.astype("<f4", copy=False).tobytes())
+
+    def load(self, name: str) -> Vector:
+        return np.fromfile(self._folder / name, "<f4")
+
+    def _read(self, step: int, offset: int, size: int) -> bytes:
+        with self._file.open("rb") as file:
+            file.seek(step * self._record_bytes + offset)
+            return file.read(size)

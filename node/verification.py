@@ -1,0 +1,96 @@
+"""Check a result folder against its receipt, and the receipt against the chain."""
+
+from pathlib import Path
+
+from bootstrap.network_file import read_network_file
+from contracts.binding import decode_event
+from contracts.bounded_json import parse_json
+from contracts.rpc import ChainError, is_loopback
+from node.chain.reader import ChainReader
+from node.jobs.summary import Json, summarise_task
+from node.store.home import Home
+from protocol import assurance, ledger
+from protocol.jsonform import to_json
+from protocol.receipt import (
+    RECEIPT_FILE,
+    Receipt,
+    ReceiptError,
+    check_receipt,
+    parse_receipt,
+    signed_votes,
+)
+from protocol.votes import Verdict
+
+MAX_RECEIPT_BYTES = 16 * 2**20
+
+
+def verify_folder(folder: Path, home: Home, rpc: str | None, *, offline: bool) -> Json:
+    """Raises `ReceiptError` if anything is amiss, and `ChainError` if `rpc` cannot be used."""
+    receipt = _read_receipt(folder / RECEIPT_FILE)
+    paths = [folder / file.name for file in receipt.files]
+    try:
+        check_receipt(receipt, {path.name: path.read_bytes() for path in paths if path.is_file()})
+    except OSError as error:
+        raise ReceiptError(f"cannot read {error.filename}: {error.strerror}") from error
+
+    why_offline = "--offline was given" if offline else _compare_with_chain(receipt, home, rpc)
+    part = receipt.tasks[-1]
+    spec, task = part.spec, part.state
+    summary = summarise_task(task, signed_votes(receipt, part))
+    summary |= {"valid": True, "checked_on_chain": why_offline is None, "why_offline": why_offline}
+    summary |= {"model": spec.model.label, "steps": spec.steps, "audit": to_json(spec.audit)}
+    summary |= {"chain_id": receipt.chain.chain_id, "market": receipt.chain.market}
+    summary |= {"files": [file.name for file in receipt.files]}
+    if task.outcome == Verdict.ACCEPTED and task.commitment is not None:
+        steps_done = task.commitment.steps_done
+        summary["checked"] = assurance.what_was_checked(spec, steps_done)
+        summary["catch_chance"] = assurance.catch_chances(spec, steps_done)
+        summary["not_seen"] = assurance.what_was_not_seen(spec, receipt.rules)
+    return summary
+
+
+def _read_receipt(path: Path) -> Receipt:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_RECEIPT_BYTES)
+        document = parse_json(data)
+    except OSError as error:
+        raise ReceiptError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise ReceiptError(f"{path} is not JSON: {error}") from error
+    return parse_receipt(document, data)
+
+
+def _compare_with_chain(receipt: Receipt, home: Home, rpc: str | None) -> str | None:
+    """Returns why it could not be done, if it could not."""
+    chain = receipt.chain
+    endpoint = rpc or _known_endpoint(receipt, home)
+    if endpoint is None:
+        return "no endpoint for its chain is known; pass --rpc"
+    try:
+        reader = ChainReader(
+            endpoint, chain.chain_id, chain.market, chain.deploy_block, chain.deploy_block_hash
+        )
+        if reader.contracts.rules != receipt.rules:
+            raise ReceiptError("the network's rules on chain differ from the receipt's")
+        for part in receipt.tasks:
+            task = None
+            for log in reader.logs(chain.deploy_block, reader.head().block, part.state.id):
+                task = ledger.apply(task, decode_event(log))
+            if task != part.state:
+                raise ReceiptError("the chain's record of the task differs from the receipt's")
+    except ChainError:
+        if rpc is not None:
+            raise
+        return "its chain cannot be reached"
+    return None
+
+
+def _known_endpoint(receipt: Receipt, home: Home) -> str | None:
+    if home.network_file.exists():
+        network = read_network_file(home.network_file)
+        if network.id == receipt.chain.network_id:
+            return network.rpc
+    # A receipt comes from anywhere, so it may point at a devnet on this machine and nowhere else.
+    named = receipt.chain.local_rpc
+    return named if named and is_loopback(named) else None

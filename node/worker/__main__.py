@@ -1,0 +1,3 @@
+from node.worker.serve import serve
+
+serve()

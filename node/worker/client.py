@@ -1,0 +1,105 @@
+"""The node's handle on a worker process, which starts on demand and stops when idle."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import trio
+
+from node.files import LENGTH_BYTES, frame
+from node.worker.orders import Failure, Packet, R, StepDone
+from protocol.codec import Record, decode, encode
+from protocol.errors import LocalError, PeerError, UserError
+
+IDLE_S = 600
+_FAULTS = {kind.__name__: kind for kind in (UserError, PeerError, LocalError)}
+
+
+class WorkerProcess:
+    def __init__(self, module: str, device: str, threads: int, log_file: Path) -> None:
+        self._command = [sys.executable, "-P", "-m", module, device, str(threads)]
+        self._log_file = log_file
+        self._process: trio.Process | None = None
+        self._turn = trio.StrictFIFOLock()
+        self._last_used = 0.0
+
+    async def run(
+        self, order: Record, answer: type[R], on_step: Callable[[StepDone], None] | None = None
+    ) -> R:
+        async with self._turn:
+            try:
+                packet = await self._exchange(Packet(type(order).__name__, encode(order)), on_step)
+            except BaseException:
+                await self._stop()
+                raise
+            self._last_used = trio.current_time()
+        if packet.kind == Failure.__name__:
+            failure = decode(packet.body, Failure)
+            raise _FAULTS[failure.fault](failure.message)
+        return decode(packet.body, answer)
+
+    async def mind(self) -> None:
+        """Run for the node's life. Cancelling it ends the process."""
+        try:
+            while True:
+                await trio.sleep(IDLE_S / 10)
+                async with self._turn:
+                    if trio.current_time() - self._last_used > IDLE_S:
+                        await self._stop()
+        finally:
+            await self._stop()
+
+    async def _exchange(self, order: Packet, on_step: Callable[[StepDone], None] | None) -> Packet:
+        if self._process is None or self._process.returncode is not None:
+            await self._stop()
+            self._process = await self._start()
+        process = self._process
+        assert process.stdin and process.stdout
+        try:
+            await process.stdin.send_all(frame(order))
+            while True:
+                size = int.from_bytes(await _receive(process.stdout, LENGTH_BYTES))
+                packet = decode(await _receive(process.stdout, size), Packet)
+                if packet.kind != StepDone.__name__:
+                    return packet
+                if on_step is not None:
+                    on_step(decode(packet.body, StepDone))
+        except (EOFError, trio.BrokenResourceError):
+            status = await process.wait()
+            cause = "was killed, perhaps for lack of memory" if status == -9 else "crashed"
+            raise LocalError(f"The worker {cause}. See {self._log_file}.") from None
+
+    async def _start(self) -> trio.Process:
+        # The worker reads only folders that the node has checked; it must never fetch anything.
+        environment = {**os.environ, "HF_HUB_OFFLINE": "1", "OPENBLAS_NUM_THREADS": "1"}
+        with self._log_file.open("ab") as log:
+            return await trio.lowlevel.open_process(
+                self._command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=environment,
+                start_new_session=True,
+            )
+
+    async def _stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            process.kill()
+            with trio.CancelScope(shield=True):
+                await process.wait()
+                for pipe in (process.stdin, process.stdout):
+                    assert pipe
+                    await pipe.aclose()
+
+
+async def _receive(stream: trio.abc.ReceiveStream, size: int) -> bytes:
+    data = bytearray()
+    while len(data) < size:
+        chunk = await stream.receive_some(size - len(data))
+        if not chunk:
+            raise EOFError
+        data += chunk
+    return bytes(data)

@@ -1,0 +1,61 @@
+"""Hands each order to the code that carries it out, keeping the last model loaded."""
+
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import transformers
+
+from node.bundles import read_training_rows
+from node.store.log import TrainingLog
+from node.worker import orders
+from node.worker.checking import check_form, check_work
+from node.worker.engine import Engine, pick_device
+from node.worker.preparing import prepare_job
+from node.worker.training import Training
+from node.worker.trying import try_adapter
+from protocol.codec import Record, decode
+from protocol.errors import PeerError
+
+
+class Desk:
+    def __init__(self, device: str, threads: int) -> None:
+        torch.set_num_threads(threads)
+        transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        warnings.simplefilter("once")
+        self._device = pick_device(device)
+        self._loaded: tuple[tuple[str, str], Engine] | None = None
+
+    def carry_out(self, packet: orders.Packet, report: Callable[[Record], None]) -> Record:
+        order = decode(packet.body, getattr(orders, packet.kind))
+        if isinstance(order, orders.Prepare):
+            return prepare_job(order)
+        engine = self._engine_for(order.assignment)
+        match order:
+            case orders.Train(assignment=assignment):
+                spec = assignment.spec
+                rows = read_training_rows(Path(order.rows_file), spec, assignment.split_seed)
+                log = TrainingLog(Path(order.log_folder), spec)
+                return self.training(engine, assignment, rows, log).run(report)
+            case orders.CheckForm():
+                return check_form(engine, order)
+            case orders.CheckWork():
+                return check_work(engine, order)
+        return try_adapter(engine, order)
+
+    training = Training
+
+    def _engine_for(self, assignment: orders.Assignment) -> Engine:
+        spec = assignment.spec
+        key = (assignment.model_folder, spec.recipe.precision)
+        if self._loaded is None or self._loaded[0] != key:
+            self._loaded = None  # Two models may not fit at once.
+            self._loaded = key, Engine(Path(key[0]), spec.recipe.precision, self._device)
+        engine = self._loaded[1]
+        engine.adapt(spec.recipe)
+        found = (engine.layout.hash, engine.layout.size, engine.model_parameters)
+        if found != (spec.layout_hash, spec.adapter_parameters, spec.model_parameters):
+            raise PeerError("the task describes other tensors than its recipe gives on this model")
+        return engine

@@ -1,0 +1,62 @@
+"""The worker's main loop: orders arrive on standard input, and answers leave on standard output."""
+
+import os
+import queue
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from node.files import frame, read_frame
+from node.worker.orders import Failure, Packet
+from protocol.codec import Record, encode
+from protocol.errors import LocalError, PeerError, UserError
+
+if TYPE_CHECKING:
+    from node.worker.desk import Desk
+
+_MAX_ORDER_BYTES = 2**24
+
+
+def _stock_desk(device: str, threads: int) -> "Desk":
+    from node.worker.desk import Desk
+
+    return Desk(device, threads)
+
+
+def serve(make_desk: Callable[[str, int], "Desk"] = _stock_desk) -> None:
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Libraries print.
+    orders: queue.SimpleQueue[Packet] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(orders,), daemon=True).start()
+
+    def send(record: Record) -> None:
+        answers.write(frame(Packet(type(record).__name__, encode(record))))
+        answers.flush()
+
+    desk = None
+    while True:
+        order = orders.get()
+        try:
+            desk = desk or make_desk(sys.argv[1], int(sys.argv[2]))
+            send(desk.carry_out(order, send))
+        except Exception as error:
+            traceback.print_exc()
+            send(_failure(error))
+
+
+def _listen(orders: "queue.SimpleQueue[Packet]") -> None:
+    """However the node ends, its end of the pipe closes, and the worker goes with it."""
+    try:
+        while True:
+            orders.put(read_frame(sys.stdin.buffer, Packet, _MAX_ORDER_BYTES))
+    finally:
+        os._exit(0)
+
+
+def _failure(error: Exception) -> Failure:
+    for fault in (UserError, PeerError, LocalError):
+        if isinstance(error, fault):
+            return Failure(fault.__name__, str(error))
+    return Failure(LocalError.__name__, f"The worker failed: {type(error).__name__}: {error}"[:500])
