@@ -35,7 +35,7 @@ def due_moves(task: Task, head: Head) -> list[tuple[Move, int]]:
         seed_lost = drawing and head.block > check.frozen_block + _BLOCKHASH_WINDOW
         if not check.is_decided and (head.time > check.deadline or seed_lost):
             moves.append((Move.ADVANCE_CHECK, group))
-        elif drawing and head.block > check.frozen_block:
+        elif drawing and head.block > check.frozen_block and head.time < check.deadline:
             moves.append((Move.DRAW, group))
     return moves
 

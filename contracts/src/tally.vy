@@ -151,7 +151,7 @@ def _compare_witnesses(
 @pure
 def _far_distances(votes: DynArray[Vote, shared.MAX_SEATS], mine: Vote) -> uint256:
     """
-    @return How many seats measured a distance far from this one, and beyond the bound from it.
+    @return How many seats measured a distance far from this one, on the other side of the bound.
     """
     found: uint256 = 0
     for theirs: Vote in votes:

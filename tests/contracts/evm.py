@@ -53,13 +53,19 @@ class BoaChain:
         return Head(self._patch.block_number - 1, self._patch.timestamp - 1)
 
     def open_account(self, keys):
-        self._env.set_balance(keys.address, FUNDS_WEI)
+        self.set_balance(keys.address, FUNDS_WEI)
+
+    def set_balance(self, address, amount_wei):
+        self._env.set_balance(address, amount_wei)
 
     def balance(self, address):
         return self._env.get_balance(address)
 
     def nonce(self, address):
         return self._env.evm.vm.state.get_nonce(bytes.fromhex(address[2:]))
+
+    def code(self, address):
+        return self._env.get_code(address)
 
     def set_code(self, address, code):
         self._env.set_code(address, code)
@@ -89,7 +95,8 @@ class BoaChain:
             yield
 
     def _call(self, request):
-        result = self._env.execute_code(request["to"], data=request["data"], is_modifying=False)
+        to, sender, data = request["to"], request.get("from"), request["data"]
+        result = self._env.execute_code(to, sender, data=data, simulate=True)
         _raise_if_reverted(result)
         return result.output
 

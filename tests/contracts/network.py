@@ -53,7 +53,7 @@ class Network:
     def __init__(self, chain, rules=RULES, seats=14):
         self.chain, self.rules = chain, rules
         self.tasks, self.owed, self.stakes = {}, Counter(), Counter()
-        self.gas = []
+        self.sent, self.gas = [], []
         self.requester = self.account("requester")
         self.market = deploy(self._deployer(), rules).market
         self.calls = Contracts(chain.w3, self.market)
@@ -93,6 +93,7 @@ class Network:
 
     def send(self, sender, call, **options):
         mined = self.chain.send(sender, call.to, call.data, call.value_wei, **options)
+        self.sent.append((sender, call))
         self.gas.append((call.name, mined.gas))
         events = [decode_event(log) for log in mined.logs]
         for event in events:
@@ -105,8 +106,7 @@ class Network:
 
     def raw_call(self, contract, name, *arguments):
         """A call that the binding has no use for."""
-        address = self.market if contract == "Market" else getattr(self, contract.lower())
-        return Call(name, address, call_data(contract, name, *arguments))
+        return Call(name, getattr(self, contract.lower()), call_data(contract, name, *arguments))
 
     def read(self, contract, name, *arguments):
         call = self.raw_call(contract, name, *arguments)
@@ -135,13 +135,15 @@ class Network:
         assert self.chain.balance(self.registry) == self.stakes.total()
 
     @contextmanager
-    def fork(self):
-        """A copy whose transactions are all undone afterwards."""
-        twin = copy(self)
-        for name in ("tasks", "owed", "stakes", "gas"):
-            setattr(twin, name, copy(getattr(self, name)))
-        with self.chain.anchor():
-            yield twin
+    def rewound(self):
+        """Everything done inside is undone afterwards."""
+        records = ("tasks", "owed", "stakes", "sent", "gas")
+        saved = {name: copy(getattr(self, name)) for name in records}
+        try:
+            with self.chain.anchor():
+                yield self
+        finally:
+            vars(self).update(saved)
 
     def _deployer(self):
         def send(to, data):
@@ -178,7 +180,7 @@ class Network:
 
 @cache
 def shared_network():
-    """Fork it before use."""
+    """Use it `rewound`."""
     return Network(boa_chain())
 
 

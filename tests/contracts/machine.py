@@ -1,0 +1,212 @@
+"""Overlapping tasks under any mix of honest, hostile and missing moves."""
+
+import random
+from contextlib import ExitStack, suppress
+
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from contracts.rpc import RevertedError
+from protocol.deadlines import due_moves
+from protocol.ledger import CheckPhase, Phase
+from protocol.votes import Judgement
+from tests.contracts import ballots, receivers
+from tests.contracts.job import FEE, PRICE, Job
+from tests.contracts.network import NOBODY, POOL, RULES, STAKE, refused
+
+MAX_OPEN_TASKS = 2
+BALLOTS = [
+    *[ballots.ACCEPT, ballots.FORGED, ballots.LAZY, None] * 3,
+    ballots.WITHHELD,
+    ballots.MALFORMED,
+    ballots.UNDECIDED,
+    ballots.UNMEASURED,
+    *[ballots.gaining(5_000), ballots.gaining(33_333)],
+    *[ballots.at_distance(900), ballots.at_distance(1100)],
+]
+PICK = st.integers(0, 255)
+TERMS = st.fixed_dictionaries(
+    {
+        "groups": st.sampled_from([1, 1, 2]),
+        "audited": st.booleans(),
+        "fee_wei": st.sampled_from([FEE, 0, STAKE // 3]),
+        "appeal_s": st.sampled_from([200, 5000]),
+    }
+)
+
+
+def pick(items, number):
+    return items[number % len(items)]
+
+
+class Marketplace(RuleBasedStateMachine):
+    """Every run ends with all parties silent, and with everybody's money out."""
+
+    def __init__(self, network):
+        super().__init__()
+        self._undo = ExitStack()
+        self.net = self._undo.enter_context(network.rewound())
+        self.accounts = [self.net.requester, self.net.trainer, *self.net.verifiers]
+        self.jobs, self.sealed, self.stubborn = [], {}, []
+
+    @property
+    def open_jobs(self):
+        return [job for job in self.jobs if job.task.phase != Phase.CLOSED]
+
+    @initialize(seed=st.integers(0, 2**64), terms=TERMS)
+    def start(self, seed, terms):
+        # Hypothesis favours repeated, simple choices, which seldom carry a task as far as a slash.
+        self.random = random.Random(seed)
+        for address in self.random.sample(self.accounts, 5):
+            self.net.chain.set_code(address, receivers.re_entering(POOL))
+        self.stubborn = self.random.sample(self.accounts, 2)
+        for address in self.stubborn:
+            self.net.chain.set_code(address, receivers.reverting())
+        self.post(terms)
+        self.play(0, moves=self.random.randint(3, 12))
+
+    @precondition(lambda self: len(self.open_jobs) < MAX_OPEN_TASKS)
+    @rule(terms=TERMS)
+    def post(self, terms):
+        if self.net.read("Registry", "pool_size", POOL) >= RULES.group_size:
+            self.jobs.append(Job(self.net, budget_wei=3 * STAKE, **terms))
+
+    @precondition(lambda self: self.open_jobs)
+    @rule(number=PICK, moves=st.integers(1, 8))
+    def play(self, number, moves):
+        """Whoever is expected to act does so, if there is still time."""
+        job = pick(self.open_jobs, number)
+        for _ in range(moves):
+            with suppress(RevertedError):
+                self._next_move(job)
+
+    @precondition(lambda self: self.jobs)
+    @rule(number=PICK, move=st.sampled_from(["waive", "back_out", "cancel", "advance"]), who=PICK)
+    def interrupt(self, number, move, who):
+        job = pick(self.jobs, number)
+        with suppress(RevertedError):
+            self.net.send(pick(self.accounts[:2], who), getattr(job.calls, move)(job.terms))
+
+    @precondition(lambda self: self.jobs)
+    @rule(number=PICK, who=st.none() | PICK)
+    def replay(self, number, who):
+        sender, call = pick(self.net.sent[::-1], number)
+        with suppress(RevertedError):
+            self.net.send(sender if who is None else pick(self.accounts, who), call)
+
+    @rule(seconds=st.sampled_from([1, 100, 500, 1100, 6000]), blocks=st.sampled_from([1, 1, 300]))
+    def wait_and_make_the_due_moves(self, seconds, blocks):
+        self.net.chain.mine(blocks, max(seconds, blocks))
+        for job in self.open_jobs:
+            for move, group in due_moves(job.task, self.net.chain.head):
+                with self.net.rewound():
+                    job.make(move, group)
+        for job in self.open_jobs:
+            if moves := due_moves(job.task, self.net.chain.head):
+                job.make(*moves[0])
+
+    @rule(who=PICK)
+    def join_or_leave(self, who):
+        holder, calls = pick(self.accounts, who), self.net.calls
+        top_up_wei = STAKE - self.net.stakes[POOL, holder]
+        call = calls.leave(POOL) if self._is_seated(holder) else calls.join(POOL, top_up_wei)
+        self.net.send(holder, call)
+
+    @rule(who=PICK)
+    def try_to_run_with_a_stake(self, who):
+        checks = [check for job in self.open_jobs for check in job.task.checks]
+        if on_duty := [seat.holder for check in checks for seat in check.seats]:
+            holder = pick(on_duty, who)
+            with self.net.rewound():
+                self._unbond([holder])
+                with refused("on an open task" if self.net.stakes[POOL, holder] else "no stake"):
+                    self.net.send(holder, self.net.calls.unstake(POOL))
+
+    @rule(who=PICK)
+    def withdraw(self, who):
+        if payees := [account for account in self.accounts if self.net.owed[account]]:
+            payee = pick(payees, who)
+            self._collect(payee, self.net.calls.withdraw(), self.net.owed[payee])
+
+    @invariant()
+    def money_is_conserved(self):
+        self.net.assert_solvent()
+
+    @invariant()
+    def the_ledger_agrees_with_the_contracts(self):
+        for job in self.open_jobs:
+            task, stored = job.task, self.net.read("Market", "task_of", job.id)
+            assert (stored.phase, stored.deadline) == (task.phase, task.deadline)
+            assert (stored.trainer, stored.price_wei) == (
+                (task.trainer or NOBODY).lower(),
+                task.price_wei,
+            )
+            assert stored.burned_wei == job.terms.budget_wei - task.escrow_wei
+            for group, check in enumerate(task.checks):
+                stored = self.net.read("Court", "check_of", job.id, group)
+                assert (stored.phase, stored.deadline) == (check.phase, check.deadline)
+                assert (stored.seats, stored.frozen_block) == (len(check.seats), check.frozen_block)
+
+    def teardown(self):
+        with self._undo:
+            for job in self.open_jobs:
+                job.finish()
+            self._unbond(self.accounts)
+            for account in self.accounts:
+                self._collect(account, self.net.calls.withdraw(), self.net.owed[account])
+                self._collect(account, self.net.calls.unstake(POOL), self.net.stakes[POOL, account])
+            self.net.assert_solvent()
+            burned_or_refused = sum(self.net.owed[payee] for payee in (NOBODY, *self.stubborn))
+            assert self.net.chain.balance(self.net.market) == burned_or_refused
+
+    def _next_move(self, job):
+        match job.task.phase:
+            case Phase.OPEN:
+                job.assign(self.random.choice([PRICE, 1]))
+            case Phase.ASSIGNED:
+                job.accept()
+            case Phase.TRAINING:
+                job.commit(self.random.choice([100, 100, 37]))
+            case Phase.CHECKING:
+                for group, check in enumerate(job.task.checks):
+                    self._next_in_check(job, group, check)
+
+    def _next_in_check(self, job, group, check):
+        choose, seats = self.random.choice, list(enumerate(check.seats))
+        match check.phase:
+            case CheckPhase.DRAWING:
+                job.draw(group)
+            case CheckPhase.COMMITTING if any(
+                seat.committed for _, seat in seats[check.draw_from :]
+            ):
+                job.lapse_check(group)
+            case CheckPhase.COMMITTING:
+                usual = choose(BALLOTS)
+                for at, _ in seats[check.draw_from :]:
+                    if ballot := choose([usual, usual, choose(BALLOTS)]):
+                        job.commit_vote(at, ballot, group)
+                        self.sealed[job.id, group, at] = ballot
+            case CheckPhase.REVEALING:
+                for at, _ in seats:
+                    if self.random.random() < 0.9 and (job.id, group, at) in self.sealed:
+                        job.reveal(at, self.sealed.pop((job.id, group, at)), group)
+            case CheckPhase.DECIDED:
+                unpaid = [seat.holder for _, seat in seats if seat.judgement != Judgement.PAID]
+                job.appeal(choose([*unpaid, job.trainer, job.requester]), group)
+
+    def _is_seated(self, holder):
+        return self.net.read("Registry", "seats", POOL, holder).seated
+
+    def _unbond(self, holders):
+        for holder in filter(self._is_seated, holders):
+            self.net.send(holder, self.net.calls.leave(POOL))
+        self.net.chain.mine(1, RULES.unbond_s)
+
+    def _collect(self, payee, call, amount_wei):
+        if amount_wei and payee in self.stubborn:
+            with refused("no, thank you"):
+                self.net.send(payee, call)
+        elif amount_wei:
+            expected = self.net.chain.balance(payee) + amount_wei
+            self.net.send(payee, call)
+            assert self.net.chain.balance(payee) == expected

@@ -1,0 +1,24 @@
+import pytest
+
+from contracts.artifact import ARTIFACTS, NAMES
+from contracts.build import compile_contract
+
+EIP_170_BYTES = 24_576
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_artifact_is_what_the_source_compiles_to(name):
+    matches = (ARTIFACTS / f"{name}.json").read_text() == compile_contract(name)
+    assert matches, "Run `make contracts`."
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_deployed_code_fits_the_size_limit(net, name):
+    assert 0 < len(net.chain.code(getattr(net, name.lower()))) <= EIP_170_BYTES
+
+
+def test_the_binding_reads_back_the_rules_and_the_contracts_name_each_other(net):
+    assert net.calls.rules == net.rules
+    assert net.read("Registry", "market") == net.read("Court", "market") == net.market
+    assert net.read("Registry", "court") == net.court
+    assert net.read("Court", "registry") == net.registry
