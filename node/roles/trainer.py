@@ -82,7 +82,7 @@ class Trainer:
             raise PeerError("too few other verifiers are left to check this node")
         if await peer.chain.balance_wei() < self._at_stake_wei(task, price_wei):
             raise PeerError("this node cannot afford the bond, and an appeal if it needed one")
-        disk_bytes = self._log(task, spec).full_bytes + terms.groups * max_opening_bytes(spec)
+        disk_bytes = self.log_of(task, spec).full_bytes + terms.groups * max_opening_bytes(spec)
         if disk_bytes > shutil.disk_usage(peer.home.path).free:
             raise PeerError(f"its log needs {disk_bytes / 1e9:.1f} GB of free disk")
         await self._shelf.obtain(spec.model)
@@ -166,7 +166,7 @@ class Trainer:
             all_sent.set()
 
         async def run(rows: Path) -> Commitment:
-            order = Train(assignment, str(rows), str(self._log_folder(task)))
+            order = Train(assignment, str(rows), str(self.log_folder(task)))
             return await self._worker.run(order, Commitment, note)
 
         async with alongside(send_progress):
@@ -192,7 +192,7 @@ class Trainer:
         def write() -> None:
             assert seed
             rows = read_training_rows(rows_file, spec, split_seed)
-            write_opening(path, self._log(task, spec), rows, group, seed)
+            write_opening(path, self.log_of(task, spec), rows, group, seed)
 
         if not path.exists():
             await in_thread(write)
@@ -203,11 +203,11 @@ class Trainer:
             return None
         return f"honest work was not accepted ({verdict.name.lower()})"
 
-    def _log_folder(self, task: Task) -> Path:
+    def log_folder(self, task: Task) -> Path:
         return self.peer.custody.folder(task.id) / "log"
 
-    def _log(self, task: Task, spec: Spec) -> TrainingLog:
-        return TrainingLog(self._log_folder(task), spec)
+    def log_of(self, task: Task, spec: Spec) -> TrainingLog:
+        return TrainingLog(self.log_folder(task), spec)
 
 
 def _name(task: Task) -> str:

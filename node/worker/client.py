@@ -74,6 +74,8 @@ class WorkerProcess:
     async def _start(self) -> trio.Process:
         # The worker reads only folders that the node has checked; it must never fetch anything.
         environment = {**os.environ, "HF_HUB_OFFLINE": "1", "OPENBLAS_NUM_THREADS": "1"}
+        # Threads that spin while they wait starve the other workers on the machine.
+        environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         with self._log_file.open("ab") as log:
             return await trio.lowlevel.open_process(
                 self._command,

@@ -1,0 +1,13 @@
+"""How the nodes of a test network behave for the next job. With no file, all are honest."""
+
+import json
+from pathlib import Path
+
+
+def set_conduct(network_folder, **conduct):
+    (Path(network_folder) / "conduct.json").write_text(json.dumps(conduct))
+
+
+def conduct_of(home):
+    path = Path(home).parent / "conduct.json"
+    return json.loads(path.read_text()) if path.exists() else {}

@@ -1,0 +1,83 @@
+"""The stock roles, except where the network's conduct says otherwise.
+
+A verifier's conduct goes by the seat that it was drawn to, so no test depends on the draw.
+"""
+
+import trio
+from msgspec.structs import replace
+
+from node.concurrency import alongside
+from node.duties import persist
+from node.roles.requester import Requester
+from node.roles.trainer import Trainer
+from node.roles.verifier import Verifier
+from node.worker.orders import Finding
+from protocol.messages import Item, Want
+from protocol.votes import MAX_DISTANCE, Ballot, Reason, Verdict
+from tests.adversaries.conduct import conduct_of
+from tests.adversaries.trainings import EditedLog
+
+_MADE_UP = Ballot(Verdict.ACCEPTED, Reason.PASSED, 10, 6_000_000, 3_000_000, witness=2**95 + 1)
+_UNCHECKED_VOTES = {
+    "accept": _MADE_UP,
+    "reject": Ballot(Verdict.FORGED, Reason.BLOCK, MAX_DISTANCE),
+}
+
+
+class ScriptedRequester(Requester):
+    async def lay_out_rows(self, job):
+        await super().lay_out_rows(job)
+        for name in conduct_of(self.peer.home.path).get("withhold", []):
+            self.peer.custody.path(Want(job.task, Item[name])).unlink()
+
+
+class ScriptedTrainer(Trainer):
+    def log_of(self, task, spec):
+        return EditedLog(self.log_folder(task), spec)
+
+    async def open(self, task, spec, group):
+        if not conduct_of(self.peer.home.path).get("silent_trainer"):
+            await super().open(task, spec, group)
+
+    async def grounds_for_appeal(self, task, group):
+        conduct = conduct_of(self.peer.home.path)
+        if "training" in conduct and not conduct.get("cheat_appeals"):
+            return None
+        return await super().grounds_for_appeal(task, group)
+
+
+class ScriptedVerifier(Verifier):
+    async def run(self):
+        async def take_lost_seats_again():
+            """So that the next test finds the pool whole."""
+            while True:
+                await self.peer.chain.changed()
+                if self.peer.home.runtime_file.exists():
+                    await persist(self.take_seats)
+
+        async with alongside(take_lost_seats_again):
+            await super().run()
+
+    def _conduct(self, task, group):
+        seat = task.checks[group].seat_of(self.peer.address)
+        seats = conduct_of(self.peer.home.path).get("seats", [])
+        return seats[seat] if seat < len(seats) else "honest"
+
+    async def check(self, task, group):
+        conduct = self._conduct(task, group)
+        if conduct == "absent":
+            await trio.sleep_forever()
+        if conduct in _UNCHECKED_VOTES:
+            return Finding(_UNCHECKED_VOTES[conduct], "made up")
+        finding = await super().check(task, group)
+        if conduct == "wrong witness":
+            return replace(finding, ballot=replace(finding.ballot, witness=_MADE_UP.witness))
+        return finding
+
+    async def reveal(self, task, group, seat, vote):
+        if self._conduct(task, group) != "never reveals":
+            await super().reveal(task, group, seat, vote)
+
+    def grounds_for_appeal(self, task, group, seat):
+        honest = self._conduct(task, group) == "honest"
+        return super().grounds_for_appeal(task, group, seat) if honest else None

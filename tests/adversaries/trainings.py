@@ -1,0 +1,66 @@
+"""Trainers that do not train as agreed, and commit to what they did as well as they can."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from node.store.log import TrainingLog
+from node.worker.training import Training
+from protocol.fold import Fold
+
+
+class EditedLog(TrainingLog):
+    """Opens the weights that a cheat really committed to, so that it is caught, not just silent."""
+
+    def edit(self, step, weights):
+        self.save(f"edit-{step}", weights)
+
+    def weights_before(self, steps):
+        fold = Fold(self.spec.recipe, self.spec.first_step, self.load("start"))
+        for step in range(max(steps, default=-1) + 1):
+            if (self._folder / f"edit-{step}").exists():
+                fold.weights[:] = self.load(f"edit-{step}")
+            if step in steps:
+                yield fold.weights.copy()
+            fold.apply(self.gradient(step))
+
+
+class TruncatedAdapter(Training):
+    def deliver(self, weights):
+        return super().deliver(weights)[:-100]
+
+
+class SwappedAdapter(Training):
+    """Keeps an honest log, and delivers an adapter that helps as much but is another one."""
+
+    def deliver(self, weights):
+        return super().deliver(weights * np.float32(1.01))
+
+
+class SwappedMidway(Training):
+    def compute(self, step, weights):
+        if step == self.spec.steps // 2:
+            weights *= np.float32(1.01)
+            self.log.edit(step, weights)
+        return super().compute(step, weights)
+
+
+class ReusedGradients(Training):
+    """Computes the first step, which is always checked, and logs it again at every other."""
+
+    def compute(self, step, weights):
+        if step == 0:
+            self._first = super().compute(step, weights)
+        return self._first
+
+
+class ShortBatches(Training):
+    def compute(self, step, weights):
+        return self.engine.step(weights, self.rows.batch(step)[:-1])
+
+
+class FeignedDivergence(Training):
+    def compute(self, step, weights):
+        result = super().compute(step, weights)
+        return dataclasses.replace(result, divergence=math.inf) if step == 3 else result

@@ -1,0 +1,23 @@
+"""A worker whose training is the one that the network's conduct names."""
+
+from pathlib import Path
+
+from node.worker.serve import serve
+from tests.adversaries.conduct import conduct_of
+
+
+def make_desk(device, threads):
+    from node.worker.desk import Desk
+    from tests.adversaries import trainings
+
+    class ScriptedDesk(Desk):
+        def training(self, engine, assignment, rows, log):
+            home = Path(assignment.adapter_file).parents[2]
+            kind = getattr(trainings, conduct_of(home).get("training", "Training"))
+            return kind(engine, assignment, rows, trainings.EditedLog(log._folder, log.spec))
+
+    return ScriptedDesk(device, threads)
+
+
+if __name__ == "__main__":
+    serve(make_desk)

@@ -1,0 +1,32 @@
+"""What every benchmark shares: its data folder, its progress, its intervals and its last line."""
+
+import json
+import math
+import os
+import sys
+from pathlib import Path
+
+
+def data_file(name):
+    path = Path(os.environ.get("DATA", "")) / name
+    if not path.is_file():
+        sys.exit(
+            f"{name} was not found. Pass DATA=folder; docs/measurements.md says where to get it."
+        )
+    return path
+
+
+def say(text):
+    print(text, file=sys.stderr, flush=True)
+
+
+def wilson_interval(hits, trials):
+    """The 95% interval for a rate."""
+    z, rate = 1.96, hits / trials
+    centre = rate + z**2 / (2 * trials)
+    spread = z * math.sqrt(rate * (1 - rate) / trials + z**2 / (4 * trials**2))
+    return [round((centre + side * spread) / (1 + z**2 / trials), 4) for side in (-1, 1)]
+
+
+def finish(results):
+    print(json.dumps(results))

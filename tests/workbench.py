@@ -1,0 +1,95 @@
+"""A task run by the product's own preparing, training, opening and checking code, in one process."""
+
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from node.bundles import read_training_rows, split_rows
+from node.jobs.plan import plan_spec
+from node.jobs.request import JobRequest
+from node.models import resolve_model
+from node.opener import write_opening
+from node.store.log import TrainingLog
+from node.worker.checking import check_form, check_work
+from node.worker.engine import Engine
+from node.worker.orders import Assignment, CheckForm, CheckWork, Prepare
+from node.worker.preparing import prepare_job
+from node.worker.training import Training
+from protocol.hashing import digest
+from protocol.ledger import Commitment
+from protocol.task import AuditMode
+from protocol.votes import Verdict
+from tests.adversaries.trainings import EditedLog
+
+
+@dataclass(frozen=True)
+class Result:
+    assignment: Assignment
+    log: TrainingLog
+    commitment: Commitment
+    losses: list[float]
+
+
+class Workbench:
+    """`settings` are those of a `JobRequest`. Its `seed` also stands in for the chain's."""
+
+    def __init__(self, folder, model, data_file, groups=1, **settings):
+        self.folder = Path(folder)
+        self.model = resolve_model(str(model))
+        request = JobRequest(str(data_file), str(model), **settings)
+        all_rows, training = self.folder / "rows", self.folder / "training"
+        self.prepared = prepare_job(
+            Prepare(
+                str(self.model.folder),
+                request.data_file,
+                str(all_rows),
+                request.max_length,
+                request.train_on_prompt,
+                request.skip_bad_rows,
+                request.rank,
+                request.target_modules,
+            )
+        )
+        self.spec = plan_spec(request, self.model.pin, self.prepared, groups)
+        self.split_seed = digest("workbench split", request.seed)
+        self.held_out_file = self.folder / "held_out"
+        split_rows(all_rows, self.spec, self.split_seed, training, self.held_out_file)
+        self.rows = read_training_rows(training, self.spec, self.split_seed)
+        self._runs = itertools.count()
+
+    def engine(self, attention="sdpa"):
+        recipe = self.spec.recipe
+        engine = Engine(self.model.folder, recipe.precision, torch.device("cpu"), attention)
+        engine.adapt(recipe)
+        return engine
+
+    def assignment(self, adapter_file, start_file=None):
+        folder = str(self.model.folder)
+        return Assignment(folder, self.spec, self.split_seed, start_file, str(adapter_file))
+
+    def train(self, engine, training=Training, start_file=None):
+        folder = self.folder / f"run-{next(self._runs)}"
+        assignment = self.assignment(folder / "adapter", start_file)
+        log, steps = EditedLog(folder / "log", self.spec), []
+        commitment = training(engine, assignment, self.rows, log).run(steps.append)
+        return Result(assignment, log, commitment, [step.loss for step in steps])
+
+    def open(self, result, seed, group=0):
+        path = self.folder / "opening"
+        write_opening(path, result.log, self.rows, group, seed)
+        return path
+
+    def check(self, engine, result, seed, group=0, opening=None, appeal_seed=None):
+        """One verifier's finding."""
+        form = check_form(engine, CheckForm(result.assignment))
+        if form.ballot.verdict != Verdict.ACCEPTED:
+            return form
+        if self.spec.audit.mode != AuditMode.NONE:
+            opening = str(opening or self.open(result, seed, group))
+        held_out = str(self.held_out_file) if group == 0 else None
+        order = CheckWork(
+            result.assignment, result.commitment, group, seed, appeal_seed, opening, held_out
+        )
+        return check_work(engine, order)
