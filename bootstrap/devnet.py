@@ -70,7 +70,9 @@ class Devnet:
 def fitted_rules(rules: Rules, verifiers: int) -> Rules:
     """A network too small for whole groups gets smaller ones, and its receipts say so."""
     group_size = rules.group_size if verifiers >= rules.group_size else 1
-    return replace(rules, group_size=group_size, appeal_size=min(4, verifiers - group_size) & ~1)
+    spare = min(rules.appeal_size, verifiers - group_size)
+    # An odd group and an even number more, so that a final count cannot tie.
+    return replace(rules, group_size=group_size, appeal_size=spare - spare % 2)
 
 
 @contextmanager

@@ -123,14 +123,17 @@ class Custody:
                     delay_s = min(1.2 * delay_s, MAX_RETRY_S)
         return None
 
-    async def sweep(self) -> None:
-        """Rows, logs and openings go once a task is out of our hands; the rest in a week."""
+    async def keep_swept(self) -> None:
         while True:
             await trio.sleep(_SWEEP_S)
-            for folder in self._root.glob("?" * 64):
-                task = self._chain.state.tasks.get(bytes.fromhex(folder.name))
-                if task and (task.outcome is not None or not task.involves(self._address)):
-                    await in_thread(partial(_clear, folder))
+            await self.sweep()
+
+    async def sweep(self) -> None:
+        """Rows, logs and openings go once a task is out of our hands; the rest in a week."""
+        for folder in self._root.glob("[0-9a-f]" * 64):
+            task = self._chain.state.tasks.get(bytes.fromhex(folder.name))
+            if task and (task.outcome is not None or not task.involves(self._address)):
+                await in_thread(partial(_clear, folder))
 
 
 def _clear(folder: Path) -> None:

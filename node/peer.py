@@ -122,9 +122,6 @@ class Peer:
         want = Want(task.id, Item.ANNOUNCEMENT)
         return await self.custody.obtain(want, sources, read, max_bytes=2**16, until=until)
 
-    async def split_seed(self, task: Task, spec: Spec) -> bytes:
-        """The hash of the block after the one that posted the job's first task."""
-        first = self.chain.state.tasks.get(spec.first_task or task.id)
-        if first is None or first.posted_block > task.posted_block:
-            raise PeerError("the task continues a job that was not posted before it")
-        return await self.chain.block_hash(first.posted_block + 1)
+    async def split_seed(self, task: Task) -> bytes:
+        """The hash of the block after the posting, by which time the rows were committed to."""
+        return await self.chain.block_hash(task.posted_block + 1)

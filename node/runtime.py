@@ -78,7 +78,7 @@ async def _play_roles(
     peer: Peer, config: NodeConfig, cast: Cast, shelf: Shelf, met: trio.Event
 ) -> None:
     keeper = Keeper(peer.chain, peer.address)
-    async with alongside(keeper.run, partial(persist, peer.custody.sweep)) as nursery:
+    async with alongside(keeper.run, partial(persist, peer.custody.keep_swept)) as nursery:
 
         def worker() -> WorkerProcess:
             """One for each role, so that a long training never makes a vote late."""

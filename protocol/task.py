@@ -18,7 +18,7 @@ MAX_ROW_TOKENS = 131_072
 MAX_STEPS = 1_000_000
 _Steps = Annotated[int, Meta(ge=1, le=MAX_STEPS)]
 # No regular expression fits this, so PEFT takes each name literally.
-_ModuleName = Annotated[str, Meta(pattern=r"^\w[\w.]{0,127}\Z")]
+_ModuleName = Annotated[str, Meta(pattern=r"(?a)^\w[\w.]{0,127}\Z")]
 
 
 class Precision(StrEnum):
@@ -84,11 +84,9 @@ class Spec(Record, frozen=True):
     recipe: Recipe
     steps: _Steps
     audit: Audit
-    # A task that continues a job says where in the schedule it starts, from which adapter, and
-    # which task's posting picked the job's held-out rows.
+    # A task that continues a job says where in the schedule it starts, and from which adapter.
     first_step: Annotated[int, Meta(ge=0, le=MAX_STEPS)] = 0
     start_adapter: Hash | None = None
-    first_task: Hash | None = None
 
     def __post_init__(self) -> None:
         if self.first_step + self.steps > self.recipe.total_steps:

@@ -13,13 +13,13 @@ ROOT = Path(__file__).parent.parent
 START_TIMEOUT_S = 120
 
 
-def wait_until(condition, timeout_s=START_TIMEOUT_S):
+def wait_until(condition, timeout_s=START_TIMEOUT_S, poll_s=0.02):
     """Poll `condition`, and return its first true value."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"{condition} was still false after {timeout_s} s")
-        time.sleep(0.02)
+        time.sleep(poll_s)
     return value
 
 

@@ -11,7 +11,7 @@ _PURPOSES = {
     "refund": "unspent budget",
     "compensation": "compensation from bonds and penalties",
     "appeal_bond": "unspent appeal bond",
-    "burn": "burned: the fees for a withdrawal",
+    "burn": "burned, so that no party can gain by causing it",
 }
 
 

@@ -139,7 +139,7 @@ class Requester:
     async def lay_out_rows(self, job: Job) -> None:
         """Custody serves each part only to those entitled to it, and only when they are."""
         peer, custody = self.peer, self.peer.custody
-        seed = await peer.split_seed(peer.chain.state.tasks[job.task], job.spec)
+        seed = await peer.split_seed(peer.chain.state.tasks[job.task])
         rows, held_out = peer.home.job_folder(job.id) / ROWS_FILE, self._held_out_file(job)
         training = custody.path(Want(job.task, Item.TRAINING_ROWS))
         await in_thread(lambda: split_rows(rows, job.spec, seed, training, held_out))

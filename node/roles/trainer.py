@@ -186,7 +186,7 @@ class Trainer:
     async def open(self, task: Task, spec: Spec, group: int) -> None:
         peer, path = self.peer, self.peer.custody.path(Want(task.id, Item.OPENING, group))
         task = await task_when(peer.chain, task.id, lambda task: task.checks[group].seed)
-        seed, split_seed = task.checks[group].seed, await peer.split_seed(task, spec)
+        seed, split_seed = task.checks[group].seed, await peer.split_seed(task)
         rows_file = peer.custody.path(Want(task.id, Item.TRAINING_ROWS))
 
         def write() -> None:

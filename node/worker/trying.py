@@ -34,9 +34,21 @@ def try_adapter(engine: Engine, order: Try) -> Answers:
         pad_token_id=tokenizer.eos_token_id,
     )
 
-    texts = [tokenizer.decode(prompt[0], skip_special_tokens=True)]
+    texts = [_without_template(tokenizer, prompt[0])]
     for read in (start_weights, delivered_weights):
         engine.set_weights(read(engine.layout, assignment))
         tokens = engine.model.generate(prompt, greedy, attention_mask=torch.ones_like(prompt))
         texts.append(tokenizer.decode(tokens[0, length:], skip_special_tokens=True))
     return Answers(*(text.strip() for text in texts))
+
+
+def _without_template(tokenizer: Any, prompt: torch.Tensor) -> str:
+    """The user's own words, if the prompt is one message in the model's chat template."""
+    if tokenizer.chat_template:
+        message = [{"role": "user", "content": "\0"}]
+        frame = tokenizer.apply_chat_template(message, add_generation_prompt=True, tokenize=False)
+        before, _, after = frame.partition("\0")
+        text: str = tokenizer.decode(prompt)
+        if text.startswith(before) and text.endswith(after):
+            return text.removeprefix(before).removesuffix(after)
+    return str(tokenizer.decode(prompt, skip_special_tokens=True))

@@ -32,6 +32,10 @@ class ScriptedRequester(Requester):
 
 
 class ScriptedTrainer(Trainer):
+    def hear(self, task, spec, announcement):
+        if not conduct_of(self.peer.home.path).get("no_bids"):
+            super().hear(task, spec, announcement)
+
     def log_of(self, task, spec):
         return EditedLog(self.log_folder(task), spec)
 

@@ -64,3 +64,8 @@ class FeignedDivergence(Training):
     def compute(self, step, weights):
         result = super().compute(step, weights)
         return dataclasses.replace(result, divergence=math.inf) if step == 3 else result
+
+
+class ForgedLastStep(Training):
+    def compute(self, step, weights):
+        return super().compute(min(step, self.spec.steps - 2), weights)

@@ -1,0 +1,122 @@
+import csv
+import json
+import shutil
+
+import httpx
+import pytest
+from msgspec.structs import replace
+
+from node.net.host import open_network
+from node.net.interface import RefusedError
+from node.net.peer_id import peer_key_of
+from node.store.home import Home
+from protocol.codec import encode
+from protocol.identity import Keys
+from protocol.jsonform import from_json
+from protocol.messages import Item, Want
+from protocol.receipt import Receipt
+from tests.chains import wait_until
+from tests.end_to_end.network import judgements, paid, run, run_json
+
+
+@pytest.fixture(scope="module")
+def job(network, tmp_path_factory):
+    job = network.outcome(network.submit())
+    return network.ask("download", job["job"], "--out", tmp_path_factory.mktemp("out") / "adapter")
+
+
+def test_honest_work_is_accepted_by_three_other_nodes(job):
+    verifiers = {vote["verifier"] for vote in job["votes"]}
+    assert job["verdict"] == "accepted"
+    assert job["loss_after"] < 0.9 * job["loss_before"]
+    assert len(verifiers - {job["requester"], job["trainer"]}) == 3
+    assert [(vote["vote"], vote["signed"]) for vote in job["votes"]] == [("accepted", True)] * 3
+    assert judgements(job) == ["paid"] * 3
+    assert job["gas_used"] <= 1_200_000
+
+
+def test_the_job_costs_its_estimate_and_everyone_collects(network, job):
+    assert paid(job, "trainer", "bonus") == paid(job, "trainer", "base") // 4
+    assert paid(job, "requester", "refund") == job["budget_wei"] - job["estimate_wei"]
+    payees = [payment["to"] for payment in job["payments"]]
+    wait_until(lambda: not any(map(network.state().owed_wei, payees)), poll_s=0.25)
+
+
+def test_progress_is_told_step_by_step(network, job):
+    story = run("logs", job["job"], "--home", network.home).stdout
+    assert [f"Step {step}/10" in story for step in range(1, 11)] == [True] * 10
+
+
+def test_verify_says_whether_it_reached_the_chain(job):
+    online, offline = (run_json("verify", job["out"], *flags) for flags in ([], ["--offline"]))
+    assert (online["checked_on_chain"], offline["checked_on_chain"]) == (True, False)
+    assert online["payments"] == job["payments"]
+    assert online["catch_chance"] == pytest.approx({"1%": 2 / 9, "10%": 2 / 9, "50%": 5 / 6})
+    text = " ".join(run("verify", job["out"]).stdout.split())
+    assert "3 of 10 steps were recomputed" in text
+    assert "Poison" in text
+
+
+@pytest.mark.parametrize(
+    "name", ["adapter_model.safetensors", "adapter_config.json", "receipt.json"]
+)
+def test_verify_fails_on_any_changed_file(name, job, tmp_path):
+    copy = shutil.copytree(job["out"], tmp_path / "adapter")
+    data = bytearray((copy / name).read_bytes())
+    data[len(data) // 2] ^= 1
+    (copy / name).write_bytes(data)
+
+    assert "does not verify" in run_json("verify", copy, status=1)["error"]
+
+
+def test_the_chain_exposes_a_receipt_that_its_requester_rewrote(network, job, tmp_path):
+    copy = shutil.copytree(job["out"], tmp_path / "adapter")
+    receipt = from_json(json.loads((copy / "receipt.json").read_text()), Receipt)
+    (part,) = receipt.tasks
+    part = replace(part, state=replace(part.state, posted_block=part.state.posted_block + 1))
+    rewritten = replace(receipt, tasks=(part,)).signed(Keys(Home(network.home).seed()))
+    (copy / "receipt.json").write_bytes(rewritten.to_bytes())
+
+    assert run("verify", copy, "--offline").returncode == 0
+    assert "the chain's record" in run_json("verify", copy, status=1)["error"]
+
+
+def test_the_ledger_needs_nothing_but_the_chain(network, job, tmp_path):
+    export = tmp_path / "ledger.csv"
+    flags = [
+        "--join",
+        network.folder / "network.toml",
+        "--home",
+        tmp_path / "none",
+        "--csv",
+        export,
+    ]
+    (task,) = [task for task in run_json("ledger", *flags)["tasks"] if task["task"] == job["task"]]
+    rows = [
+        row for row in csv.DictReader(export.read_text().splitlines()) if row["task"] == job["task"]
+    ]
+
+    assert task["payments"] == job["payments"]
+    assert len(rows) == len(job["payments"]) + len(job["deposits"])
+    assert sum(int(row["amount_wei"]) for row in rows) == 0
+    assert {move["account"] for move in network.ask("ledger")["movements"]} == {job["requester"]}
+
+
+async def test_a_stranger_is_served_nothing(network, job, tmp_path):
+    trainer = run_json("status", "--home", network.folder / "trainer")["multiaddrs"]
+    want = encode(Want(bytes.fromhex(job["task"][2:]), Item.ADAPTER))
+    async with open_network(bytes(32), []) as stranger:
+        await stranger.join(trainer)
+        with pytest.raises(RefusedError, match="not entitled"):
+            await stranger.fetch(peer_key_of(trainer[0]), want, tmp_path / "got", max_bytes=2**24)
+
+
+def test_the_api_needs_the_homes_token(network):
+    url = network.ask("status")["api_url"] + "/api/v1/jobs"
+    for headers in ({}, {"Authorization": "Bearer wrong"}):
+        assert httpx.get(url, headers=headers, trust_env=False).status_code == 401
+
+
+def test_an_earlier_result_is_not_overwritten(network, job):
+    error = network.ask("download", job["job"], "--out", job["out"], status=1)["error"]
+    assert "already holds" in error

@@ -1,0 +1,80 @@
+"""What cannot work is refused with its cause, before any money moves."""
+
+import pytest
+
+from tests.end_to_end.network import paid, run, run_json
+
+
+@pytest.fixture
+def refusal(network):
+    def submit(data, model, *flags):
+        posted = set(network.state().tasks)
+        error = network.ask("submit", data, "--model", model, *flags, status=1)["error"]
+        assert set(network.state().tasks) == posted
+        assert not [job for job in network.ask("jobs")["jobs"] if job["state"] == "running"]
+        return error
+
+    return submit
+
+
+def test_a_missing_file(refusal, llama, tmp_path):
+    assert "absent.jsonl" in refusal(tmp_path / "absent.jsonl", llama, "-y")
+
+
+def test_a_bad_row_is_named_by_its_line(refusal, llama, examples, tmp_path):
+    (tmp_path / "bad.jsonl").write_text(
+        examples.read_text() + '{"prompt": "a", "completion": {}}\n'
+    )
+    assert "bad.jsonl line 101" in refusal(tmp_path / "bad.jsonl", llama, "-y")
+
+
+def test_too_few_rows_to_hold_any_out(refusal, llama, examples, tmp_path):
+    (tmp_path / "one.jsonl").write_text(examples.read_text().splitlines()[0])
+    assert "A job needs from 2" in refusal(tmp_path / "one.jsonl", llama, "-y")
+
+
+def test_an_unknown_model(refusal, examples):
+    assert "nobody/no-such-model: no such folder" in refusal(examples, "nobody/no-such-model", "-y")
+
+
+def test_too_small_a_budget(refusal, examples, llama):
+    assert "0.001 is too small" in refusal(examples, llama, "--budget", "0.001")
+
+
+def test_a_budget_beyond_the_balance(refusal, examples, llama):
+    assert "Send funds to 0x" in refusal(examples, llama, "--budget", "1000000")
+
+
+def test_too_few_verifiers(refusal, examples, gpt2):
+    assert "Too few verifiers" in refusal(examples, gpt2, "-y")
+
+
+def test_an_unknown_layer(refusal, examples, llama):
+    assert "from down_proj" in refusal(examples, llama, "-y", "--target-modules", "query")
+
+
+def test_a_setting_out_of_range(refusal, examples, llama):
+    assert "learning_rate" in refusal(examples, llama, "-y", "--lr", "11")
+
+
+def test_spending_needs_consent(refusal, examples, llama):
+    assert "Pass -y or --budget" in refusal(examples, llama)
+
+
+def test_a_home_with_no_node(examples, llama, tmp_path):
+    error = run_json("submit", examples, "--model", llama, "--home", tmp_path, status=1)["error"]
+    assert "No node is running" in error
+
+
+def test_a_second_node_in_one_home(network):
+    assert "Another node is running" in run("node", "--home", network.home).stderr
+    assert network.ask("status")["roles"] == ["requester"]
+
+
+def test_a_job_that_nobody_takes_can_be_cancelled_for_a_full_refund(network):
+    job = network.submit(no_bids=True)
+    network.ask("cancel", job["job"])
+    job = network.outcome(job)
+
+    assert job["verdict"] == "cancelled"
+    assert paid(job, "requester", "refund") == job["budget_wei"]
