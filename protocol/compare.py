@@ -1,10 +1,12 @@
 """The fuzzy half of the audit: how far a logged gradient may lie from a recomputed one."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from protocol.adapter import Layout, Vector
 from protocol.task import Precision, Recipe
@@ -12,14 +14,22 @@ from protocol.task import Precision, Recipe
 
 @dataclass(frozen=True)
 class Tolerance:
-    distance: float  # Relative L2 distance, in each tensor.
-    noise_factor: float  # On the slow path: how much noisier than the verifier a trainer may be.
+    """Distances are relative L2. Rounding spoils a few tensors, and skipped work moves them all."""
+
+    distance: float  # In any one tensor.
+    mean_distance: float  # Over the tensors.
+    jitter: float  # How hard a probe shakes each layer's output, as a share of it.
+    noise_factor: float  # How much noisier than the noisiest probe a trainer may be, in one tensor.
+    mean_noise_factor: float
 
 
 TOLERANCES = {
-    Precision.FLOAT32: Tolerance(distance=1e-4, noise_factor=16),
-    Precision.BFLOAT16: Tolerance(distance=0.25, noise_factor=4),
+    Precision.FLOAT32: Tolerance(1e-4, 4e-5, jitter=2e-6, noise_factor=4, mean_noise_factor=4),
+    Precision.BFLOAT16: Tolerance(0.5, 0.08, jitter=3e-3, noise_factor=4, mean_noise_factor=2),
 }
+MAX_PROBES = 12
+# A tensor this far off is all noise, or all forged, and how much further off says nothing more.
+_UNRELATED = 2.0
 
 
 def tensor_distances(
@@ -44,26 +54,58 @@ def _norm(values: NDArray[np.float64]) -> float:
 
 
 def fast_share(layout: Layout, recipe: Recipe, logged: Vector, recomputed: Vector) -> float:
-    """The worst tensor's distance, as a share of the tolerance. Above 1, take the slow path."""
+    """The distance as a share of the tolerance. Above 1, take the slow path."""
+    tolerance = TOLERANCES[recipe.precision]
     distances = tensor_distances(layout, recipe, logged, recomputed)
-    return float(distances.max()) / TOLERANCES[recipe.precision].distance
+    mean = float(distances.sum()) / _tensors_in_use(layout, recomputed)
+    return max(float(distances.max()) / tolerance.distance, mean / tolerance.mean_distance)
 
 
 def slow_share(
-    layout: Layout, recipe: Recipe, logged: Vector, recomputed: Vector, precise: Vector
+    layout: Layout, recipe: Recipe, logged: Vector, precise: Vector, probes: Iterable[Vector]
 ) -> float:
     """The same against a higher precision, allowing for how much rounding moves this very step.
 
-    The verifier's own error is one draw of that noise, and can be small by luck in one tensor, so
-    no tensor is held to less than the typical tensor's.
+    Each probe is the step again in the task's precision, rounded another way. One more can only
+    widen the bound, so they are drawn until the step passes or is out of their reach.
     """
     tolerance = TOLERANCES[recipe.precision]
-    noise = tensor_distances(layout, recipe, recomputed, precise)
-    if not np.isfinite(noise).all():
-        return 0.0  # The step overflows here, so it can convict nobody.
-    noise = np.maximum(noise, np.median(noise))
-    bounds = np.maximum(tolerance.distance, tolerance.noise_factor * noise)
-    return float((tensor_distances(layout, recipe, logged, precise) / bounds).max())
+    tensors = _tensors_in_use(layout, precise)
+    distances = tensor_distances(layout, recipe, logged, precise).clip(max=_UNRELATED)
+    mean = float(distances.sum()) / tensors
+    noise, mean_noise = np.zeros_like(distances), 0.0
+
+    def share() -> float:
+        # A tensor's noise can be small by luck, so none is held to less than the mean.
+        bounds = _bound(np.maximum(noise, mean_noise), tolerance.distance, tolerance.noise_factor)
+        mean_bound = _bound(mean_noise, tolerance.mean_distance, tolerance.mean_noise_factor)
+        return max(float((distances / bounds).max()), mean / float(mean_bound))
+
+    if share() <= 1:
+        return share()
+    for drawn, probe in enumerate(islice(probes, MAX_PROBES), start=1):
+        errors = tensor_distances(layout, recipe, probe, precise)
+        if not np.isfinite(errors).all():
+            return 0.0  # The step overflows, so it can convict nobody.
+        errors = errors.clip(max=_UNRELATED)
+        noise = np.maximum(noise, errors)
+        mean_noise = max(mean_noise, float(errors.sum()) / tensors)
+        out_of_reach = drawn >= 2 and share() > (MAX_PROBES / drawn) ** 3
+        if share() <= 1 or out_of_reach:
+            break
+    return share()
+
+
+def _bound(noise: ArrayLike, tolerance: float, factor: float) -> NDArray[np.float64]:
+    """Noise beyond the tolerance comes from a few unstable tokens, and varies far more from one
+    machine to the next. So from there on the bound grows with its square."""
+    relative = np.asarray(noise, np.float64) / tolerance
+    return tolerance * np.maximum(1, factor * np.maximum(relative, relative**2))
+
+
+def _tensors_in_use(layout: Layout, reference: Vector) -> int:
+    """While every B is zero, no A has a gradient, and those must not dilute the mean."""
+    return max(1, sum(bool(reference[span].any()) for _, span in layout.spans()))
 
 
 def divergence(loss: float, gradient_norm: float, vocabulary: int) -> float:

@@ -3,19 +3,20 @@
 `PeerError` means that the opening is not what the trainer committed to, so it shows nothing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
 from node.bundles import read_held_out_rows
 from node.files import read_frame
 from node.worker.adapters import delivered_weights, start_weights
-from node.worker.engine import Engine
+from node.worker.engine import Engine, Step
 from node.worker.orders import CheckForm, CheckWork, Finding
 from protocol import opening
 from protocol.adapter import MalformedAdapterError, Vector
-from protocol.compare import fast_share, slow_share
+from protocol.compare import MAX_PROBES, TOLERANCES, fast_share, slow_share
 from protocol.errors import PeerError
 from protocol.rows import ProvenRows, Row, RowTree, Split
 from protocol.sampling import draw_sample
@@ -51,8 +52,27 @@ def check_step(
         return StepCheck(share, False, ours.input_gradients)
     with engine.at_higher_precision():
         precise = engine.step(weights, rows)
-    share = slow_share(engine.layout, recipe, logged, ours.gradient, precise.gradient)
+    probes = (probe.gradient for probe in _probes(engine, recipe, weights, rows))
+    share = slow_share(engine.layout, recipe, logged, precise.gradient, probes)
     return StepCheck(share, True, ours.input_gradients)
+
+
+def check_divergence(engine: Engine, recipe: Recipe, weights: Vector, rows: Sequence[Row]) -> float:
+    """A share of the bound, as for a step. A step may blow up on some hardware only."""
+    furthest = 1e-9
+    for step in chain([engine.step(weights, rows)], _probes(engine, recipe, weights, rows)):
+        furthest = max(furthest, step.divergence)
+        if furthest >= 1:
+            break
+    return 1 / furthest
+
+
+def _probes(engine: Engine, recipe: Recipe, weights: Vector, rows: Sequence[Row]) -> Iterator[Step]:
+    """The step as other honest machines might find it. Every verifier uses the same seeds."""
+    for seed in range(MAX_PROBES):
+        with engine.as_other_hardware(seed, TOLERANCES[recipe.precision].jitter):
+            probe = engine.step(weights, rows)
+        yield probe
 
 
 def check_form(engine: Engine, order: CheckForm) -> Finding:
@@ -125,7 +145,7 @@ class _Checks:
 
         if steps_done < spec.steps and order.group == 0:
             rows = self._batch(split, steps_done, header.diverged_rows)
-            share = 1 / max(self._engine.step(end, rows).divergence, 1e-9)
+            share = check_divergence(self._engine, spec.recipe, end, rows)
             if share > worst:
                 worst, reason = share, Reason.DIVERGENCE
                 fault = f"step {steps_done + 1} does not diverge, as the trainer claims"

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 
 from node.worker.lora import add_lora, layout_of, linear_layers, lora_parameters, max_positions
 from protocol.adapter import Layout, Vector
@@ -54,6 +55,10 @@ class Engine:
         self.model_parameters = sum(value.numel() for value in self.model.parameters())
         self.layout = Layout(())
         self._vocabulary: int = self.model.get_input_embeddings().weight.shape[0]
+        self._attention: str = self.model.config._attn_implementation
+        self._attentions = ("sdpa", "eager") if self.model._supports_sdpa else ("eager",)
+        kinds = torch.nn.Linear | Conv1D
+        self._base_layers = [layer for layer in self.model.modules() if isinstance(layer, kinds)]
         self._adapted: Any = None
         self._parameters: list[torch.nn.Parameter] = []
 
@@ -135,6 +140,26 @@ class Engine:
                 value.grad = None
                 value.data = value.data.to(dtype)
 
+    @contextmanager
+    def as_other_hardware(self, seed: int, jitter: float) -> Iterator[None]:
+        """Round as another machine might: shake every layer's output by up to `jitter` of itself.
+
+        Seeds take turns with the attention code. Fused attention loses digits to large scores in
+        a way that no shaking of the plain kind shows, and the other way round.
+        """
+        generator = torch.Generator().manual_seed(seed)
+
+        def shake(_module: Any, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
+            shares = torch.empty(output.shape).uniform_(-jitter, jitter, generator=generator)
+            return (output + output.detach() * shares.to(output.device)).to(output.dtype)
+
+        with ExitStack() as stack:
+            stack.callback(self.model.set_attn_implementation, self._attention)
+            self.model.set_attn_implementation(self._attentions[seed % len(self._attentions)])
+            for layer in self._base_layers:
+                stack.enter_context(layer.register_forward_hook(shake))
+            yield
+
     def _micro_batches(self, rows: Sequence[Row]) -> Iterator[list[int]]:
         """Positions of rows of similar length, so that little is padding."""
         part: list[int] = []
@@ -157,7 +182,10 @@ class Engine:
 
         # The output layer is the largest, and only the labelled positions need it.
         head = self.model.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, inputs: inputs[0][wanted][None]):
+        with (
+            head.register_forward_pre_hook(lambda _, inputs: inputs[0][wanted][None]),
+            self._mixed_precision(),
+        ):
             logits = self.model(input_ids=input_ids, use_cache=False).logits
         logits = logits[wanted] if logits.shape[:2] == shape else logits[0]
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
@@ -165,6 +193,20 @@ class Engine:
         # Not cross_entropy, whose float32 gradient lies sixty times further from float64's.
         losses: torch.Tensor = logits.logsumexp(-1) - logits.gather(-1, targets[:, None])[:, 0]
         return losses.sum()
+
+    @contextmanager
+    def _mixed_precision(self) -> Iterator[None]:
+        """In bfloat16 only the products are narrow. Summing the layers' outputs in float32 halves
+        the rounding noise, which the audit needs to tell noise from a missing row."""
+        embeddings = self.model.get_input_embeddings()
+        with ExitStack() as stack:
+            if embeddings.weight.dtype == torch.bfloat16:
+                stack.enter_context(torch.autocast(self._device.type, torch.bfloat16))
+                stack.enter_context(embeddings.register_forward_hook(_widen_output))
+                for layer in self.model.modules():
+                    if isinstance(layer, torch.nn.LayerNorm):  # It refuses mixed types on a CPU.
+                        stack.enter_context(layer.register_forward_pre_hook(_narrow_input))
+            yield
 
     @contextmanager
     def _watching_inputs(self) -> Iterator[list[torch.Tensor]]:
@@ -176,6 +218,14 @@ class Engine:
 
         with self.model.get_input_embeddings().register_forward_hook(watch):
             yield seen
+
+
+def _widen_output(_module: Any, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
+    return output.float()
+
+
+def _narrow_input(_module: Any, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    return inputs[0].bfloat16()
 
 
 def _labels_in(rows: Sequence[Row]) -> int:

@@ -141,8 +141,8 @@ def test_another_steps_rows_or_a_short_opening_count_as_withheld(bench, engine, 
 def test_the_slow_path_clears_honest_noise_that_fails_the_fuzzy_match_and_still_convicts(
     bench, engine, honest, monkeypatch
 ):
-    factor = compare.TOLERANCES[Precision.FLOAT32].noise_factor
-    monkeypatch.setitem(compare.TOLERANCES, Precision.FLOAT32, compare.Tolerance(1e-9, factor))
+    strict = dataclasses.replace(compare.TOLERANCES[Precision.FLOAT32], distance=2e-7)
+    monkeypatch.setitem(compare.TOLERANCES, Precision.FLOAT32, strict)
     verifier = bench.engine("eager")
     verifier.micro_batch_tokens = 1
     (weights,) = honest.log.weights_before([5])
