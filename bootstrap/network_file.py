@@ -1,5 +1,6 @@
 """The network file: all that a node needs in order to join."""
 
+import codecs
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +10,7 @@ import tomli_w
 from eth_utils.address import to_checksum_address
 from msgspec import Meta
 
-from protocol.codec import Address, Count, Hash, Record
+from protocol.codec import Address, Count, Hash, Record, printable
 from protocol.errors import UserError
 from protocol.identity import network_id
 from protocol.jsonform import from_json, to_json
@@ -18,6 +19,9 @@ from protocol.rules import Tariff
 
 VERSION = 1
 MAX_BYTES = 64 * 1024
+MAX_BRACKETS = 64
+# The parser's memory grows with the square of a dotted key's length.
+MAX_DOTS = 1024
 # TOML's integers stop at 64 bits, so the file holds these as decimal coins.
 _AMOUNTS = {"price_wei": "price", "flat_fee_wei": "flat_fee"}
 
@@ -46,20 +50,37 @@ class NetworkFile(Record, frozen=True):
 
 def parse_network_file(data: bytes, source: str) -> NetworkFile:
     try:
-        if len(data) > MAX_BYTES or data.count(b"[") + data.count(b"{") > 64:
-            raise ValueError("it is too large, or too deeply nested")
-        fields: dict[str, Any] = tomllib.loads(data.decode("utf-8-sig"))
+        fields = _read_toml(data)
         if fields.get("version") != VERSION:
             raise ValueError(f"its version is {fields.get('version')!r}, expected {VERSION}")
         tariff = fields.get("tariff")
         for in_wei, in_coins in _AMOUNTS.items():
             if not isinstance(tariff, dict) or not isinstance(tariff.get(in_coins), str):
                 raise ValueError(f'tariff.{in_coins} should be an amount in quotes, such as "0.5"')
-            tariff[in_wei] = parse_coins(tariff.pop(in_coins))
+            if in_wei in tariff:
+                raise ValueError(f"tariff.{in_wei} is not a setting; tariff.{in_coins} is")
+            try:
+                tariff[in_wei] = parse_coins(tariff.pop(in_coins))
+            except UserError as error:
+                raise ValueError(f"tariff.{in_coins}: {error}") from error
         network = from_json(fields, NetworkFile)
-    except (ValueError, UserError) as error:
-        raise UserError(f"{source} is not a usable network file: {error}") from error
+    except ValueError as error:
+        raise UserError(f"{source} is not a usable network file: {printable(error)}") from error
     return msgspec.structs.replace(network, market=to_checksum_address(network.market))
+
+
+def _read_toml(data: bytes) -> dict[str, Any]:
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
+    # Windows PowerShell's redirection writes UTF-16.
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError("it is not UTF-8 text. Save it as UTF-8") from None
+    if text.count("[") + text.count("{") > MAX_BRACKETS or text.count(".") > MAX_DOTS:
+        raise ValueError("it has too many brackets or dots")
+    return tomllib.loads(text)
 
 
 def read_network_file(path: Path) -> NetworkFile:

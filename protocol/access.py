@@ -2,20 +2,25 @@
 
 from protocol.ledger import Phase, Task
 from protocol.messages import Item, Want
-from protocol.votes import Verdict
+from protocol.votes import Verdict, median_ballot
+
+
+def is_bought(task: Task) -> bool:
+    """Whether the verdicts so far pay the trainer. The requester may then check them, to appeal."""
+    if not task.is_decided or task.outcome not in (None, Verdict.ACCEPTED):
+        return False
+    if any(check.verdict != Verdict.ACCEPTED for check in task.checks):
+        return False
+    # With no audit, a gain below the minimum is accepted by the group and still goes unpaid.
+    median = median_ballot(task.checks[0].ballots)
+    return task.terms.audited or (median is not None and median.gain_ppm >= task.terms.min_gain_ppm)
 
 
 def is_entitled(task: Task, address: str, want: Want) -> bool:
     groups = {at for at, check in enumerate(task.checks) if check.seat_of(address) is not None}
     checking = groups if task.phase == Phase.CHECKING else set()
     training = task.phase == Phase.TRAINING and address == task.trainer
-    # The price is locked in by now, and the requester may want to repeat the check and appeal.
-    bought = (
-        address == task.terms.requester
-        and task.is_decided
-        and all(check.verdict == Verdict.ACCEPTED for check in task.checks)
-        and task.outcome in (None, Verdict.ACCEPTED)
-    )
+    bought = address == task.terms.requester and is_bought(task)
     match want.item:
         case Item.ANNOUNCEMENT:
             return True

@@ -8,7 +8,7 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from protocol.codec import Count, Record, encode
+from protocol.codec import Count, Record, encode, printable
 from protocol.errors import PeerError
 from protocol.hashing import HashStream, digest
 
@@ -72,7 +72,7 @@ def read_adapter(layout: Layout, data: bytes) -> Vector:
     try:
         found = dict(safetensors.deserialize(data))  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
-        raise MalformedAdapterError(f"not a safetensors file: {str(error)[:120]}") from error
+        raise MalformedAdapterError(f"not a safetensors file: {printable(error)}") from error
 
     weights = np.empty(layout.size, np.float32)
     for tensor, span in layout.spans():

@@ -1,5 +1,6 @@
 """Canonical msgpack: each record has exactly one encoding, so its hash names it."""
 
+from collections.abc import Sized
 from typing import Annotated, Any, TypeVar
 
 import msgpack
@@ -9,6 +10,7 @@ from msgspec import Meta
 from protocol.errors import PeerError
 
 MAX_DEPTH = 12
+MAX_ARRAY_ITEMS = 2**21
 _BIG_INTEGER = 1  # The extension type for amounts of wei that msgpack's 64 bits cannot hold.
 
 Hash = Annotated[bytes, Meta(min_length=32, max_length=32)]
@@ -37,13 +39,50 @@ def encode(record: Record) -> bytes:
 def decode(data: bytes, kind: type[R]) -> R:
     """Parse untrusted bytes, refusing anything but the canonical encoding of a valid `kind`."""
     try:
-        plain = _canonical(msgpack.unpackb(data, ext_hook=_read_extension), packing=False)
+        plain = _canonical(_unpack(data), packing=False)
         record = msgspec.convert(plain, kind, builtin_types=(bytes,))
     except (ValueError, TypeError, msgpack.UnpackException, msgspec.ValidationError) as error:
-        raise PeerError(f"malformed {kind.__name__}: {str(error)[:200]}") from error
+        raise PeerError(f"malformed {kind.__name__}: {printable(error)}") from error
     if encode(record) != data:
         raise PeerError(f"malformed {kind.__name__}: not in canonical form")
     return record
+
+
+def printable(error: Exception) -> str:
+    """A parser's complaint can quote its input, so it is cut short and made safe for a terminal."""
+    text = str(error)[:200] or type(error).__name__
+    return "".join(each if each.isprintable() else "?" for each in text)
+
+
+def max_items(size_bytes: int) -> int:
+    """In all of a record's maps and arrays. One byte can ask for an item that takes a hundred."""
+    return 2**16 + size_bytes // 8
+
+
+def _unpack(data: bytes) -> Any:
+    # msgpack allocates an array as soon as it reads its length, so first see that it is all there.
+    scanner = msgpack.Unpacker(max_buffer_size=max(len(data), 1))
+    scanner.feed(data)
+    scanner.skip()
+    del scanner
+    items_left = max_items(len(data))
+
+    def count(container: Sized) -> Sized:
+        nonlocal items_left
+        items_left -= 1 + len(container)
+        if items_left < 0:
+            raise ValueError("too many items for its size")
+        return container
+
+    longest = min(items_left, MAX_ARRAY_ITEMS)
+    return msgpack.unpackb(
+        data,
+        ext_hook=_read_extension,
+        list_hook=count,
+        object_hook=count,
+        max_array_len=longest,
+        max_map_len=longest,
+    )
 
 
 def _canonical(value: Any, depth: int = 0, *, packing: bool = True) -> Any:
@@ -55,7 +94,7 @@ def _canonical(value: Any, depth: int = 0, *, packing: bool = True) -> Any:
         return [_canonical(item, depth + 1, packing=packing) for item in value]
     if packing and isinstance(value, int) and value >= 2**64:
         return msgpack.ExtType(_BIG_INTEGER, value.to_bytes(32))
-    return value
+    return value + 0.0 if isinstance(value, float) else value  # Minus zero becomes zero.
 
 
 def _read_extension(code: int, data: bytes) -> int:

@@ -51,6 +51,7 @@ class Fold:
         self._beta2_power = 1.0
 
     def apply(self, gradient: Vector) -> None:
+        _require_denormals()
         recipe, single = self._recipe, np.float32
         rate = learning_rate(recipe, self._step)
         self._step += 1

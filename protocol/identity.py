@@ -9,6 +9,8 @@ from nacl.signing import SigningKey, VerifyKey
 from protocol.codec import Address, PeerKey, Record
 from protocol.hashing import digest
 
+_PROOF_BYTES = 64 + 65
+
 
 class Identity(Record, frozen=True):
     address: Address
@@ -16,6 +18,9 @@ class Identity(Record, frozen=True):
     proof: bytes  # An Ed25519 signature, then a secp256k1 one, both over the pair of keys.
 
     def is_proven(self, network_id: bytes) -> bool:
+        # Anyone can register any bytes as a proof, and every node reads them.
+        if len(self.proof) != _PROOF_BYTES:
+            return False
         statement = _statement(network_id, self.address, self.peer_key)
         try:
             signer = Signature(self.proof[64:]).recover_public_key_from_msg_hash(statement)

@@ -1,14 +1,18 @@
 """Records as JSON values that people can read: hex for bytes, and names for codes."""
 
+from contextlib import suppress
 from enum import IntEnum
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import inspect
 
-from protocol.codec import Record
+from protocol.codec import Record, decode, encode, printable
+from protocol.errors import PeerError
 
 R = TypeVar("R", bound=Record)
+_type_info = cache(inspect.type_info)
 
 
 def to_json(value: Any) -> Any:
@@ -28,10 +32,13 @@ def to_json(value: Any) -> Any:
 def from_json(value: Any, kind: type[R]) -> R:
     """Raises `ValueError`, naming the field, if `value` is not a valid `kind`."""
     try:
-        plain = _restore(value, inspect.type_info(kind))
-        return msgspec.convert(plain, kind, builtin_types=(bytes,))
-    except msgspec.ValidationError as error:
-        raise ValueError(str(error)) from error
+        plain = _restore(value, _type_info(kind))
+        # JSON holds values that have no encoding, and so could never be hashed or stored.
+        return decode(encode(msgspec.convert(plain, kind, builtin_types=(bytes,))), kind)
+    except OverflowError as error:
+        raise ValueError("a number is out of range") from error
+    except (msgspec.ValidationError, UnicodeError, PeerError) as error:
+        raise ValueError(printable(error)) from error
 
 
 def _restore(value: Any, info: inspect.Type) -> Any:
@@ -48,7 +55,8 @@ def _restore(value: Any, info: inspect.Type) -> Any:
         case inspect.UnionType(types=options), _:
             return _restore(value, options[0])
         case inspect.BytesType(), str():
-            return bytes.fromhex(value.removeprefix("0x"))
+            with suppress(ValueError):
+                return bytes.fromhex(value.removeprefix("0x"))
         case inspect.EnumType(cls=cls), str() if issubclass(cls, IntEnum):
             return cls.__members__.get(value.upper(), value)
     return value

@@ -20,6 +20,8 @@ class MerkleTree:
     def __init__(self, size: int, leaves: Mapping[int, bytes], proof: bytes = b"") -> None:
         if not leaves:
             raise PeerError("a proof needs at least one leaf")
+        if min(leaves) < 0 or max(leaves) >= size:
+            raise PeerError("a leaf lies outside the Merkle tree")
         self._levels: list[tuple[int, dict[int, bytes]]] = []
         level = dict(sorted(leaves.items()))
         used = 0

@@ -7,10 +7,13 @@ from msgspec import Meta
 from protocol.codec import Count, Hash, Record, encode
 from protocol.hashing import digest
 
-HubName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][\w.-]{0,95}(/[A-Za-z0-9][\w.-]{0,95})?\Z")]
+# ASCII only: which other characters are letters depends on the version of Python.
+HubName = Annotated[str, Meta(pattern=r"(?a)^[A-Za-z0-9][\w.-]{0,95}(/[A-Za-z0-9][\w.-]{0,95})?\Z")]
 _FileName = Annotated[
     str,
-    Meta(pattern=r"^(config\.json|model\.safetensors\.index\.json|\w[\w.-]{0,95}\.safetensors)\Z"),
+    Meta(
+        pattern=r"(?a)^(config\.json|model\.safetensors\.index\.json|\w[\w.-]{0,95}\.safetensors)\Z"
+    ),
 ]
 
 

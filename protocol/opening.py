@@ -83,7 +83,11 @@ def check_blocks(
     coordinates = grid.coordinates(blocks)
     fold = Fold(spec.recipe, spec.first_step, start[coordinates])
 
-    for step, (root, opening) in enumerate(zip(step_roots, openings, strict=True), start=1):
+    remaining = iter(openings)
+    for step, root in enumerate(step_roots, start=1):
+        opening = next(remaining, None)
+        if opening is None:
+            raise PeerError(f"no blocks were opened at step {step}")
         sizes = (len(opening.weight_hashes), len(opening.entry))
         if sizes != (32 * len(blocks), grid.width * len(coordinates)):
             raise PeerError(f"the blocks opened at step {step} have the wrong size")
@@ -95,12 +99,19 @@ def check_blocks(
         if grid.weight_hashes(fold.weights) != committed:
             raise ForgeryError(f"the weights at step {step} do not follow from the log")
         gradient = logged_gradient(opening.entry, spec.recipe.precision)
-        if not np.linalg.norm(gradient.astype(np.float64)) <= spec.recipe.clip_norm * _CLIP_MARGIN:
+        if not _exact_norm(gradient) <= spec.recipe.clip_norm * _CLIP_MARGIN:
             raise ForgeryError(f"the gradient at step {step} is not clipped")
         fold.apply(gradient)
 
     if fold.weights.tobytes() != end[coordinates].tobytes():
         raise ForgeryError("the adapter is not the fold of the log")
+
+
+def _exact_norm(gradient: Vector) -> float:
+    """Summed in index order. With BLAS's order, a norm at the very limit would split the votes."""
+    if not np.isfinite(gradient).all():
+        return math.inf
+    return math.sqrt(np.square(gradient, dtype=np.float64).cumsum()[-1])
 
 
 def opened_step(
@@ -117,7 +128,8 @@ def opened_step(
     gradient = logged_gradient(opening.entry, spec.recipe.precision)
     if step == 0 and weights.tobytes() != start.tobytes():
         raise ForgeryError("training did not begin at the start adapter")
-    if not (np.isfinite(gradient).all() and np.abs(weights).max() <= _reach(spec, step, start)):
+    largest = float(np.abs(weights).max())
+    if not (np.isfinite(gradient).all() and largest <= _reach(spec, step, start)):
         raise ForgeryError(f"step {step + 1} holds values that the fold cannot reach")
     return weights, gradient
 
@@ -125,7 +137,7 @@ def opened_step(
 def _reach(spec: Spec, step: int, start: Vector) -> float:
     """No weight can be larger than this. Huge ones would make a step too unstable to judge."""
     recipe = spec.recipe
-    ratio = recipe.beta1**2 / recipe.beta2
+    ratio = recipe.beta1 * recipe.beta1 / recipe.beta2
     if ratio >= 1:
         return float(np.finfo(np.float32).max)
     # By Cauchy-Schwarz, Adam moves a weight by at most this many learning rates in one step.

@@ -14,6 +14,7 @@ TARGET_GAIN_PPM = 100_000
 _PRICED_WORK = 10**6 * 10**9  # A million tokens through a billion parameters.
 _FLOPS_PER_WORK = 6
 _SLOW_PATH_FACTOR = 3
+MAX_CHECK_FACTOR = 4
 
 
 def training_tokens(spec: Spec) -> int:
@@ -125,16 +126,36 @@ def fair_terms(
     )
 
 
+def mismatch(terms: Terms, spec: Spec) -> str | None:
+    """The chain sees only the terms, so they repeat what it must know of the spec."""
+    repeated = {
+        "pool": spec.model.id,
+        "spec_hash": spec.hash,
+        "steps": spec.steps,
+        "groups": spec.audit.groups,
+        "audited": spec.audit.mode != AuditMode.NONE,
+        "half_precision": spec.recipe.precision == Precision.BFLOAT16,
+    }
+    for field, value in repeated.items():
+        if getattr(terms, field) != value:
+            return f"the terms and the spec differ in {field}"
+    return None
+
+
 def fault_in_terms(terms: Terms, spec: Spec, tariff: Tariff, rules: Rules) -> str | None:
     """Why no honest trainer or verifier should work under these terms, if there is a reason."""
+    if fault := mismatch(terms, spec):
+        return fault
     fair = fair_terms(spec, tariff, rules, terms.requester, terms.budget_wei, recheck=True)
-    for field in ("pool", "spec_hash", "steps", "groups", "audited", "half_precision"):
-        if getattr(terms, field) != getattr(fair, field):
-            return f"the terms and the spec differ in {field}"
+    if not terms.audited and terms.min_gain_ppm > fair.min_gain_ppm:
+        return "the minimum gain is so high that honest work could go unpaid"
     if terms.fee_wei < fair.fee_wei:
         return "the verifiers' fee is below the tariff"
     if terms.train_s < fair.train_s or terms.check_s < fair.check_s:
         return "a deadline is too short for the work"
+    # Verifiers wait for half of this time if the requester holds back the held-out rows.
+    if terms.check_s > MAX_CHECK_FACTOR * fair.check_s:
+        return "the time to check holds back pay for too long"
     if terms.appeal_s > fair.appeal_s:
         return "the time to appeal holds back pay for too long"
     if max(terms.train_s, terms.check_s, terms.appeal_s) > MAX_PHASE_S:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
+from eth_utils.address import is_checksum_address
 from msgspec import Meta
 from msgspec.structs import replace
 
@@ -14,9 +15,11 @@ from protocol.identity import Identity, Keys, is_signed, network_id
 from protocol.jsonform import from_json, to_json
 from protocol.ledger import Task
 from protocol.messages import Report, unseal
+from protocol.pay import mismatch
 from protocol.rules import Rules
+from protocol.settlement import fault_in_settlement
 from protocol.task import Spec, task_id
-from protocol.votes import Verdict, majority
+from protocol.votes import Verdict
 
 ADAPTER_FILE = "adapter_model.safetensors"
 CONFIG_FILE = "adapter_config.json"
@@ -46,7 +49,7 @@ class TaskReceipt(Record, frozen=True):
 
 
 class FileHash(Record, frozen=True):
-    name: Annotated[str, Meta(pattern=r"^\w[\w.-]{0,127}\Z")]
+    name: Annotated[str, Meta(pattern=r"(?a)^\w[\w.-]{0,127}\Z")]
     blake3: Hash
 
 
@@ -56,7 +59,7 @@ class Receipt(Record, frozen=True):
     rules: Rules
     tasks: Annotated[tuple[TaskReceipt, ...], Meta(min_length=1)]  # The last one gave the files.
     identities: tuple[Identity, ...]
-    files: tuple[FileHash, ...]
+    files: Annotated[tuple[FileHash, ...], Meta(max_length=64)]
     signature: bytes = b""  # The requester's, over all of the above.
 
     def signed(self, keys: Keys) -> "Receipt":
@@ -78,77 +81,77 @@ def parse_receipt(document: object, data: bytes) -> Receipt:
         receipt = from_json(document, Receipt)
     except ValueError as error:
         raise ReceiptError(f"{RECEIPT_FILE} is not a version 1 receipt: {error}") from error
-    # Compared with what the file holds, so that fields that a later release adds do not count.
-    if _within(to_json(receipt), document) != data:
+    if receipt.to_bytes() != data:
         raise ReceiptError(f"{RECEIPT_FILE} has been edited or reformatted")
     return receipt
 
 
-def _within(canonical: object, document: object) -> bytes:
-    def keep(ours: object, theirs: object) -> object:
-        if isinstance(ours, dict) and isinstance(theirs, dict):
-            return {key: keep(value, theirs[key]) for key, value in ours.items() if key in theirs}
-        if isinstance(ours, list) and isinstance(theirs, list):
-            return [keep(*pair) for pair in zip(ours, theirs, strict=True)]
-        return ours
-
-    return json.dumps(keep(canonical, document), indent=1).encode() + b"\n"
-
-
 def check_receipt(receipt: Receipt, files: Mapping[str, bytes]) -> None:
     """Everything that can be checked without the chain. `files` holds those that exist."""
-    network = receipt.chain.network_id
-    _require(all(each.is_proven(network) for each in receipt.identities), "an identity is unproven")
-    keys = {each.address: each.peer_key for each in receipt.identities}
+    _check_signer(receipt)
     for part in receipt.tasks:
-        requester_key = keys.get(part.state.terms.requester)
-        signed = requester_key is not None and receipt.is_signed_by(requester_key)
-        _require(signed, "the requester's signature does not match: the receipt was changed")
         _check_task(receipt, part)
         signed_votes(receipt, part)
+    _check_files(receipt, files)
 
-    for file in receipt.files:
-        _require(file.name in files, f"{file.name} is missing")
-        _require(content_hash(files[file.name]) == file.blake3, f"{file.name} has been changed")
-    last = receipt.tasks[-1].state
-    if last.outcome == Verdict.ACCEPTED:
-        assert last.commitment
-        audited = FileHash(ADAPTER_FILE, last.commitment.adapter_hash)
-        _require(audited in receipt.files, f"{ADAPTER_FILE} is not the adapter that was checked")
+
+def _check_signer(receipt: Receipt) -> None:
+    network, identities = receipt.chain.network_id, receipt.identities
+    keys = {each.address: each.peer_key for each in identities}
+    _require(len(set(keys.values())) == len(identities), "an address or a key is listed twice")
+    requesters = {part.state.terms.requester for part in receipt.tasks}
+    _require(len(requesters) == 1, "the tasks are not all one requester's")
+    key = keys.get(requesters.pop())
+    signed = key is not None and receipt.is_signed_by(key)
+    _require(signed, "the requester's signature does not match: the receipt was changed")
+    people = {address for part in receipt.tasks for address in _people(part.state)}
+    _require(people >= keys.keys(), "an identity belongs to nobody in the task")
+    _require(all(each.is_proven(network) for each in identities), "an identity is unproven")
+
+
+def _people(task: Task) -> list[str | None]:
+    seats = [seat.holder for check in task.checks for seat in check.seats]
+    return [task.terms.requester, task.trainer, *seats]
 
 
 def _check_task(receipt: Receipt, part: TaskReceipt) -> None:
     task, chain = part.state, receipt.chain
-    amounts = (task.terms.budget_wei, task.terms.fee_wei)
-    _require(max(amounts) < 2**256, "an amount is out of range")
+    _require(is_checksum_address(chain.market), "the market's address is mistyped")
     _require(task.id == task_id(chain.chain_id, chain.market, task.terms), "the terms were changed")
     _require(part.spec.hash == task.terms.spec_hash, "the spec is not the one that was paid for")
-    _require(task.outcome is not None, "the task is not settled")
-    for check in task.checks:
-        counted = majority(check.ballots, receipt.rules.group_size)
-        _require(
-            check.verdict in (counted, Verdict.UNDRAWN), "a verdict is not its votes' majority"
-        )
-    if task.outcome == Verdict.ACCEPTED:
-        accepted = [check.verdict for check in task.checks].count(Verdict.ACCEPTED)
-        whole = task.commitment is not None and accepted == task.terms.groups == len(task.checks)
-        _require(whole, "the outcome does not follow from the verdicts")
-    paid_in = sum(deposit.amount_wei for deposit in task.deposits)
-    _require(paid_in == sum(paid.amount_wei for paid in task.payments), "the money does not add up")
+    if fault := mismatch(task.terms, part.spec) or fault_in_settlement(task, receipt.rules):
+        raise ReceiptError(fault)
+
+
+def _check_files(receipt: Receipt, files: Mapping[str, bytes]) -> None:
+    last = receipt.tasks[-1].state
+    if last.outcome == Verdict.ACCEPTED and last.commitment is not None:
+        audited = FileHash(ADAPTER_FILE, last.commitment.adapter_hash)
+        _require(audited in receipt.files, f"{ADAPTER_FILE} is not the adapter that was checked")
+        _require(CONFIG_FILE in (file.name for file in receipt.files), f"{CONFIG_FILE} is left out")
+    else:
+        _require(not receipt.files, "it covers files, but no adapter was accepted")
+    for file in receipt.files:
+        _require(file.name in files, f"{file.name} is missing")
+        _require(content_hash(files[file.name]) == file.blake3, f"{file.name} has been changed")
 
 
 def signed_votes(receipt: Receipt, part: TaskReceipt) -> dict[tuple[int, str], Report]:
     """The signed report of each seat that gave one, by group and address."""
-    task, found = part.state, {}
-    addresses = {each.peer_key: each.address for each in receipt.identities}
+    task, network, found = part.state, receipt.chain.network_id, {}
+    identities = {each.peer_key: each for each in receipt.identities}
     for sealed in part.reports:
         try:
-            signer, report = unseal(sealed, Report, receipt.chain.network_id)
+            signer, report = unseal(sealed, Report, network)
         except PeerError as error:
             raise ReceiptError(f"a vote's signature does not hold: {error}") from error
-        address = addresses.get(signer, "")
-        _require(is_faithful(report, task, address), "a signed vote differs from the vote counted")
-        found[report.group, address] = report
+        voter = identities.get(signer)
+        if voter is None or not voter.is_proven(network):
+            raise ReceiptError("a vote is signed by a key that no verifier has proven")
+        faithful = is_faithful(report, task, voter.address)
+        _require(faithful, "a signed vote differs from the vote counted")
+        _require((report.group, voter.address) not in found, "a signed vote is listed twice")
+        found[report.group, voter.address] = report
     return found
 
 

@@ -15,8 +15,8 @@ _Rate = Annotated[int, Meta(ge=1, lt=2**62)]
 class Rules(Record, frozen=True):
     """Fixed in the contracts at deployment, in this order."""
 
-    group_size: Count
-    appeal_size: Count
+    group_size: Annotated[int, Meta(ge=1, le=3)]
+    appeal_size: Annotated[int, Meta(ge=0, le=4)]
     stake_wei: Wei
     unbond_s: Count
     open_s: Count

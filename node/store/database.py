@@ -2,12 +2,14 @@
 
 import sqlite3
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import astuple
 from pathlib import Path
 from typing import TypeVar
 
 from contracts.binding import Log
 from protocol.codec import Record, decode, encode
+from protocol.errors import LocalError, PeerError
 
 R = TypeVar("R", bound=Record)
 
@@ -26,23 +28,26 @@ class Database:
     """Records are filed under their class's name, so those names are part of the home's format."""
 
     def __init__(self, path: Path) -> None:
-        path.touch(mode=0o600)
-        self._connection = sqlite3.connect(path)
-        self._connection.executescript(_SCHEMA)
+        self._path = path
+        with self._own_fault():
+            path.touch(mode=0o600)
+            self._connection = sqlite3.connect(path)
+            self._connection.executescript(_SCHEMA)
 
     def close(self) -> None:
         self._connection.close()
 
     def add_logs(self, logs: Sequence[Log]) -> None:
-        with self._connection:
+        with self._own_fault(), self._connection:
             self._connection.executemany("INSERT INTO logs VALUES (?,?,?,?,?)", map(astuple, logs))
 
     def logs(self) -> Iterator[Log]:
-        for row in self._connection.execute("SELECT * FROM logs ORDER BY block, position"):
-            yield Log(*row)
+        with self._own_fault():
+            for row in self._connection.execute("SELECT * FROM logs ORDER BY block, position"):
+                yield Log(*row)
 
     def put(self, key: str, record: Record) -> None:
-        with self._connection:
+        with self._own_fault(), self._connection:
             row = (type(record).__name__, key, encode(record))
             self._connection.execute("INSERT OR REPLACE INTO records VALUES (?,?,?)", row)
 
@@ -51,9 +56,18 @@ class Database:
 
     def all(self, kind: type[R], prefix: str = "", start: str = "") -> list[R]:
         """The records whose key begins with `prefix`, in key order, from `prefix + start` on."""
-        return self._select(kind, prefix + start, prefix + "\uffff")
+        return self._select(kind, prefix + start, prefix + "\U0010ffff")
 
     def _select(self, kind: type[R], first: str, last: str) -> list[R]:
         query = "SELECT body FROM records WHERE kind = ? AND key BETWEEN ? AND ? ORDER BY key"
-        rows = self._connection.execute(query, (kind.__name__, first, last))
-        return [decode(body, kind) for (body,) in rows]
+        with self._own_fault():
+            rows = self._connection.execute(query, (kind.__name__, first, last))
+            return [decode(body, kind) for (body,) in rows]
+
+    @contextmanager
+    def _own_fault(self) -> Iterator[None]:
+        """A record that will not decode is damage here, and must not be blamed on a peer."""
+        try:
+            yield
+        except (sqlite3.Error, OSError, PeerError) as error:
+            raise LocalError(f"Cannot use the database {self._path}: {error}.") from error

@@ -16,7 +16,10 @@ VERSION = 1
 
 class Home:
     def __init__(self, path: Path) -> None:
-        self.path = path.expanduser().resolve()
+        try:
+            self.path = path.expanduser().resolve()
+        except RuntimeError as error:
+            raise UserError(f"Cannot use {path} as a home: {error}") from error
         self.network_file = self.path / "network.toml"
         self.database_file = self.path / "state.sqlite"
         self.blobs = self.path / "blobs"
@@ -32,10 +35,12 @@ class Home:
     def seed(self) -> bytes:
         """The secret behind both of the node's keys. A new home is given one."""
         self._create()
-        if not self._seed_file.exists():
-            write_whole(self._seed_file, secrets.token_hex(32).encode() + b"\n")
         try:
-            seed = bytes.fromhex(self._seed_file.read_text())
+            if not self._seed_file.exists():
+                self._make_seed()
+            seed = bytes.fromhex(self._seed_file.read_text("utf-8-sig"))
+        except OSError as error:
+            raise UserError(f"Cannot use {self._seed_file}: {error.strerror}.") from error
         except ValueError:
             seed = b""
         if len(seed) != 32:
@@ -54,12 +59,22 @@ class Home:
             raise UserError(
                 f"Another node is running in {self.path}. Stop it, or pass another --home."
             ) from None
+        except OSError as error:
+            raise UserError(f"Cannot lock {self.path}: {error.strerror}.") from error
         with lock:
             yield
+
+    def _make_seed(self) -> None:
+        # Two commands in a new home must not each make one, and fund the one that is lost.
+        with FileLock(self.path / "seed.lock"):
+            if not self._seed_file.exists():
+                write_whole(self._seed_file, secrets.token_hex(32).encode() + b"\n")
 
     def _create(self) -> None:
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not any(self.path.iterdir()):  # A folder in use for other things keeps its mode.
+                self.path.chmod(0o700)
             if not self._version_file.exists():
                 write_whole(self._version_file, json.dumps({"version": VERSION}).encode())
             version = json.loads(self._version_file.read_text())["version"]

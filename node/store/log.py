@@ -9,6 +9,7 @@ import numpy as np
 
 from node.files import write_whole
 from protocol.adapter import Vector
+from protocol.errors import LocalError
 from protocol.fold import Fold, logged_gradient
 from protocol.grid import Grid, split_hashes
 from protocol.merkle import MerkleTree
@@ -40,6 +41,8 @@ class TrainingLog:
         return self.spec.steps * self._record_bytes
 
     def append(self, weights: Vector, entry: bytes) -> None:
+        if len(entry) != self.grid.width * self.grid.size:
+            raise LocalError(f"A log entry of {len(entry):,} bytes does not fit this adapter.")
         weight_hashes = self.grid.weight_hashes(weights)
         leaves = self.grid.leaves(weight_hashes, entry)
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -76,9 +79,21 @@ class TrainingLog:
         write_whole(self._folder / name, weights.astype("<f4", copy=False).tobytes())
 
     def load(self, name: str) -> Vector:
-        return np.fromfile(self._folder / name, "<f4")
+        return np.frombuffer(
+            _read_exactly(self._folder / name, 0, 4 * self.grid.size), "<f4"
+        ).copy()
 
     def _read(self, step: int, offset: int, size: int) -> bytes:
-        with self._file.open("rb") as file:
-            file.seek(step * self._record_bytes + offset)
-            return file.read(size)
+        return _read_exactly(self._file, step * self._record_bytes + offset, size)
+
+
+def _read_exactly(path: Path, offset: int, size: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            data = file.read(size)
+    except OSError as error:
+        raise LocalError(f"Cannot read the training log {path}: {error.strerror}.") from error
+    if len(data) < size:
+        raise LocalError(f"The training log {path} is cut short.")
+    return data
