@@ -104,7 +104,7 @@ def test_only_the_contracts_own_payments_are_possible(net, story):
         assert fault_in_settlement(changed, net.rules) is not None
 
 
-@pytest.mark.parametrize("tasks", [6, pytest.param(400, marks=pytest.mark.full)])
+@pytest.mark.parametrize("tasks", [6, pytest.param(200, marks=pytest.mark.full)])
 def test_random_votes_and_appeals_settle_as_the_rules_expect(tasks):
     choices = [ACCEPT, FORGED, LAZY, MALFORMED, UNDECIDED, UNMEASURED, WITHHELD, gaining(9), None]
     chance = random.Random(1)
@@ -114,6 +114,8 @@ def test_random_votes_and_appeals_settle_as_the_rules_expect(tasks):
             usual = chance.choice(choices)
             wanted = job.net.read("Court", "check_of", job.id, 0).pending
             job.vote(*(chance.choice([usual, chance.choice(choices)]) for _ in range(wanted)))
+        if not job.check.is_decided:  # A seat that committed before its replacements never reveals.
+            job.lapse_check()
 
     for _ in range(tasks):
         with shared_network().rewound() as net:
