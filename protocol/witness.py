@@ -25,9 +25,11 @@ class Witness:
     def __init__(self, seed: bytes) -> None:
         self._seed = seed
         self._total = np.zeros(PROJECTIONS)
-        self._steps = 0
+        self._squared_weights = 0.0
 
-    def add(self, step: int, row_gradients: Sequence[NDArray[np.float32]]) -> None:
+    def add(
+        self, step: int, row_gradients: Sequence[NDArray[np.float32]], weight: float = 1.0
+    ) -> None:
         """Take in one step: a tokens by width gradient for each row, in batch order."""
         stream = HashStream("witness", self._seed, step)
         projections = np.zeros(PROJECTIONS)
@@ -40,15 +42,24 @@ class Witness:
                 right = stream.signs(PROJECTIONS * width).reshape(PROJECTIONS, width)
                 projections += np.einsum("pt,tw,pw->p", left, gradient, right)
                 squares += float(np.square(gradient).sum())
-        # Every step weighs the same, so none can be skipped unseen.
+        # A small gradient counts as much as a large one, so no step can be skipped unseen.
         if 0 < squares < math.inf:
-            self._total += projections / math.sqrt(squares)
-        self._steps += 1
+            self._total += weight * projections / math.sqrt(squares)
+        self._squared_weights += weight**2
 
     def packed(self) -> int:
         """Sixteen bits a projection, as the Court compares them."""
-        values = np.rint(self._total / math.sqrt(max(self._steps, 1)) * _SCALE) + _MIDDLE
+        values = np.rint(self._total / math.sqrt(max(self._squared_weights, 1)) * _SCALE) + _MIDDLE
         return int.from_bytes(values.clip(0, 2**16 - 1).astype("<u2").tobytes(), "little")
+
+
+def step_weight(adapter_strength: float) -> float:
+    """A step fades from the witness as its adapter grows from the base weights' size to twice that.
+
+    Beyond that attention saturates, and honest backward passes stop agreeing. The strength comes
+    from committed weights and the fade has no edge, so every verifier finds the same weight.
+    """
+    return min(1.0, 2 - adapter_strength) if adapter_strength < 2 else 0.0
 
 
 def witness_gap(first: int, second: int) -> int:

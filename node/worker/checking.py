@@ -29,7 +29,7 @@ from protocol.votes import (
     distance_to_ballot,
     loss_to_ballot,
 )
-from protocol.witness import Witness
+from protocol.witness import Witness, step_weight
 
 # Past this share of the bound no honest verifier can disagree, so the other steps add nothing.
 _BEYOND_DOUBT = 4.0
@@ -135,8 +135,9 @@ class _Checks:
             rows = self._batch(split, step, opened.rows)
             result = check_step(self._engine, spec.recipe, weights, logged, rows)
             slow_steps += result.took_slow_path
+            weight = step_weight(self._engine.adapter_strength(weights))
             for witness in witnesses:
-                witness.add(step, result.input_gradients)
+                witness.add(step, result.input_gradients, weight)
             if result.share > worst:
                 worst = result.share
                 fault = f"the gradient at step {step + 1} is {worst:,.1f} times the bound away"

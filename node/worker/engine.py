@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from peft.tuners.lora import LoraLayer
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
@@ -61,6 +62,7 @@ class Engine:
         self._base_layers = [layer for layer in self.model.modules() if isinstance(layer, kinds)]
         self._adapted: Any = None
         self._parameters: list[torch.nn.Parameter] = []
+        self._base_norms: dict[torch.nn.Module, float] = {}
 
     def adapt(self, recipe: Recipe) -> None:
         if self._adapted is not None:
@@ -87,6 +89,21 @@ class Engine:
         with torch.no_grad():
             for parameter, (_, span) in zip(self._parameters, self.layout.spans(), strict=True):
                 parameter.copy_(flat[span].view_as(parameter))
+
+    @torch.no_grad()
+    def adapter_strength(self, weights: Vector) -> float:
+        """The norm of the adapter's change to a layer over the layer's own, averaged."""
+        self.set_weights(weights)
+        strengths = []
+        layers: list[Any] = [each for each in self.model.modules() if isinstance(each, LoraLayer)]
+        for layer in layers:
+            base = layer.base_layer
+            if base not in self._base_norms:
+                self._base_norms[base] = max(base.weight.double().norm().item(), 1e-30)
+            a, b = layer.lora_A.default.weight.double(), layer.lora_B.default.weight.double()
+            change = ((a @ a.T) * (b.T @ b)).sum().abs().sqrt().item()  # Without forming BA.
+            strengths.append(layer.scaling["default"] * change / self._base_norms[base])
+        return float(np.mean(strengths))
 
     def loss(self, weights: Vector, rows: Sequence[Row]) -> float:
         """The mean loss of a labelled token."""

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from node.bundles import read_training_rows
 from node.files import frame, read_frame
 from node.worker import checking
 from node.worker.training import Training
@@ -226,9 +227,11 @@ def test_a_task_can_continue_from_another_tasks_adapter(llama, examples, tmp_pat
     bench.spec = replace(
         whole, steps=5, first_step=5, start_adapter=content_hash(start.read_bytes())
     )
+    bench.rows = read_training_rows(tmp_path / "training", bench.spec, bench.split_seed)
 
     continued = bench.train(engine, start_file=str(start))
     restarted = bench.train(engine)
+    restarted.log.save("start", continued.log.load("start"))  # So it opens the blocks asked for.
     restarted = dataclasses.replace(
         restarted, assignment=replace(restarted.assignment, start_file=str(start))
     )

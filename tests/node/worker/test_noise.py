@@ -1,0 +1,99 @@
+"""Honest rounding passes, however unstable the step, and skipped work does not pass for it."""
+
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+
+from node.worker.checking import check_divergence, check_step
+from protocol.compare import TOLERANCES
+from protocol.hashing import digest
+from protocol.task import AuditMode, Precision
+from protocol.votes import Verdict
+from protocol.witness import agree
+from tests.workbench import Workbench
+
+SEED = digest("test seed", 1)
+
+
+@pytest.mark.parametrize("precision", list(Precision))
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_saturated_attention_convicts_neither_the_trainer_nor_a_verifier(
+    attention, family, precision, request, examples, tmp_path
+):
+    settings = {"steps": 6, "learning_rate": 1.0, "audit": AuditMode.FULL, "precision": precision}
+    bench = Workbench(tmp_path, request.getfixturevalue(family), examples, **settings)
+    result = bench.train(bench.engine(attention))
+
+    findings = [bench.check(bench.engine(each), result, SEED) for each in ("sdpa", "eager")]
+
+    assert any("at a higher precision" in finding.detail for finding in findings)
+    assert [finding.ballot.verdict for finding in findings] == [Verdict.ACCEPTED] * 2
+    assert agree(*(finding.ballot for finding in findings), half_precision=True)
+
+
+@pytest.fixture(scope="module", params=list(Precision))
+def midway(request, llama, examples, tmp_path_factory):
+    settings = {"steps": 10, "learning_rate": 1e-2, "precision": request.param}
+    bench = Workbench(tmp_path_factory.mktemp("bench"), llama, examples, **settings)
+    log = bench.train(bench.engine()).log
+    (weights,) = log.weights_before([5])
+    return bench, log, weights, bench.rows.batch(5)
+
+
+def test_skipped_work_fails_the_slow_path_alike_for_every_verifier(midway):
+    bench, log, weights, rows = midway
+    engines = [bench.engine("sdpa"), bench.engine("eager")]
+    a_row_short = engines[0].step(weights, rows[:-1]).gradient
+
+    for forged in (a_row_short, log.gradient(4), np.zeros_like(a_row_short)):
+        first, second = (check_step(e, bench.spec.recipe, weights, forged, rows) for e in engines)
+        assert first.took_slow_path and first.share > 1
+        assert second.share == pytest.approx(first.share, rel=0.05)
+
+
+def test_a_probe_repeats_by_its_seed_and_leaves_the_engine_as_it_was(midway):
+    bench, _, weights, rows = midway
+    engine, jitter = bench.engine(), TOLERANCES[bench.spec.recipe.precision].jitter
+    before = engine.step(weights, rows).gradient.tobytes()
+
+    def probe(seed):
+        with engine.as_other_hardware(seed, jitter):
+            return engine.step(weights, rows).gradient.tobytes()
+
+    assert len({before, probe(0), probe(2), probe(1)}) == 4
+    assert probe(1) == probe(1)
+    assert engine.step(weights, rows).gradient.tobytes() == before
+
+
+def test_a_step_that_overflows_only_with_other_attention_code_counts_as_diverged(
+    midway, monkeypatch
+):
+    bench, _, weights, rows = midway
+    engine = bench.engine("eager")
+    assert check_divergence(engine, bench.spec.recipe, weights, rows) > 2
+    step = engine.step
+
+    def overflowing_when_fused(*arguments):
+        result = step(*arguments)
+        fused = engine.model.config._attn_implementation == "sdpa"
+        return dataclasses.replace(result, divergence=math.inf) if fused else result
+
+    monkeypatch.setattr(engine, "step", overflowing_when_fused)
+    assert check_divergence(engine, bench.spec.recipe, weights, rows) < 1
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_an_adapters_strength_is_its_change_over_the_base_weights(
+    family, request, examples, tmp_path
+):
+    engine = Workbench(tmp_path, request.getfixturevalue(family), examples).engine()
+    weights = np.random.default_rng(0).normal(0, 0.1, engine.layout.size).astype(np.float32)
+
+    strength = engine.adapter_strength(weights)
+
+    layers = [layer for layer in engine.model.modules() if hasattr(layer, "lora_A")]
+    ratios = [each.get_delta_weight("default").norm() / each.weight.norm() for each in layers]
+    assert strength == pytest.approx(np.mean([ratio.item() for ratio in ratios]), rel=1e-5)
