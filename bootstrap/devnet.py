@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import secrets
-import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from msgspec.structs import replace
 
 from bootstrap.deploy import deploy
 from bootstrap.network_file import VERSION, NetworkFile, read_network_file
+from bootstrap.ports import free_port
 from bootstrap.processes import Children
 from contracts.rpc import Sender, chain_errors, connect, take_from_faucet
 from protocol.errors import LocalError, UserError
@@ -144,18 +144,6 @@ def _create(
         deploy_block=deployment.block,
         deploy_block_hash=deployment.block_hash,
         faucet=choice.funder_key is None,
-        bootstrap=(f"/ip4/127.0.0.1/tcp/{_free_port()}/p2p/{members[0].peer_id}",),
+        bootstrap=(f"/ip4/127.0.0.1/tcp/{free_port()}/p2p/{members[0].peer_id}",),
         tariff=tariff,
     )
-
-
-def _free_port() -> int:
-    """From below the range that the system hands to outgoing connections, so it stays free."""
-    for _ in range(100):
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", 20_000 + secrets.randbelow(10_000)))
-            except OSError:
-                continue
-            return int(probe.getsockname()[1])
-    raise LocalError("No free port was found for the bootstrap peer.")

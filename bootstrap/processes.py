@@ -20,9 +20,13 @@ class Child:
     log: Path
 
     def require_running(self) -> None:
-        if self.process.poll() is not None:
+        status = self.process.poll()
+        if status is not None and status <= 0:
+            how = f"was killed by signal {-status}" if status else "has stopped"
+            raise LocalError(f"{self.name} {how}. Its log is {self.log}.")
+        if status is not None:
             last_words = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
-            raise LocalError(f"{self.name} has stopped: {last_words} (from {self.log})")
+            raise LocalError(f"{self.name} has failed: {last_words} (from {self.log})")
 
 
 class Children:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from node.custody import as_it_is
 from node.peer import Peer
 from node.worker.orders import Assignment
 from protocol.adapter import max_adapter_bytes
@@ -14,13 +15,10 @@ from protocol.task import Spec
 async def fetch_adapter(
     peer: Peer, want: Want, spec: Spec, content_hash: bytes, sources: Sequence[str], until: int
 ) -> Path:
-    async def keep(path: Path) -> Path:
-        return path
-
     # Twice the honest size, so that an oversized adapter is seen and called malformed.
     max_bytes = 2 * max_adapter_bytes(spec.adapter_parameters)
     return await peer.custody.obtain(
-        want, sources, keep, max_bytes=max_bytes, until=until, expected_hash=content_hash
+        want, sources, as_it_is, max_bytes=max_bytes, until=until, expected_hash=content_hash
     )
 
 

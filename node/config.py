@@ -4,8 +4,6 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-DEFAULT_LISTEN = "/ip4/127.0.0.1/tcp/0"
-
 
 def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -16,7 +14,7 @@ class NodeConfig:
     home: Path
     bootstrap: tuple[str, ...] = ()
     network_file: Path | None = None
-    listen: tuple[str, ...] = (DEFAULT_LISTEN,)
+    listen: tuple[str, ...] = ()  # Empty for loopback, on the port of the last run.
     trainer: bool = False
     verifier: bool = False
     models: tuple[str, ...] = ()

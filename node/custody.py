@@ -21,6 +21,8 @@ from protocol.messages import Item, Want
 KEEP_S = 7 * 86400
 RETRY_S = 0.5
 MAX_RETRY_S = 5.0
+_HEAD_START_S = 10.0
+_FAIR_BYTES_PER_S = 20e6
 _SWEEP_S = 30
 _KEPT_AFTER_CLOSE = ("adapter", "report", "announcement")
 T = TypeVar("T")
@@ -66,24 +68,31 @@ class Custody:
         """Fetch from the first source that has it, and return what `use` makes of the file.
 
         If `use` raises `PeerError`, the file is dropped and its source is not asked again.
-        Raises `PeerError` once chain time passes `until` with nothing usable in hand.
+        Raises `PeerError` once chain time passes `until` with nothing usable in hand, though never
+        before the sources have had a fair chance.
         """
         path = path or self.path(want)
         path.parent.mkdir(parents=True, exist_ok=True)
-        remaining = [source for source in sources if source != self._address]
-        problems: dict[str, PeerError] = {}
+        known = self._chain.state.identities
+        remaining = [source for source in sources if source != self._address and source in known]
+        problems = {source: PeerError("no answer in time") for source in remaining}
+        head_start_s = _HEAD_START_S + max_bytes / _FAIR_BYTES_PER_S
         source = None
 
-        async def fetch(peer_key: bytes) -> None:
+        async def fetch(source: str) -> None:
+            # A file for each source, so that one cannot spoil another's download.
+            draft = path.with_name(f"{path.name}.from-{source}")
+            peer_key = self._chain.state.identities[source].peer_key
             await self._network.fetch(
-                peer_key, encode(want), path, max_bytes=max_bytes, expected_hash=expected_hash
+                peer_key, encode(want), draft, max_bytes=max_bytes, expected_hash=expected_hash
             )
+            draft.replace(path)
 
         while True:
             if not path.exists():
-                source = await self._ask_round(remaining, fetch, until, problems)
+                source = await self._race(remaining, fetch, head_start_s, until, problems)
                 if source is None:
-                    cause = next(iter(problems.values()), "nobody answered")
+                    cause = next(iter(problems.values()), "nobody can be asked for it")
                     raise PeerError(f"the {want.item} did not arrive: {cause}")
             try:
                 return await use(path)
@@ -94,34 +103,49 @@ class Custody:
                     problems[source] = error
                     remaining.remove(source)
 
-    async def _ask_round(
+    async def _race(
         self,
         sources: Sequence[str],
-        fetch: Callable[[bytes], Awaitable[None]],
+        fetch: Callable[[str], Awaitable[None]],
+        head_start_s: float,
         until: int,
         problems: dict[str, PeerError],
     ) -> str | None:
-        """The source that delivered, after asking each in turn, again and again."""
-        state = self._chain.state
-        in_time = trio.CancelScope()
+        """The source that delivered first.
 
-        async def give_up_in_time() -> None:
-            await wait_for(self._chain, lambda: state.head.time > until)
-            in_time.cancel()
+        Each is asked again and again, and the next joins in once it has failed or used up its head
+        start. So a source that stalls cannot keep another from being heard.
+        """
+        winner = None
 
-        delay_s = RETRY_S
-        async with alongside(give_up_in_time):
-            with in_time:
-                while known := [source for source in sources if source in state.identities]:
-                    for source in known:
-                        try:
-                            await fetch(state.identities[source].peer_key)
-                            return source
-                        except PeerError as error:
-                            problems[source] = error
+        async def ask(source: str, failed: trio.Event) -> None:
+            nonlocal winner
+            delay_s = RETRY_S
+            while winner is None:
+                try:
+                    await fetch(source)
+                    winner = source
+                except PeerError as error:
+                    problems[source] = error
+                    failed.set()
                     await trio.sleep(delay_s)
                     delay_s = min(1.2 * delay_s, MAX_RETRY_S)
-        return None
+            nursery.cancel_scope.cancel()
+
+        async def give_up_in_time() -> None:
+            await trio.sleep(head_start_s)
+            await wait_for(self._chain, lambda: self._chain.state.head.time > until)
+            nursery.cancel_scope.cancel()
+
+        if sources:
+            async with alongside(give_up_in_time) as nursery:
+                for source in sources:
+                    failed = trio.Event()
+                    nursery.start_soon(ask, source, failed)
+                    with trio.move_on_after(head_start_s):
+                        await failed.wait()
+                await trio.sleep_forever()
+        return winner
 
     async def keep_swept(self) -> None:
         while True:
@@ -134,6 +158,10 @@ class Custody:
             task = self._chain.state.tasks.get(bytes.fromhex(folder.name))
             if task and (task.outcome is not None or not task.involves(self._address)):
                 await in_thread(partial(_clear, folder))
+
+
+async def as_it_is(path: Path) -> Path:
+    return path
 
 
 def _clear(folder: Path) -> None:

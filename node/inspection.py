@@ -3,6 +3,7 @@
 Drawn verifiers do this, and so does a requester that wants to check its verifiers.
 """
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import trio
 from node.assignments import fetch_adapter, gather_assignment
 from node.bundles import read_held_out_rows
 from node.concurrency import alongside, in_thread
+from node.custody import T, as_it_is
 from node.peer import Peer
 from node.worker.orders import Assignment, CheckForm, CheckWork, Finding, Worker
 from protocol.errors import PeerError
@@ -40,9 +42,13 @@ class Inspection:
 
     async def run(self) -> Finding:
         """Raises `LocalError` if this machine fails."""
+        began_late = self._peer.chain.state.head.time > self._until
         try:
             return await self._check()
         except PeerError as error:
+            if began_late:
+                detail = "this node began too late to wait for the evidence"
+                return Finding(Ballot(Verdict.UNDECIDED, Reason.OWN_FAILURE), detail)
             return Finding(Ballot(Verdict.WITHHELD, Reason.NOT_OPENED), str(error))
 
     async def _check(self) -> Finding:
@@ -57,15 +63,10 @@ class Inspection:
         adapter = Want(task.id, Item.ADAPTER)
         await fetch_adapter(peer, adapter, spec, commitment.adapter_hash, sources, until)
 
-        try:
-            form = await self._worker.run(CheckForm(assignment), Finding)
-        except PeerError as error:
-            return Finding(Ballot(Verdict.UNDECIDED, Reason.UNFAIR_TERMS), str(error))
-        if form.ballot.verdict != Verdict.ACCEPTED:
-            return form
-
+        opening_want, max_bytes = Want(task.id, Item.OPENING, self._group), max_opening_bytes(spec)
         held_out_file: str | None = None
-        held_out_settled = trio.Event()
+        held_out_settled, opening_settled = trio.Event(), trio.Event()
+        no_opening: PeerError | None = None
 
         async def fetch_held_out() -> None:
             nonlocal held_out_file
@@ -73,6 +74,20 @@ class Inspection:
                 if self._group == 0:
                     held_out_file = await self._held_out_file(assignment)
             held_out_settled.set()
+
+        async def with_opening(use: Callable[[Path], Awaitable[T]]) -> T:
+            return await peer.custody.obtain(
+                opening_want, sources, use, max_bytes=max_bytes, until=until
+            )
+
+        async def fetch_opening() -> None:
+            nonlocal no_opening
+            try:
+                if task.terms.audited:
+                    await with_opening(as_it_is)
+            except PeerError as error:
+                no_opening = error
+            opening_settled.set()
 
         async def check_work(opening: Path | None) -> Finding:
             assert check.seed
@@ -89,14 +104,18 @@ class Inspection:
             )
             return await self._worker.run(order, Finding)
 
-        # Side by side, or a silent requester would use up the time that the trainer has to open.
-        async with alongside(fetch_held_out):
-            if not task.terms.audited:
-                return await check_work(None)
-            want, max_bytes = Want(task.id, Item.OPENING, self._group), max_opening_bytes(spec)
-            return await peer.custody.obtain(
-                want, sources, check_work, max_bytes=max_bytes, until=until
-            )
+        # Side by side: neither a silent party nor a busy worker may use up the other party's time.
+        async with alongside(fetch_held_out, fetch_opening):
+            try:
+                form = await self._worker.run(CheckForm(assignment), Finding)
+            except PeerError as error:
+                return Finding(Ballot(Verdict.UNDECIDED, Reason.UNFAIR_TERMS), str(error))
+            if form.ballot.verdict != Verdict.ACCEPTED:
+                return form
+            await opening_settled.wait()
+            if no_opening is not None:
+                raise no_opening
+            return await (with_opening(check_work) if task.terms.audited else check_work(None))
 
     async def _held_out_file(self, assignment: Assignment) -> str:
         spec = assignment.spec

@@ -1,18 +1,23 @@
 """How a node finds its network, gets funds, and makes itself known on chain."""
 
 import logging
+import re
+from urllib.parse import urlsplit
 
 import trio
 from msgspec.structs import replace
 
 from bootstrap.network_file import NetworkFile, parse_network_file, read_network_file
+from bootstrap.ports import is_free
 from node.chain.follower import ChainFollower
 from node.config import NodeConfig
 from node.duties import persist
 from node.files import write_whole
 from node.net.interface import Network, UnreachableError
 from node.net.peer_id import peer_key_of
+from node.store.database import Database
 from node.store.home import Home
+from protocol.codec import Record
 from protocol.errors import PeerError, UserError
 from protocol.identity import Keys
 from protocol.money import COIN, format_coins
@@ -21,6 +26,23 @@ NETWORK_SERVICE = "NetworkFile"
 FAUCET_WEI = 1000 * COIN
 _PATIENCE_S = 15
 logger = logging.getLogger(__name__)
+
+
+class Listening(Record, frozen=True):
+    port: int
+
+
+def listen_addresses(config: NodeConfig, database: Database) -> list[str]:
+    """The same port as last time if it is free, since that is where peers will look for us."""
+    if config.listen:
+        return list(config.listen)
+    last = database.get(Listening, "")
+    return [f"/ip4/127.0.0.1/tcp/{last.port if last and is_free(last.port) else 0}"]
+
+
+def remember_port(network: Network, database: Database) -> None:
+    if match := re.search(r"/tcp/([0-9]+)/", " ".join(network.addresses())):
+        database.put("", Listening(int(match[1])))
 
 
 async def find_network(config: NodeConfig, home: Home, network: Network) -> NetworkFile:
@@ -49,6 +71,9 @@ def remember_network(home: Home, found: NetworkFile, network: Network) -> None:
     write_whole(home.network_file, text)
 
     async def hand_over(_caller: bytes, _request: bytes) -> bytes:
+        url = urlsplit(found.rpc)
+        if url.username or url.query or url.path.strip("/"):
+            raise PeerError("its chain endpoint may hold a secret. Use --join NETWORK_FILE.")
         return text
 
     network.serve(NETWORK_SERVICE, hand_over)

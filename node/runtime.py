@@ -3,9 +3,10 @@
 import json
 import logging
 import os
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 import trio
 
@@ -18,22 +19,37 @@ from node.config import NodeConfig
 from node.custody import Custody
 from node.duties import persist
 from node.files import write_whole
-from node.joining import find_network, fund_and_register, meet_peers, remember_network
+from node.joining import (
+    find_network,
+    fund_and_register,
+    listen_addresses,
+    meet_peers,
+    remember_network,
+    remember_port,
+)
 from node.net.host import open_network
 from node.peer import Peer
 from node.roles.requester import Requester
 from node.roles.trainer import Trainer
 from node.roles.verifier import Verifier
+from node.seats import Seats
 from node.shelf import Shelf
 from node.store.database import Database
 from node.store.home import Home
 from node.worker.client import WorkerProcess
-from protocol.errors import PeertuneError
+from node.worker.orders import Ping
 from protocol.identity import Keys
 
 _MEETING_PATIENCE_S = 30
-_LEAVING_PATIENCE_S = 5
+_LEAVING_PATIENCE_S = 10
 logger = logging.getLogger(__name__)
+
+
+class Role(Protocol):
+    async def run(self) -> None: ...
+
+    def unfinished(self) -> list[str]:
+        """What the operator should know if the node stops now."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +59,7 @@ class Cast:
     requester: type[Requester] = Requester
     trainer: type[Trainer] = Trainer
     verifier: type[Verifier] = Verifier
+    seats: type[Seats] = Seats
     worker_module: str = "node.worker"
 
 
@@ -51,11 +68,13 @@ async def run_node(config: NodeConfig, cast: Cast) -> None:
     with home.locked(), closing(Database(home.database_file)) as database:
         home.runtime_file.unlink(missing_ok=True)
         keys = Keys(home.seed())
+        await _require_device(config, cast, home)
         shelf = await in_thread(lambda: Shelf(config))
         async with (
-            open_network(keys.peer_seed, list(config.listen)) as network,
+            open_network(keys.peer_seed, listen_addresses(config, database)) as network,
             alongside() as nursery,
         ):
+            remember_port(network, database)
             found = await find_network(config, home, network)
             chain = ChainFollower(await in_thread(lambda: reader_for(found)), found, keys, database)
             remember_network(home, found, network)
@@ -93,32 +112,42 @@ async def _play_roles(
         requester = cast.requester(peer, worker())
         trainer = cast.trainer(peer, worker(), shelf, price_wei) if config.trainer else None
         verifier = cast.verifier(peer, worker(), shelf) if config.verifier else None
-        roles = {"requester": requester, "trainer": trainer, "verifier": verifier}
-        for role in (requester, trainer, verifier):
-            if role is not None:
-                nursery.start_soon(role.run)
+        cast_roles: dict[str, Role | None] = {
+            "requester": requester,
+            "trainer": trainer,
+            "verifier": verifier,
+        }
+        roles = {name: role for name, role in cast_roles.items() if role}
+        seats = cast.seats(peer, shelf, verifier=config.verifier)
+        for run in (*(role.run for role in roles.values()), seats.join_on_demand):
+            nursery.start_soon(run)
         await peer.relay_announcements(trainer.hear if trainer else lambda *_: None)
-        await peer.relay_pool_requests(verifier.hear if verifier else lambda _: None)
-        played = [name for name, role in roles.items() if role is not None]
-        api_url = await start_api(Routes(requester, played), peer.home, nursery)
+        await peer.relay_pool_requests(lambda request: seats.ask(request.model))
+        api_url = await start_api(Routes(requester, list(roles)), peer.home, nursery)
 
         try:
             with trio.move_on_after(_MEETING_PATIENCE_S):
                 await met.wait()
             if not met.is_set():
                 logger.warning("No bootstrap peer has answered yet. Still trying.")
-            if verifier is not None:
-                await persist(verifier.take_seats)
+            await persist(seats.take)
             running = {"pid": os.getpid(), "api_url": api_url}
             write_whole(peer.home.runtime_file, json.dumps(running).encode())
-            logger.info("Ready as %s, with the address %s.", " and ".join(played), peer.address)
-            logger.info(
-                "Others can join with --bootstrap %s", " or ".join(peer.network.addresses())
-            )
-            await trio.sleep_forever()
+            logger.info("Ready as %s, with the address %s.", " and ".join(roles), peer.address)
+            addresses = " or ".join(peer.network.addresses())
+            logger.info("Others can join with --bootstrap %s", addresses)
+            await persist(seats.keep_reclaiming)
         finally:
             peer.home.runtime_file.unlink(missing_ok=True)
-            if verifier is not None:
-                with trio.move_on_after(_LEAVING_PATIENCE_S) as scope, suppress(PeertuneError):
-                    scope.shield = True
-                    await verifier.leave_seats()
+            for role in roles.values():
+                for warning in role.unfinished():
+                    logger.warning("%s", warning)
+            await seats.leave(_LEAVING_PATIENCE_S)
+
+
+async def _require_device(config: NodeConfig, cast: Cast, home: Home) -> None:
+    """Before anything is staked or bid on it. Only a named GPU can be missing."""
+    if config.device.startswith("cuda"):
+        worker = WorkerProcess(cast.worker_module, config.device, 1, home.worker_log)
+        async with alongside(worker.mind):
+            await worker.run(Ping(), Ping)

@@ -22,9 +22,6 @@ class Shelf:
         self._config = config
         self._fetching = trio.Lock()
 
-    def get(self, pool: bytes) -> LocalModel | None:
-        return self._models.get(pool)
-
     async def obtain(self, pin: ModelPin) -> LocalModel:
         """The pinned model, fetched from the Hub if the operator allows. Raises `PeerError`."""
         if pin.id not in self._models:

@@ -1,5 +1,6 @@
 """Check a result folder against its receipt, and the receipt against the chain."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from bootstrap.network_file import read_network_file
@@ -10,8 +11,10 @@ from node.chain.reader import ChainReader
 from node.jobs.summary import Json, summarise_task
 from node.store.home import Home
 from protocol import assurance, ledger
+from protocol.adapter_config import fits_spec
 from protocol.jsonform import to_json
 from protocol.receipt import (
+    CONFIG_FILE,
     RECEIPT_FILE,
     Receipt,
     ReceiptError,
@@ -19,7 +22,8 @@ from protocol.receipt import (
     parse_receipt,
     signed_votes,
 )
-from protocol.votes import Verdict
+from protocol.task import Spec
+from protocol.votes import Verdict, majority
 
 MAX_RECEIPT_BYTES = 16 * 2**20
 
@@ -29,13 +33,18 @@ def verify_folder(folder: Path, home: Home, rpc: str | None, *, offline: bool) -
     receipt = _read_receipt(folder / RECEIPT_FILE)
     paths = [folder / file.name for file in receipt.files]
     try:
-        check_receipt(receipt, {path.name: path.read_bytes() for path in paths if path.is_file()})
+        files = {path.name: path.read_bytes() for path in paths if path.is_file()}
     except OSError as error:
         raise ReceiptError(f"cannot read {error.filename}: {error.strerror}") from error
+    check_receipt(receipt, files)
 
-    why_offline = "--offline was given" if offline else _compare_with_chain(receipt, home, rpc)
     part = receipt.tasks[-1]
     spec, task = part.spec, part.state
+    if task.outcome == Verdict.ACCEPTED:
+        _check_config(files.get(CONFIG_FILE, b""), spec)
+    why_offline = "--offline was given" if offline else _compare_with_chain(receipt, home, rpc)
+    if why_offline is not None and task.outcome == Verdict.ACCEPTED:
+        _require_signed_verdicts(receipt)
     summary = summarise_task(task, signed_votes(receipt, part))
     summary |= {"valid": True, "checked_on_chain": why_offline is None, "why_offline": why_offline}
     summary |= {"model": spec.model.label, "steps": spec.steps, "audit": to_json(spec.audit)}
@@ -47,6 +56,23 @@ def verify_folder(folder: Path, home: Home, rpc: str | None, *, offline: bool) -
         summary["catch_chance"] = assurance.catch_chances(spec, steps_done)
         summary["not_seen"] = assurance.what_was_not_seen(spec, receipt.rules)
     return summary
+
+
+def _check_config(data: bytes, spec: Spec) -> None:
+    """The requester signs this file's hash, and could sign another's."""
+    with suppress(ValueError):
+        if fits_spec(parse_json(data), spec):
+            return
+    raise ReceiptError(f"{CONFIG_FILE} does not describe the training that was checked")
+
+
+def _require_signed_verdicts(receipt: Receipt) -> None:
+    for part in receipt.tasks:
+        signed = signed_votes(receipt, part)
+        for group in range(len(part.state.checks)):
+            ballots = [report.ballot for (at, _), report in signed.items() if at == group]
+            if majority(ballots, receipt.rules.group_size) != Verdict.ACCEPTED:
+                raise ReceiptError("too few of its votes are signed to check it without --rpc")
 
 
 def _read_receipt(path: Path) -> Receipt:

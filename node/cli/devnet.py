@@ -79,11 +79,12 @@ def devnet(
             show_json({"bootstrap": network.bootstrap[0], "rpc": network.rpc, **where})
         else:
             show(f"The devnet is running, and {running.network_path} describes it.", bold=True)
+            model = shlex.join(["--model", model_argument(models[0])])
             show("\nAdd a trainer, in another terminal:")
-            show(f"  peertune node --home my-trainer --trainer --bootstrap {network.bootstrap[0]}")
+            joining = f"--bootstrap {network.bootstrap[0]}"
+            show(f"  peertune node --home my-trainer --trainer {model} {joining}")
             show("\nSubmit a job:")
-            flags = shlex.join(["--home", str(home), "--model", model_argument(models[0])])
-            show(f"  peertune submit FILE {flags} --wait --out adapter")
+            show(f"  peertune submit FILE --home {shlex.quote(str(home))} {model} --out adapter")
             show("\nCtrl-C stops it.")
         _mind(running)
 

@@ -58,14 +58,17 @@ def status(job_id: str | None, home: Path, as_json: bool) -> None:
 @click.argument("job_id", metavar="JOB")
 @click.option("-f", "--follow", is_flag=True, help="Keep going until the job ends.")
 @home_option
-def logs(job_id: str, follow: bool, home: Path) -> None:
+@json_option
+def logs(job_id: str, follow: bool, home: Path, as_json: bool) -> None:
     """Tell a job's story so far."""
     client = client_for(home)
     if follow:
         watching.follow(client, client.get(_path(job_id)))
-        return
-    for line in client.get(f"{_path(job_id)}/lines")["lines"]:
-        show(line["text"])
+    if as_json:
+        show_json(client.get(f"{_path(job_id)}/lines"))
+    elif not follow:
+        for line in client.get(f"{_path(job_id)}/lines")["lines"]:
+            show(line["text"])
 
 
 @click.command()
@@ -100,4 +103,6 @@ def _path(job_id: str) -> str:
 
 
 def _standing(job: Json) -> str:
+    if job["phase"] == "closed":
+        return f"{job['verdict']}, and still fetching the result"
     return str(job["verdict"] or job["phase"] or job["state"])

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from node.cli.options import PATH, POSITIVE, home_option, to_wei
-from node.config import DEFAULT_LISTEN, NodeConfig, available_cores
+from node.config import NodeConfig, available_cores
 
 
 @click.command()
@@ -32,9 +32,8 @@ from node.config import DEFAULT_LISTEN, NodeConfig, available_cores
 @click.option(
     "--listen",
     multiple=True,
-    default=[DEFAULT_LISTEN],
     metavar="MULTIADDR",
-    help="Where peers reach this node.",
+    help="Where peers reach this node. [default: loopback]",
 )
 @click.option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
 @click.option("--threads", type=click.IntRange(1), help="For each worker. [default: every core]")

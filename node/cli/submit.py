@@ -9,7 +9,14 @@ import click
 from node.cli.options import PATH, home_option, job_options, json_option
 from node.cli.output import say, show, show_json
 from node.cli.report import say_quote, show_outcome
-from node.cli.watching import client_for, copy_result, follow, job_request, require_room
+from node.cli.watching import (
+    client_for,
+    command_for,
+    copy_result,
+    follow,
+    job_request,
+    require_room,
+)
 from protocol.errors import UserError
 
 
@@ -52,12 +59,12 @@ def submit(
 
     if not wait and out is None:
         show_json(job) if as_json else show(f"Started job {job['job']}.")
-        say(f"Follow it with `peertune logs -f {job['job']}`.")
+        say(f"Follow it with {command_for(client, 'logs -f', job)}.")
         return 0
     try:
         job = follow(client, job)
     except KeyboardInterrupt:
-        say(f"Job {job['job']} carries on. `peertune cancel {job['job']}` stops it.")
+        say(f"Job {job['job']} carries on. {command_for(client, 'cancel', job)} stops it.")
         raise
     if job["result"] is None:
         raise UserError(f"Job {job['job']} ended before it was posted. Nothing was spent.")
@@ -66,7 +73,7 @@ def submit(
     if out is not None:
         job = copy_result(job, out)
     else:
-        say(f"`peertune download {job['job']} --out DIR` fetches the result.")
+        say(f"{command_for(client, 'download', job)} fetches the result.")
     if as_json:
         show_json(job)
     return 0 if job["verdict"] == "accepted" else 1

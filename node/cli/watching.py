@@ -1,6 +1,7 @@
 """The steps of a job as a command sees them: ask, follow, and take the result home."""
 
 import os
+import shlex
 import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,8 +34,25 @@ def model_argument(model: str) -> str:
     return str(Path(model).absolute()) if model and Path(model).exists() else model
 
 
+def command_for(client: "NodeClient", command: str, job: Json) -> str:
+    return f"`peertune {command} {job['job']} --home {shlex.quote(str(client.home.path))}`"
+
+
 def follow(client: "NodeClient", job: Json) -> Json:
     """Show the job's story as it happens, and return its summary once it has ended."""
+    from node.api.client import NodeNotRunningError
+
+    try:
+        return _follow(client, job)
+    except NodeNotRunningError:
+        raise UserError(
+            f"The node in {client.home.path} has stopped. Do not submit again: job {job['job']} "
+            "and its escrow are kept. Start the node, and follow the job with "
+            f"{command_for(client, 'logs -f', job)}."
+        ) from None
+
+
+def _follow(client: "NodeClient", job: Json) -> Json:
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn
 

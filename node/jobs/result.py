@@ -11,6 +11,7 @@ from node.assignments import fetch_adapter
 from node.files import write_whole
 from node.jobs.book import Job
 from node.peer import Peer
+from protocol.adapter_config import adapter_config
 from protocol.errors import PeerError
 from protocol.hashing import content_hash
 from protocol.ledger import Task
@@ -27,7 +28,7 @@ from protocol.receipt import (
 )
 from protocol.votes import Verdict
 
-_ADAPTER_PATIENCE_S = 3600
+_ADAPTER_PATIENCE_S = 600
 _REPORT_PATIENCE_S = 15
 
 
@@ -39,7 +40,8 @@ async def collect_result(peer: Peer, job: Job, task: Task, folder: Path) -> None
         want, until = Want(task.id, Item.ADAPTER), peer.chain.state.head.time + _ADAPTER_PATIENCE_S
         adapter_hash, sources = task.commitment.adapter_hash, [task.trainer, *seats]
         adapter = await fetch_adapter(peer, want, job.spec, adapter_hash, sources, until)
-        files = {ADAPTER_FILE: adapter.read_bytes(), CONFIG_FILE: _adapter_config(job)}
+        config = json.dumps(adapter_config(job.spec, job.model_folder, job.transposed), indent=2)
+        files = {ADAPTER_FILE: adapter.read_bytes(), CONFIG_FILE: config.encode() + b"\n"}
 
     network, identities = peer.network_file, peer.chain.state.identities
     parties = dict.fromkeys([task.terms.requester, task.trainer, *seats])
@@ -88,22 +90,3 @@ async def _signed_reports(peer: Peer, task: Task) -> tuple[bytes, ...]:
                 if seat.ballot is not None:
                     nursery.start_soon(fetch, group, seat.holder)
     return tuple(sorted(reports))
-
-
-def _adapter_config(job: Job) -> bytes:
-    """Written here, from the recipe: nothing that a trainer sent configures a user's model."""
-    recipe, model = job.spec.recipe, job.spec.model
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": model.hub_name or job.model_folder,
-        "revision": model.revision,
-        "r": recipe.rank,
-        "lora_alpha": int(recipe.alpha) if recipe.alpha.is_integer() else recipe.alpha,
-        "lora_dropout": 0.0,
-        "target_modules": recipe.target_modules,
-        "fan_in_fan_out": job.transposed,
-        "bias": "none",
-        "inference_mode": True,
-    }
-    return json.dumps(config, indent=2).encode() + b"\n"

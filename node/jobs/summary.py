@@ -37,7 +37,7 @@ def summarise_job(
     job: Job, task: Task | None, reports: Reports, tariff: Tariff, rules: Rules
 ) -> Json:
     spec, estimate = job.spec, pay.estimate(job.spec, tariff, rules)
-    under_way = job.state == JobState.RUNNING and task is not None
+    under_way = job.state in (JobState.RUNNING, JobState.CANCELLING)
     return {
         "job": job.id,
         "state": job.state,

@@ -27,6 +27,7 @@ from node.jobs.story import tell
 from node.peer import Peer
 from node.worker.orders import Answers, Try, Worker
 from protocol import pay
+from protocol.access import is_bought
 from protocol.errors import PeerError, PeertuneError, UserError
 from protocol.ledger import Lapse, Phase, Task
 from protocol.messages import Announcement, Bid, Item, Progress, Want
@@ -40,6 +41,7 @@ MAX_ANNOUNCE_S = 20.0
 MAX_FAILED_TRAINERS = 3
 MAX_ATTEMPTS = 10
 MAX_BIDS = 256
+_SILENT_CHAIN_S = 60
 _LIVE = (JobState.RUNNING, JobState.CANCELLING)
 logger = logging.getLogger(__name__)
 
@@ -64,7 +66,10 @@ class Requester:
         async with trio.open_nursery() as nursery:
             async for job in self._started:
                 self._live[job.task] = job.id
-                nursery.start_soon(persist, partial(self._see_through, job))
+                nursery.start_soon(persist, partial(self._see_through_or_say_why, job))
+
+    def unfinished(self) -> list[str]:
+        return [f"Job {job} carries on when this node starts again." for job in self._live.values()]
 
     async def quote(self, request: JobRequest) -> Job:
         return self.book.save(await quote_job(self.peer, self._worker, request))
@@ -100,6 +105,13 @@ class Requester:
         )
         order = Try(replace(assignment, adapter_file=str(adapter)), str(self._held_out_file(job)))
         return await self._worker.run(order, Answers)
+
+    async def _see_through_or_say_why(self, job: Job) -> None:
+        try:
+            await self._see_through(job)
+        except (PeertuneError, OSError) as error:
+            self.book.write(job.id, Line(f"trouble {error}", f"Held up, and trying again: {error}"))
+            raise
 
     async def _see_through(self, job: Job) -> None:
         peer, chain = self.peer, self.peer.chain
@@ -184,6 +196,8 @@ class Requester:
                 await trio.sleep(BIDDING_S)
         finally:
             del self._bids[job.task]
+        if self._is_given_up(job, tasks[job.task]):
+            return None
         # One that let an assignment lapse may only have been busy: it goes last, but can still win.
         lapsed = [attempt.trainer for attempt in tasks[job.task].attempts]
         best = min(bids, key=lambda who: (lapsed.count(who), bids[who], secrets.token_bytes(8)))
@@ -230,7 +244,7 @@ class Requester:
         if not job.recheck:
             return None
         task = await task_when(self.peer.chain, task.id, lambda task: task.is_decided)
-        if any(check.verdict != Verdict.ACCEPTED for check in task.checks):
+        if not is_bought(task):
             return None
         self.book.write(job.id, Line("recheck", "Repeating the verifiers' checks here."))
         until = task.checks[group].deadline - task.terms.appeal_s // 2
@@ -249,7 +263,11 @@ class Requester:
     async def _narrate(self, job: Job) -> None:
         while True:
             self._write_story(job)
-            await self.peer.chain.changed()
+            with trio.move_on_after(_SILENT_CHAIN_S) as silence:
+                await self.peer.chain.changed()
+            if silence.cancelled_caught:
+                key = f"silent chain {self.peer.chain.state.head.block}"
+                self.book.write(job.id, Line(key, "The chain gives no new blocks. Waiting for it."))
 
     def _write_story(self, job: Job) -> None:
         for line in tell(self.peer.chain.state.tasks[job.task]):

@@ -12,7 +12,7 @@ from contracts.rpc import RevertedError
 from node.appeals import answer_verdicts
 from node.assignments import gather_assignment
 from node.bundles import read_training_rows
-from node.chain.interface import task_when
+from node.chain.interface import task_when, wait_for
 from node.concurrency import alongside, in_thread
 from node.duties import attend
 from node.files import write_whole
@@ -22,7 +22,7 @@ from node.shelf import Shelf
 from node.store.log import TrainingLog
 from node.worker.orders import StepDone, Train, Worker
 from protocol import pay
-from protocol.errors import PeerError, PeertuneError
+from protocol.errors import LocalError, PeerError, PeertuneError
 from protocol.ledger import Commitment, Phase, Task
 from protocol.messages import Bid, Item, Progress, Want
 from protocol.money import format_coins
@@ -32,6 +32,7 @@ from protocol.task import Spec
 from protocol.votes import Verdict
 
 MAX_WAITING_OFFERS = 32
+_LOCAL_ATTEMPTS = 3
 logger = logging.getLogger(__name__)
 
 
@@ -58,6 +59,14 @@ class Trainer:
             with suppress(trio.WouldBlock):
                 self._offer_in.send_nowait((task, spec, announcement))
 
+    def unfinished(self) -> list[str]:
+        tasks = (self.peer.chain.state.tasks[task_id] for task_id, _ in self._duties())
+        return [
+            f"Task {_name(task)} holds this node's bond. Start it again soon, or it may lose it."
+            for task in tasks
+            if task.phase >= Phase.TRAINING
+        ]
+
     async def _bid(self, task: Task, spec: Spec, announcement: bytes) -> None:
         try:
             price_wei = await self._quote(task, spec)
@@ -77,8 +86,7 @@ class Trainer:
             raise PeerError(fault)
         if pay.most_wei(terms, peer.rules, price_wei) > task.escrow_wei:
             raise PeerError("the budget is below this node's price")
-        others = peer.chain.state.pool(terms.pool) - {peer.address, terms.requester}
-        if len(others) < peer.rules.group_size:
+        if not self._can_be_checked(task):
             raise PeerError("too few other verifiers are left to check this node")
         if await peer.chain.balance_wei() < self._at_stake_wei(task, price_wei):
             raise PeerError("this node cannot afford the bond, and an appeal if it needed one")
@@ -130,10 +138,15 @@ class Trainer:
 
     async def _train_or_withdraw(self, task: Task, spec: Spec) -> bool:
         chain, terms = self.peer.chain, task.terms
-        withdraw_by = task.deadline - terms.train_s + min(self.peer.rules.withdraw_s, terms.train_s)
+        window_s = min(self.peer.rules.withdraw_s, terms.train_s)
+        withdraw_by = task.deadline - terms.train_s + window_s
         try:
-            rows_by = withdraw_by - min(self.peer.rules.withdraw_s, terms.train_s) // 2
-            commitment = await self.train(task, spec, rows_by)
+            for _ in range(_LOCAL_ATTEMPTS - 1):
+                with suppress(LocalError):  # Training resumes from its log.
+                    commitment = await self.train(task, spec, withdraw_by - window_s // 2)
+                    break
+            else:
+                commitment = await self.train(task, spec, withdraw_by - window_s // 2)
         except PeertuneError as error:
             if chain.state.head.time >= withdraw_by:
                 raise
@@ -142,9 +155,19 @@ class Trainer:
                 await chain.send(chain.contracts.back_out(terms))
                 return False
             raise
+        # The commit freezes the pool and starts the clock for opening, so pick its moment.
+        last_moment = task.deadline - self.peer.rules.reveal_s
+        await wait_for(
+            chain, lambda: self._can_be_checked(task) or chain.state.head.time > last_moment
+        )
         await chain.send(chain.contracts.commit(terms, commitment))
         logger.info("Task %s: committed %d steps.", _name(task), commitment.steps_done)
         return True
+
+    def _can_be_checked(self, task: Task) -> bool:
+        peer = self.peer
+        others = peer.chain.state.pool(task.terms.pool) - {peer.address, task.terms.requester}
+        return len(others) >= peer.rules.group_size and bool(peer.network.connected_peers())
 
     async def train(self, task: Task, spec: Spec, rows_by: int) -> Commitment:
         peer, requester = self.peer, [task.terms.requester]

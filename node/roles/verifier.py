@@ -1,15 +1,10 @@
-"""The verifier: hold seats, and when drawn, check, commit, reveal, and appeal if outvoted."""
+"""The verifier: when drawn, check, commit, reveal, and appeal if outvoted."""
 
 import logging
 import secrets
-from contextlib import suppress
-from functools import partial
-
-import trio
 
 from node.appeals import appeal
 from node.chain.interface import task_when
-from node.concurrency import alongside
 from node.duties import attend
 from node.files import write_whole
 from node.inspection import Inspection
@@ -19,9 +14,8 @@ from node.worker.orders import Finding, Worker
 from protocol.codec import Hash, Record
 from protocol.errors import LocalError, PeertuneError
 from protocol.ledger import CheckPhase, Task
-from protocol.messages import Item, PoolRequest, Report, Want
+from protocol.messages import Item, Report, Want
 from protocol.model import ModelPin
-from protocol.money import format_coins
 from protocol.votes import Ballot, Judgement, Reason, Verdict, vote_commitment
 
 _ATTEMPTS = 2
@@ -40,47 +34,19 @@ class Verifier:
         self.peer = peer
         self._worker = worker
         self._shelf = shelf
-        self._request_in, self._requests = trio.open_memory_channel[ModelPin](4)
-
-    async def take_seats(self) -> None:
-        """In the operator's pools, and in those joined on demand before."""
-        for model in self._shelf.own:
-            await self._join(model.pin)
-        for pin in self.peer.database.all(ModelPin):
-            await self._join_on_demand(pin)
-
-    async def leave_seats(self) -> None:
-        """A node that is not running must not be drawn. Its stake stays, for when it returns."""
-        chain = self.peer.chain
-        for pin in self.peer.database.all(ModelPin):
-            if self.peer.address in chain.state.pool(pin.id):
-                await chain.send_unseen(chain.contracts.leave(pin.id))
 
     async def run(self) -> None:
-        async with alongside(partial(attend, self.peer.chain, self._duties, self._serve)):
-            async for pin in self._requests:
-                await self._join_on_demand(pin)
+        await attend(self.peer.chain, self._duties, self._serve)
 
-    def hear(self, request: PoolRequest) -> None:
-        # A seat that was lost to a penalty is taken again only when the operator restarts the node.
-        if self.peer.database.get(ModelPin, request.model.id.hex()) is None:
-            with suppress(trio.WouldBlock):
-                self._request_in.send_nowait(request.model)
-
-    async def _join_on_demand(self, pin: ModelPin) -> None:
-        try:
-            await self._join((await self._shelf.obtain(pin)).pin)
-        except PeertuneError as error:
-            logger.info("Not joining a pool: %s", error)
-
-    async def _join(self, pin: ModelPin) -> None:
-        peer, chain = self.peer, self.peer.chain
-        if peer.address not in chain.state.pool(pin.id):
-            top_up_wei = peer.rules.stake_wei - await chain.stake_wei(pin.id)
-            await chain.send(chain.contracts.join(pin.id, top_up_wei))
-            stake = format_coins(peer.rules.stake_wei)
-            logger.info("Took a seat in the pool for %s, with a stake of %s.", pin.label, stake)
-        peer.database.put(pin.id.hex(), pin)
+    def unfinished(self) -> list[str]:
+        tasks = self.peer.chain.state.tasks
+        return [
+            f"Task {task_id.hex()[:8]} is waiting for this node's vote. Start it again soon, or it "
+            "loses a tenth of its stake."
+            for task_id, group, seat in self._duties()
+            if tasks[task_id].checks[group].seats[seat].ballot is None
+            and tasks[task_id].checks[group].seats[seat].judgement is None
+        ]
 
     def _duties(self) -> list[tuple[bytes, int, int]]:
         return [
@@ -131,19 +97,18 @@ class Verifier:
         return open_to_it and not check.seats[seat].committed
 
     async def check(self, task: Task, group: int) -> Finding:
-        model = self._shelf.get(task.terms.pool)
         # Half of the time is for the evidence to arrive, and half for checking it.
         until = task.checks[group].deadline - task.terms.check_s // 2
-        problem = "this node no longer serves the model"
-        for _ in range(_ATTEMPTS if model else 0):
-            assert model
+        pin = self.peer.database.get(ModelPin, task.terms.pool.hex())
+        for _ in range(_ATTEMPTS):
             try:
-                inspection = Inspection(self.peer, self._worker, task, group, model.folder, until)
-                return await inspection.run()
-            except LocalError as error:
+                if pin is None:
+                    raise LocalError("this home does not know the pool's model")
+                folder = (await self._shelf.obtain(pin)).folder
+                return await Inspection(self.peer, self._worker, task, group, folder, until).run()
+            except PeertuneError as error:
                 logger.warning("Task %s: %s", task.id.hex()[:8], error)
-                problem = "this node's worker failed"
-        return Finding(Ballot(Verdict.UNDECIDED, Reason.OWN_FAILURE), problem)
+        return Finding(Ballot(Verdict.UNDECIDED, Reason.OWN_FAILURE), "this node could not check")
 
     async def reveal(self, task: Task, group: int, seat: int, vote: Vote) -> None:
         chain, ballot = self.peer.chain, vote.finding.ballot

@@ -30,6 +30,8 @@ class Desk:
 
     def carry_out(self, packet: orders.Packet, report: Callable[[Record], None]) -> Record:
         order = decode(packet.body, getattr(orders, packet.kind))
+        if isinstance(order, orders.Ping):
+            return order
         if isinstance(order, orders.Prepare):
             return prepare_job(order)
         engine = self._engine_for(order.assignment)

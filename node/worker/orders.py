@@ -10,6 +10,10 @@ from protocol.task import Dataset, Spec
 from protocol.votes import Ballot
 
 
+class Ping(Record, frozen=True):
+    """Answered with itself, once the worker has found its device."""
+
+
 class Prepare(Record, frozen=True):
     model_folder: str
     data_file: str

@@ -2,6 +2,14 @@
 
 from node.cli.main import main
 from node.runtime import Cast
-from tests.adversaries.roles import ScriptedRequester, ScriptedTrainer, ScriptedVerifier
+from tests.adversaries import roles
 
-main(Cast(ScriptedRequester, ScriptedTrainer, ScriptedVerifier, "tests.adversaries.worker"))
+main(
+    Cast(
+        roles.ScriptedRequester,
+        roles.ScriptedTrainer,
+        roles.ScriptedVerifier,
+        roles.StubbornSeats,
+        "tests.adversaries.worker",
+    )
+)

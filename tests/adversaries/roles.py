@@ -6,11 +6,10 @@ A verifier's conduct goes by the seat that it was drawn to, so no test depends o
 import trio
 from msgspec.structs import replace
 
-from node.concurrency import alongside
-from node.duties import persist
 from node.roles.requester import Requester
 from node.roles.trainer import Trainer
 from node.roles.verifier import Verifier
+from node.seats import Seats
 from node.worker.orders import Finding
 from protocol.messages import Item, Want
 from protocol.votes import MAX_DISTANCE, Ballot, Reason, Verdict
@@ -50,18 +49,15 @@ class ScriptedTrainer(Trainer):
         return await super().grounds_for_appeal(task, group)
 
 
+class StubbornSeats(Seats):
+    async def keep_reclaiming(self):
+        """Takes lost seats again at once, so that the next test finds the pool whole."""
+        while True:
+            await self._peer.chain.changed()
+            await self.take()
+
+
 class ScriptedVerifier(Verifier):
-    async def run(self):
-        async def take_lost_seats_again():
-            """So that the next test finds the pool whole."""
-            while True:
-                await self.peer.chain.changed()
-                if self.peer.home.runtime_file.exists():
-                    await persist(self.take_seats)
-
-        async with alongside(take_lost_seats_again):
-            await super().run()
-
     def _conduct(self, task, group):
         seat = task.checks[group].seat_of(self.peer.address)
         seats = conduct_of(self.peer.home.path).get("seats", [])

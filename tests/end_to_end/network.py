@@ -3,11 +3,13 @@
 import json
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 from contracts.binding import decode_event
 from node.chain.follower import reader_for
 from node.chain.state import ChainState
+from node.models import resolve_model
 from tests.adversaries.conduct import set_conduct
 from tests.chains import wait_until
 
@@ -26,6 +28,16 @@ def run_json(*arguments, status=0):
     finished = run(*arguments, "--json")
     assert finished.returncode == status, finished.stderr
     return json.loads(finished.stdout)
+
+
+@contextmanager
+def started(*arguments, **streams):
+    command = [PEERTUNE, *map(str, arguments)]
+    with subprocess.Popen(command, text=True, start_new_session=True, **streams) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
 
 
 def paid(job, role, *purposes):
@@ -49,6 +61,7 @@ class Network:
         self.home = folder / "requester"
         self.reader = reader_for(self.file)
         self.rules = self.reader.contracts.rules
+        self._pool = resolve_model(str(model)).pin.id
         self._state = ChainState(self.file.id)
 
     def state(self):
@@ -64,7 +77,7 @@ class Network:
     def submit(self, *flags, **conduct):
         """Start a job once the pool is whole, with the nodes behaving as `conduct` says."""
         set_conduct(self.folder, **conduct)
-        wait_until(lambda: [len(pool) for pool in self.state()._pools.values()] == [7], PATIENCE_S)
+        wait_until(lambda: len(self.state().pool(self._pool)) == 7, PATIENCE_S)
         defaults = ["--model", self.model, "--steps", 10, "--lr", 0.01, "-y"]
         job = self.ask("submit", self.examples, *defaults, *flags)
         job["task"] = wait_until(lambda: self.ask("status", job["job"]).get("task"), PATIENCE_S)
@@ -83,8 +96,8 @@ class Network:
         self.reader.w3.provider.make_request("evm_increaseTime", [seconds])
         wait_until(lambda: self.reader.head().time > timestamp)
 
-    def wait_for_openings(self, task):
-        pattern = f"verifier-*/blobs/{task.id.hex()}/opening-0"
+    def wait_until_the_group_holds(self, task, name):
+        pattern = f"verifier-*/blobs/{task.id.hex()}/{name}"
         wait_until(lambda: len(list(self.folder.glob(pattern))) == 3, PATIENCE_S)
 
     def outcome(self, job):

@@ -3,7 +3,6 @@
 import json
 import signal
 import subprocess
-from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -13,20 +12,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from node.cli.demo import SAMPLE
 from tests.chains import anvil_chain, wait_until
-from tests.end_to_end.network import PATIENCE_S, PEERTUNE, paid, run, run_json
+from tests.end_to_end.network import PATIENCE_S, paid, run, run_json, started
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUICK = ["--steps", 10, "--lr", 0.01]
-
-
-@contextmanager
-def started(*arguments, **streams):
-    command = [PEERTUNE, *map(str, arguments)]
-    with subprocess.Popen(command, text=True, start_new_session=True, **streams) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
 
 
 def all_gone(processes):
@@ -151,3 +140,12 @@ def test_the_demo_runs_on_another_evm(llama, examples, tmp_path):
         job = run_json("demo", *flags, "--out", tmp_path)
         assert run_json("verify", tmp_path, "--rpc", url)["checked_on_chain"] is True
     assert job["verdict"] == "accepted"
+
+
+@pytest.mark.full
+def test_a_hub_model_with_no_pool_gets_one_on_demand(llama, examples, tmp_path):
+    devnet = ["devnet", "--dir", tmp_path, "--model", llama, "--nodes", 3, "--json"]
+    with started(*devnet, stdout=subprocess.PIPE) as running:
+        home = json.loads(running.stdout.readline())["requester_home"]
+        flags = ["--model", "distilbert/distilgpt2", "--steps", 2, "--batch", 1, "--wait", "-y"]
+        assert run_json("submit", examples, "--home", home, *flags)["verdict"] == "accepted"

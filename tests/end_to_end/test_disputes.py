@@ -45,7 +45,7 @@ def test_a_requester_that_withholds_its_held_out_rows_pays_in_full(network):
     job = network.submit("--lr", 1e-6, withhold=["HELD_OUT_ROWS"])
     task = network.task_when(job, in_phase(CheckPhase.COMMITTING))
     # Past the wait for evidence, once the trainer's has arrived.
-    network.wait_for_openings(task)
+    network.wait_until_the_group_holds(task, "opening-0")
     network.pass_time(task.checks[0].deadline - task.terms.check_s // 2)
     job = network.outcome(job)
 

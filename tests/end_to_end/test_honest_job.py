@@ -11,10 +11,11 @@ from node.net.interface import RefusedError
 from node.net.peer_id import peer_key_of
 from node.store.home import Home
 from protocol.codec import encode
+from protocol.hashing import content_hash
 from protocol.identity import Keys
 from protocol.jsonform import from_json
 from protocol.messages import Item, Want
-from protocol.receipt import Receipt
+from protocol.receipt import FileHash, Receipt
 from tests.chains import wait_until
 from tests.end_to_end.network import judgements, paid, run, run_json
 
@@ -69,16 +70,43 @@ def test_verify_fails_on_any_changed_file(name, job, tmp_path):
     assert "does not verify" in run_json("verify", copy, status=1)["error"]
 
 
-def test_the_chain_exposes_a_receipt_that_its_requester_rewrote(network, job, tmp_path):
+def rewritten_by_its_requester(network, job, tmp_path, rewrite):
     copy = shutil.copytree(job["out"], tmp_path / "adapter")
-    receipt = from_json(json.loads((copy / "receipt.json").read_text()), Receipt)
-    (part,) = receipt.tasks
-    part = replace(part, state=replace(part.state, posted_block=part.state.posted_block + 1))
-    rewritten = replace(receipt, tasks=(part,)).signed(Keys(Home(network.home).seed()))
-    (copy / "receipt.json").write_bytes(rewritten.to_bytes())
+    receipt = rewrite(from_json(json.loads((copy / "receipt.json").read_text()), Receipt), copy)
+    (copy / "receipt.json").write_bytes(receipt.signed(Keys(Home(network.home).seed())).to_bytes())
+    return copy
 
+
+def test_the_chain_exposes_a_rewritten_history(network, job, tmp_path):
+    def rewrite(receipt, _):
+        (part,) = receipt.tasks
+        state = replace(part.state, posted_block=part.state.posted_block + 1)
+        return replace(receipt, tasks=(replace(part, state=state),))
+
+    copy = rewritten_by_its_requester(network, job, tmp_path, rewrite)
     assert run("verify", copy, "--offline").returncode == 0
     assert "the chain's record" in run_json("verify", copy, status=1)["error"]
+
+
+def test_a_requester_cannot_sign_for_another_config(network, job, tmp_path):
+    def rewrite(receipt, folder):
+        path = folder / "adapter_config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"lora_alpha": 9999}))
+        config = FileHash(path.name, content_hash(path.read_bytes()))
+        return replace(receipt, files=(receipt.files[0], config))
+
+    copy = rewritten_by_its_requester(network, job, tmp_path, rewrite)
+    assert "does not describe the training" in run_json("verify", copy, status=1)["error"]
+
+
+def test_unsigned_votes_are_believed_only_from_the_chain(network, job, tmp_path):
+    def rewrite(receipt, _):
+        (part,) = receipt.tasks
+        return replace(receipt, tasks=(replace(part, reports=part.reports[:1]),))
+
+    copy = rewritten_by_its_requester(network, job, tmp_path, rewrite)
+    assert "too few of its votes" in run_json("verify", copy, "--offline", status=1)["error"]
+    assert run("verify", copy).returncode == 0
 
 
 def test_the_ledger_needs_nothing_but_the_chain(network, job, tmp_path):

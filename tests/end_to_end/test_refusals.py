@@ -53,8 +53,9 @@ def test_an_unknown_layer(refusal, examples, llama):
     assert "from down_proj" in refusal(examples, llama, "-y", "--target-modules", "query")
 
 
-def test_a_setting_out_of_range(refusal, examples, llama):
-    assert "learning_rate" in refusal(examples, llama, "-y", "--lr", "11")
+def test_a_setting_out_of_range(examples, llama):
+    error = run_json("submit", examples, "--model", llama, "--lr", 11, status=2)["error"]
+    assert "--lr" in error and "0<x<=10" in error
 
 
 def test_spending_needs_consent(refusal, examples, llama):
@@ -78,3 +79,10 @@ def test_a_job_that_nobody_takes_can_be_cancelled_for_a_full_refund(network):
 
     assert job["verdict"] == "cancelled"
     assert paid(job, "requester", "refund") == job["budget_wei"]
+
+
+def test_a_missing_gpu_stops_a_node_before_it_joins(network, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    flags = ["--verifier", "--device", "cuda", "--bootstrap", network.file.bootstrap[0]]
+    assert "finds no CUDA device" in run("node", "--home", tmp_path, *flags).stderr
+    assert not (tmp_path / "network.toml").exists()

@@ -30,6 +30,8 @@ class Holders:
         self.asked.append(peer.decode())
         if self.held[peer.decode()] is None:
             raise RefusedError("not here")
+        if self.held[peer.decode()] == "stalls":
+            await trio.sleep_forever()
         destination.write_bytes(self.held[peer.decode()])
 
 
@@ -62,7 +64,9 @@ async def test_a_source_that_sent_junk_is_dropped_and_another_is_waited_for(
     assert "me" not in holders.asked
 
 
-async def test_waiting_ends_by_the_chains_time_and_names_the_first_sources_fault(tmp_path, nursery):
+async def test_waiting_ends_by_the_chains_time_and_names_the_first_sources_fault(
+    tmp_path, nursery, autojump_clock
+):
     custody, chain = custody_among(Holders(trainer=b"junk", seat=None), tmp_path)
     errors = []
 
@@ -73,10 +77,32 @@ async def test_waiting_ends_by_the_chains_time_and_names_the_first_sources_fault
 
     nursery.start_soon(obtain)
     await chain.mine(100)
+    await trio.sleep(1000)
     assert errors == []
     await chain.mine(1)
     assert errors == ["the opening did not arrive: it is not genuine"]
     assert not custody.path(WANT).exists()
+
+
+async def test_a_source_that_stalls_keeps_no_other_from_being_heard(
+    tmp_path, nursery, autojump_clock
+):
+    holders = Holders(first="stalls", trainer=None, seat="stalls")
+    custody, _ = custody_among(holders, tmp_path)
+
+    async def arrive_later():
+        await trio.sleep(60)
+        holders.held["trainer"] = b"genuine"
+
+    nursery.start_soon(arrive_later)
+    with trio.fail_after(70):
+        await custody.obtain(WANT, list(holders.held), only_genuine, max_bytes=9, until=100)
+
+
+async def test_a_node_that_is_late_still_asks(tmp_path):
+    custody, chain = custody_among(Holders(trainer=b"genuine"), tmp_path)
+    await chain.mine(200)
+    assert await custody.obtain(WANT, ["trainer"], only_genuine, max_bytes=9, until=100) == "used"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,52 @@
+"""An operator's own node on the network: restarts, seats and stakes."""
+
+import pytest
+
+from node.models import resolve_model
+from protocol.ledger import Phase
+from tests.chains import wait_until
+from tests.end_to_end.network import PATIENCE_S, run, run_json, started
+
+pytestmark = pytest.mark.full
+
+
+def wait_until_ready(home):
+    wait_until(lambda: run("status", "--home", home).returncode == 0, PATIENCE_S)
+    wait_until((home / "running.json").exists, PATIENCE_S)
+    return run_json("status", "--home", home)
+
+
+def test_a_killed_trainer_comes_back_on_its_port_and_finishes(network, tmp_path):
+    node = ["node", "--home", tmp_path, "--trainer", "--model", network.model]
+    with started(*node, "--bootstrap", network.file.bootstrap[0]) as first:
+        before = wait_until_ready(tmp_path)
+        job = network.submit("--steps", 300, no_bids=True)
+        network.task_when(job, lambda task: task.phase == Phase.TRAINING)
+        wait_until(lambda: list(tmp_path.glob("blobs/*/log/steps")), PATIENCE_S)
+        first.kill()
+    with started(*node):
+        job = network.outcome(job)
+        after = wait_until_ready(tmp_path)
+
+    assert after["multiaddrs"] == before["multiaddrs"]
+    assert (job["verdict"], job["trainer"], job["attempts"]) == ("accepted", after["address"], [])
+
+
+def test_a_verifier_that_stops_leaves_the_draw_and_can_get_its_stake_back(network, gpt2, tmp_path):
+    def seats():
+        return network.state().pool(resolve_model(str(gpt2)).pin.id)
+
+    flags = ["--verifier", "--model", gpt2, "--bootstrap", network.file.bootstrap[0]]
+    with started("node", "--home", tmp_path, *flags):
+        address = wait_until_ready(tmp_path)["address"]
+        assert seats() == {address}
+    wait_until(lambda: not seats())
+
+    network.pass_time(network.reader.head().time + network.rules.unbond_s)
+    with started("node", "--home", tmp_path):
+
+        def movements():
+            listed = run_json("ledger", "--home", tmp_path)["movements"]
+            return len(listed) == 2 and [move["amount_wei"] for move in listed]
+
+        assert wait_until(movements) == [-network.rules.stake_wei, network.rules.stake_wei]
