@@ -30,6 +30,9 @@ TOLERANCES = {
 MAX_PROBES = 12
 # A tensor this far off is all noise, or all forged, and how much further off says nothing more.
 _UNRELATED = 2.0
+# Rounding can tip a ReLU or a choice of expert, and it may take many probes to tip the same one.
+# That moves the mean tensor by less than this, so only a grosser miss is judged on fewer probes.
+_GROSS = 0.1
 
 
 def tensor_distances(
@@ -90,7 +93,7 @@ def slow_share(
         errors = errors.clip(max=_UNRELATED)
         noise = np.maximum(noise, errors)
         mean_noise = max(mean_noise, float(errors.sum()) / tensors)
-        out_of_reach = drawn >= 2 and share() > (MAX_PROBES / drawn) ** 3
+        out_of_reach = mean > _GROSS and drawn >= 2 and share() > (MAX_PROBES / drawn) ** 3
         if share() <= 1 or out_of_reach:
             break
     return share()

@@ -147,12 +147,15 @@ class Engine:
     def at_higher_precision(self) -> Iterator[None]:
         """Widening loses nothing, so narrowing again restores the very same weights."""
         narrow = [(value, value.dtype) for value in self.model.parameters()]
+        experts = self.model.get_experts_implementation()
         try:
+            self.model.set_experts_implementation("eager")  # The grouped kernel has no float64.
             for value, _ in narrow:
                 value.grad = None
                 value.data = value.data.to(_HIGHER[self._dtype])
             yield
         finally:
+            self.model.set_experts_implementation(experts)
             for value, dtype in narrow:
                 value.grad = None
                 value.data = value.data.to(dtype)

@@ -117,6 +117,11 @@ def test_a_close_call_gets_every_probe_and_no_more(recipe):
     assert slow(recipe, logged, [TRUTH] * 50)[1] == MAX_PROBES
 
 
+def test_a_tipped_relu_is_cleared_by_the_last_probe():
+    tipped = off_by(0.03)
+    assert slow(SINGLE, tipped, [TRUTH] * (MAX_PROBES - 1) + [tipped])[0] < 1
+
+
 def test_even_a_gross_forgery_is_probed_with_both_kinds_of_attention():
     share, drawn = slow(SINGLE, np.zeros_like(TRUTH), [off_by(1e-5)] * MAX_PROBES)
     assert share > 1000

@@ -5,6 +5,8 @@ import math
 
 import numpy as np
 import pytest
+import torch
+import transformers
 
 from node.worker.checking import check_divergence, check_step
 from protocol.compare import TOLERANCES
@@ -12,6 +14,7 @@ from protocol.hashing import digest
 from protocol.task import AuditMode, Precision
 from protocol.votes import Verdict
 from protocol.witness import agree
+from tests.tiny import make_gpt2_tokenizer
 from tests.workbench import Workbench
 
 SEED = digest("test seed", 1)
@@ -32,6 +35,29 @@ def test_saturated_attention_convicts_neither_the_trainer_nor_a_verifier(
     assert any("at a higher precision" in finding.detail for finding in findings)
     assert [finding.ballot.verdict for finding in findings] == [Verdict.ACCEPTED] * 2
     assert agree(*(finding.ballot for finding in findings), half_precision=True)
+
+
+@pytest.mark.parametrize("precision", list(Precision))
+@pytest.mark.parametrize("architecture", ["mixtral", "bloom"])
+def test_the_slow_path_runs_with_experts_and_without_fused_attention(
+    architecture, precision, examples, tmp_path
+):
+    tokenizer = make_gpt2_tokenizer()
+    shape = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        architecture, vocab_size=len(tokenizer), **shape, **heads
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    bench = Workbench(tmp_path, tmp_path / "model", examples, steps=2, precision=precision)
+    engine, recipe, rows = bench.engine(), bench.spec.recipe, bench.rows.batch(1)
+    log = bench.train(engine).log
+    (weights,) = log.weights_before([1])
+
+    assert check_step(engine, recipe, weights, log.gradient(0), rows).share > 1
+    assert check_step(engine, recipe, weights, log.gradient(1), rows).share < 0.1
 
 
 @pytest.fixture(scope="module", params=list(Precision))
