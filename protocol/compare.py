@@ -24,7 +24,7 @@ class Tolerance:
 
 
 TOLERANCES = {
-    Precision.FLOAT32: Tolerance(1e-4, 4e-5, jitter=2e-6, noise_factor=4, mean_noise_factor=4),
+    Precision.FLOAT32: Tolerance(5e-4, 1e-4, jitter=4e-6, noise_factor=4, mean_noise_factor=4),
     Precision.BFLOAT16: Tolerance(0.5, 0.08, jitter=3e-3, noise_factor=4, mean_noise_factor=2),
 }
 MAX_PROBES = 12

@@ -129,9 +129,9 @@ def test_even_a_gross_forgery_is_probed_with_both_kinds_of_attention():
 
 
 def test_one_noisy_tensor_does_not_excuse_another():
-    probes = [off_by(2e-4, [0])] * MAX_PROBES
-    assert slow(SINGLE, off_by(4e-4, [0]), probes)[0] < 1
-    assert slow(SINGLE, off_by(4e-4, [1]), probes)[0] > 1
+    probes = [off_by(5e-4, [0])] * MAX_PROBES
+    assert slow(SINGLE, off_by(1e-3, [0]), probes)[0] < 1
+    assert slow(SINGLE, off_by(1e-3, [1]), probes)[0] > 1
 
 
 @pytest.mark.parametrize("distance", [-1, 0.15, 1.4], ids=["zeros", "a row short", "reused"])

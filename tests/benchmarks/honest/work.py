@@ -1,0 +1,85 @@
+"""What one machine does: train, or audit while its step checks are noted."""
+
+import itertools
+from dataclasses import dataclass
+from unittest.mock import patch
+
+import torch
+import transformers
+
+from node.bundles import read_training_rows
+from node.worker import checking
+from node.worker.engine import Engine, pick_device
+from node.worker.orders import Finding
+from protocol.compare import tensor_distances
+from tests.workbench import Workbench
+
+
+class TravellingWorkbench(Workbench):
+    """The rows cannot be pickled, so each process reads them again."""
+
+    def __getstate__(self):
+        return vars(self) | {"rows": None, "_runs": None}
+
+    def __setstate__(self, state):
+        vars(self).update(state, _runs=itertools.count())
+        self.rows = read_training_rows(self.folder / "training", self.spec, self.split_seed)
+
+
+@dataclass(frozen=True)
+class Audit:
+    finding: Finding
+    shares: list[float]
+    slow_steps: int
+    tensor_distance: float  # The largest, between the log and this machine's own gradient.
+    mean_distance: float
+    instruction_set: str
+
+
+def train(machine, bench):
+    return bench.train(_engine(machine, bench))
+
+
+def audit(machine, bench, result, seed):
+    check_step, fast_share = checking.check_step, checking.fast_share
+    checks, largest, means = [], [0.0], [0.0]
+
+    def noting_check(*arguments):
+        checks.append(check_step(*arguments))
+        return checks[-1]
+
+    def noting_distances(*arguments):
+        distances = tensor_distances(*arguments)
+        if distances.any():
+            largest.append(float(distances.max()))
+            means.append(float(distances[distances > 0].mean()))
+        return fast_share(*arguments)
+
+    with patch.multiple(checking, check_step=noting_check, fast_share=noting_distances):
+        finding = bench.check(_engine(machine, bench), result, seed)
+    return Audit(
+        finding,
+        [check.share for check in checks],
+        sum(check.took_slow_path for check in checks),
+        max(largest),
+        max(means),
+        "CUDA" if machine.kernels == "cuda" else torch.backends.cpu.get_cpu_capability(),
+    )
+
+
+def check_with_a_row_missing(machine, bench, result):
+    """The control: a bound wide enough for anything would convict nobody either."""
+    engine, step = _engine(machine, bench), len(result.log) - 1
+    (weights,), rows = result.log.weights_before([step]), bench.rows.batch(step)
+    forged = engine.step(weights, rows[:-1]).gradient
+    return checking.check_step(engine, bench.spec.recipe, weights, forged, rows).share
+
+
+def _engine(machine, bench):
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(machine.threads)
+    device = pick_device("cuda" if machine.kernels == "cuda" else "cpu")
+    engine = Engine(bench.model.folder, bench.spec.recipe.precision, device, machine.attention)
+    engine.micro_batch_tokens = machine.micro_batch_tokens
+    engine.adapt(bench.spec.recipe)
+    return engine
