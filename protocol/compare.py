@@ -79,8 +79,11 @@ def slow_share(
     noise, mean_noise = np.zeros_like(distances), 0.0
 
     def share() -> float:
-        # A tensor's noise can be small by luck, so none is held to less than the mean.
-        bounds = _bound(np.maximum(noise, mean_noise), tolerance.distance, tolerance.noise_factor)
+        # A tensor's noise can be small by luck, so none is held to less than the mean. Where one
+        # is unstable, other kernels upset others, so near the tolerance all share its noise.
+        worst = float(noise.max())
+        least = max(mean_noise, worst * min(1, worst / tolerance.distance))
+        bounds = _bound(np.maximum(noise, least), tolerance.distance, tolerance.noise_factor)
         mean_bound = _bound(mean_noise, tolerance.mean_distance, tolerance.mean_noise_factor)
         return max(float((distances / bounds).max()), mean / float(mean_bound))
 
@@ -101,9 +104,9 @@ def slow_share(
 
 def _bound(noise: ArrayLike, tolerance: float, factor: float) -> NDArray[np.float64]:
     """Noise beyond the tolerance comes from a few unstable tokens, and varies far more from one
-    machine to the next. So from there on the bound grows with its square."""
+    machine to the next. So from there on the bound grows with its cube."""
     relative = np.asarray(noise, np.float64) / tolerance
-    return tolerance * np.maximum(1, factor * np.maximum(relative, relative**2))
+    return tolerance * np.maximum(1, factor * np.maximum(relative, relative**3))
 
 
 def _tensors_in_use(layout: Layout, reference: Vector) -> int:

@@ -128,10 +128,15 @@ def test_even_a_gross_forgery_is_probed_with_both_kinds_of_attention():
     assert drawn == 2
 
 
-def test_one_noisy_tensor_does_not_excuse_another():
-    probes = [off_by(5e-4, [0])] * MAX_PROBES
-    assert slow(SINGLE, off_by(1e-3, [0]), probes)[0] < 1
-    assert slow(SINGLE, off_by(1e-3, [1]), probes)[0] > 1
+def test_a_mildly_noisy_tensor_does_not_excuse_another():
+    probes = [off_by(2e-4, [0])] * MAX_PROBES
+    assert slow(SINGLE, off_by(7e-4, [0]), probes)[0] < 1
+    assert slow(SINGLE, off_by(7e-4, [1]), probes)[0] > 1
+
+
+def test_on_an_unstable_step_other_kernels_may_upset_other_tensors_far_more():
+    probes = [off_by(0.02, range(4))] * MAX_PROBES
+    assert slow(SINGLE, off_by(10, range(4, 8)), probes)[0] < 1
 
 
 @pytest.mark.parametrize("distance", [-1, 0.15, 1.4], ids=["zeros", "a row short", "reused"])
