@@ -5,6 +5,8 @@ import pytest
 from protocol.ledger import CheckPhase
 from tests.end_to_end.network import judgements, paid
 
+pytestmark = pytest.mark.full
+
 
 def penalties(job):
     return [
@@ -53,7 +55,6 @@ def test_a_requester_that_withholds_its_held_out_rows_pays_in_full(network):
     assert paid(job, "trainer", "bonus") == paid(job, "trainer", "base") // 4
 
 
-@pytest.mark.full
 def test_two_lazy_verifiers_lose_by_outvoting_an_honest_one(network):
     job = network.outcome(network.submit(seats=["accept", "accept"]))
     honest = job["votes"][2]["verifier"]
@@ -65,7 +66,6 @@ def test_two_lazy_verifiers_lose_by_outvoting_an_honest_one(network):
     assert earned - bond > bond // 4  # More than the one fee that an undisputed check pays.
 
 
-@pytest.mark.full
 def test_a_requester_that_rechecks_overturns_a_whole_group_of_colluders(network):
     conduct = {"training": "ReusedGradients", "seats": ["accept"] * 3}
     job = network.outcome(network.submit("--recheck", **conduct))
@@ -74,7 +74,6 @@ def test_a_requester_that_rechecks_overturns_a_whole_group_of_colluders(network)
     assert judgements(job) == ["lied"] * 3 + ["paid"] * 4
 
 
-@pytest.mark.full
 def test_a_requester_appeals_on_the_witness_alone(network):
     job = network.outcome(network.submit("--recheck", seats=["wrong witness"] * 3))
 
@@ -82,7 +81,6 @@ def test_a_requester_appeals_on_the_witness_alone(network):
     assert judgements(job) == ["lazy"] * 3 + ["paid"] * 4
 
 
-@pytest.mark.full
 def test_no_shows_are_replaced_and_penalised(network):
     job = network.submit(seats=["absent", "absent"])
     task = network.task_when(job, in_phase(CheckPhase.COMMITTING, committed=1))
@@ -94,7 +92,6 @@ def test_no_shows_are_replaced_and_penalised(network):
     assert paid(job, "trainer", "compensation") == 2 * network.rules.stake_wei // 10
 
 
-@pytest.mark.full
 def test_commits_that_are_never_revealed_cost_the_verifiers_and_not_the_trainer(network):
     job = network.submit(seats=["never reveals", "never reveals"])
     task = network.task_when(job, lambda task: task.checks and task.checks[0].ballots)
