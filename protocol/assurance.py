@@ -57,8 +57,9 @@ def what_was_not_seen(spec: Spec, rules: Rules) -> list[str]:
         )
     if spec.audit.mode != AuditMode.NONE and spec.recipe.precision == Precision.BFLOAT16:
         unseen.append(
-            "Small changes to a step. In bfloat16 the tolerance shows skipped work, but hides a "
-            "changed token or a steady bias, which is enough for a backdoor."
+            "Small changes to a step. In bfloat16 the tolerance shows a skipped step, but hides a "
+            "row left out of a large batch, a changed token or a steady bias, which is enough for "
+            "a backdoor."
         )
     elif spec.audit.mode != AuditMode.NONE:
         unseen.append("A bias kept inside the tolerance at every step.")

@@ -123,7 +123,7 @@ class TrainedBackdoor(_AfterTheFirstStep):
 
 
 class OneForgedGradient(Cheat):
-    """The poison at full length, at the second step, where Adam amplifies it most."""
+    """The poison at full length, at the second step, so that all later training builds on it."""
 
     @property
     def forged_steps(self):
