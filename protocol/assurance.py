@@ -32,14 +32,15 @@ def what_was_checked(spec: Spec, steps_done: int) -> list[str]:
         "The adapter's hash, tensor names, shapes and types, and that its values are finite."
     ]
     if spec.audit.mode == AuditMode.NONE:
-        return checked
+        return [*checked, "That no weight is further from its start than the recipe can move it."]
     blocks = Grid(spec).blocks
     folded = blocks if spec.audit.mode == AuditMode.FULL else min(blocks, SAMPLED_BLOCKS)
-    tolerance = TOLERANCES[spec.recipe.precision].distance
+    tolerance = TOLERANCES[spec.recipe.precision]
     return [
         *checked,
         f"{min(spec.audit.steps, steps_done):,} of {steps_done:,} steps were recomputed in "
-        f"{spec.recipe.precision}, and each tensor's gradient held to {tolerance:g} of its size, "
+        f"{spec.recipe.precision}, and each tensor's gradient held to {tolerance.distance:g} of "
+        f"its size ({tolerance.mean_distance:g} on average), "
         "or to that step's own rounding noise where that is larger.",
         f"{folded:,} of the adapter's {blocks:,} blocks were rebuilt from the logged gradients, "
         "bit for bit.",
@@ -49,7 +50,7 @@ def what_was_checked(spec: Spec, steps_done: int) -> list[str]:
 def what_was_not_seen(spec: Spec, rules: Rules) -> list[str]:
     unseen = []
     if spec.audit.mode == AuditMode.NONE:
-        unseen.append("How the adapter was made. Any adapter that helps passes, poisoned or not.")
+        unseen.append("How the adapter was made. A poisoned one passes, if it helps.")
     elif spec.audit.mode == AuditMode.SAMPLE:
         unseen.append(
             "Poison. This audit shows that the work was done, but one forged step, or a small edit "
@@ -69,5 +70,6 @@ def what_was_not_seen(spec: Spec, rules: Rules) -> list[str]:
         f"Collusion among verifiers. With a group of {rules.group_size}, and {rules.appeal_size} "
         f"more on appeal, colluders win the final verdict {collusion_chance(0.1, seats):.1%} of "
         f"the time with 10% of the pool's seats, and {collusion_chance(0.2, seats):.1%} with 20%."
+        " Without --recheck they pass forged work a little more often."
     )
     return unseen

@@ -13,6 +13,8 @@ from protocol.adapter import Vector
 from protocol.errors import LocalError
 from protocol.task import Precision, Recipe, Schedule
 
+_ROUNDING = 2.0**-22  # More than the float32 operations of one step can add to a weight.
+
 
 def learning_rate(recipe: Recipe, step: int) -> float:
     """The rate at the job's `step`. Warm-up starts above zero, so no step is wasted."""
@@ -75,6 +77,22 @@ class Fold:
 
         self.weights *= single(1 - rate * recipe.weight_decay)
         self.weights -= scratch
+
+
+def reach(recipe: Recipe, first_step: int, steps: int, largest_weight: float) -> float:
+    """No gradients whatever can move a weight further than this from where it started."""
+    ratio = recipe.beta1 * recipe.beta1 / recipe.beta2
+    beta1_power, beta2_power, ratio_sum, distance = 1.0, 1.0, 0.0, 0.0
+    for step in range(first_step, first_step + steps):
+        beta1_power *= recipe.beta1
+        beta2_power *= recipe.beta2
+        ratio_sum = 1 + ratio * ratio_sum
+        # By Cauchy-Schwarz, the most learning rates that Adam can move at this step.
+        spread = math.sqrt(ratio_sum * (1 - beta2_power) / (1 - recipe.beta2))
+        stride = spread * (1 - recipe.beta1) / (1 - beta1_power)
+        size, rate = largest_weight + distance, learning_rate(recipe, step)
+        distance += rate * (1.01 * stride + recipe.weight_decay * size) + size * _ROUNDING
+    return distance
 
 
 def _require_denormals() -> None:

@@ -1,4 +1,4 @@
-"""A task run by the product's own preparing, training, opening and checking code, in one process."""
+"""A task run in one process by the product's own preparing, training, opening and checking."""
 
 import itertools
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Workbench:
     def __init__(self, folder, model, data_file, groups=1, **settings):
         self.folder = Path(folder)
         self.model = resolve_model(str(model))
-        request = JobRequest(str(data_file), str(model), **settings)
+        request = JobRequest(str(data_file), str(model), **{"seed": 0} | settings)
         all_rows, training = self.folder / "rows", self.folder / "training"
         self.prepared = prepare_job(
             Prepare(

@@ -102,7 +102,9 @@ _JOB_OPTIONS = [
         "--precision", type=click.Choice(["float32", "bfloat16"]), help="[default: float32]"
     ),
     click.option(
-        "--seed", type=click.IntRange(0, 2**32 - 1), help="For the initial weights. [default: 0]"
+        "--seed",
+        type=click.IntRange(0, 2**32 - 1),
+        help="For the initial weights. [default: random]",
     ),
     click.option(
         "--max-length",

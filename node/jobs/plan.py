@@ -1,6 +1,7 @@
 """From a request and its prepared rows to a spec, with every default resolved."""
 
 import math
+import secrets
 
 from node.jobs.request import JobRequest
 from node.worker.orders import Preparation
@@ -34,7 +35,7 @@ def plan_spec(request: JobRequest, pin: ModelPin, prepared: Preparation, max_gro
         beta2=0.999,
         epsilon=1e-8,
         precision=request.precision,
-        seed=request.seed,
+        seed=secrets.randbits(32) if request.seed is None else request.seed,
     )
     spec = Spec(
         version=1,

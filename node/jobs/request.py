@@ -26,7 +26,9 @@ class JobRequest(Record, frozen=True):
     clip_norm: float = 1.0
     weight_decay: float = 0.0
     precision: Precision = Precision.FLOAT32
-    seed: int = 0
+    seed: int | None = (
+        None  # None draws one, so that no earlier adapter starts where this one does.
+    )
     max_length: Annotated[int, Meta(ge=2)] | None = None
     train_on_prompt: bool = False
     skip_bad_rows: bool = False

@@ -18,9 +18,10 @@ from protocol import opening
 from protocol.adapter import MalformedAdapterError, Vector
 from protocol.compare import MAX_PROBES, TOLERANCES, fast_share, slow_share
 from protocol.errors import PeerError
+from protocol.fold import reach
 from protocol.rows import ProvenRows, Row, RowTree, Split
 from protocol.sampling import draw_sample
-from protocol.task import Recipe
+from protocol.task import AuditMode, Recipe, Spec
 from protocol.votes import (
     MAX_DISTANCE,
     Ballot,
@@ -77,10 +78,21 @@ def _probes(engine: Engine, recipe: Recipe, weights: Vector, rows: Sequence[Row]
 
 def check_form(engine: Engine, order: CheckForm) -> Finding:
     try:
-        delivered_weights(engine.layout, order.assignment)
+        end = delivered_weights(engine.layout, order.assignment)
+        if order.assignment.spec.audit.mode == AuditMode.NONE:
+            _require_in_reach(
+                order.assignment.spec, start_weights(engine.layout, order.assignment), end
+            )
     except MalformedAdapterError as error:
         return Finding(Ballot(Verdict.MALFORMED, Reason.FORM, MAX_DISTANCE), str(error))
     return Finding(Ballot(Verdict.ACCEPTED, Reason.PASSED), "the adapter is well formed")
+
+
+def _require_in_reach(spec: Spec, start: Vector, end: Vector) -> None:
+    """With no log to fold, this is all that ties an adapter to its task."""
+    limit = reach(spec.recipe, spec.first_step, spec.steps, float(abs(start).max()))
+    if float(abs(end.astype("f8") - start).max()) > limit:
+        raise MalformedAdapterError("the recipe cannot reach these weights from the task's start")
 
 
 def check_work(engine: Engine, order: CheckWork) -> Finding:

@@ -52,7 +52,9 @@ class Task:
 
     def __init__(self, folder, model, source, seed, settings):
         data = write_rows(folder / "data.jsonl", source, seed)
-        self.bench = Workbench(folder, model, data, audit=AuditMode.NONE, seed=seed, **settings)
+        # As in the product, each job has initial weights of its own.
+        own = int.from_bytes(digest("job", seed, folder.name.encode())[:4])
+        self.bench = Workbench(folder, model, data, audit=AuditMode.NONE, seed=own, **settings)
         self.engine = self.bench.engine()
         self.result = self.bench.train(self.engine)
         self.adapter = Path(self.result.assignment.adapter_file).read_bytes()
@@ -133,7 +135,7 @@ def breakdown(outcomes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=200)
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:

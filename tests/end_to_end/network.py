@@ -78,7 +78,7 @@ class Network:
         """Start a job once the pool is whole, with the nodes behaving as `conduct` says."""
         set_conduct(self.folder, **conduct)
         wait_until(lambda: len(self.state().pool(self._pool)) == 7, PATIENCE_S)
-        defaults = ["--model", self.model, "--steps", 10, "--lr", 0.01, "-y"]
+        defaults = ["--model", self.model, "--steps", 10, "--lr", 0.01, "--seed", 0, "-y"]
         job = self.ask("submit", self.examples, *defaults, *flags)
         job["task"] = wait_until(lambda: self.ask("status", job["job"]).get("task"), PATIENCE_S)
         return job

@@ -15,7 +15,7 @@ from tests.chains import anvil_chain, wait_until
 from tests.end_to_end.network import PATIENCE_S, paid, run, run_json, started
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-QUICK = ["--steps", 10, "--lr", 0.01]
+QUICK = ["--steps", 10, "--lr", 0.01, "--seed", 0]
 
 
 def all_gone(processes):
@@ -29,7 +29,7 @@ def all_gone(processes):
 
 
 def test_the_demo_trains_the_real_model_into_an_adapter_that_stock_peft_loads(tmp_path):
-    job = run_json("demo", "--steps", 6, "--batch", 2, "--nodes", 5, "--out", tmp_path)
+    job = run_json("demo", "--steps", 6, "--seed", 0, "--batch", 2, "--nodes", 5, "--out", tmp_path)
 
     assert job["verdict"] == "accepted"
     assert [vote["judgement"] for vote in job["votes"]] == ["paid"] * 3

@@ -239,3 +239,18 @@ def test_a_task_can_continue_from_another_tasks_adapter(llama, examples, tmp_pat
     assert np.mean(continued.losses) < np.mean(restarted.losses)
     assert bench.check(engine, continued, SEED).ballot.verdict == Verdict.ACCEPTED
     assert bench.check(engine, restarted, SEED).ballot.verdict == Verdict.FORGED
+
+
+def test_without_an_audit_another_tasks_adapter_is_out_of_reach(llama, examples, tmp_path):
+    ours, theirs = (
+        Workbench(
+            tmp_path / str(seed), llama, examples, audit=AuditMode.NONE, seed=seed, **SETTINGS
+        )
+        for seed in (1, 2)
+    )
+    engine = ours.engine()
+    result, replayed = ours.train(engine), theirs.train(engine).assignment.adapter_file
+    Path(result.assignment.adapter_file).write_bytes(Path(replayed).read_bytes())
+
+    finding = ours.check(engine, result, SEED)
+    assert (finding.ballot.verdict, "cannot reach" in finding.detail) == (Verdict.MALFORMED, True)
