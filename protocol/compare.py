@@ -102,6 +102,18 @@ def slow_share(
     return share()
 
 
+def saturation_allowance(recipe: Recipe, adapter_strength: float) -> float:
+    """How many times wider the slow path's bounds are where the adapter has outgrown the model.
+
+    Attention scores are then so large that one float32 kernel can lose digits which no probe on
+    another machine loses. This comes from the committed weights, so every verifier finds the same.
+    In bfloat16 the probes' own noise already dwarfs it.
+    """
+    if recipe.precision != Precision.FLOAT32:
+        return 1.0
+    return max(1.0, min(adapter_strength, 1e6) / 2) ** 3
+
+
 def _bound(noise: ArrayLike, tolerance: float, factor: float) -> NDArray[np.float64]:
     """Noise beyond the tolerance comes from a few unstable tokens, and varies far more from one
     machine to the next. So from there on the bound grows with its cube."""

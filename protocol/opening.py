@@ -13,7 +13,7 @@ import numpy as np
 from protocol.adapter import Vector
 from protocol.codec import Record
 from protocol.errors import PeerError, PeertuneError
-from protocol.fold import Fold, logged_gradient
+from protocol.fold import Fold, logged_gradient, reach
 from protocol.grid import MAX_BLOCKS, Grid, log_root, split_hashes
 from protocol.merkle import MerkleTree
 from protocol.rows import ProvenRows
@@ -128,18 +128,8 @@ def opened_step(
     gradient = logged_gradient(opening.entry, spec.recipe.precision)
     if step == 0 and weights.tobytes() != start.tobytes():
         raise ForgeryError("training did not begin at the start adapter")
-    largest = float(np.abs(weights).max())
-    if not (np.isfinite(gradient).all() and largest <= _reach(spec, step, start)):
+    # Weights forged to be huge would make the step too unstable to judge.
+    limit = reach(spec.recipe, spec.first_step, step, float(np.abs(start).max()))
+    if not (np.isfinite(gradient).all() and np.abs(weights.astype("f8") - start).max() <= limit):
         raise ForgeryError(f"step {step + 1} holds values that the fold cannot reach")
     return weights, gradient
-
-
-def _reach(spec: Spec, step: int, start: Vector) -> float:
-    """No weight can be larger than this. Huge ones would make a step too unstable to judge."""
-    recipe = spec.recipe
-    ratio = recipe.beta1 * recipe.beta1 / recipe.beta2
-    if ratio >= 1:
-        return float(np.finfo(np.float32).max)
-    # By Cauchy-Schwarz, Adam moves a weight by at most this many learning rates in one step.
-    stride = 1 / math.sqrt((1 - ratio) * (1 - recipe.beta2))
-    return (float(np.abs(start).max()) + step * recipe.learning_rate * stride) * _CLIP_MARGIN

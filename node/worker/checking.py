@@ -16,7 +16,7 @@ from node.worker.engine import Engine, Step
 from node.worker.orders import CheckForm, CheckWork, Finding
 from protocol import opening
 from protocol.adapter import MalformedAdapterError, Vector
-from protocol.compare import MAX_PROBES, TOLERANCES, fast_share, slow_share
+from protocol.compare import MAX_PROBES, TOLERANCES, fast_share, saturation_allowance, slow_share
 from protocol.errors import PeerError
 from protocol.fold import reach
 from protocol.rows import ProvenRows, Row, RowTree, Split
@@ -55,6 +55,7 @@ def check_step(
         precise = engine.step(weights, rows)
     probes = (probe.gradient for probe in _probes(engine, recipe, weights, rows))
     share = slow_share(engine.layout, recipe, logged, precise.gradient, probes)
+    share /= saturation_allowance(recipe, engine.adapter_strength(weights))
     return StepCheck(share, True, ours.input_gradients)
 
 

@@ -31,7 +31,7 @@ def run_case(processes, case):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=400)
+    parser.add_argument("--seed", type=int, default=500)
     parser.add_argument("--only", default="", help='part of a kind\'s name, such as "tiny"')
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()

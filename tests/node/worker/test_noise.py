@@ -123,3 +123,21 @@ def test_an_adapters_strength_is_its_change_over_the_base_weights(
     layers = [layer for layer in engine.model.modules() if hasattr(layer, "lora_A")]
     ratios = [each.get_delta_weight("default").norm() / each.weight.norm() for each in layers]
     assert strength == pytest.approx(np.mean([ratio.item() for ratio in ratios]), rel=1e-5)
+
+
+def test_a_saturated_step_forgives_digits_that_no_probe_loses_and_a_mild_one_does_not(
+    llama, examples, tmp_path
+):
+    bench = Workbench(tmp_path, llama, examples, steps=26, batch_size=4, learning_rate=0.1)
+    engine = bench.engine("eager")
+    log = bench.train(engine).log
+
+    def share(step, error):
+        (weights,) = log.weights_before([step])
+        gradient = log.gradient(step) * (1 + error)
+        return check_step(
+            engine, bench.spec.recipe, weights, gradient, bench.rows.batch(step)
+        ).share
+
+    assert share(1, 0.003) > 1
+    assert share(7, 0.003) < 1 < share(7, -0.5)
