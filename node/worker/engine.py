@@ -13,6 +13,7 @@ from peft.tuners.lora import LoraLayer
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
+from node.worker.head import only_at
 from node.worker.lora import add_lora, layout_of, linear_layers, lora_parameters, max_positions
 from protocol.adapter import Layout, Vector
 from protocol.compare import divergence
@@ -200,12 +201,7 @@ class Engine:
         input_ids = torch.from_numpy(tokens).to(self._device)
         wanted = torch.from_numpy(predicts).to(self._device)
 
-        # The output layer is the largest, and only the labelled positions need it.
-        head = self.model.get_output_embeddings()
-        with (
-            head.register_forward_pre_hook(lambda _, inputs: inputs[0][wanted][None]),
-            self._mixed_precision(),
-        ):
+        with only_at(self.model.get_output_embeddings(), wanted), self._mixed_precision():
             logits = self.model(input_ids=input_ids, use_cache=False).logits
         logits = logits[wanted] if logits.shape[:2] == shape else logits[0]
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))

@@ -103,3 +103,19 @@ def test_rows_that_the_model_cannot_run_are_the_peers_fault(
     row = Row(np.full(length, token, "<u4").tobytes(), b"\0" + b"\1" * (length - 1), bytes(16))
     with pytest.raises(PeerError, match="vocabulary or length"):
         Workbench(tmp_path, gpt2, examples).engine().require_runnable([row])
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_large_vocabulary_keeps_its_digits_on_any_number_of_threads(threads, examples, tmp_path):
+    bench = Workbench(tmp_path, "distilbert/distilgpt2", examples, batch_size=1)
+    engine, rows = bench.engine(), bench.rows.batch(0)
+    weights, usual = initial_weights(engine.layout, 0), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        ours = engine.step(weights, rows).gradient
+    finally:
+        torch.set_num_threads(usual)
+    with engine.at_higher_precision():
+        precise = engine.step(weights, rows).gradient
+
+    assert tensor_distances(engine.layout, bench.spec.recipe, ours, precise).max() < 1e-4

@@ -1,0 +1,45 @@
+"""The output layer, run only at labelled positions, with a backward that keeps its digits."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+_VOCABULARY_CHUNK = 1024
+
+
+class _ChunkedBackward(torch.autograd.Function):
+    """The gradient sums one large term and tens of thousands of tiny ones. Some BLAS paths add
+    them one by one and lose the tiny ones, which is enough to fail a float32 audit."""
+
+    @staticmethod
+    def forward(ctx: Any, _hidden: torch.Tensor, logits: torch.Tensor, weight: torch.Tensor) -> Any:
+        ctx.weight = weight
+        ctx.mark_dirty(logits)
+        return logits
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        chunks = gradients[0].split(_VOCABULARY_CHUNK, dim=-1)
+        pairs = zip(chunks, ctx.weight.split(_VOCABULARY_CHUNK), strict=True)
+        return sum(chunk @ rows for chunk, rows in pairs), None, None
+
+
+@contextmanager
+def only_at(head: torch.nn.Module, wanted: torch.Tensor) -> Iterator[None]:
+    """The output layer is the largest, and only the `wanted` positions need it."""
+    # Narrower products already accumulate in a wider type, and wider ones have digits to spare.
+    chunked = isinstance(head, torch.nn.Linear) and head.weight.dtype == torch.float32
+    hidden: list[torch.Tensor] = []
+
+    def select(_module: Any, inputs: Any) -> torch.Tensor:
+        hidden.append(inputs[0][wanted][None])
+        return hidden[-1].detach() if chunked else hidden[-1]
+
+    def reattach(_module: Any, _inputs: Any, logits: torch.Tensor) -> Any:
+        apply: Any = _ChunkedBackward.apply
+        return apply(hidden[-1], logits, head.weight) if chunked else logits
+
+    with head.register_forward_pre_hook(select), head.register_forward_hook(reattach):
+        yield
