@@ -20,7 +20,7 @@ class _ChunkedBackward(torch.autograd.Function):
         return logits
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+    def backward(ctx: Any, *gradients: Any) -> Any:
         chunks = gradients[0].split(_VOCABULARY_CHUNK, dim=-1)
         pairs = zip(chunks, ctx.weight.split(_VOCABULARY_CHUNK), strict=True)
         return sum(chunk @ rows for chunk, rows in pairs), None, None
