@@ -57,6 +57,21 @@ def make_tiny_gpt2(folder, seed=0):
     return _save(GPT2LMHeadModel, config, tokenizer, Path(folder), seed)
 
 
+def make_brittle_llama(folder):
+    """Sound until one large step writes to a channel that only its output layer reads, loudly."""
+    from safetensors.torch import load_file, save_file
+
+    path = make_tiny_llama(folder) / "model.safetensors"
+    weights = {name: value.clone() for name, value in load_file(path).items()}
+    weights["model.embed_tokens.weight"][:, 0] = 0
+    for name, value in weights.items():
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            value[0] = 0
+    weights["lm_head.weight"][:, 0] *= 10_000
+    save_file(weights, path, metadata={"format": "pt"})
+    return path.parent
+
+
 def make_llama_tokenizer():
     from tokenizers.processors import TemplateProcessing
     from transformers import PreTrainedTokenizerFast

@@ -4,18 +4,22 @@ import shutil
 
 import httpx
 import pytest
+import torch
 from msgspec.structs import replace
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
 
 from node.net.host import open_network
 from node.net.interface import RefusedError
 from node.net.peer_id import peer_key_of
 from node.store.home import Home
-from protocol.codec import encode
+from protocol.codec import decode, encode
 from protocol.hashing import content_hash
 from protocol.identity import Keys
 from protocol.jsonform import from_json
 from protocol.messages import Item, Want
 from protocol.receipt import FileHash, Receipt
+from protocol.rows import RowBundle
 from tests.chains import wait_until
 from tests.end_to_end.network import judgements, paid, run, run_json
 
@@ -41,6 +45,25 @@ def test_the_job_costs_its_estimate_and_everyone_collects(network, job):
     assert paid(job, "requester", "refund") == job["budget_wei"] - job["estimate_wei"]
     payees = [payment["to"] for payment in job["payments"]]
     wait_until(lambda: not any(map(network.state().owed_wei, payees)), poll_s=0.25)
+
+
+def test_stock_peft_shows_the_losses_that_the_verifiers_reported(network, job):
+    held_out = network.home / "jobs" / job["job"] / "held_out_rows"
+    rows = decode(held_out.read_bytes(), RowBundle).proven.rows
+    base = AutoModelForCausalLM.from_pretrained(network.model)
+    model = PeftModel.from_pretrained(base, job["out"])
+
+    def loss():
+        total = 0
+        for row in rows:
+            tokens = torch.tensor([row.tokens.tolist()])
+            labels = tokens.masked_fill(~torch.tensor(row.labelled.tolist()), -100)
+            total += model(tokens, labels=labels).loss.item() * row.labelled.sum()
+        return total / sum(row.labelled.sum() for row in rows)
+
+    assert loss() == pytest.approx(job["loss_after"], abs=1e-4)
+    with model.disable_adapter():
+        assert loss() == pytest.approx(job["loss_before"], abs=1e-4)
 
 
 def test_progress_is_told_step_by_step(network, job):

@@ -18,6 +18,7 @@ from protocol.task import AuditMode, Precision
 from protocol.votes import BOUND, Reason, Verdict
 from protocol.witness import agree, witness_gap
 from tests.adversaries import trainings
+from tests.tiny import make_brittle_llama
 from tests.workbench import Workbench
 
 SEED = digest("test seed", 1)
@@ -189,19 +190,12 @@ def test_held_out_rows_that_are_not_the_committed_ones_count_as_withheld(llama, 
 
 
 def test_a_run_that_really_diverges_is_accepted_for_the_steps_before(examples, tmp_path):
-    bench = Workbench(
-        tmp_path,
-        "distilbert/distilgpt2",
-        examples,
-        steps=8,
-        batch_size=2,
-        learning_rate=5.0,
-        rank=2,
-    )
+    model = make_brittle_llama(tmp_path / "model")
+    bench = Workbench(tmp_path, model, examples, steps=8, learning_rate=1.0)
     engine = bench.engine()
     result = bench.train(engine)
 
-    assert 0 < result.commitment.steps_done < 8
+    assert result.commitment.steps_done == 1
     assert bench.check(bench.engine("eager"), result, SEED).ballot.verdict == Verdict.ACCEPTED
 
 
