@@ -61,6 +61,7 @@ class Contracts:
         return self._call("Registry", "register", identity.peer_key, identity.proof)
 
     def join(self, pool: bytes, top_up_wei: int) -> Call:
+        """An account's first seat among the trainers needs the entry fee on top."""
         return self._call("Registry", "join", pool, value_wei=top_up_wei)
 
     def leave(self, pool: bytes) -> Call:
@@ -77,6 +78,15 @@ class Contracts:
 
     def accept(self, terms: Terms, price_wei: int, bond_wei: int) -> Call:
         return self._call("Market", "accept", terms, price_wei, value_wei=bond_wei)
+
+    def decline(self, terms: Terms) -> Call:
+        return self._call("Market", "decline", terms)
+
+    def challenge(self, terms: Terms) -> Call:
+        return self._call("Market", "challenge", terms)
+
+    def answer(self, terms: Terms) -> Call:
+        return self._call("Market", "answer", terms)
 
     def back_out(self, terms: Terms) -> Call:
         return self._call("Market", "back_out", terms)

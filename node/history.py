@@ -54,6 +54,8 @@ def _movements(
     fields = event.fields
     if event.name == "Joined":
         yield fields["holder"], "stake", -fields["paid_wei"]
+    elif event.name == "Entered":
+        yield fields["account"], "entry fee", -fields["fee_wei"]
     elif event.name == "Unstaked":
         yield fields["holder"], "stake returned", fields["amount_wei"]
     elif event.name == "Penalised":

@@ -42,6 +42,12 @@ class Lapse(IntEnum):
     NOT_ACCEPTED = 1
     WITHDREW = 2
     TIMED_OUT = 3
+    STALLED = 4
+    DECLINED = 5
+
+    @property
+    def was_bonded(self) -> bool:
+        return self not in (Lapse.NOT_ACCEPTED, Lapse.DECLINED)
 
 
 class Purpose(IntEnum):
@@ -60,6 +66,7 @@ class Attempt(Record, frozen=True):
 
     trainer: Address
     lapse: Lapse
+    time: Count
 
 
 class Payment(Record, frozen=True):
@@ -80,6 +87,9 @@ class Commitment(Record, frozen=True):
     log_root: Hash
     adapter_hash: Hash
     steps_done: Count
+    # The trainer's choice in an open recipe.
+    chosen_steps: Count = 0
+    chosen_rate_nano: Count = 0
 
 
 class Seat(Record, frozen=True):
@@ -122,11 +132,15 @@ class Task(Record, frozen=True):
     trainer: Address | None = None
     price_wei: Wei = 0
     attempts: tuple[Attempt, ...] = ()
+    challenges: Count = 0  # Of the present trainer.
+    cut_s: Count = 0  # What an unanswered challenge has taken off the deadline.
     commitment: Commitment | None = None
+    trained_s: Count = 0  # From the bond to the commit.
     checks: tuple[Check, ...] = ()
     waived: tuple[Address, ...] = ()
     outcome: Verdict | None = None
     quality_ppm: Count = 0
+    closed_at: Count = 0
     deposits: tuple[Deposit, ...] = ()
     payments: tuple[Payment, ...] = ()
     transactions: tuple[Hash, ...] = ()
@@ -138,6 +152,15 @@ class Task(Record, frozen=True):
             return 0
         burned = sum(paid.amount_wei for paid in self.payments if paid.purpose == Purpose.BURN)
         return self.terms.budget_wei - burned // 2
+
+    @property
+    def train_by(self) -> int:
+        """While training, the deadline of a trainer that answers its challenges."""
+        return self.deadline + self.cut_s
+
+    @property
+    def planned_steps(self) -> int:
+        return (self.commitment and self.commitment.chosen_steps) or self.terms.steps
 
     @property
     def is_decided(self) -> bool:
@@ -164,8 +187,12 @@ def apply(task: Task | None, event: Event) -> Task:
         case "Offered":
             attempts = task.attempts
             if task.trainer is not None:
-                attempts = (*attempts, Attempt(task.trainer, Lapse(fields["cause"])))
+                attempts = (
+                    *attempts,
+                    Attempt(task.trainer, Lapse(fields["cause"]), fields["time"]),
+                )
             task = replace(task, attempts=attempts, trainer=None, price_wei=0)
+            task = replace(task, challenges=0, cut_s=0)
             return replace(task, phase=Phase.OPEN, deadline=fields["deadline"])
         case "Assigned":
             task = replace(task, trainer=fields["trainer"], price_wei=fields["price_wei"])
@@ -173,8 +200,14 @@ def apply(task: Task | None, event: Event) -> Task:
         case "Bonded":
             task = _deposit(task, str(task.trainer), "bond", fields["bond_wei"])
             return replace(task, phase=Phase.TRAINING, deadline=fields["deadline"])
+        case "Challenged":
+            task = replace(task, cut_s=task.deadline - fields["deadline"])
+            return replace(task, challenges=task.challenges + 1, deadline=fields["deadline"])
+        case "Answered":
+            return replace(task, cut_s=0, deadline=fields["deadline"])
         case "Committed":
-            result = Commitment(fields["log_root"], fields["adapter_hash"], fields["steps_done"])
+            result = Commitment(*(fields[name] for name in Commitment.__struct_fields__))
+            task = replace(task, trained_s=fields["took_s"])
             return replace(task, phase=Phase.CHECKING, commitment=result)
         case "Appealed":
             return _deposit(task, fields["appellant"], "appeal bond", fields["bond_wei"])
@@ -187,7 +220,7 @@ def apply(task: Task | None, event: Event) -> Task:
             payment = Payment(fields["payee"], Purpose(fields["purpose"]), fields["amount_wei"])
             return replace(task, payments=(*task.payments, payment))
         case "Closed":
-            task = replace(task, quality_ppm=fields["quality_ppm"])
+            task = replace(task, quality_ppm=fields["quality_ppm"], closed_at=fields["time"])
             return replace(task, phase=Phase.CLOSED, outcome=Verdict(fields["outcome"]))
     return task
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from protocol.money import PPM
 from protocol.opening import max_opening_bytes
 from protocol.rows import held_out_count, max_bundle_bytes
-from protocol.rules import MAX_PHASE_S, Rules, Tariff
+from protocol.rules import MAX_BONUS_PPM, MAX_PHASE_S, Rules, Tariff
 from protocol.task import AuditMode, Precision, Spec, Terms
 
 BONUS_PPM = 250_000
@@ -15,10 +15,36 @@ _PRICED_WORK = 10**6 * 10**9  # A million tokens through a billion parameters.
 _FLOPS_PER_WORK = 6
 _SLOW_PATH_FACTOR = 3
 MAX_CHECK_FACTOR = 4
+# In an open recipe the trainer also tries learning rates, and watches its gain.
+_OPEN_TIME_FACTOR = 1.5
+
+
+@dataclass(frozen=True)
+class Reward:
+    """Quality runs from 0 at the minimum gain to 1 at the target, where it earns the whole bonus."""
+
+    bonus_ppm: int = BONUS_PPM
+    min_gain_ppm: int = MIN_GAIN_PPM
+    target_gain_ppm: int = TARGET_GAIN_PPM
+
+
+def reward_of(terms: Terms) -> Reward:
+    return Reward(terms.bonus_ppm, terms.min_gain_ppm, terms.target_gain_ppm)
+
+
+def default_reward(spec: Spec) -> Reward:
+    """At full quality an open recipe pays what its most steps would, had they been pinned."""
+    return Reward(min(MAX_BONUS_PPM, (PPM + BONUS_PPM) * spec.steps // spec.base_steps - PPM))
 
 
 def training_tokens(spec: Spec) -> int:
+    """In an open recipe, the most."""
     return _tokens_in(spec, spec.steps * spec.recipe.batch_size)
+
+
+def training_work(spec: Spec, steps: int) -> int:
+    """Tokens × parameters."""
+    return _work(spec, _tokens_in(spec, steps * spec.recipe.batch_size))
 
 
 def checked_tokens(spec: Spec) -> int:
@@ -39,7 +65,12 @@ def _work(spec: Spec, tokens: int) -> int:
 
 def bid_wei(spec: Spec, tariff: Tariff, price_wei: int) -> int:
     """What a trainer asks, given its operator's price."""
-    return tariff.flat_fee_wei + price_wei * _work(spec, training_tokens(spec)) // _PRICED_WORK
+    return tariff.flat_fee_wei + price_wei * training_work(spec, spec.base_steps) // _PRICED_WORK
+
+
+def step_wei(spec: Spec, price_wei: int) -> int:
+    """What one more step is worth to a trainer, at its operator's price."""
+    return price_wei * training_work(spec, 1) // _PRICED_WORK
 
 
 def fee_wei(spec: Spec, tariff: Tariff) -> int:
@@ -48,7 +79,9 @@ def fee_wei(spec: Spec, tariff: Tariff) -> int:
 
 
 def train_s(spec: Spec, tariff: Tariff) -> int:
-    return _duration_s(tariff, _work(spec, training_tokens(spec)), max_bundle_bytes(spec.data))
+    work = training_work(spec, spec.steps)
+    work = int(_OPEN_TIME_FACTOR * work) if spec.bounds else work
+    return _duration_s(tariff, work, max_bundle_bytes(spec.data))
 
 
 def check_s(spec: Spec, tariff: Tariff, rules: Rules) -> int:
@@ -75,9 +108,15 @@ def most_wei(terms: Terms, rules: Rules, price_wei: int) -> int:
     return price_wei + price_wei * terms.bonus_ppm // PPM + fees_wei(terms, rules)
 
 
-def quality_ppm(terms: Terms, gain_ppm: int) -> int:
+def quality_ppm(terms: Terms | Reward, gain_ppm: int) -> int:
     earned = min(max(gain_ppm, terms.min_gain_ppm), terms.target_gain_ppm) - terms.min_gain_ppm
     return earned * PPM // (terms.target_gain_ppm - terms.min_gain_ppm)
+
+
+def earned_wei(terms: Terms, price_wei: int, steps_done: int, quality: int) -> tuple[int, int]:
+    """The base and the bonus for accepted work. A step that diverged was computed too."""
+    base_wei = price_wei * min(steps_done + 1, terms.base_steps) // terms.base_steps
+    return base_wei, base_wei * terms.bonus_ppm * quality // PPM**2
 
 
 @dataclass(frozen=True)
@@ -96,27 +135,35 @@ class Estimate:
         return self.total_wei + (self.base_wei + self.bonus_wei) // 2
 
 
-def estimate(spec: Spec, tariff: Tariff, rules: Rules) -> Estimate:
+def estimate(spec: Spec, tariff: Tariff, rules: Rules, reward: Reward | None = None) -> Estimate:
     base = bid_wei(spec, tariff, tariff.price_wei)
     fees = spec.audit.groups * rules.group_size * fee_wei(spec, tariff)
-    return Estimate(base, base * BONUS_PPM // PPM, fees)
+    return Estimate(base, base * (reward or default_reward(spec)).bonus_ppm // PPM, fees)
 
 
 def fair_terms(
-    spec: Spec, tariff: Tariff, rules: Rules, requester: str, budget_wei: int, *, recheck: bool
+    spec: Spec,
+    tariff: Tariff,
+    rules: Rules,
+    requester: str,
+    budget_wei: int,
+    *,
+    recheck: bool,
+    reward: Reward | None = None,
 ) -> Terms:
     """With `recheck`, the time to appeal leaves the requester room to repeat the checks."""
-    checking_s = check_s(spec, tariff, rules)
+    checking_s, reward = check_s(spec, tariff, rules), reward or default_reward(spec)
     return Terms(
         requester=requester,
         pool=spec.model.id,
         spec_hash=spec.hash,
         budget_wei=budget_wei,
         fee_wei=fee_wei(spec, tariff),
-        bonus_ppm=BONUS_PPM,
-        min_gain_ppm=MIN_GAIN_PPM,
-        target_gain_ppm=TARGET_GAIN_PPM,
+        bonus_ppm=reward.bonus_ppm,
+        min_gain_ppm=reward.min_gain_ppm,
+        target_gain_ppm=reward.target_gain_ppm,
         steps=spec.steps,
+        base_steps=spec.base_steps,
         groups=spec.audit.groups,
         audited=spec.audit.mode != AuditMode.NONE,
         half_precision=spec.recipe.precision == Precision.BFLOAT16,
@@ -132,6 +179,7 @@ def mismatch(terms: Terms, spec: Spec) -> str | None:
         "pool": spec.model.id,
         "spec_hash": spec.hash,
         "steps": spec.steps,
+        "base_steps": spec.base_steps,
         "groups": spec.audit.groups,
         "audited": spec.audit.mode != AuditMode.NONE,
         "half_precision": spec.recipe.precision == Precision.BFLOAT16,

@@ -5,10 +5,13 @@ from typing import Annotated
 from msgspec import Meta
 
 from protocol.codec import Count, Record, Wei
-from protocol.money import COIN
+from protocol.money import COIN, PPM
 
 MAX_GROUPS = 8
 MAX_PHASE_S = 90 * 86400
+MAX_BONUS_PPM = 20 * PPM
+MAX_CHALLENGES = 7
+TRAINERS = bytes(32)  # The pool that trainers stake in. Nobody is drawn from it.
 _Rate = Annotated[int, Meta(ge=1, lt=2**62)]
 
 
@@ -18,6 +21,7 @@ class Rules(Record, frozen=True):
     group_size: Annotated[int, Meta(ge=1, le=3)]
     appeal_size: Annotated[int, Meta(ge=0, le=4)]
     stake_wei: Wei
+    entry_wei: Wei  # Burned, once, for each name that trains.
     unbond_s: Count
     open_s: Count
     accept_s: Count
@@ -42,6 +46,7 @@ DEVNET_RULES = Rules(
     group_size=3,
     appeal_size=4,
     stake_wei=10 * COIN,
+    entry_wei=COIN,
     unbond_s=600,
     open_s=600,
     accept_s=60,
@@ -63,6 +68,7 @@ PRODUCTION_RULES = Rules(
     group_size=3,
     appeal_size=4,
     stake_wei=COIN // 10,
+    entry_wei=COIN // 100,
     unbond_s=7 * 86400,
     open_s=6 * 3600,
     accept_s=600,

@@ -5,8 +5,8 @@ from itertools import product
 
 from protocol.ledger import Check, Deposit, Lapse, Payment, Phase, Purpose, Seat, Task
 from protocol.money import PPM
-from protocol.pay import bond_wei, fees_wei, most_wei, quality_ppm
-from protocol.rules import MAX_GROUPS, Rules
+from protocol.pay import bond_wei, earned_wei, fees_wei, most_wei, quality_ppm
+from protocol.rules import MAX_BONUS_PPM, MAX_GROUPS, Rules
 from protocol.votes import (
     BOUND,
     MAX_DISTANCE,
@@ -51,8 +51,9 @@ def fault_in_settlement(task: Task, rules: Rules) -> str | None:
 
 def _check_terms(task: Task, rules: Rules) -> None:
     terms = task.terms
-    gains = terms.min_gain_ppm < terms.target_gain_ppm <= PPM and terms.bonus_ppm <= PPM
-    postable = gains and terms.steps >= 1 and fees_wei(terms, rules) < terms.budget_wei < 2**128
+    gains = terms.min_gain_ppm < terms.target_gain_ppm <= PPM and terms.bonus_ppm <= MAX_BONUS_PPM
+    steps = 1 <= terms.base_steps <= terms.steps
+    postable = gains and steps and fees_wei(terms, rules) < terms.budget_wei < 2**128
     _require(postable, "the terms could not have been posted")
     if task.commitment is None:
         _require(not task.checks, "nothing was committed to be checked")
@@ -165,11 +166,11 @@ def _burned_by_attempts_wei(
     terms, burned_wei = task.terms, 0
     least_bond_wei = max(1, fees_wei(terms, rules))
     for attempt in task.attempts:
-        if attempt.lapse == Lapse.NOT_ACCEPTED:
+        if not attempt.lapse.was_bonded:
             continue
         bond = _take(deposits, attempt.trainer, "bond", least_bond_wei, terms.budget_wei)
         paid = next(payments, None)
-        if attempt.lapse == Lapse.TIMED_OUT:
+        if attempt.lapse != Lapse.WITHDREW:
             fair = paid == Payment(terms.requester, Purpose.COMPENSATION, bond)
         else:
             fee_wei = bond - (paid.amount_wei if paid else 0)
@@ -225,9 +226,8 @@ def _settle(
     if task.outcome not in (Verdict.ACCEPTED, Verdict.UNHELPFUL, Verdict.UNDECIDED):
         due.append(Payment(terms.requester, Purpose.COMPENSATION, bond - cost_wei + damages_wei))
         return [*due, Payment(terms.requester, Purpose.REFUND, escrow_wei)]
-    steps_paid = min(task.commitment.steps_done + 1, terms.steps)
-    base_wei = task.price_wei * steps_paid // terms.steps if task.outcome == Verdict.ACCEPTED else 0
-    bonus_wei = base_wei * terms.bonus_ppm * task.quality_ppm // PPM**2
+    price_wei = task.price_wei if task.outcome == Verdict.ACCEPTED else 0
+    base_wei, bonus_wei = earned_wei(terms, price_wei, task.commitment.steps_done, task.quality_ppm)
     return [
         *due,
         Payment(trainer, Purpose.BASE, base_wei),

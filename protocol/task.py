@@ -16,7 +16,9 @@ from protocol.rules import MAX_GROUPS
 MAX_ROWS = 2_000_000
 MAX_ROW_TOKENS = 131_072
 MAX_STEPS = 1_000_000
+NANO = 10**9  # A chosen learning rate goes on chain, in billionths.
 _Steps = Annotated[int, Meta(ge=1, le=MAX_STEPS)]
+_Nano = Annotated[int, Meta(ge=1, le=10 * NANO)]
 # No regular expression fits this, so PEFT takes each name literally.
 _ModuleName = Annotated[str, Meta(pattern=r"(?a)^\w[\w.]{0,127}\Z")]
 
@@ -74,6 +76,14 @@ class Audit(Record, frozen=True):
     groups: Annotated[int, Meta(ge=1, le=MAX_GROUPS)]
 
 
+class Bounds(Record, frozen=True):
+    """What an open recipe leaves to the trainer. The most steps are the spec's own."""
+
+    min_steps: _Steps
+    min_rate_nano: _Nano
+    max_rate_nano: _Nano
+
+
 class Spec(Record, frozen=True):
     version: Literal[1]
     model: ModelPin
@@ -87,6 +97,8 @@ class Spec(Record, frozen=True):
     # A task that continues a job says where in the schedule it starts, and from which adapter.
     first_step: Annotated[int, Meta(ge=0, le=MAX_STEPS)] = 0
     start_adapter: Hash | None = None
+    bounds: Bounds | None = None  # None for a pinned recipe.
+    reposts: Count = 0  # Gives the task that replaces a failed one an id of its own.
 
     def __post_init__(self) -> None:
         if self.first_step + self.steps > self.recipe.total_steps:
@@ -101,6 +113,15 @@ class Spec(Record, frozen=True):
         }
         if not consistent[audit.mode]:
             raise ValueError("the audit does not fit the steps")
+        if not audit.groups <= self.base_steps <= self.steps:
+            raise ValueError("the fewest steps are more than the most, or fewer than the groups")
+        if self.bounds and self.bounds.min_rate_nano > self.bounds.max_rate_nano:
+            raise ValueError("the lowest learning rate is above the highest")
+
+    @property
+    def base_steps(self) -> int:
+        """Those that a bid pays for. In an open recipe, any more are for the bonus."""
+        return self.bounds.min_steps if self.bounds else self.steps
 
     @property
     def hash(self) -> bytes:
@@ -119,6 +140,7 @@ class Terms(Record, frozen=True):
     min_gain_ppm: Count
     target_gain_ppm: Count
     steps: Count
+    base_steps: Count
     groups: Count
     audited: bool
     half_precision: bool
@@ -127,7 +149,7 @@ class Terms(Record, frozen=True):
     appeal_s: Count
 
 
-_TERMS_ABI = f"(address,bytes32,bytes32,{'uint256,' * 7}bool,bool,uint256,uint256,uint256)"
+_TERMS_ABI = f"(address,bytes32,bytes32,{'uint256,' * 8}bool,bool,uint256,uint256,uint256)"
 
 
 def task_id(chain_id: int, market: str, terms: Terms) -> bytes:

@@ -13,6 +13,7 @@ from . import shared
 interface Registry:
     def peer_key(account: address) -> bytes32: view
     def pool_size(pool: bytes32) -> uint256: view
+    def is_trainer(account: address) -> bool: view
 
 
 interface Court:
@@ -26,7 +27,9 @@ interface Court:
 struct Task:
     phase: uint256
     waivers: uint256
+    challenges: uint256  # Of the present trainer.
     steps_done: uint256
+    cut_s: uint256  # What an unanswered challenge has taken off the deadline.
     deadline: uint256
     trainer: address
     price_wei: uint256
@@ -41,6 +44,7 @@ event Posted:
 event Offered:
     task: indexed(bytes32)
     cause: uint256
+    time: uint256
     deadline: uint256
 
 
@@ -57,11 +61,24 @@ event Bonded:
     deadline: uint256
 
 
+event Challenged:
+    task: indexed(bytes32)
+    deadline: uint256
+
+
+event Answered:
+    task: indexed(bytes32)
+    deadline: uint256
+
+
 event Committed:
     task: indexed(bytes32)
     log_root: bytes32
     adapter_hash: bytes32
     steps_done: uint256
+    chosen_steps: uint256
+    chosen_rate_nano: uint256
+    took_s: uint256
 
 
 event Appealed:
@@ -94,6 +111,7 @@ event Closed:
     task: indexed(bytes32)
     outcome: uint256
     quality_ppm: uint256
+    time: uint256
 
 
 event Withdrawn:
@@ -112,6 +130,8 @@ POSTED: constant(uint256) = 0
 NOT_ACCEPTED: constant(uint256) = 1
 TRAINER_WITHDREW: constant(uint256) = 2
 TRAINER_TIMED_OUT: constant(uint256) = 3
+TRAINER_STALLED: constant(uint256) = 4
+TRAINER_DECLINED: constant(uint256) = 5
 
 # What a payment is for.
 BASE: constant(uint256) = 1
@@ -127,6 +147,9 @@ REQUESTER_WAIVER: constant(uint256) = 1
 TRAINER_WAIVER: constant(uint256) = 2
 WITHDRAWAL_FEE_PPM: constant(uint256) = 10_000
 MAX_PHASE_S: constant(uint256) = 90 * 86400
+MAX_BONUS_PPM: constant(uint256) = 20 * shared.PPM
+# Each answer costs the trainer gas.
+MAX_CHALLENGES: constant(uint256) = 7
 
 registry: public(immutable(Registry))
 court: public(immutable(Court))
@@ -154,9 +177,11 @@ def post(terms: shared.Terms):
     assert msg.value == terms.budget_wei and msg.value < 2**128, "wrong escrow"
     assert terms.groups >= 1 and terms.groups <= shared.MAX_GROUPS, "bad group count"
     assert self._fees_wei(terms) < terms.budget_wei, "budget below fees"
-    assert terms.steps >= 1 and terms.steps < 2**32, "bad step count"
+    assert terms.base_steps >= 1 and terms.base_steps <= terms.steps, "bad step count"
+    assert terms.steps < 2**24, "bad step count"
     assert terms.min_gain_ppm < terms.target_gain_ppm, "bad gains"
-    assert max(terms.target_gain_ppm, terms.bonus_ppm) <= shared.PPM, "bad gains"
+    assert terms.target_gain_ppm <= shared.PPM and terms.bonus_ppm <= MAX_BONUS_PPM, "bad gains"
+    assert terms.pool != shared.TRAINERS, "not a model's pool"
     assert terms.check_s >= rules.min_check_s and terms.appeal_s >= rules.min_appeal_s, "bad times"
     assert max(terms.train_s, max(terms.check_s, terms.appeal_s)) <= MAX_PHASE_S, "bad times"
     assert staticcall registry.pool_size(terms.pool) >= rules.group_size, "too few verifiers"
@@ -172,7 +197,7 @@ def assign(terms: shared.Terms, trainer: address, price_wei: uint256):
     assert msg.sender == terms.requester, "requester only"
     assert state.phase == OPEN and block.timestamp <= state.deadline, "not open"
     assert trainer != terms.requester, "own task"
-    assert staticcall registry.peer_key(trainer) != empty(bytes32), "not registered"
+    assert staticcall registry.is_trainer(trainer), "not a trainer"
     most_wei: uint256 = price_wei + price_wei * terms.bonus_ppm // shared.PPM
     assert price_wei > 0, "no price"
     assert most_wei + self._fees_wei(terms) + state.burned_wei <= terms.budget_wei, "over budget"
@@ -200,6 +225,47 @@ def accept(terms: shared.Terms, price_wei: uint256):
 
 
 @external
+def decline(terms: shared.Terms):
+    """
+    @notice Hand back an assignment at once, so that the requester need not wait for it to lapse.
+    """
+    task: bytes32 = shared.task_id(self, terms)
+    self._offer(task, self._load_as_trainer(task, ASSIGNED), TRAINER_DECLINED)
+
+
+@external
+def challenge(terms: shared.Terms):
+    """
+    @notice Cut a silent trainer's deadline to `accept_s` from now, unless it answers by then.
+    """
+    task: bytes32 = shared.task_id(self, terms)
+    state: Task = self._load(task)
+    assert msg.sender == terms.requester, "requester only"
+    assert state.phase == TRAINING, "wrong phase"
+    answer_by: uint256 = block.timestamp + rules.accept_s
+    assert state.cut_s == 0 and answer_by < state.deadline, "due soon anyway"
+    assert state.challenges < MAX_CHALLENGES, "too many challenges"
+
+    state.challenges += 1
+    state.cut_s = state.deadline - answer_by
+    state.deadline = answer_by
+    self._store(task, state)
+    log Challenged(task=task, deadline=answer_by)
+
+
+@external
+def answer(terms: shared.Terms):
+    task: bytes32 = shared.task_id(self, terms)
+    state: Task = self._load_as_trainer(task, TRAINING)
+    assert state.cut_s > 0, "not challenged"
+
+    state.deadline += state.cut_s
+    state.cut_s = 0
+    self._store(task, state)
+    log Answered(task=task, deadline=state.deadline)
+
+
+@external
 def back_out(terms: shared.Terms):
     """
     @notice Withdraw early, because the rows did not arrive or will not run. Nobody can tell whose
@@ -207,7 +273,7 @@ def back_out(terms: shared.Terms):
     """
     task: bytes32 = shared.task_id(self, terms)
     state: Task = self._load_as_trainer(task, TRAINING)
-    assert block.timestamp + terms.train_s <= state.deadline + rules.withdraw_s, "too late"
+    assert self._trained_s(terms, state) <= rules.withdraw_s, "too late"
 
     fee_wei: uint256 = state.price_wei * WITHDRAWAL_FEE_PPM // shared.PPM
     self._pay(task, state.trainer, BOND, self._bond_wei(terms, state) - fee_wei)
@@ -217,9 +283,18 @@ def back_out(terms: shared.Terms):
 
 
 @external
-def commit(terms: shared.Terms, log_root: bytes32, adapter_hash: bytes32, steps_done: uint256):
+def commit(
+    terms: shared.Terms,
+    log_root: bytes32,
+    adapter_hash: bytes32,
+    steps_done: uint256,
+    chosen_steps: uint32,
+    chosen_rate_nano: uint40,
+):
     """
-    @param steps_done Fewer than the task's steps to report that the next step diverges.
+    @param steps_done Fewer than were planned to report that the next step diverges.
+    @param chosen_steps With the rate, the trainer's choice in an open recipe, and otherwise zero.
+           The verifiers hold both to the spec's bounds.
     """
     task: bytes32 = shared.task_id(self, terms)
     state: Task = self._load_as_trainer(task, TRAINING)
@@ -228,7 +303,15 @@ def commit(terms: shared.Terms, log_root: bytes32, adapter_hash: bytes32, steps_
     state.phase = CHECKING
     state.steps_done = steps_done
     self._store(task, state)
-    log Committed(task=task, log_root=log_root, adapter_hash=adapter_hash, steps_done=steps_done)
+    log Committed(
+        task=task,
+        log_root=log_root,
+        adapter_hash=adapter_hash,
+        steps_done=steps_done,
+        chosen_steps=convert(chosen_steps, uint256),
+        chosen_rate_nano=convert(chosen_rate_nano, uint256),
+        took_s=self._trained_s(terms, state),
+    )
     extcall court.open(task, terms.groups)
 
 
@@ -300,7 +383,7 @@ def advance(terms: shared.Terms):
         self._offer(task, state, NOT_ACCEPTED)
     else:
         self._pay(task, terms.requester, COMPENSATION, self._bond_wei(terms, state))
-        self._offer(task, state, TRAINER_TIMED_OUT)
+        self._offer(task, state, TRAINER_STALLED if state.cut_s > 0 else TRAINER_TIMED_OUT)
 
 
 @external
@@ -335,9 +418,11 @@ def _offer(task: bytes32, state: Task, cause: uint256):
     state.phase = OPEN
     state.trainer = empty(address)
     state.price_wei = 0
+    state.challenges = 0
+    state.cut_s = 0
     state.deadline = block.timestamp + rules.open_s
     self._store(task, state)
-    log Offered(task=task, cause=cause, deadline=state.deadline)
+    log Offered(task=task, cause=cause, time=block.timestamp, deadline=state.deadline)
 
 
 @internal
@@ -376,7 +461,7 @@ def _settle(terms: shared.Terms, task: bytes32, state: Task):
             // (terms.target_gain_ppm - terms.min_gain_ppm)
         )
         # The step that diverged was computed too.
-        base_wei = state.price_wei * min(state.steps_done + 1, terms.steps) // terms.steps
+        base_wei = state.price_wei * min(state.steps_done + 1, terms.base_steps) // terms.base_steps
         bonus_wei = base_wei * terms.bonus_ppm * quality_ppm // shared.PPM**2
     self._pay(task, state.trainer, BASE, base_wei)
     self._pay(task, state.trainer, BONUS, bonus_wei)
@@ -451,7 +536,7 @@ def _close(
     self._pay(task, terms.requester, REFUND, terms.budget_wei - state.burned_wei - spent_wei)
     self.states[task] = CLOSED
     self.amounts[task] = 0
-    log Closed(task=task, outcome=outcome, quality_ppm=quality_ppm)
+    log Closed(task=task, outcome=outcome, quality_ppm=quality_ppm, time=block.timestamp)
 
 
 @internal
@@ -490,6 +575,12 @@ def _bond_wei(terms: shared.Terms, state: Task) -> uint256:
 
 @internal
 @view
+def _trained_s(terms: shared.Terms, state: Task) -> uint256:
+    return block.timestamp + terms.train_s - state.deadline - state.cut_s
+
+
+@internal
+@view
 def _load_as_trainer(task: bytes32, phase: uint256) -> Task:
     state: Task = self._load(task)
     assert msg.sender == state.trainer, "trainer only"
@@ -504,10 +595,12 @@ def _load(task: bytes32) -> Task:
     word: uint256 = self.states[task]
     amounts: uint256 = self.amounts[task]
     return Task(
-        phase=shared.bits(word, 0, 8),
-        waivers=shared.bits(word, 8, 8),
-        steps_done=shared.bits(word, 16, 32),
-        deadline=shared.bits(word, 48, 48),
+        phase=shared.bits(word, 0, 3),
+        waivers=shared.bits(word, 3, 2),
+        challenges=shared.bits(word, 5, 3),
+        steps_done=shared.bits(word, 8, 24),
+        cut_s=shared.bits(word, 32, 24),
+        deadline=shared.bits(word, 56, 40),
         trainer=convert(word >> 96, address),
         price_wei=shared.bits(amounts, 0, 128),
         burned_wei=amounts >> 128,
@@ -518,9 +611,11 @@ def _load(task: bytes32) -> Task:
 def _store(task: bytes32, state: Task):
     self.states[task] = (
         state.phase
-        | state.waivers << 8
-        | state.steps_done << 16
-        | state.deadline << 48
+        | state.waivers << 3
+        | state.challenges << 5
+        | state.steps_done << 8
+        | state.cut_s << 32
+        | state.deadline << 56
         | convert(state.trainer, uint256) << 96
     )
     self.amounts[task] = state.price_wei | state.burned_wei << 128

@@ -19,6 +19,11 @@ event Registered:
     proof: Bytes[129]
 
 
+event Entered:
+    account: indexed(address)
+    fee_wei: uint256
+
+
 event Joined:
     pool: indexed(bytes32)
     holder: indexed(address)
@@ -53,6 +58,7 @@ NO_DUTIES: constant(uint256) = 1
 court: public(immutable(address))
 market: public(immutable(address))
 STAKE_WEI: immutable(uint256)
+ENTRY_WEI: immutable(uint256)
 UNBOND_S: immutable(uint256)
 
 peer_key: public(HashMap[address, bytes32])
@@ -71,6 +77,7 @@ def __init__(rules: shared.Rules, court_address: address, market_address: addres
     court = court_address
     market = market_address
     STAKE_WEI = rules.stake_wei
+    ENTRY_WEI = rules.entry_wei
     UNBOND_S = rules.unbond_s
 
 
@@ -90,19 +97,25 @@ def register(key: bytes32, proof: Bytes[129]):
 @payable
 def join(pool: bytes32):
     """
-    @notice Take a seat. Stake that is still unbonding counts towards it.
+    @notice Take a seat. Stake that is still unbonding counts towards it. An account's first seat
+            among the trainers also costs the entry fee, which is burned.
     """
     assert self.peer_key[msg.sender] != empty(bytes32), "not registered"
     seat: Seat = self.seats[pool][msg.sender]
     assert not seat.seated, "already seated"
-    assert seat.stake_wei + msg.value == STAKE_WEI, "wrong stake"
+    entering: bool = pool == shared.TRAINERS and self.duties[pool][msg.sender] == 0
+    fee_wei: uint256 = ENTRY_WEI if entering else 0
+    assert seat.stake_wei + msg.value == STAKE_WEI + fee_wei, "wrong stake"
 
     size: uint256 = self._read(pool, SIZE_CELL, block.number)
     self._write(pool, size, convert(msg.sender, uint256))
     self._write(pool, SIZE_CELL, size + 1)
     self.seats[pool][msg.sender] = Seat(stake_wei=STAKE_WEI, seated=True, position=size, free_at=0)
     self.duties[pool][msg.sender] = max(self.duties[pool][msg.sender], NO_DUTIES)
-    log Joined(pool=pool, holder=msg.sender, paid_wei=msg.value)
+    log Joined(pool=pool, holder=msg.sender, paid_wei=msg.value - fee_wei)
+    if entering:
+        log Entered(account=msg.sender, fee_wei=fee_wei)
+        send(empty(address), fee_wei)
 
 
 @external
@@ -128,6 +141,12 @@ def unstake(pool: bytes32):
 @view
 def pool_size(pool: bytes32) -> uint256:
     return self._read(pool, SIZE_CELL, block.number)
+
+
+@external
+@view
+def is_trainer(account: address) -> bool:
+    return self.seats[shared.TRAINERS][account].seated
 
 
 @external

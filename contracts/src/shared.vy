@@ -11,6 +11,9 @@ MAX_SEATS: constant(uint256) = 2 * (MAX_GROUP_SIZE + MAX_APPEAL_SIZE)
 MAX_EXCLUDED: constant(uint256) = MAX_SEATS + 2
 MAX_GROUPS: constant(uint256) = 8
 
+# The pool that trainers stake in. It serves no model, and nobody is ever drawn from it.
+TRAINERS: constant(bytes32) = empty(bytes32)
+
 PPM: constant(uint256) = 1_000_000
 # Above every target, so held-out rows that were withheld count as full quality.
 UNMEASURED_GAIN: constant(uint256) = PPM + 1
@@ -44,6 +47,7 @@ struct Rules:
     group_size: uint256
     appeal_size: uint256
     stake_wei: uint256
+    entry_wei: uint256
     unbond_s: uint256
     open_s: uint256
     accept_s: uint256
@@ -65,6 +69,7 @@ struct Terms:
     min_gain_ppm: uint256
     target_gain_ppm: uint256
     steps: uint256
+    base_steps: uint256
     groups: uint256
     audited: bool
     half_precision: bool

@@ -14,6 +14,7 @@ class ChainState:
         self.open_tasks: dict[bytes, Task] = {}
         self.identities: dict[str, Identity] = {}
         self.addresses: dict[bytes, str] = {}  # By peer key.
+        self.entered: set[str] = set()  # Those that have paid the trainers' entry fee.
         self._pools: defaultdict[bytes, set[str]] = defaultdict(set)
         self._owed: defaultdict[str, int] = defaultdict(int)
         self._network_id = network_id
@@ -33,6 +34,8 @@ class ChainState:
                 if identity.peer_key not in self.addresses and identity.is_proven(self._network_id):
                     self.identities[identity.address] = identity
                     self.addresses[identity.peer_key] = identity.address
+            case "Entered":
+                self.entered.add(fields["account"])
             case "Joined":
                 self._pools[fields["pool"]].add(fields["holder"])
             case "Left":

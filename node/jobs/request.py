@@ -4,9 +4,13 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from protocol.codec import Record, Wei
+from protocol.codec import Address, Record, Wei
 from protocol.task import MAX_STEPS, AuditMode, Precision, Schedule
 
+MAX_ATTEMPTS = 32
+_Rate = Annotated[float, Meta(ge=1e-9, le=10)]
+_Share = Annotated[float, Meta(ge=0, le=1)]
+_Addresses = Annotated[tuple[Address, ...], Meta(max_length=256)]
 _Steps = Annotated[int, Meta(ge=1, le=MAX_STEPS)]
 
 
@@ -35,3 +39,19 @@ class JobRequest(Record, frozen=True):
     audit: AuditMode = AuditMode.SAMPLE
     audit_steps: _Steps | None = None
     recheck: bool = False
+    # Any of these four opens the recipe. Its steps, or epochs, are then the most.
+    open_recipe: bool = False
+    min_steps: _Steps | None = None
+    min_learning_rate: _Rate | None = None
+    max_learning_rate: _Rate | None = None
+    bonus: Annotated[float, Meta(ge=0, le=20)] | None = None  # As a share of the bid.
+    min_gain: _Share = 0.01
+    target_gain: _Share = 0.1
+    attempts: Annotated[int, Meta(ge=1, le=MAX_ATTEMPTS)] = 10
+    allowed_trainers: _Addresses = ()  # Empty for anyone.
+    denied_trainers: _Addresses = ()
+
+    @property
+    def is_open(self) -> bool:
+        bounds = (self.min_steps, self.min_learning_rate, self.max_learning_rate)
+        return self.open_recipe or any(bound is not None for bound in bounds)

@@ -45,10 +45,20 @@ class Assignment(Record, frozen=True):
     adapter_file: str
 
 
+class Incentive(Record, frozen=True):
+    """What a trainer weighs when the recipe is open."""
+
+    step_wei: int  # What one more step costs it.
+    bonus_wei: int  # What it gets at the target gain.
+    min_gain_ppm: int
+    target_gain_ppm: int
+
+
 class Train(Record, frozen=True):
     assignment: Assignment
     rows_file: str
     log_folder: str
+    incentive: Incentive | None = None
 
 
 class StepDone(Record, frozen=True):

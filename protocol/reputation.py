@@ -1,0 +1,208 @@
+"""One node's view of trainers: a fading Beta score from its own tasks and from trusted peers'."""
+
+import bisect
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from protocol.attestations import Conduct, Evidence
+from protocol.trust import flow_of_trust
+
+HALF_LIFE_S = 60 * 86400
+KEPT_OF_A_PAIR = 32
+MAX_KEPT = 50_000
+# All other peers together count for at most this many tasks, shared out by trust.
+HEARSAY_TASKS = 400
+_BLAME = {
+    Conduct.DELIVERED: 0.0,
+    Conduct.DECLINED: 0.05,  # A trainer bids on several tasks, and may win more than one.
+    Conduct.IGNORED: 0.5,
+    Conduct.WITHDREW: 0.5,
+    Conduct.UNHELPFUL: 0.5,
+    Conduct.VANISHED: 1.0,
+    Conduct.REJECTED: 1.0,
+}
+# A failure halves the successes before it, so a long good record buys few bad tasks.
+_KEPT_AFTER_FAILURE = 0.5
+_PROVEN_SUCCESSES = 2.5
+_PROVEN_MEAN = 0.75
+_UNTRIED_EVIDENCE = 0.5
+_STALE_S = 3600
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """Beta(1 + successes, 1 + failures): the chance that the trainer delivers."""
+
+    successes: float = 0.0
+    failures: float = 0.0
+    work_per_s: float | None = None
+
+    @property
+    def mean(self) -> float:
+        return (1 + self.successes) / (2 + self.successes + self.failures)
+
+    @property
+    def deviation(self) -> float:
+        return math.sqrt(self.mean * (1 - self.mean) / (3 + self.successes + self.failures))
+
+    @property
+    def is_proven(self) -> bool:
+        return self.successes >= _PROVEN_SUCCESSES and self.mean >= _PROVEN_MEAN
+
+    @property
+    def is_untried(self) -> bool:
+        return self.successes + self.failures < _UNTRIED_EVIDENCE
+
+
+class Reputation:
+    def __init__(self, me: str, anchors: Collection[str] = (), max_kept: int = MAX_KEPT) -> None:
+        self.me = me
+        self._anchors = frozenset(anchors)
+        self._max_kept = max_kept
+        self._kept = 0
+        # The same lists, oldest first, by author then subject and the other way round.
+        self._said: defaultdict[str, dict[str, list[Evidence]]] = defaultdict(dict)
+        self._heard: defaultdict[str, dict[str, list[Evidence]]] = defaultdict(dict)
+        self._now = 0
+        self._dealings: defaultdict[str, dict[str, float]] = defaultdict(dict)
+        self._trust: dict[str, float] | None = None
+        self._voices: dict[str, float] = {}
+        self._scores: dict[str, Score] = {}
+
+    def __len__(self) -> int:
+        return self._kept
+
+    def add(self, evidence: Evidence) -> list[Evidence]:
+        """Returns what was dropped to keep within the limits, which may be `evidence` itself."""
+        author, subject = evidence.author, evidence.subject
+        pair = self._heard[subject][author] = self._said[author].setdefault(subject, [])
+        bisect.insort(pair, evidence, key=_order)
+        self._kept += 1
+        self._changed(author, subject)
+        dropped = pair[:-KEPT_OF_A_PAIR] or self._surplus()
+        for each in dropped:
+            self.remove(each)
+        return dropped
+
+    def remove(self, evidence: Evidence) -> None:
+        author, subject = evidence.author, evidence.subject
+        self._said[author][subject].remove(evidence)
+        self._kept -= 1
+        self._changed(author, subject)
+        if not self._said[author][subject]:
+            for table, outer, inner in (
+                (self._said, author, subject),
+                (self._heard, subject, author),
+                (self._dealings, author, subject),
+            ):
+                del table[outer][inner]  # type: ignore[index]
+                if not table[outer]:  # type: ignore[index]
+                    del table[outer]  # type: ignore[attr-defined]
+
+    def move_to(self, now: int, anchors: Collection[str] | None = None) -> None:
+        """Evidence fades by chain time. Scores are worked out afresh about once an hour."""
+        named = self._anchors if anchors is None else frozenset(anchors)
+        if now - self._now >= _STALE_S or named != self._anchors:
+            self._now, self._anchors = now, named
+            self._forget()
+
+    def subjects(self) -> list[str]:
+        return list(self._heard)
+
+    def trust(self, peer: str) -> float:
+        if self._trust is None:
+            self._trust = flow_of_trust(self.me, self._anchors, self._dealings)
+        return self._trust.get(peer, 0.0)
+
+    def score(self, trainer: str) -> Score:
+        if trainer not in self._heard:
+            return Score()
+        if trainer not in self._scores:
+            self._scores[trainer] = _score(self.weighed(trainer))
+        return self._scores[trainer]
+
+    def weighed(self, trainer: str) -> list[tuple[Evidence, float]]:
+        """What is said of its training, oldest first, each with how many tasks it counts for."""
+        found = [
+            (each, voice * self._fading(each) if self._counts(each) else 0.0)
+            for author, pair in self._heard.get(trainer, {}).items()
+            for voice in [self.voice(author)]
+            for each in pair
+            if each.of_trainer
+        ]
+        return sorted(found, key=lambda entry: _order(entry[0]))
+
+    def voice(self, author: str) -> float:
+        """What each of its statements counts for. The more it says, the less."""
+        if author == self.me:
+            return 1.0
+        if author not in self._voices:
+            allowance = HEARSAY_TASKS * self.trust(author)
+            said = sum(map(self._counts, self._statements(author))) if allowance else 0
+            self._voices[author] = min(1.0, allowance / max(said, 1))
+        return self._voices[author]
+
+    def _counts(self, evidence: Evidence) -> bool:
+        return evidence.of_trainer and (evidence.author == self.me or evidence.conduct.is_proven)
+
+    def _fading(self, evidence: Evidence) -> float:
+        return float(0.5 ** (max(self._now - evidence.time, 0) / HALF_LIFE_S))
+
+    def _statements(self, author: str) -> Iterator[Evidence]:
+        return (each for pair in self._said.get(author, {}).values() for each in pair)
+
+    def _changed(self, author: str, subject: str) -> None:
+        """Trust follows money, so tasks that cost next to nothing earn next to none."""
+        pair = self._said[author][subject]
+        paid = [each.price_wei for each in pair if each.conduct == Conduct.DELIVERED]
+        blame = sum(_BLAME[each.conduct] for each in pair)
+        self._dealings[author][subject] = sum(paid) * max(0.0, 1 - blame / max(len(paid), 1))
+        # No statement by a peer that no trust reaches can change anything.
+        if author == self.me or self._trust is None or author in self._trust:
+            self._forget()
+
+    def _forget(self) -> None:
+        self._trust = None
+        self._voices.clear()
+        self._scores.clear()
+
+    def _surplus(self) -> list[Evidence]:
+        """A tenth at a time, the least trusted and then the oldest, so a flood evicts itself."""
+        if self._kept <= self._max_kept:
+            return []
+        everything = [each for author in self._said for each in self._statements(author)]
+        everything.sort(
+            key=lambda each: (self.voice(each.author), each.author == self.me, each.time)
+        )
+        return everything[: self._kept - self._max_kept * 9 // 10]
+
+
+def _order(evidence: Evidence) -> tuple[int, bytes, int]:
+    return evidence.time, evidence.task, evidence.attempt
+
+
+def _score(weighed: list[tuple[Evidence, float]]) -> Score:
+    successes = failures = 0.0
+    for evidence, weight in weighed:
+        if evidence.conduct == Conduct.DELIVERED:
+            successes += weight
+        else:
+            blame = weight * _BLAME[evidence.conduct]
+            successes *= _KEPT_AFTER_FAILURE**blame
+            failures += blame
+    speeds = sorted((each.work_per_s, weight) for each, weight in weighed if each.work_per_s)
+    return Score(successes, failures, _weighted_median(speeds))
+
+
+def _weighted_median(ascending: list[tuple[float, float]]) -> float | None:
+    total = sum(weight for _, weight in ascending)
+    if total < _UNTRIED_EVIDENCE:
+        return None
+    below = 0.0
+    for value, weight in ascending:
+        below += weight
+        if 2 * below >= total:
+            return value
+    return None
