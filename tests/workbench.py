@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from node.bundles import read_training_rows, split_rows
 from node.jobs.plan import plan_spec
@@ -13,10 +14,12 @@ from node.models import resolve_model
 from node.opener import write_opening
 from node.store.log import TrainingLog
 from node.worker.checking import check_form, check_work
+from node.worker.choosing import Choosing
 from node.worker.engine import Engine
 from node.worker.orders import Assignment, CheckForm, CheckWork, Prepare
 from node.worker.preparing import prepare_job
 from node.worker.training import Training
+from protocol.choice import as_trained
 from protocol.hashing import digest
 from protocol.ledger import Commitment
 from protocol.task import AuditMode
@@ -75,6 +78,21 @@ class Workbench:
         log, steps = EditedLog(folder / "log", self.spec), []
         commitment = training(engine, assignment, self.rows, log).run(steps.append)
         return Result(assignment, log, commitment, [step.loss for step in steps])
+
+    def choose(self, engine, incentive, training=Training, folder=None):
+        """Train under an open recipe. A used `folder` resumes."""
+        folder = folder or self.folder / f"run-{next(self._runs)}"
+        assignment, steps = self.assignment(folder / "adapter"), []
+        choosing = Choosing(engine, assignment, self.rows, folder / "log", incentive)
+        commitment = choosing.run(training, steps.append)
+        return self.as_declared(Result(assignment, None, commitment, [s.loss for s in steps]))
+
+    def as_declared(self, result, **choice):
+        """The result as verifiers see it, with any change to what its trainer declares."""
+        commitment = replace(result.commitment, **choice)
+        spec = as_trained(self.spec, commitment)
+        log = EditedLog(Path(result.assignment.adapter_file).with_name("log"), spec)
+        return Result(replace(result.assignment, spec=spec), log, commitment, result.losses)
 
     def open(self, result, seed, group=0):
         path = self.folder / "opening"

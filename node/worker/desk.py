@@ -11,6 +11,7 @@ from node.bundles import read_training_rows
 from node.store.log import TrainingLog
 from node.worker import orders
 from node.worker.checking import check_form, check_work
+from node.worker.choosing import Choosing
 from node.worker.engine import Engine, pick_device
 from node.worker.preparing import prepare_job
 from node.worker.training import Training
@@ -39,7 +40,11 @@ class Desk:
             case orders.Train(assignment=assignment):
                 spec = assignment.spec
                 rows = read_training_rows(Path(order.rows_file), spec, assignment.split_seed)
-                log = TrainingLog(Path(order.log_folder), spec)
+                folder = Path(order.log_folder)
+                if spec.bounds:
+                    choosing = Choosing(engine, assignment, rows, folder, order.incentive)
+                    return choosing.run(self.training, report)
+                log = TrainingLog(folder, spec)
                 return self.training(engine, assignment, rows, log).run(report)
             case orders.CheckForm():
                 return check_form(engine, order)

@@ -114,6 +114,17 @@ class Engine:
             total = sum(self._summed_loss([rows[at] for at in part]).item() for part in parts)
         return float(total) / _labels_in(rows)
 
+    @torch.no_grad()
+    def row_losses(self, weights: Vector, rows: Sequence[Row]) -> list[float]:
+        """Each row's loss, summed over its labelled tokens."""
+        self.set_weights(weights)
+        losses: dict[int, float] = {}
+        for part in self._micro_batches(rows):
+            batch = [rows[at] for at in part]
+            by_row = torch.split(self._token_losses(batch), [_labels_in([row]) for row in batch])
+            losses |= {at: each.sum().item() for at, each in zip(part, by_row, strict=True)}
+        return [losses[at] for at in range(len(rows))]
+
     def step(self, weights: Vector, rows: Sequence[Row], *, witness: bool = False) -> Step:
         self.set_weights(weights)
         labels = _labels_in(rows)
@@ -192,6 +203,9 @@ class Engine:
         yield part
 
     def _summed_loss(self, rows: Sequence[Row]) -> torch.Tensor:
+        return self._token_losses(rows).sum()
+
+    def _token_losses(self, rows: Sequence[Row]) -> torch.Tensor:
         # Padding goes on the right, where a causal model cannot see it, so there is no mask.
         shape = (len(rows), max(row.length for row in rows))
         tokens, predicts = np.zeros(shape, np.int64), np.zeros(shape, np.bool_)
@@ -208,7 +222,7 @@ class Engine:
         targets = input_ids.roll(-1, dims=1)[wanted]
         # Not cross_entropy, whose float32 gradient lies sixty times further from float64's.
         losses: torch.Tensor = logits.logsumexp(-1) - logits.gather(-1, targets[:, None])[:, 0]
-        return losses.sum()
+        return losses
 
     @contextmanager
     def _mixed_precision(self) -> Iterator[None]:

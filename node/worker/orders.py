@@ -5,6 +5,7 @@ from typing import Protocol, TypeVar
 
 from protocol.adapter import Layout
 from protocol.codec import Record
+from protocol.effort import Incentive as Incentive
 from protocol.ledger import Commitment
 from protocol.task import Dataset, Spec
 from protocol.votes import Ballot
@@ -43,15 +44,6 @@ class Assignment(Record, frozen=True):
     split_seed: bytes
     start_file: str | None
     adapter_file: str
-
-
-class Incentive(Record, frozen=True):
-    """What a trainer weighs when the recipe is open."""
-
-    step_wei: int  # What one more step costs it.
-    bonus_wei: int  # What it gets at the target gain.
-    min_gain_ppm: int
-    target_gain_ppm: int
 
 
 class Train(Record, frozen=True):

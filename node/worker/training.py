@@ -27,8 +27,12 @@ class Training:
         self.rows = rows
         self.log = log
 
-    def run(self, report: Callable[[StepDone], None]) -> Commitment:
-        """Train from where the log ends, until the last step or one that diverges."""
+    def run(
+        self,
+        report: Callable[[StepDone], None],
+        is_enough: Callable[[int, Vector], bool] | None = None,
+    ) -> Commitment:
+        """Train from where the log ends, until the last step, one that diverges, or enough."""
         recipe = self.spec.recipe
         self.engine.require_runnable(self.rows.tree.rows.values())
         start = start_weights(self.engine.layout, self.assignment)
@@ -38,6 +42,8 @@ class Training:
             fold.apply(self.log.gradient(step))
 
         for step in range(len(self.log), self.spec.steps):
+            if is_enough and is_enough(step, fold.weights):
+                break
             result = self.compute(step, fold.weights)
             if result.divergence > STOP_AT_DIVERGENCE:
                 break
