@@ -1,9 +1,11 @@
 import pytest
 
 from node.cli.submit import submit
+from node.jobs.plan import plan_reward, plan_spec
 from node.jobs.request import JobRequest
 from protocol.errors import UserError
-from protocol.task import AuditMode, Schedule
+from protocol.pay import Reward
+from protocol.task import AuditMode, Bounds, Schedule
 from tests.tiny import write_examples
 from tests.workbench import Workbench
 
@@ -61,3 +63,62 @@ def test_a_file_of_one_repeated_row_is_refused(llama, tmp_path):
 def test_a_length_beyond_the_model_is_refused(gpt2, examples, tmp_path):
     with pytest.raises(UserError, match="limit of 256"):
         Workbench(tmp_path, gpt2, examples, max_length=257)
+
+
+@pytest.fixture(scope="module")
+def plan(llama, examples, tmp_path_factory):
+    bench = Workbench(tmp_path_factory.mktemp("plan"), llama, examples)
+
+    def plan(**settings):
+        request = JobRequest(str(examples), str(llama), **{"steps": 100} | settings)
+        spec = plan_spec(request, bench.model.pin, bench.prepared, 8)
+        return spec, plan_reward(request, spec)
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("settings", "bounds"),
+    [
+        ({}, None),
+        ({"open_recipe": True}, Bounds(50, 100_000, 1_000_000)),
+        ({"open_recipe": True, "steps": 1, "learning_rate": 4}, Bounds(1, 2 * 10**9, 10**10)),
+        ({"min_steps": 100}, Bounds(100, 100_000, 1_000_000)),
+        ({"min_learning_rate": 3e-3}, Bounds(50, 3_000_000, 3_000_000)),
+        ({"max_learning_rate": 1e-9}, Bounds(50, 1, 1)),
+    ],
+)
+def test_any_bound_opens_the_recipe_and_the_others_make_room(settings, bounds, plan):
+    assert plan(**settings)[0].bounds == bounds
+
+
+def test_a_full_audit_has_no_more_groups_than_the_fewest_steps(plan):
+    assert plan(min_steps=3, audit=AuditMode.FULL)[0].audit.groups == 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "reward"),
+    [
+        ({}, Reward(250_000, 10_000, 100_000)),
+        ({"open_recipe": True}, Reward(bonus_ppm=1_500_000)),
+        ({"min_steps": 1}, Reward(bonus_ppm=20_000_000)),
+        ({"open_recipe": True, "bonus": 0}, Reward(bonus_ppm=0)),
+        ({"bonus": 0.5, "min_gain": 0.07, "target_gain": 0.29}, Reward(500_000, 70_000, 290_000)),
+    ],
+)
+def test_the_reward_follows_its_flags(settings, reward, plan):
+    assert plan(**settings)[1] == reward
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"min_steps": 101}, "--min-steps 101"),
+        ({"min_learning_rate": 2e-3, "max_learning_rate": 1e-3}, "--min-lr 0.002"),
+        ({"min_gain": 0.1}, "below --target-gain"),
+        ({"min_gain": 0.011, "audit": AuditMode.NONE}, "at most 1%"),
+    ],
+)
+def test_flags_that_contradict_each_other_are_named(settings, named, plan):
+    with pytest.raises(UserError, match=named):
+        plan(**settings)
