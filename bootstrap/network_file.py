@@ -36,6 +36,8 @@ class NetworkFile(Record, frozen=True):
     faucet: bool  # Whether the endpoint has an unlocked account that funds new nodes.
     bootstrap: Annotated[tuple[Annotated[str, Meta(max_length=512)], ...], Meta(max_length=32)]
     tariff: Tariff
+    # Whose attestations a new node believes, beside the bootstrap peers'.
+    trusted: Annotated[tuple[Address, ...], Meta(max_length=64)] = ()
 
     @property
     def id(self) -> bytes:
@@ -66,7 +68,10 @@ def parse_network_file(data: bytes, source: str) -> NetworkFile:
         network = from_json(fields, NetworkFile)
     except ValueError as error:
         raise UserError(f"{source} is not a usable network file: {printable(error)}") from error
-    return msgspec.structs.replace(network, market=to_checksum_address(network.market))
+    trusted = tuple(map(to_checksum_address, network.trusted))
+    return msgspec.structs.replace(
+        network, market=to_checksum_address(network.market), trusted=trusted
+    )
 
 
 def _read_toml(data: bytes) -> dict[str, Any]:

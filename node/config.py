@@ -10,6 +10,17 @@ def available_cores() -> int:
 
 
 @dataclass(frozen=True)
+class Asking:
+    """What a trainer asks, and the largest task that it takes. None is no limit."""
+
+    price_wei: int | None = None  # None for the network's tariff.
+    min_bid_wei: int = 0
+    max_tokens: int | None = None
+    max_row_tokens: int | None = None
+    max_log_bytes: int | None = None
+
+
+@dataclass(frozen=True)
 class NodeConfig:
     home: Path
     bootstrap: tuple[str, ...] = ()
@@ -20,6 +31,6 @@ class NodeConfig:
     models: tuple[str, ...] = ()
     any_model: bool = False  # Whether to fetch Hub models that peers ask for.
     max_model_bytes: int = 4 * 10**9
-    price_wei: int | None = None  # None for the network's tariff.
+    asking: Asking = Asking()
     device: str = "auto"
     threads: int = field(default_factory=available_cores)

@@ -15,13 +15,14 @@ from node.concurrency import alongside, in_thread
 from node.custody import T, as_it_is
 from node.peer import Peer
 from node.worker.orders import Assignment, CheckForm, CheckWork, Finding, Worker
+from protocol.choice import as_trained
 from protocol.errors import PeerError
 from protocol.ledger import Task
 from protocol.messages import Item, Want
 from protocol.opening import max_opening_bytes
 from protocol.pay import fault_in_terms
 from protocol.rows import max_bundle_bytes
-from protocol.votes import Ballot, Reason, Verdict
+from protocol.votes import MAX_DISTANCE, Ballot, Reason, Verdict
 
 
 class Inspection:
@@ -59,6 +60,10 @@ class Inspection:
         spec = await peer.spec_of(task, sources, until)
         if fault := fault_in_terms(task.terms, spec, peer.network_file.tariff, peer.rules):
             return Finding(Ballot(Verdict.UNDECIDED, Reason.UNFAIR_TERMS), fault)
+        try:
+            spec = as_trained(spec, commitment)
+        except PeerError as error:
+            return Finding(Ballot(Verdict.MALFORMED, Reason.FORM, MAX_DISTANCE), str(error))
         assignment = await gather_assignment(peer, task, spec, self._model_folder, sources, until)
         adapter = Want(task.id, Item.ADAPTER)
         await fetch_adapter(peer, adapter, spec, commitment.adapter_hash, sources, until)

@@ -14,6 +14,7 @@ from node.custody import Custody
 from node.net.interface import Judgement, Network
 from node.store.database import Database
 from node.store.home import Home
+from protocol.attestations import Attestation
 from protocol.codec import Record
 from protocol.errors import PeerError
 from protocol.identity import Keys
@@ -23,7 +24,7 @@ from protocol.rules import Rules
 from protocol.task import Spec
 
 # A message can outrun the block that it speaks of.
-_CHAIN_LAG_S = 3.0
+CHAIN_LAG_S = 3.0
 M = TypeVar("M", bound=Record)
 
 
@@ -53,8 +54,8 @@ class Peer:
         sender, message = unseal(data, kind, self.network_file.id)
         return self.chain.state.addresses.get(sender), message
 
-    async def gossip(self, message: Announcement | PoolRequest) -> None:
-        await self.network.publish(self._topic(type(message)), self.seal(message))
+    async def gossip(self, message: Announcement | PoolRequest | Attestation) -> None:
+        await self.network.publish(self.topic(type(message)), self.seal(message))
 
     async def tell(self, address: str, message: Record) -> None:
         identity = self.chain.state.identities.get(address)
@@ -77,7 +78,7 @@ class Peer:
         tasks = self.chain.state.tasks
 
         async def judge(sender: str, message: Announcement, data: bytes) -> Judgement:
-            with trio.move_on_after(_CHAIN_LAG_S):
+            with trio.move_on_after(CHAIN_LAG_S):
                 await wait_for(self.chain, lambda: message.task in tasks)
             task = tasks.get(message.task)
             if task is None or task.outcome is not None:
@@ -105,9 +106,9 @@ class Peer:
                 return Judgement.IGNORE if sender is None else await judge(sender, message, data)
             return Judgement.REJECT
 
-        await self.network.subscribe(self._topic(kind), handle)
+        await self.network.subscribe(self.topic(kind), handle)
 
-    def _topic(self, kind: type[Record]) -> str:
+    def topic(self, kind: type[Record]) -> str:
         return f"/peertune/1/{self.network_file.id.hex()[:16]}/{kind.__name__}"
 
     async def spec_of(self, task: Task, sources: list[str], until: int) -> Spec:

@@ -29,6 +29,7 @@ from node.joining import (
 )
 from node.net.host import open_network
 from node.peer import Peer
+from node.reputation.exchange import AttestationExchange
 from node.roles.requester import Requester
 from node.roles.trainer import Trainer
 from node.roles.verifier import Verifier
@@ -36,6 +37,7 @@ from node.seats import Seats
 from node.shelf import Shelf
 from node.store.database import Database
 from node.store.home import Home
+from node.wallet import Wallet
 from node.worker.client import WorkerProcess
 from node.worker.orders import Ping
 from protocol.identity import Keys
@@ -106,11 +108,9 @@ async def _play_roles(
             nursery.start_soon(process.mind)
             return process
 
-        price_wei = (
-            peer.network_file.tariff.price_wei if config.price_wei is None else config.price_wei
-        )
-        requester = cast.requester(peer, worker())
-        trainer = cast.trainer(peer, worker(), shelf, price_wei) if config.trainer else None
+        attestations = AttestationExchange(peer)
+        requester = cast.requester(peer, worker(), attestations.view)
+        trainer = cast.trainer(peer, worker(), shelf, config.asking) if config.trainer else None
         verifier = cast.verifier(peer, worker(), shelf) if config.verifier else None
         cast_roles: dict[str, Role | None] = {
             "requester": requester,
@@ -118,12 +118,14 @@ async def _play_roles(
             "verifier": verifier,
         }
         roles = {name: role for name, role in cast_roles.items() if role}
-        seats = cast.seats(peer, shelf, verifier=config.verifier)
-        for run in (*(role.run for role in roles.values()), seats.join_on_demand):
+        seats = cast.seats(peer, shelf, trainer=config.trainer, verifier=config.verifier)
+        wallet = Wallet(peer.chain, peer.database, peer.address, peer.network_file.tariff, seats)
+        for run in (*(role.run for role in roles.values()), seats.join_on_demand, attestations.run):
             nursery.start_soon(run)
         await peer.relay_announcements(trainer.hear if trainer else lambda *_: None)
         await peer.relay_pool_requests(lambda request: seats.ask(request.model))
-        api_url = await start_api(Routes(requester, list(roles)), peer.home, nursery)
+        routes = Routes(requester, wallet, attestations.view, list(roles))
+        api_url = await start_api(routes, peer.home, nursery)
 
         try:
             with trio.move_on_after(_MEETING_PATIENCE_S):

@@ -1,65 +1,75 @@
-"""A node's seats and stakes: taking them, giving them up, and getting the money back."""
+"""Which seats a running node holds: its operator's, and those that requesters ask for."""
 
 import logging
 from contextlib import suppress
 
 import trio
 
-from contracts.rpc import RevertedError
 from node.peer import Peer
 from node.shelf import Shelf
-from protocol.errors import PeerError, PeertuneError
+from node.stakes import Stakes
+from protocol.errors import PeerError, PeertuneError, UserError
 from protocol.model import ModelPin
 from protocol.money import format_coins
+from protocol.rules import TRAINERS
 
 _RECLAIM_EVERY_S = 30
 logger = logging.getLogger(__name__)
 
 
 class Seats:
-    """The home keeps the pin of every pool that this node has ever staked in."""
-
-    def __init__(self, peer: Peer, shelf: Shelf, *, verifier: bool) -> None:
+    def __init__(self, peer: Peer, shelf: Shelf, *, trainer: bool, verifier: bool) -> None:
         self._peer = peer
         self._shelf = shelf
+        self._trainer = trainer
         self._verifier = verifier
-        self._own = {model.pin.id: model.pin for model in shelf.own if verifier}
+        self._stakes = Stakes(peer.chain, peer.database, peer.address)
+        self._own = {self._remember(model.pin) for model in shelf.own if verifier}
+        self._own |= {TRAINERS} if trainer else set()
         self._joined: set[bytes] = set()
         self._request_in, self._requests = trio.open_memory_channel[ModelPin](4)
 
-    def held(self) -> list[ModelPin]:
-        peer = self._peer
-        pins = peer.database.all(ModelPin)
-        return [pin for pin in pins if peer.address in peer.chain.state.pool(pin.id)]
-
     async def take(self) -> None:
         """Sit in the operator's pools. Any other seat that a crash left behind is given up."""
-        chain = self._peer.chain
-        for pin in self.held():
-            if pin.id not in self._own and pin.id not in self._joined:
-                await chain.send(chain.contracts.leave(pin.id))
-        for pin in self._own.values():
-            await self._join(pin)
+        for pool in set(self._stakes.held()) - self._own - self._joined:
+            await self._stakes.leave(pool)
+        for pool in sorted(self._own):
+            await self._join(pool)
+
+    async def add(self, model: str | None) -> None:
+        """At the operator's word, until the node stops: verify `model`, or with None, train."""
+        if not (self._trainer if model is None else self._verifier):
+            flag = "--trainer" if model is None else "--verifier"
+            raise UserError(f"This node does not run with {flag}, so the stake would do no work.")
+        pool = TRAINERS if model is None else self._remember((await self._shelf.add(model)).pin)
+        await self._join(pool)
+        self._own.add(pool)
+
+    def give_up(self, pool: bytes) -> None:
+        """Until the node stops, it neither takes this seat again nor keeps its stake."""
+        self._own.discard(pool)
+        self._joined.add(pool)
 
     async def leave(self, patience_s: float) -> None:
         """A node that is not running must not be drawn. Works while being cancelled."""
-        chain, held = self._peer.chain, self.held()
+        chain, held = self._peer.chain, self._stakes.held()
 
-        async def leave_one(pin: ModelPin) -> None:
+        async def leave_one(pool: bytes) -> None:
             with suppress(PeertuneError):
-                await chain.send_unseen(chain.contracts.leave(pin.id))
-                held.remove(pin)
+                await chain.send_unseen(chain.contracts.leave(pool))
+                held.remove(pool)
 
         with trio.move_on_after(patience_s) as scope:
             scope.shield = True
             async with trio.open_nursery() as nursery:
-                for pin in list(held):
-                    nursery.start_soon(leave_one, pin)
-        for pin in held:
-            logger.warning("This node may still hold a seat for %s, and be drawn.", pin.label)
+                for pool in list(held):
+                    nursery.start_soon(leave_one, pool)
+        for pool in set(held) - {TRAINERS}:
+            label = self._stakes.label(pool)
+            logger.warning("This node may still hold a seat for %s, and be drawn.", label)
 
     def ask(self, pin: ModelPin) -> None:
-        # Once a run, so a seat that was lost to a penalty stays lost until the operator restarts.
+        # Once a run, so a seat that was lost to a penalty stays lost until the operator acts.
         if self._verifier and pin.id not in self._joined:
             with suppress(trio.WouldBlock):
                 self._request_in.send_nowait(pin)
@@ -67,32 +77,37 @@ class Seats:
     async def join_on_demand(self) -> None:
         async for pin in self._requests:
             try:
-                await self._join((await self._shelf.obtain(pin)).pin)
+                pool = self._remember((await self._shelf.obtain(pin)).pin)
+                # Strangers' requests must never leave this node without the bond for an appeal.
+                needed_wei = self._stakes.cost_wei(pool) + self._peer.rules.stake_wei
+                if await self._peer.chain.balance_wei() < needed_wei:
+                    raise PeerError("another stake would leave too little for an appeal")
+                await self._join(pool)
             except PeertuneError as error:
                 logger.info("Not joining a pool: %s", error)
 
     async def keep_reclaiming(self) -> None:
         """Take back the stake of each pool that this node has left and does not mean to serve."""
-        chain = self._peer.chain
         while True:
-            for pin in self._peer.database.all(ModelPin):
-                wanted = pin.id in self._own or pin in self.held()
-                if not wanted and (stake_wei := await chain.stake_wei(pin.id)):
-                    with suppress(RevertedError):  # Still unbonding, or on an open task.
-                        await chain.send(chain.contracts.unstake(pin.id))
-                        logger.info("Took back a stake of %s.", format_coins(stake_wei))
+            for pool in set(self._stakes.pools()) - self._own:
+                await self._stakes.reclaim(pool)
             await trio.sleep(_RECLAIM_EVERY_S)
 
-    async def _join(self, pin: ModelPin) -> None:
-        peer, chain = self._peer, self._peer.chain
-        if peer.address not in chain.state.pool(pin.id):
-            top_up_wei = peer.rules.stake_wei - await chain.stake_wei(pin.id)
-            # Strangers' requests must never leave this node without the bond for an appeal.
-            reserve_wei = 0 if pin.id in self._own else peer.rules.stake_wei
-            if reserve_wei and await chain.balance_wei() < top_up_wei + reserve_wei:
-                raise PeerError("another stake would leave too little for an appeal")
-            peer.database.put(pin.id.hex(), pin)
-            await chain.send(chain.contracts.join(pin.id, top_up_wei))
-            stake = format_coins(peer.rules.stake_wei)
-            logger.info("Took a seat in the pool for %s, with a stake of %s.", pin.label, stake)
-        self._joined.add(pin.id)
+    def _remember(self, pin: ModelPin) -> bytes:
+        self._peer.database.put(pin.id.hex(), pin)
+        return pin.id
+
+    async def _join(self, pool: bytes) -> None:
+        if pool not in self._stakes.held():
+            cost_wei, balance_wei = (
+                self._stakes.cost_wei(pool),
+                await self._peer.chain.balance_wei(),
+            )
+            if balance_wei < cost_wei:
+                raise UserError(
+                    f"A seat for {self._stakes.label(pool)} takes {format_coins(cost_wei)}, and "
+                    f"this node has {format_coins(balance_wei, 6)}. Send funds to "
+                    f"{self._peer.address}."
+                )
+            await self._stakes.join(pool)
+        self._joined.add(pool)

@@ -22,6 +22,13 @@ class Shelf:
         self._config = config
         self._fetching = trio.Lock()
 
+    async def add(self, name: str) -> LocalModel:
+        """One more of the operator's own."""
+        model = await in_thread(lambda: resolve_model(name))
+        if model.pin.id not in self._models:
+            self.own.append(model)
+        return self._models.setdefault(model.pin.id, model)
+
     async def obtain(self, pin: ModelPin) -> LocalModel:
         """The pinned model, fetched from the Hub if the operator allows. Raises `PeerError`."""
         if pin.id not in self._models:

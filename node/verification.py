@@ -8,7 +8,7 @@ from contracts.binding import decode_event
 from contracts.bounded_json import parse_json
 from contracts.rpc import ChainError, is_loopback
 from node.chain.reader import ChainReader
-from node.jobs.summary import Json, summarise_task
+from node.jobs.summary import Json, summarise_task, trained_spec
 from node.store.home import Home
 from protocol import assurance, ledger
 from protocol.adapter_config import fits_spec
@@ -39,7 +39,7 @@ def verify_folder(folder: Path, home: Home, rpc: str | None, *, offline: bool) -
     check_receipt(receipt, files)
 
     part = receipt.tasks[-1]
-    spec, task = part.spec, part.state
+    spec, task = trained_spec(part.spec, part.state), part.state
     if task.outcome == Verdict.ACCEPTED:
         _check_config(files.get(CONFIG_FILE, b""), spec)
     why_offline = "--offline was given" if offline else _compare_with_chain(receipt, home, rpc)
@@ -49,6 +49,7 @@ def verify_folder(folder: Path, home: Home, rpc: str | None, *, offline: bool) -
     summary |= {"valid": True, "checked_on_chain": why_offline is None, "why_offline": why_offline}
     summary |= {"model": spec.model.label, "steps": spec.steps, "audit": to_json(spec.audit)}
     summary |= {"chain_id": receipt.chain.chain_id, "market": receipt.chain.market}
+    summary |= {"earlier_tasks": [summarise_task(each.state, {}) for each in receipt.tasks[:-1]]}
     summary |= {"files": [file.name for file in receipt.files]}
     if task.outcome == Verdict.ACCEPTED and task.commitment is not None:
         steps_done = task.commitment.steps_done
@@ -67,7 +68,7 @@ def _check_config(data: bytes, spec: Spec) -> None:
 
 
 def _require_signed_verdicts(receipt: Receipt) -> None:
-    for part in receipt.tasks:
+    for part in (part for part in receipt.tasks if part.state.outcome == Verdict.ACCEPTED):
         signed = signed_votes(receipt, part)
         for group in range(len(part.state.checks)):
             ballots = [report.ballot for (at, _), report in signed.items() if at == group]

@@ -112,7 +112,7 @@ def attestations_due(task: Task, author: str, work: int) -> Iterator[Attestation
 
 def evidence_of(attestation: Attestation, author: str, task: Task | None) -> Evidence:
     """Raises `PeerError` unless the author took part, and says what the chain says."""
-    ending = task and _ending(task, attestation.attempt)
+    ending = _ending(task, attestation.attempt) if task else None
     if task is None or ending is None:
         raise NotYetError("the attestation names no attempt that has ended")
     (trainer, conduct, time), requester = ending, task.terms.requester

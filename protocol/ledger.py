@@ -166,6 +166,11 @@ class Task(Record, frozen=True):
     def is_decided(self) -> bool:
         return bool(self.checks) and all(check.is_decided for check in self.checks)
 
+    def net_wei(self, address: str) -> int:
+        """What `address` has had from the task so far, less what it has put in."""
+        paid = sum(each.amount_wei for each in self.payments if each.payee == address)
+        return paid - sum(each.amount_wei for each in self.deposits if each.payer == address)
+
     def involves(self, address: str) -> bool:
         seated = any(check.seat_of(address) is not None for check in self.checks)
         return seated or address in (self.terms.requester, self.trainer)

@@ -8,6 +8,7 @@ from eth_utils.address import is_checksum_address
 from msgspec import Meta
 from msgspec.structs import replace
 
+from protocol.choice import as_trained
 from protocol.codec import Address, Count, Hash, Record, encode
 from protocol.errors import PeerError, PeertuneError
 from protocol.hashing import content_hash, digest
@@ -121,6 +122,11 @@ def _check_task(receipt: Receipt, part: TaskReceipt) -> None:
     _require(part.spec.hash == task.terms.spec_hash, "the spec is not the one that was paid for")
     if fault := mismatch(task.terms, part.spec) or fault_in_settlement(task, receipt.rules):
         raise ReceiptError(fault)
+    if task.outcome == Verdict.ACCEPTED and task.commitment is not None:
+        try:
+            as_trained(part.spec, task.commitment)
+        except PeerError as error:
+            raise ReceiptError(str(error)) from error
 
 
 def _check_files(receipt: Receipt, files: Mapping[str, bytes]) -> None:

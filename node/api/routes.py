@@ -1,7 +1,9 @@
 """The routes. Each takes and gives JSON; an error is {"error": message}."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
 import trio
 from starlette.requests import Request
@@ -12,19 +14,30 @@ from contracts.bounded_json import parse_json
 from node.api.client import PREFIX
 from node.jobs.book import Job, JobState
 from node.jobs.request import JobRequest
+from node.jobs.retrying import tasks_of
 from node.jobs.summary import Json, Reports, amount, summarise_job
+from node.names import find_peer
 from node.net.peer_id import peer_id
+from node.reputation.report import explain_peer, list_peers
 from node.roles.requester import Requester
+from node.wallet import Wallet, WalletRequest
+from protocol.codec import Record
 from protocol.errors import UserError
 from protocol.jsonform import from_json, to_json
 from protocol.receipt import RECEIPT_FILE, Receipt, signed_votes
+from protocol.reputation import Reputation
 
 MAX_BODY_BYTES = 64 * 1024
 LONG_POLL_S = 10
+R = TypeVar("R", bound=Record)
 
 
 class Routes:
-    def __init__(self, requester: Requester, roles: list[str]) -> None:
+    def __init__(
+        self, requester: Requester, wallet: Wallet, view: Callable[[], Reputation], roles: list[str]
+    ) -> None:
+        self._wallet = wallet
+        self._view = view
         self._requester = requester
         self._peer = requester.peer
         self._book = requester.book
@@ -40,6 +53,9 @@ class Routes:
             Route(f"{PREFIX}/jobs/{{job}}/start", self._start, methods=["POST"]),
             Route(f"{PREFIX}/jobs/{{job}}/cancel", self._cancel, methods=["POST"]),
             Route(f"{PREFIX}/jobs/{{job}}/try", self._try, methods=["POST"]),
+            Route(f"{PREFIX}/reputation", self._reputation),
+            Route(f"{PREFIX}/wallet", self._money),
+            Route(f"{PREFIX}/wallet/{{action}}", self._move_money, methods=["POST"]),
         ]
 
     async def _node(self, _request: Request) -> JSONResponse:
@@ -62,15 +78,7 @@ class Routes:
         return JSONResponse({"jobs": [self._summary(job) for job in started]})
 
     async def _quote(self, request: Request) -> JSONResponse:
-        body = b""
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise UserError(f"The request is over {MAX_BODY_BYTES} bytes.")
-        try:
-            asked = from_json(parse_json(body), JobRequest)
-        except ValueError as error:
-            raise UserError(f"The job's settings are not valid: {error}.") from error
+        asked = await _read(request, JobRequest)
         return JSONResponse(self._summary(await self._requester.quote(asked)))
 
     async def _job(self, request: Request) -> JSONResponse:
@@ -96,6 +104,19 @@ class Routes:
     async def _try(self, request: Request) -> JSONResponse:
         return JSONResponse(to_json(await self._requester.try_out(self._find(request))))
 
+    async def _reputation(self, request: Request) -> JSONResponse:
+        state, name = self._peer.chain.state, request.query_params.get("peer")
+        if name is None:
+            return JSONResponse(list_peers(self._view(), state))
+        return JSONResponse(explain_peer(self._view(), state, find_peer(state, name)))
+
+    async def _money(self, _request: Request) -> JSONResponse:
+        return JSONResponse(await self._wallet.summary())
+
+    async def _move_money(self, request: Request) -> JSONResponse:
+        asked = await _read(request, WalletRequest)
+        return JSONResponse(await self._wallet.perform(request.path_params["action"], asked))
+
     def _find(self, request: Request) -> Job:
         return self._book.find(request.path_params["job"])
 
@@ -105,9 +126,22 @@ class Routes:
         with suppress(FileNotFoundError):
             receipt = from_json(json.loads((folder / RECEIPT_FILE).read_bytes()), Receipt)
             reports = signed_votes(receipt, receipt.tasks[-1])
-        task = peer.chain.state.tasks.get(job.task)
-        summary = summarise_job(job, task, reports, peer.network_file.tariff, peer.rules)
+        tasks = tasks_of(job, peer.chain.state)
+        choices = [choice for task in tasks for choice in self._book.choices(job.id, task)]
+        summary = summarise_job(job, tasks, choices, reports, peer.network_file.tariff, peer.rules)
         return summary | {"result": str(folder) if job.state == JobState.FINISHED else None}
+
+
+async def _read(request: Request, kind: type[R]) -> R:
+    body = b""
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise UserError(f"The request is over {MAX_BODY_BYTES} bytes.")
+    try:
+        return from_json(parse_json(body or b"{}"), kind)
+    except ValueError as error:
+        raise UserError(f"The settings are not valid: {error}.") from error
 
 
 def _has_ended(job: Job) -> bool:

@@ -89,9 +89,6 @@ class ChainFollower:
     async def balance_wei(self) -> int:
         return await in_thread(lambda: self._reader.balance_wei(self._sender.address))
 
-    async def stake_wei(self, pool: bytes) -> int:
-        return await in_thread(lambda: self.contracts.stake_wei(pool, self._sender.address))
-
     async def gas_used(self, task: Task) -> int:
         return await in_thread(lambda: sum(map(self._reader.gas_used, task.transactions)))
 

@@ -8,7 +8,7 @@ import click
 from node.cli import watching
 from node.cli.options import PATH, home_option, json_option
 from node.cli.output import Json, show, show_json, show_table
-from node.cli.report import show_outcome
+from node.cli.report import show_choices, show_outcome
 from node.cli.watching import client_for, copy_result
 from protocol.errors import UserError
 from protocol.money import format_coins
@@ -41,6 +41,7 @@ def status(job_id: str | None, home: Path, as_json: bool) -> None:
         if as_json:
             return show_json(job)
         show(f"Job {job['job']}: {_standing(job)}.")
+        show_choices(job)
         return show_outcome(job) if job["verdict"] else None
 
     node = client.get("/node")

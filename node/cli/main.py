@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from node.cli import demo, devnet, jobs, node, receipts, submit
+from node.cli import demo, devnet, jobs, node, receipts, reputation, submit, wallet
 from node.cli.output import complain
 from protocol.errors import PeertuneError
 
@@ -33,6 +33,8 @@ for command in (
     jobs.download,
     receipts.verify,
     receipts.ledger,
+    reputation.reputation,
+    wallet.wallet,
 ):
     peertune.add_command(command)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from node.cli.options import PATH, POSITIVE, home_option, to_wei
-from node.config import NodeConfig, available_cores
+from node.config import Asking, NodeConfig, available_cores
 
 
 @click.command()
@@ -29,6 +29,10 @@ from node.config import NodeConfig, available_cores
     metavar="COINS",
     help="For a million tokens through a billion parameters. [default: the network's]",
 )
+@click.option("--min-bid", callback=to_wei, metavar="COINS", help="A price floor for any one task.")
+@click.option("--max-tokens", type=click.IntRange(1), help="The longest task to bid on.")
+@click.option("--max-row-tokens", type=click.IntRange(1), help="The longest row to train on.")
+@click.option("--max-log-gb", type=POSITIVE, help="The most disk for one task. [default: all free]")
 @click.option(
     "--listen",
     multiple=True,
@@ -50,6 +54,10 @@ def node(
     any_model: bool,
     max_model_gb: float,
     price: int | None,
+    min_bid: int | None,
+    max_tokens: int | None,
+    max_row_tokens: int | None,
+    max_log_gb: float | None,
     listen: tuple[str, ...],
     device: str,
     threads: int | None,
@@ -72,8 +80,14 @@ def node(
         verifier=verifier,
         models=models,
         any_model=any_model or not models,
-        max_model_bytes=int(min(max_model_gb, 1e6) * 1e9),
-        price_wei=price,
+        max_model_bytes=_in_bytes(max_model_gb),
+        asking=Asking(
+            price,
+            min_bid or 0,
+            max_tokens,
+            max_row_tokens,
+            None if max_log_gb is None else _in_bytes(max_log_gb),
+        ),
         device=device,
         threads=threads or available_cores(),
     )
@@ -94,6 +108,10 @@ def node(
                 await anext(received)
 
     trio.run(run_until_signalled)
+
+
+def _in_bytes(gigabytes: float) -> int:
+    return int(min(1e6, gigabytes) * 1e9)
 
 
 def _stop_at_end_of_input() -> None:

@@ -49,6 +49,30 @@ def _split(_context: click.Context, _option: click.Parameter, text: str | None) 
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
+class _Share(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    """25% or 0.25."""
+
+    name = "share"
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        text = str(value).strip()
+        try:
+            share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+        except ValueError:
+            self.fail(f"{text!r} is not a share. Write one as 25% or 0.25.", param, ctx)
+        # A bare 5 surely means 5%, and must not be taken for 500%.
+        if share > 1 and not text.endswith("%"):
+            self.fail(f"write {text}% if that is what you mean.", param, ctx)
+        if not 0 <= share <= self._most:
+            self.fail(f"{text} is not between 0% and {self._most:.0%}.", param, ctx)
+        return share
+
+
 def _up_to(most: int) -> click.FloatRange:
     return click.FloatRange(0, most, min_open=True)
 
@@ -127,6 +151,58 @@ _JOB_OPTIONS = [
         "--recheck",
         is_flag=True,
         help="Repeat the verifiers' checks here, and appeal if they differ.",
+    ),
+    click.option(
+        "--open-recipe",
+        is_flag=True,
+        help="The trainer picks the rate, and when to stop, to earn the bonus.",
+    ),
+    click.option(
+        "--min-steps",
+        type=click.IntRange(1, 1_000_000),
+        help="Opens the recipe; the bid pays for these. [default: half of the steps]",
+    ),
+    click.option(
+        "--min-lr",
+        "min_learning_rate",
+        type=click.FloatRange(1e-9, 10),
+        help="Opens the recipe. [default: half of --lr]",
+    ),
+    click.option(
+        "--max-lr",
+        "max_learning_rate",
+        type=click.FloatRange(1e-9, 10),
+        help="Opens the recipe. [default: 5 × --lr]",
+    ),
+    click.option(
+        "--bonus",
+        type=_Share(20),
+        help="Of the bid, at the target gain. [default: 25%, and more in an open recipe]",
+    ),
+    click.option(
+        "--min-gain", type=_Share(1), help="The fall in loss where the bonus starts. [default: 1%]"
+    ),
+    click.option(
+        "--target-gain", type=_Share(1), help="The fall that earns all of it. [default: 10%]"
+    ),
+    click.option(
+        "--attempts",
+        type=click.IntRange(1, 32),
+        help="Give up after this many trainers have failed. [default: 10]",
+    ),
+    click.option(
+        "--allow-trainer",
+        "allowed_trainers",
+        multiple=True,
+        metavar="PEER",
+        help="Hire only these, by address or peer ID; repeatable.",
+    ),
+    click.option(
+        "--deny-trainer",
+        "denied_trainers",
+        multiple=True,
+        metavar="PEER",
+        help="Never hire this one; repeatable.",
     ),
 ]
 

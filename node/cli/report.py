@@ -1,5 +1,7 @@
 """A job's quote and its outcome, for a person to read."""
 
+import textwrap
+
 from node.cli.output import Json, say, show, show_table
 from protocol.money import format_coins, short
 
@@ -25,18 +27,35 @@ def say_quote(job: Json) -> None:
     say(f"Data     {job['rows']:,} rows ({job['shape']}), {job['held_out_rows']} of them held out")
     for note in job["notes"]:
         say(f"         {note}")
+    steps, rate, tokens = f"{job['steps']:,}", f"{recipe['learning_rate']:g}", "about"
+    if bounds := job["bounds"]:
+        steps, tokens = f"{bounds['min_steps']:,} to {steps}", "up to"
+        rate = f"{bounds['min_learning_rate']:g} to {bounds['max_learning_rate']:g}"
     say(
-        f"Training {job['steps']:,} steps of {recipe['batch_size']} rows, about {job['tokens']:,} "
-        f"tokens; rank {recipe['rank']}, rate {recipe['learning_rate']:g}, {recipe['precision']}"
+        f"Training {steps} steps of {recipe['batch_size']} rows, {tokens} {job['tokens']:,} "
+        f"tokens; rank {recipe['rank']}, rate {rate}, {recipe['precision']}"
     )
+    bonus, least, target = (
+        f"{100 * job[key]:.4g}%" for key in ("bonus", "min_gain", "target_gain")
+    )
+    say(f"Bonus    up to {bonus} of the bid, as the held-out loss falls by {least} to {target}")
     say(f"Audit    {audits[audit['mode']]}")
     estimate, budget = (format_coins(job[key], 6) for key in ("estimate_wei", "budget_wei"))
     say(f"Price    about {estimate}, from a budget of {budget}; the rest comes back")
 
 
+def show_choices(job: Json) -> None:
+    for choice in job["choices"]:
+        price = format_coins(choice["price_wei"], 6)
+        text = f"Chose {short(choice['trainer'])} at {price}. {choice['why']}"
+        show(textwrap.fill(text, 100, subsequent_indent="  "))
+
+
 def show_outcome(task: Json) -> None:
     accepted = task["verdict"] == "accepted"
     show()
+    for earlier in task["earlier_tasks"]:
+        show(f"An earlier task, by {short(earlier['trainer'])}, failed: {earlier['reason']}.")
     headline = f"{task['verdict'].capitalize()}: {task['reason']}."
     show(headline, bold=True, colour="green" if accepted else "red")
     _show_quality(task)

@@ -8,6 +8,7 @@ import trio
 from node.store.database import Database
 from protocol.codec import Hash, Record
 from protocol.errors import UserError
+from protocol.ledger import Task
 from protocol.task import Spec, Terms
 
 
@@ -17,6 +18,12 @@ class JobState(StrEnum):
     CANCELLING = "cancelling"
     FINISHED = "finished"  # Settled on chain, with the receipt and any adapter in the home.
     ABANDONED = "abandoned"  # Ended before anything was posted.
+
+
+class Posting(Record, frozen=True):
+    spec: Spec
+    terms: Terms
+    task: Hash
 
 
 class Job(Record, frozen=True):
@@ -32,7 +39,28 @@ class Job(Record, frozen=True):
     terms: Terms
     task: Hash
     created_at: int
+    attempts: int
+    allowed_trainers: tuple[str, ...] = ()
+    denied_trainers: tuple[str, ...] = ()
+    earlier: tuple[Posting, ...] = ()  # Tasks that failed, and that this one replaces.
     gas_used: int | None = None
+
+
+class Choice(Record, frozen=True):
+    """What was known when a trainer was chosen."""
+
+    task: Hash
+    attempt: int
+    trainer: str
+    price_wei: int
+    successes: float
+    failures: float
+    work_per_s: float | None
+    load: int
+    is_trial: bool
+    bids: int
+    proven_bids: int
+    cheapest_wei: int
 
 
 class Line(Record, frozen=True):
@@ -71,6 +99,15 @@ class JobBook:
             self._database.put(f"{job_id}/{len(keys):09}", line)
             keys.add(line.key)
             self._wake(job_id)
+
+    def note_choice(self, job_id: str, choice: Choice) -> None:
+        self._database.put(f"{job_id}/{choice.task.hex()}/{choice.attempt:03}", choice)
+
+    def choices(self, job_id: str, task: Task) -> list[Choice]:
+        """Those that became assignments."""
+        hired = [*(attempt.trainer for attempt in task.attempts), task.trainer]
+        noted = self._database.all(Choice, f"{job_id}/{task.id.hex()}/")
+        return [each for each in noted if hired[each.attempt : each.attempt + 1] == [each.trainer]]
 
     def lines(self, job_id: str, start: int = 0) -> list[Line]:
         return self._database.all(Line, f"{job_id}/", f"{start:09}")

@@ -5,14 +5,16 @@ import shutil
 from pathlib import Path
 
 import trio
+from msgspec.structs import replace
 
 from node.chain.interface import wait_for
 from node.concurrency import in_thread
 from node.data.read import check_readable
 from node.jobs.book import Job, JobState
-from node.jobs.plan import plan_spec
+from node.jobs.plan import plan_reward, plan_spec
 from node.jobs.request import JobRequest
 from node.models import LocalModel, resolve_model
+from node.names import find_peer
 from node.peer import Peer
 from node.worker.orders import Preparation, Prepare, Worker
 from protocol import pay
@@ -20,6 +22,7 @@ from protocol.errors import UserError
 from protocol.messages import PoolRequest
 from protocol.model import ModelPin
 from protocol.money import format_coins
+from protocol.rules import TRAINERS
 from protocol.task import Spec, Terms, task_id
 
 ROWS_FILE = "rows"
@@ -28,7 +31,7 @@ _POOL_REQUEST_EVERY_S = 5
 
 
 async def quote_job(peer: Peer, worker: Worker, request: JobRequest) -> Job:
-    data_file = Path(request.data_file)
+    data_file, request = Path(request.data_file), _with_addresses(peer, request)
     await in_thread(lambda: check_readable(data_file, skip_bad_rows=request.skip_bad_rows))
     model = await in_thread(lambda: resolve_model(request.model))
     job_id = secrets.token_hex(4)
@@ -37,6 +40,21 @@ async def quote_job(peer: Peer, worker: Worker, request: JobRequest) -> Job:
     except BaseException:
         shutil.rmtree(peer.home.job_folder(job_id), ignore_errors=True)
         raise
+
+
+def _with_addresses(peer: Peer, request: JobRequest) -> JobRequest:
+    state = peer.chain.state
+    allowed = {find_peer(state, name) for name in request.allowed_trainers}
+    denied = {find_peer(state, name) for name in request.denied_trainers}
+    if both := allowed & denied:
+        raise UserError(f"{min(both)} is named by both --allow-trainer and --deny-trainer.")
+    if allowed and not allowed & (state.pool(TRAINERS) - {peer.address}):
+        raise UserError(
+            "No trainer that --allow-trainer names is running with a stake. Nothing was spent."
+        )
+    return replace(
+        request, allowed_trainers=tuple(sorted(allowed)), denied_trainers=tuple(sorted(denied))
+    )
 
 
 async def _quote(
@@ -71,12 +89,16 @@ async def _quote(
         terms=terms,
         task=task_id(peer.network_file.chain_id, peer.network_file.market, terms),
         created_at=peer.chain.state.head.time,
+        attempts=request.attempts,
+        allowed_trainers=request.allowed_trainers,
+        denied_trainers=request.denied_trainers,
     )
 
 
 async def _terms(peer: Peer, request: JobRequest, spec: Spec) -> Terms:
     tariff, rules = peer.network_file.tariff, peer.rules
-    estimate = pay.estimate(spec, tariff, rules)
+    reward = plan_reward(request, spec)
+    estimate = pay.estimate(spec, tariff, rules, reward)
     budget_wei = estimate.budget_wei if request.budget_wei is None else request.budget_wei
     if budget_wei < estimate.total_wei:
         base, bonus, fees, total = (
@@ -93,7 +115,9 @@ async def _terms(peer: Peer, request: JobRequest, spec: Spec) -> Terms:
             f"This node has {format_coins(balance_wei, 6)}, too little for a budget of "
             f"{format_coins(budget_wei, 6)} and gas. Send funds to {peer.address}."
         )
-    terms = pay.fair_terms(spec, tariff, rules, peer.address, budget_wei, recheck=request.recheck)
+    terms = pay.fair_terms(
+        spec, tariff, rules, peer.address, budget_wei, recheck=request.recheck, reward=reward
+    )
     if fault := pay.fault_in_terms(terms, spec, tariff, rules):
         raise UserError(f"No trainer would take this job: {fault}. Use fewer steps.")
     return terms

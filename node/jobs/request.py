@@ -4,13 +4,13 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from protocol.codec import Address, Record, Wei
+from protocol.codec import Record, Wei
 from protocol.task import MAX_STEPS, AuditMode, Precision, Schedule
 
 MAX_ATTEMPTS = 32
 _Rate = Annotated[float, Meta(ge=1e-9, le=10)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
-_Addresses = Annotated[tuple[Address, ...], Meta(max_length=256)]
+_Peers = Annotated[tuple[str, ...], Meta(max_length=256)]
 _Steps = Annotated[int, Meta(ge=1, le=MAX_STEPS)]
 
 
@@ -48,8 +48,8 @@ class JobRequest(Record, frozen=True):
     min_gain: _Share = 0.01
     target_gain: _Share = 0.1
     attempts: Annotated[int, Meta(ge=1, le=MAX_ATTEMPTS)] = 10
-    allowed_trainers: _Addresses = ()  # Empty for anyone.
-    denied_trainers: _Addresses = ()
+    allowed_trainers: _Peers = ()  # Empty for anyone.
+    denied_trainers: _Peers = ()
 
     @property
     def is_open(self) -> bool:

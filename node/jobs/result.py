@@ -10,6 +10,7 @@ from contracts.rpc import is_loopback
 from node.assignments import fetch_adapter
 from node.files import write_whole
 from node.jobs.book import Job
+from node.jobs.retrying import tasks_of
 from node.peer import Peer
 from protocol.adapter_config import adapter_config
 from protocol.errors import PeerError
@@ -32,19 +33,26 @@ _ADAPTER_PATIENCE_S = 600
 _REPORT_PATIENCE_S = 15
 
 
-async def collect_result(peer: Peer, job: Job, task: Task, folder: Path) -> None:
-    seats = [seat.holder for check in task.checks for seat in check.seats]
+async def collect_result(peer: Peer, job: Job, folder: Path) -> None:
+    tasks = tasks_of(job, peer.chain.state)
+    task = tasks[-1]
     files = {}
     if task.outcome == Verdict.ACCEPTED:
         assert task.commitment and task.trainer
         want, until = Want(task.id, Item.ADAPTER), peer.chain.state.head.time + _ADAPTER_PATIENCE_S
-        adapter_hash, sources = task.commitment.adapter_hash, [task.trainer, *seats]
+        adapter_hash, sources = task.commitment.adapter_hash, [task.trainer, *_seats(task)]
         adapter = await fetch_adapter(peer, want, job.spec, adapter_hash, sources, until)
         config = json.dumps(adapter_config(job.spec, job.model_folder, job.transposed), indent=2)
         files = {ADAPTER_FILE: adapter.read_bytes(), CONFIG_FILE: config.encode() + b"\n"}
 
     network, identities = peer.network_file, peer.chain.state.identities
-    parties = dict.fromkeys([task.terms.requester, task.trainer, *seats])
+    others = (address for each in tasks for address in (each.trainer, *_seats(each)))
+    parties = dict.fromkeys([task.terms.requester, *others])
+    specs = [*(posting.spec for posting in job.earlier), job.spec]
+    parts = [
+        TaskReceipt(spec, each, await _signed_reports(peer, each))
+        for spec, each in zip(specs, tasks, strict=True)
+    ]
     receipt = Receipt(
         version=1,
         chain=ChainReference(
@@ -55,12 +63,16 @@ async def collect_result(peer: Peer, job: Job, task: Task, folder: Path) -> None
             network.rpc if is_loopback(network.rpc) else None,
         ),
         rules=peer.rules,
-        tasks=(TaskReceipt(job.spec, task, await _signed_reports(peer, task)),),
+        tasks=tuple(parts),
         identities=tuple(identities[party] for party in parties if party in identities),
         files=tuple(FileHash(name, content_hash(data)) for name, data in files.items()),
     )
     for name, data in (files | {RECEIPT_FILE: receipt.signed(peer.keys).to_bytes()}).items():
         write_whole(folder / name, data)
+
+
+def _seats(task: Task) -> list[str]:
+    return [seat.holder for check in task.checks for seat in check.seats]
 
 
 async def _signed_reports(peer: Peer, task: Task) -> tuple[bytes, ...]:

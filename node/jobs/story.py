@@ -1,34 +1,66 @@
 """A task's state on chain, told as the lines that a waiting user sees."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from node.jobs.book import Line
+from node.jobs.book import Choice, Line
 from protocol.ledger import Lapse, Phase, Task
 from protocol.money import format_coins, short
+from protocol.reputation import Score
+from protocol.task import NANO
 
 _LAPSES = {
     Lapse.NOT_ACCEPTED: "did not lock its bond in time",
     Lapse.WITHDREW: "withdrew, saying that the rows did not arrive or will not run",
     Lapse.TIMED_OUT: "missed its deadline, and its bond is yours",
+    Lapse.STALLED: "did not answer the challenge, and its bond is yours",
+    Lapse.DECLINED: "declined the task",
 }
 
 
-def tell(task: Task) -> Iterator[Line]:
+def why_chosen(choice: Choice) -> str:
+    score = Score(choice.successes, choice.failures, choice.work_per_s)
+    record = (
+        "It has no record yet"
+        if score.is_untried
+        else f"Its chance to deliver is {score.mean:.2f} ± {score.deviation:.2f}, from "
+        f"{score.successes:.1f} tasks delivered and {score.failures:.1f} failed"
+    )
+    if choice.bids == 1:
+        return f"It was the only bidder. {record}."
+    if choice.is_trial:
+        reason = f"It won one of the few trials that unproven trainers get, of {choice.bids} bids"
+    else:
+        among = f"{choice.bids} bids" if choice.proven_bids else f"{choice.bids} unproven bidders"
+        reason = f"Of {among}, its expected cost by price, record, speed and load came out lowest"
+    cheapest = format_coins(choice.cheapest_wei, 6)
+    price = "its own" if choice.price_wei == choice.cheapest_wei else cheapest
+    return f"{reason}. {record}. The cheapest bid was {price}."
+
+
+def tell(task: Task, choices: Sequence[Choice]) -> Iterator[Line]:
     budget = format_coins(task.terms.budget_wei, 6)
     yield Line("posted", f"Posted the task with {budget} in escrow. Waiting for bids.")
-    for at, attempt in enumerate(task.attempts):
-        text = f"Trainer {short(attempt.trainer)} {_LAPSES[attempt.lapse]}. The task is open again."
-        yield Line(f"lapse {at}", text)
-    if task.trainer is not None:
-        attempt_number, price = len(task.attempts), format_coins(task.price_wei, 6)
-        yield Line(f"assigned {attempt_number}", f"Chose {short(task.trainer)}, which bid {price}.")
-        if task.phase == Phase.TRAINING:
-            yield Line(
-                f"bonded {attempt_number}", "The trainer locked its bond, and gets the rows."
-            )
+    now = len(task.attempts)
+    for at in range(now + 1):
+        for choice in (choice for choice in choices if choice.attempt == at):
+            text = f"Chose {short(choice.trainer)}, which bid {format_coins(choice.price_wei, 6)}."
+            yield Line(f"assigned {at}", f"{text} {why_chosen(choice)}")
+        for attempt in task.attempts[at : at + 1]:
+            text = f"Trainer {short(attempt.trainer)} {_LAPSES[attempt.lapse]}."
+            yield Line(f"lapse {at}", f"{text} The task is open again.")
+    if task.phase == Phase.TRAINING:
+        yield Line(f"bonded {now}", "The trainer locked its bond, and gets the rows.")
+        if task.cut_s:
+            text = "No progress for a while. Challenged the trainer to answer on chain."
+            yield Line(f"challenged {now} {task.challenges}", text)
+        elif task.challenges:
+            yield Line(f"answered {now} {task.challenges}", "The trainer answered, and goes on.")
     if task.commitment is not None:
-        done = task.commitment.steps_done
-        if done < task.terms.steps:
+        done, rate = task.commitment.steps_done, task.commitment.chosen_rate_nano / NANO
+        if task.commitment.chosen_steps:
+            text = f"The trainer chose {task.planned_steps:,} steps, at a rate of {rate:g}."
+            yield Line("choice", text)
+        if done < task.planned_steps:
             yield Line("diverged", f"The trainer says that step {done + 1} diverges.")
         yield Line("committed", "The trainer committed to its log and its adapter.")
     for group in range(len(task.checks)):

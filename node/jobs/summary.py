@@ -1,16 +1,22 @@
 """Tasks and jobs as the JSON that commands print."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from node.jobs.book import Job, JobState
+from node.jobs.book import Choice, Job, JobState
+from node.jobs.story import why_chosen
 from protocol import pay
+from protocol.choice import as_trained
+from protocol.errors import PeerError
 from protocol.jsonform import to_json
 from protocol.ledger import Task
 from protocol.messages import Report
 from protocol.money import PPM, format_coins
+from protocol.reputation import Score
 from protocol.rows import held_out_count
 from protocol.rules import Rules, Tariff
+from protocol.task import NANO, Spec
 from protocol.votes import BOUND, Ballot, Reason, Verdict, median_ballot
 
 Json = dict[str, Any]
@@ -34,9 +40,17 @@ def amount(name: str, amount_wei: int) -> Json:
 
 
 def summarise_job(
-    job: Job, task: Task | None, reports: Reports, tariff: Tariff, rules: Rules
+    job: Job,
+    tasks: Sequence[Task],
+    choices: Sequence[Choice],
+    reports: Reports,
+    tariff: Tariff,
+    rules: Rules,
 ) -> Json:
-    spec, estimate = job.spec, pay.estimate(job.spec, tariff, rules)
+    """`tasks` are those of the job that are on chain, in order."""
+    task = tasks[-1] if tasks and tasks[-1].id == job.task else None
+    spec, reward = trained_spec(job.spec, task), pay.reward_of(job.terms)
+    estimate = pay.estimate(job.spec, tariff, rules, reward)
     under_way = job.state in (JobState.RUNNING, JobState.CANCELLING)
     return {
         "job": job.id,
@@ -52,10 +66,61 @@ def summarise_job(
         "tokens": pay.training_tokens(spec),
         "recipe": to_json(spec.recipe),
         "audit": to_json(spec.audit),
+        "bounds": _bounds(job.spec),
+        "bonus": reward.bonus_ppm / PPM,
+        "min_gain": reward.min_gain_ppm / PPM,
+        "target_gain": reward.target_gain_ppm / PPM,
+        "choices": list(map(_choice, choices)),
+        "earlier_tasks": [summarise_task(each, {}) for each in tasks if each is not task],
         **amount("estimate", estimate.total_wei),
         **amount("budget", job.terms.budget_wei),
         "gas_used": job.gas_used,
         **(summarise_task(task, reports) if task else {"verdict": None}),
+    }
+
+
+def trained_spec(spec: Spec, task: Task | None) -> Spec:
+    """With the trainer's choice, once it has declared one that is allowed."""
+    with suppress(PeerError):
+        return as_trained(spec, task.commitment) if task and task.commitment else spec
+    return spec
+
+
+def summarise_score(score: Score) -> Json:
+    standing = "proven" if score.is_proven else "new" if score.is_untried else "unproven"
+    return {
+        "score": score.mean,
+        "uncertainty": score.deviation,
+        "standing": standing,
+        "successes": score.successes,
+        "failures": score.failures,
+        # Tokens a second, had the model a billion parameters.
+        "speed": score.work_per_s and score.work_per_s / 1e9,
+    }
+
+
+def _bounds(spec: Spec) -> Json | None:
+    if spec.bounds is None:
+        return None
+    return {
+        "min_steps": spec.bounds.min_steps,
+        "max_steps": spec.steps,
+        "min_learning_rate": spec.bounds.min_rate_nano / NANO,
+        "max_learning_rate": spec.bounds.max_rate_nano / NANO,
+    }
+
+
+def _choice(choice: Choice) -> Json:
+    return {
+        "task": to_json(choice.task),
+        "trainer": choice.trainer,
+        "why": why_chosen(choice),
+        "trial": choice.is_trial,
+        "bids": choice.bids,
+        "load": choice.load,
+        **summarise_score(Score(choice.successes, choice.failures, choice.work_per_s)),
+        **amount("price", choice.price_wei),
+        **amount("cheapest", choice.cheapest_wei),
     }
 
 
@@ -78,12 +143,12 @@ def summarise_task(task: Task, reports: Reports) -> Json:
         "appeals": [check.appellant for check in task.checks if check.appellant],
         "votes": votes,
         "deposits": [
-            {"from": each.payer, "role": _role(task, each.payer), "kind": each.kind}
+            {"from": each.payer, "role": role_in(task, each.payer), "kind": each.kind}
             | amount("amount", each.amount_wei)
             for each in task.deposits
         ],
         "payments": [
-            {"to": each.payee, "role": _role(task, each.payee), "purpose": to_json(each.purpose)}
+            {"to": each.payee, "role": role_in(task, each.payee), "purpose": to_json(each.purpose)}
             | amount("amount", each.amount_wei)
             for each in task.payments
         ],
@@ -127,7 +192,7 @@ def _reason(task: Task, votes: list[Json]) -> str | None:
     return f"{task.outcome.meaning}: {max(agreeing, key=agreeing.count)}"
 
 
-def _role(task: Task, address: str) -> str:
+def role_in(task: Task, address: str) -> str:
     if address == task.terms.requester:
         return "requester"
     if address == task.trainer or any(address == each.trainer for each in task.attempts):

@@ -1,7 +1,9 @@
 """The trainer: bid, bond, fetch the rows, train, commit, open, and appeal a wrong verdict."""
 
 import logging
+import math
 import shutil
+from collections import deque
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,20 +16,23 @@ from node.assignments import gather_assignment
 from node.bundles import read_training_rows
 from node.chain.interface import task_when, wait_for
 from node.concurrency import alongside, in_thread
+from node.config import Asking
 from node.duties import attend
 from node.files import write_whole
 from node.opener import write_opening
 from node.peer import Peer
 from node.shelf import Shelf
 from node.store.log import TrainingLog
-from node.worker.orders import StepDone, Train, Worker
+from node.worker.orders import Incentive, StepDone, Train, Worker
 from protocol import pay
+from protocol.choice import as_trained
 from protocol.errors import LocalError, PeerError, PeertuneError
 from protocol.ledger import Commitment, Phase, Task
 from protocol.messages import Bid, Item, Progress, Want
-from protocol.money import format_coins
+from protocol.money import PPM, format_coins
 from protocol.opening import max_opening_bytes
 from protocol.rows import max_bundle_bytes
+from protocol.rules import TRAINERS
 from protocol.task import Spec
 from protocol.votes import Verdict
 
@@ -37,25 +42,32 @@ logger = logging.getLogger(__name__)
 
 
 class Trainer:
-    def __init__(self, peer: Peer, worker: Worker, shelf: Shelf, price_wei: int) -> None:
+    def __init__(self, peer: Peer, worker: Worker, shelf: Shelf, asking: Asking) -> None:
         self.peer = peer
         self._worker = worker
         self._shelf = shelf
-        self._price_wei = price_wei
+        self._asking = asking
+        tariff = peer.network_file.tariff
+        self._price_wei = tariff.price_wei if asking.price_wei is None else asking.price_wei
         self._machine = trio.StrictFIFOLock()
         self._bidding: set[bytes] = set()
+        self._bid_for: deque[bytes] = deque(maxlen=4 * MAX_WAITING_OFFERS)
         self._offer_in, self._offers = trio.open_memory_channel[tuple[Task, Spec, bytes]](8)
 
     async def run(self) -> None:
-        async with alongside(partial(attend, self.peer.chain, self._duties, self._work)) as nursery:
+        chain = self.peer.chain
+        work = partial(attend, chain, self._duties, self._work)
+        async with alongside(
+            work, partial(attend, chain, self._challenges, self.answer)
+        ) as nursery:
             async for task, spec, announcement in self._offers:
                 if task.id not in self._bidding and len(self._bidding) < MAX_WAITING_OFFERS:
                     self._bidding.add(task.id)
                     nursery.start_soon(self._bid, task, spec, announcement)
 
     def hear(self, task: Task, spec: Spec, announcement: bytes) -> None:
-        """Open tasks are announced again and again, so a busy trainer can drop an offer."""
-        if task.phase == Phase.OPEN and not self._machine.locked():
+        """Open tasks are announced again and again, so an offer can be dropped."""
+        if task.phase == Phase.OPEN and task.terms.requester != self.peer.address:
             with suppress(trio.WouldBlock):
                 self._offer_in.send_nowait((task, spec, announcement))
 
@@ -68,9 +80,15 @@ class Trainer:
         ]
 
     async def _bid(self, task: Task, spec: Spec, announcement: bytes) -> None:
+        chain = self.peer.chain
         try:
+            await wait_for(chain, lambda: not self._machine.locked())
+            if (task := chain.state.tasks[task.id]).phase != Phase.OPEN:
+                return
             price_wei = await self._quote(task, spec)
             write_whole(self.peer.custody.path(Want(task.id, Item.ANNOUNCEMENT)), announcement)
+            if task.id not in self._bid_for:
+                self._bid_for.append(task.id)
             await self.peer.tell(task.terms.requester, Bid(task.id, price_wei))
         except (PeertuneError, OSError) as error:
             logger.info("Task %s: no bid: %s", _name(task), error)
@@ -82,6 +100,9 @@ class Trainer:
         """This node's price for the task. Raises `PeerError` if it cannot or should not take it."""
         peer, terms = self.peer, task.terms
         price_wei = pay.bid_wei(spec, peer.network_file.tariff, self._price_wei)
+        price_wei = max(price_wei, self._asking.min_bid_wei)
+        if not peer.chain.state.is_seated(TRAINERS, peer.address):
+            raise PeerError("this node has no trainer's stake; `peertune wallet stake --trainer`")
         if fault := pay.fault_in_terms(terms, spec, peer.network_file.tariff, peer.rules):
             raise PeerError(fault)
         if pay.most_wei(terms, peer.rules, price_wei) > task.escrow_wei:
@@ -91,10 +112,21 @@ class Trainer:
         if await peer.chain.balance_wei() < self._at_stake_wei(task, price_wei):
             raise PeerError("this node cannot afford the bond, and an appeal if it needed one")
         disk_bytes = self.log_of(task, spec).full_bytes + terms.groups * max_opening_bytes(spec)
+        self._require_within_limits(spec, disk_bytes)
         if disk_bytes > shutil.disk_usage(peer.home.path).free:
             raise PeerError(f"its log needs {disk_bytes / 1e9:.1f} GB of free disk")
         await self._shelf.obtain(spec.model)
         return price_wei
+
+    def _require_within_limits(self, spec: Spec, disk_bytes: int) -> None:
+        asking = self._asking
+        for flag, needed, limit in (
+            ("--max-tokens", pay.training_tokens(spec), asking.max_tokens),
+            ("--max-row-tokens", spec.data.longest_row, asking.max_row_tokens),
+            ("--max-log-gb", disk_bytes, asking.max_log_bytes),
+        ):
+            if limit is not None and needed > limit:
+                raise PeerError(f"the task is over {flag}")
 
     def _at_stake_wei(self, task: Task, price_wei: int) -> int:
         rules, terms = self.peer.rules, task.terms
@@ -108,16 +140,34 @@ class Trainer:
             (task.id, len(task.attempts)) for task in tasks if task.trainer == self.peer.address
         ]
 
+    def _challenges(self) -> list[tuple[bytes, int]]:
+        tasks = (self.peer.chain.state.tasks[task_id] for task_id, _ in self._duties())
+        return [(t.id, t.deadline) for t in tasks if t.phase == Phase.TRAINING and t.cut_s]
+
+    async def answer(self, challenge: tuple[bytes, int]) -> None:
+        chain = self.peer.chain
+        with suppress(RevertedError):  # The commit came first, or the time has passed.
+            await chain.send(chain.contracts.answer(chain.state.tasks[challenge[0]].terms))
+
     async def _work(self, duty: tuple[bytes, int]) -> None:
         peer, tasks, task_id = self.peer, self.peer.chain.state.tasks, duty[0]
         task = tasks[task_id]
         spec = await peer.spec_of(task, [task.terms.requester], task.deadline)
         if task.phase != Phase.CHECKING:
-            async with self._machine:
+            # Bids on several tasks can win at once, and the others must not be kept waiting.
+            patience_s = peer.rules.accept_s / 6 if task.phase == Phase.ASSIGNED else math.inf
+            with trio.move_on_after(patience_s) as waiting:
+                await self._machine.acquire()
+            if waiting.cancelled_caught:
+                await self._decline(task, "this node is busy")
+                return
+            try:
                 if tasks[task_id].phase == Phase.ASSIGNED and not await self._accept(task, spec):
                     return
                 if not await self._train_or_withdraw(tasks[task_id], spec):
                     return
+            finally:
+                self._machine.release()
         async with alongside(partial(self._open_to_groups, tasks[task_id], spec)):
             await answer_verdicts(peer, task_id, self.grounds_for_appeal)
             await trio.sleep_forever()  # An appeal may yet need an opening.
@@ -129,17 +179,25 @@ class Trainer:
             if task.price_wei < await self._quote(task, spec):
                 raise PeerError("the price is below this node's")
         except PeerError as error:
-            logger.info("Task %s: not accepting: %s", _name(task), error)
+            await self._decline(task, str(error))
             return False
         bond_wei = pay.bond_wei(task.terms, peer.rules, task.price_wei)
         await peer.chain.send(peer.chain.contracts.accept(task.terms, task.price_wei, bond_wei))
         logger.info("Task %s: accepted for %s.", _name(task), format_coins(task.price_wei, 6))
         return True
 
+    async def _decline(self, task: Task, why: str) -> None:
+        """Anyone can assign anything, so gas is spent only on a task that this node bid for."""
+        logger.info("Task %s: declining: %s", _name(task), why)
+        if task.id in self._bid_for:
+            self._bid_for.remove(task.id)
+            with suppress(RevertedError):
+                await self.peer.chain.send(self.peer.chain.contracts.decline(task.terms))
+
     async def _train_or_withdraw(self, task: Task, spec: Spec) -> bool:
         chain, terms = self.peer.chain, task.terms
         window_s = min(self.peer.rules.withdraw_s, terms.train_s)
-        withdraw_by = task.deadline - terms.train_s + window_s
+        withdraw_by = task.train_by - terms.train_s + window_s
         try:
             for _ in range(_LOCAL_ATTEMPTS - 1):
                 with suppress(LocalError):  # Training resumes from its log.
@@ -156,7 +214,7 @@ class Trainer:
                 return False
             raise
         # The commit freezes the pool and starts the clock for opening, so pick its moment.
-        last_moment = task.deadline - self.peer.rules.reveal_s
+        last_moment = task.train_by - self.peer.rules.reveal_s
         await wait_for(
             chain, lambda: self._can_be_checked(task) or chain.state.head.time > last_moment
         )
@@ -189,7 +247,9 @@ class Trainer:
             all_sent.set()
 
         async def run(rows: Path) -> Commitment:
-            order = Train(assignment, str(rows), str(self.log_folder(task)))
+            order = Train(
+                assignment, str(rows), str(self.log_folder(task)), self._incentive(task, spec)
+            )
             return await self._worker.run(order, Commitment, note)
 
         async with alongside(send_progress):
@@ -202,7 +262,14 @@ class Trainer:
                 await all_sent.wait()
             return commitment
 
+    def _incentive(self, task: Task, spec: Spec) -> Incentive:
+        terms, step_wei = task.terms, pay.step_wei(spec, self._price_wei)
+        bonus_wei = task.price_wei * terms.bonus_ppm // PPM
+        return Incentive(step_wei, bonus_wei, terms.min_gain_ppm, terms.target_gain_ppm)
+
     async def _open_to_groups(self, task: Task, spec: Spec) -> None:
+        assert task.commitment
+        spec = as_trained(spec, task.commitment)
         for group in range(task.terms.groups if task.terms.audited else 0):
             await self.open(task, spec, group)
 

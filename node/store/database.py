@@ -52,16 +52,21 @@ class Database:
             self._connection.execute("INSERT OR REPLACE INTO records VALUES (?,?,?)", row)
 
     def get(self, kind: type[R], key: str) -> R | None:
-        return next(iter(self._select(kind, key, key)), None)
+        return next(iter(self._select(kind, key, key, 1)), None)
 
-    def all(self, kind: type[R], prefix: str = "", start: str = "") -> list[R]:
+    def delete(self, kind: type[Record], keys: Sequence[str]) -> None:
+        with self._own_fault(), self._connection:
+            rows = [(kind.__name__, key) for key in keys]
+            self._connection.executemany("DELETE FROM records WHERE kind = ? AND key = ?", rows)
+
+    def all(self, kind: type[R], prefix: str = "", start: str = "", limit: int = -1) -> list[R]:
         """The records whose key begins with `prefix`, in key order, from `prefix + start` on."""
-        return self._select(kind, prefix + start, prefix + "\U0010ffff")
+        return self._select(kind, prefix + start, prefix + "\U0010ffff", limit)
 
-    def _select(self, kind: type[R], first: str, last: str) -> list[R]:
+    def _select(self, kind: type[R], first: str, last: str, limit: int) -> list[R]:
         query = "SELECT body FROM records WHERE kind = ? AND key BETWEEN ? AND ? ORDER BY key"
         with self._own_fault():
-            rows = self._connection.execute(query, (kind.__name__, first, last))
+            rows = self._connection.execute(f"{query} LIMIT ?", (kind.__name__, first, last, limit))
             return [decode(body, kind) for (body,) in rows]
 
     @contextmanager

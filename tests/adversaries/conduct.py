@@ -1,4 +1,7 @@
-"""How the nodes of a test network behave for the next job. With no file, all are honest."""
+"""How the nodes of a test network behave for the next job. With no file, all are honest.
+
+`homes` holds what differs for single nodes, by the name of their home.
+"""
 
 import json
 from pathlib import Path
@@ -10,4 +13,5 @@ def set_conduct(network_folder, **conduct):
 
 def conduct_of(home):
     path = Path(home).parent / "conduct.json"
-    return json.loads(path.read_text()) if path.exists() else {}
+    conduct = json.loads(path.read_text()) if path.exists() else {}
+    return conduct | conduct.get("homes", {}).get(Path(home).name, {})

@@ -35,6 +35,21 @@ class ScriptedTrainer(Trainer):
         if not conduct_of(self.peer.home.path).get("no_bids"):
             super().hear(task, spec, announcement)
 
+    async def train(self, task, spec, rows_by):
+        conduct = conduct_of(self.peer.home.path)
+        while conduct_of(self.peer.home.path).get("stalls"):
+            await self.peer.chain.changed()
+        commitment = await super().train(task, spec, rows_by)
+        return replace(commitment, **conduct.get("declares", {}))
+
+    async def answer(self, challenge):
+        if not conduct_of(self.peer.home.path).get("no_answer"):
+            await super().answer(challenge)
+
+    async def _open_to_groups(self, task, spec):
+        if "declares" not in conduct_of(self.peer.home.path):
+            await super()._open_to_groups(task, spec)
+
     def log_of(self, task, spec):
         return EditedLog(self.log_folder(task), spec)
 
@@ -55,6 +70,8 @@ class StubbornSeats(Seats):
         while True:
             await self._peer.chain.changed()
             await self.take()
+            for pool in set(self._stakes.pools()) - self._own:
+                await self._stakes.reclaim(pool)
 
 
 class ScriptedVerifier(Verifier):

@@ -11,7 +11,7 @@ from node.chain.follower import reader_for
 from node.chain.state import ChainState
 from node.models import resolve_model
 from tests.adversaries.conduct import set_conduct
-from tests.chains import wait_until
+from tests.chains import ROOT, wait_until
 
 PEERTUNE = str(Path(sys.executable).with_name("peertune"))
 PATIENCE_S = 300
@@ -79,6 +79,7 @@ class Network:
         set_conduct(self.folder, **conduct)
         wait_until(lambda: len(self.state().pool(self._pool)) == 7, PATIENCE_S)
         defaults = ["--model", self.model, "--steps", 10, "--lr", 0.01, "--seed", 0, "-y"]
+        defaults += ["--attempts", 1]
         job = self.ask("submit", self.examples, *defaults, *flags)
         job["task"] = wait_until(lambda: self.ask("status", job["job"]).get("task"), PATIENCE_S)
         return job
@@ -90,6 +91,24 @@ class Network:
             return condition(task) and task
 
         return wait_until(reached, PATIENCE_S, poll_s=0.25)
+
+    @contextmanager
+    def another_node(self, name, *flags):
+        """One more node that follows the conduct. Gives its status."""
+        home = self.folder / name
+        command = [
+            sys.executable,
+            "-m",
+            "tests.adversaries",
+            "node",
+            "--supervised",
+            "--home",
+            home,
+        ]
+        command += ["--bootstrap", self.file.bootstrap[0], "--model", self.model, *flags]
+        with subprocess.Popen(list(map(str, command)), stdin=subprocess.PIPE, cwd=ROOT):
+            wait_until((home / "running.json").exists, PATIENCE_S)
+            yield run_json("status", "--home", home)
 
     def pass_time(self, timestamp):
         seconds = max(timestamp - self.reader.head().time + 1, 0)

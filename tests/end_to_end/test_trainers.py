@@ -40,14 +40,16 @@ def test_a_newcomer_that_vanishes_times_out_and_the_task_is_offered_again(networ
         wait_until((home / "running.json").exists, PATIENCE_S)
         address = run_json("status", "--home", home)["address"]
         # It takes the newcomer's worker seconds to start, and this many steps take more.
-        job = network.submit("--steps", 100, no_bids=True)
+        job = network.submit("--steps", 100, "--attempts", 2, no_bids=True)
         task = network.task_when(job, lambda task: task.phase == Phase.TRAINING)
         newcomer.kill()
     (network.folder / "conduct.json").unlink()
     network.pass_time(task.deadline)
     job = network.outcome(job)
 
-    assert job["attempts"] == [{"trainer": address, "lapse": "timed_out"}]
+    assert [(each["trainer"], each["lapse"]) for each in job["attempts"]] == [
+        (address, "timed_out")
+    ]
     assert job["verdict"] == "accepted"
     assert job["trainer"] != address
     assert paid(job, "requester", "compensation") == job["deposits"][1]["amount_wei"]

@@ -1,0 +1,159 @@
+"""From announcing a task to assigning it: collecting bids, and choosing one."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import trio
+
+from node.concurrency import alongside
+from node.jobs.book import Choice, Job, JobBook, Line
+from node.jobs.retrying import may_train
+from node.peer import Peer
+from protocol import pay
+from protocol.errors import PeerError
+from protocol.ledger import Phase, Task
+from protocol.messages import Announcement, Bid
+from protocol.reputation import Reputation
+from protocol.rules import TRAINERS
+from protocol.scheduling import Decision, Offer, Trials, choose, is_failing
+
+BIDDING_S = 1.5  # After the first bid.
+ANNOUNCE_S = 2.0
+MAX_ANNOUNCE_S = 20.0
+BID_LIFE_S = 30.0  # A trainer that is still free bids again at each announcement.
+MAX_BIDS = 256
+_TIME_TO_BID_S = 10.0  # For a trainer that has just become free.
+
+
+class Hiring:
+    def __init__(self, peer: Peer, book: JobBook, view: Callable[[], Reputation]) -> None:
+        self._peer = peer
+        self._book = book
+        self._view = view
+        self._chance = np.random.default_rng()
+        self._open: dict[bytes, tuple[Job, dict[str, tuple[int, float]]]] = {}
+        self._assigning: dict[bytes, str] = {}  # Sent, and not on chain yet.
+        peer.on_told(Bid, self._take_bid)
+
+    async def hire(self, job: Job, is_wanted: Callable[[], bool]) -> None:
+        """Assign the task, unless it stops being wanted first. Raises `RevertedError`."""
+        chain = self._peer.chain
+        self._open[job.task] = job, {}
+        try:
+            async with alongside(partial(self._announce, job)):
+                decided = await self._decide(job, is_wanted)
+        finally:
+            del self._open[job.task]
+        if decided is None:
+            return
+        (decision, offers), task = decided, chain.state.tasks[job.task]
+        self._peer.database.put("", self._trials().after(decision))
+        self._book.note_choice(job.id, _explained(task, decision, offers))
+        offer = decision.offer
+        self._assigning[job.task] = offer.trainer
+        try:
+            await chain.send(chain.contracts.assign(task.terms, offer.trainer, offer.price_wei))
+        finally:
+            del self._assigning[job.task]
+
+    async def _decide(
+        self, job: Job, is_wanted: Callable[[], bool]
+    ) -> tuple[Decision, list[Offer]] | None:
+        chain, tariff = self._peer.chain, self._peer.network_file.tariff
+        fair_wei = pay.bid_wei(job.spec, tariff, tariff.price_wei)
+        first_bid_at, hold_until = float("inf"), -float("inf")
+        while is_wanted():
+            task, now, loads = chain.state.tasks[job.task], trio.current_time(), self._loads()
+            view = self._view()
+            if any(
+                view.score(busy).is_proven and may_train(job, chain.state, busy) for busy in loads
+            ):
+                hold_until = now + _TIME_TO_BID_S
+            if offers := self._offers(job, loads):
+                first_bid_at = min(first_bid_at, now)
+            if offers and now >= first_bid_at + BIDDING_S:
+                decision = choose(offers, fair_wei, self._trials(), self._chance)
+                best = decision.offer
+                better_soon = best.load or (is_failing(best.score) and now < hold_until)
+                hurried = chain.state.head.time > task.deadline - self._peer.rules.open_s // 2
+                if hurried or not better_soon:
+                    return decision, offers
+            with trio.move_on_after(BIDDING_S / 3):
+                await chain.changed()
+        return None
+
+    def _offers(self, job: Job, loads: Counter[str]) -> list[Offer]:
+        view, oldest = self._view(), trio.current_time() - BID_LIFE_S
+        bids = self._open[job.task][1]
+        for trainer in [trainer for trainer, (_, at) in bids.items() if at < oldest]:
+            del bids[trainer]
+        return [
+            Offer(trainer, price_wei, view.score(trainer), loads[trainer])
+            for trainer, (price_wei, _) in bids.items()
+            if self._peer.chain.state.is_seated(TRAINERS, trainer)
+        ]
+
+    def _loads(self) -> Counter[str]:
+        """From the chain, since a trainer's own word on it would be worth nothing."""
+        tasks = self._peer.chain.state.open_tasks.values()
+        held = {task.id: task.trainer for task in tasks if task.trainer and self._occupies(task)}
+        return Counter((held | self._assigning).values())
+
+    def _occupies(self, task: Task) -> bool:
+        """Anyone can assign a rival a task that it will never take, so that counts only briefly."""
+        left_s = task.deadline - self._peer.chain.state.head.time
+        is_fresh = task.phase == Phase.ASSIGNED and left_s > self._peer.rules.accept_s * 5 / 6
+        return is_fresh or task.phase == Phase.TRAINING
+
+    def _trials(self) -> Trials:
+        return self._peer.database.get(Trials, "") or Trials()
+
+    async def _announce(self, job: Job) -> None:
+        delay_s = ANNOUNCE_S
+        while True:
+            await self._peer.gossip(Announcement(job.task, job.spec))
+            await trio.sleep(delay_s)
+            delay_s = min(1.3 * delay_s, MAX_ANNOUNCE_S)
+            if delay_s == MAX_ANNOUNCE_S:
+                text = (
+                    "Waiting for a trainer with a better record, which is busy."
+                    if self._open[job.task][1]
+                    else "No bid yet: trainers are busy, dearer than the budget, or lack the model."
+                )
+                self._book.write(job.id, Line(text, text))
+
+    def _take_bid(self, trainer: str, bid: Bid) -> None:
+        if bid.task not in self._open:
+            return
+        (job, bids), state, rules = self._open[bid.task], self._peer.chain.state, self._peer.rules
+        task = state.tasks[bid.task]
+        if not state.is_seated(TRAINERS, trainer):
+            raise PeerError("you have no trainer's stake")
+        if not may_train(job, state, trainer):
+            raise PeerError("this job does not take your bids")
+        if bid.price_wei == 0 or pay.most_wei(task.terms, rules, bid.price_wei) > task.escrow_wei:
+            raise PeerError("the bid does not fit the budget")
+        if len(state.pool(task.terms.pool) - {trainer, self._peer.address}) < rules.group_size:
+            raise PeerError("too few verifiers would be left to check you")
+        if len(bids) < MAX_BIDS or trainer in bids or self._view().score(trainer).is_proven:
+            bids[trainer] = bid.price_wei, trio.current_time()
+
+
+def _explained(task: Task, decision: Decision, offers: list[Offer]) -> Choice:
+    offer, score = decision.offer, decision.offer.score
+    return Choice(
+        task=task.id,
+        attempt=len(task.attempts),
+        trainer=offer.trainer,
+        price_wei=offer.price_wei,
+        successes=score.successes,
+        failures=score.failures,
+        work_per_s=score.work_per_s,
+        load=offer.load,
+        is_trial=decision.is_trial,
+        bids=len(offers),
+        proven_bids=sum(each.score.is_proven for each in offers),
+        cheapest_wei=min(each.price_wei for each in offers),
+    )

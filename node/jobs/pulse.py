@@ -1,0 +1,29 @@
+"""Notices from missing progress that a trainer may have stalled."""
+
+from dataclasses import dataclass
+
+from protocol.ledger import Task
+from protocol.rules import MAX_CHALLENGES, Rules
+from protocol.scheduling import patience_s
+
+
+@dataclass
+class Pulse:
+    """Of one attempt, in chain time. Only a step further than the last counts as progress."""
+
+    attempt: int
+    heard_at: int
+    steps_done: int = 0
+    longest_gap_s: int = 0
+
+    def hear(self, steps_done: int, now: int) -> None:
+        if steps_done > self.steps_done:
+            if self.steps_done:  # The first step also waits for the rows and the model.
+                self.longest_gap_s = max(self.longest_gap_s, now - self.heard_at)
+            self.steps_done, self.heard_at = steps_done, now
+
+    def calls_for_challenge(self, task: Task, rules: Rules, now: int) -> bool:
+        if task.challenges >= MAX_CHALLENGES or now + rules.accept_s >= task.deadline:
+            return False
+        gap_s = self.longest_gap_s if self.steps_done else rules.accept_s / 4
+        return not task.cut_s and now - self.heard_at > patience_s(rules, gap_s, task.challenges)

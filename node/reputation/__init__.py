@@ -1,0 +1,1 @@
+"""A node's attestations: keeping them, exchanging them, and showing what they add up to."""
