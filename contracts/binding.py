@@ -129,6 +129,8 @@ class Contracts:
         query: Any = {"fromBlock": first_block, "toBlock": last_block}
         query["address"] = list(self._addresses.values())
         if task is not None:
+            # The Registry's events are indexed by pool, and anyone can name a pool after a task.
+            query["address"].remove(self._addresses["Registry"])
             query["topics"] = [None, "0x" + task.hex()]
         with chain_errors(self.w3):
             found = self.w3.eth.get_logs(query)

@@ -16,12 +16,12 @@ _FLOPS_PER_WORK = 6
 _SLOW_PATH_FACTOR = 3
 MAX_CHECK_FACTOR = 4
 # In an open recipe the trainer also tries learning rates, and watches its gain.
-_OPEN_TIME_FACTOR = 1.5
+_OPEN_TIME_PPM = 1_500_000
 
 
 @dataclass(frozen=True)
 class Reward:
-    """Quality runs from 0 at the minimum gain to 1 at the target, where it earns the whole bonus."""
+    """Quality runs from 0 at the minimum gain to 1 at the target, which earns the whole bonus."""
 
     bonus_ppm: int = BONUS_PPM
     min_gain_ppm: int = MIN_GAIN_PPM
@@ -80,7 +80,7 @@ def fee_wei(spec: Spec, tariff: Tariff) -> int:
 
 def train_s(spec: Spec, tariff: Tariff) -> int:
     work = training_work(spec, spec.steps)
-    work = int(_OPEN_TIME_FACTOR * work) if spec.bounds else work
+    work = work * _OPEN_TIME_PPM // PPM if spec.bounds else work
     return _duration_s(tariff, work, max_bundle_bytes(spec.data))
 
 

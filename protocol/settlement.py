@@ -6,7 +6,7 @@ from itertools import product
 from protocol.ledger import Check, Deposit, Lapse, Payment, Phase, Purpose, Seat, Task
 from protocol.money import PPM
 from protocol.pay import bond_wei, earned_wei, fees_wei, most_wei, quality_ppm
-from protocol.rules import MAX_BONUS_PPM, MAX_GROUPS, Rules
+from protocol.rules import MAX_BONUS_PPM, MAX_CHALLENGES, MAX_GROUPS, MAX_PHASE_S, TRAINERS, Rules
 from protocol.votes import (
     BOUND,
     MAX_DISTANCE,
@@ -43,6 +43,7 @@ def fault_in_settlement(task: Task, rules: Rules) -> str | None:
             _check_seats(task, check, rules)
             _check_votes(task, check, rules)
         _check_outcome(task)
+        _check_times(task, rules)
         _check_money(task, rules)
     except _Impossible as fault:
         return str(fault)
@@ -52,8 +53,14 @@ def fault_in_settlement(task: Task, rules: Rules) -> str | None:
 def _check_terms(task: Task, rules: Rules) -> None:
     terms = task.terms
     gains = terms.min_gain_ppm < terms.target_gain_ppm <= PPM and terms.bonus_ppm <= MAX_BONUS_PPM
-    steps = 1 <= terms.base_steps <= terms.steps
-    postable = gains and steps and fees_wei(terms, rules) < terms.budget_wei < 2**128
+    steps = 1 <= terms.base_steps <= terms.steps < 2**24
+    budget = fees_wei(terms, rules) < terms.budget_wei < 2**128
+    times = (
+        rules.min_check_s <= terms.check_s
+        and rules.min_appeal_s <= terms.appeal_s
+        and max(terms.train_s, terms.check_s, terms.appeal_s) <= MAX_PHASE_S
+    )
+    postable = gains and steps and budget and times and terms.pool != TRAINERS
     _require(postable, "the terms could not have been posted")
     if task.commitment is None:
         _require(not task.checks, "nothing was committed to be checked")
@@ -123,6 +130,46 @@ def _check_outcome(task: Task) -> None:
             possible = [Verdict.UNHELPFUL]
     _require(task.outcome in possible, "the outcome does not follow from the verdicts")
     _require(task.quality_ppm == quality, "the quality does not follow from the median gain")
+
+
+def _check_times(task: Task, rules: Rules) -> None:
+    """Only the chain can show that the times are true. These are the ones that cannot be."""
+    terms, offered_at = task.terms, _check_attempts(task, rules)
+    if task.commitment is None:
+        untrained = not (task.challenges or task.cut_s or task.trained_s)
+        _require(untrained, "a trainer that was never bonded has a record of training")
+        _require(offered_at <= task.closed_at, "the task closed before its last attempt ended")
+        lapsed = task.trainer is None and task.closed_at > task.deadline
+        _require(lapsed or task.outcome != Verdict.EXPIRED, "the task expired before its time")
+        return
+
+    challenged = bool(task.cut_s) <= task.challenges <= _most_challenges(task, rules)
+    _require(challenged, "the challenges could not have been made")
+    bonded_at = task.train_by - terms.train_s
+    committed_at = bonded_at + task.trained_s
+    in_time = offered_at <= bonded_at and committed_at <= min(task.deadline, task.closed_at)
+    _require(in_time, "the training does not fit between its deadlines")
+
+
+def _check_attempts(task: Task, rules: Rules) -> int:
+    """Returns when the last of them ended."""
+    waited_s = {
+        Lapse.NOT_ACCEPTED: rules.accept_s + 1,
+        Lapse.TIMED_OUT: task.terms.train_s + 1,
+        Lapse.STALLED: rules.accept_s + 1,
+    }
+    offered_at = 0
+    for attempt in task.attempts:
+        hired = attempt.trainer.lower() != task.terms.requester.lower()
+        caused = attempt.lapse != Lapse.STALLED or _most_challenges(task, rules) > 0
+        in_time = attempt.time >= offered_at + waited_s.get(attempt.lapse, 0)
+        _require(hired and caused and in_time, "an earlier attempt could not have ended as it says")
+        offered_at = attempt.time
+    return offered_at
+
+
+def _most_challenges(task: Task, rules: Rules) -> int:
+    return MAX_CHALLENGES if task.terms.train_s > rules.accept_s else 0
 
 
 def _gain_ppm(check: Check) -> int:

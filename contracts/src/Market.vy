@@ -146,9 +146,9 @@ BURN: constant(uint256) = 8
 REQUESTER_WAIVER: constant(uint256) = 1
 TRAINER_WAIVER: constant(uint256) = 2
 WITHDRAWAL_FEE_PPM: constant(uint256) = 10_000
-MAX_PHASE_S: constant(uint256) = 90 * 86400
+MAX_PHASE_S: constant(uint256) = 90 * 86400  # Fits the 24 bits of `cut_s`.
 MAX_BONUS_PPM: constant(uint256) = 20 * shared.PPM
-# Each answer costs the trainer gas.
+# Each answer costs the trainer gas. The count has 3 bits.
 MAX_CHALLENGES: constant(uint256) = 7
 
 registry: public(immutable(Registry))
@@ -162,6 +162,9 @@ amounts: HashMap[bytes32, uint256]
 
 @deploy
 def __init__(network_rules: shared.Rules, registry_address: Registry, court_address: Court):
+    # A trainer needs time to answer a challenge, and a deadline must not spill into its address.
+    assert network_rules.accept_s > 0, "bad times"
+    assert max(network_rules.open_s, network_rules.accept_s) <= MAX_PHASE_S, "bad times"
     rules = network_rules
     registry = registry_address
     court = court_address
@@ -255,6 +258,9 @@ def challenge(terms: shared.Terms):
 
 @external
 def answer(terms: shared.Terms):
+    """
+    @notice Get back the deadline that a challenge cut.
+    """
     task: bytes32 = shared.task_id(self, terms)
     state: Task = self._load_as_trainer(task, TRAINING)
     assert state.cut_s > 0, "not challenged"
@@ -292,7 +298,7 @@ def commit(
     chosen_rate_nano: uint40,
 ):
     """
-    @param steps_done Fewer than were planned to report that the next step diverges.
+    @param steps_done Fewer than were planned, to report that the next step diverges.
     @param chosen_steps With the rate, the trainer's choice in an open recipe, and otherwise zero.
            The verifiers hold both to the spec's bounds.
     """

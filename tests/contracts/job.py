@@ -32,6 +32,7 @@ def make_terms(net, **changes):
         min_gain_ppm=10_000,
         target_gain_ppm=100_000,
         steps=100,
+        base_steps=changes.get("steps", 100),
         groups=1,
         audited=True,
         half_precision=False,
@@ -94,13 +95,25 @@ class Job:
         self.net.send(self.trainer, self.calls.accept(self.terms, price_wei, bond))
         return self
 
+    def decline(self):
+        self.net.send(self.trainer, self.calls.decline(self.terms))
+        return self
+
+    def challenge(self):
+        self.net.send(self.requester, self.calls.challenge(self.terms))
+        return self
+
+    def answer(self):
+        self.net.send(self.trainer, self.calls.answer(self.terms))
+        return self
+
     def back_out(self):
         self.net.send(self.trainer, self.calls.back_out(self.terms))
         return self
 
-    def commit(self, steps_done=None, **options):
+    def commit(self, steps_done=None, choice=(), **options):
         steps_done = self.terms.steps if steps_done is None else steps_done
-        commitment = Commitment(keccak(b"log"), keccak(b"adapter"), steps_done)
+        commitment = Commitment(keccak(b"log"), keccak(b"adapter"), steps_done, *choice)
         self.net.send(self.trainer, self.calls.commit(self.terms, commitment), **options)
         return self
 

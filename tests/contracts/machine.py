@@ -9,10 +9,11 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from contracts.rpc import RevertedError
 from protocol.deadlines import due_moves
 from protocol.ledger import CheckPhase, Phase
+from protocol.rules import MAX_BONUS_PPM, TRAINERS
 from protocol.votes import Judgement
 from tests.contracts import ballots, receivers
 from tests.contracts.job import FEE, PRICE, Job
-from tests.contracts.network import NOBODY, POOL, RULES, STAKE, refused
+from tests.contracts.network import ENTRY, NOBODY, POOL, RULES, STAKE, refused
 
 MAX_OPEN_TASKS = 2
 BALLOTS = [
@@ -24,6 +25,7 @@ BALLOTS = [
     *[ballots.gaining(5_000), ballots.gaining(33_333)],
     *[ballots.at_distance(900), ballots.at_distance(1100)],
 ]
+INTERRUPTIONS = ["waive", "back_out", "cancel", "advance", "decline", "challenge", "answer"]
 PICK = st.integers(0, 255)
 TERMS = st.fixed_dictionaries(
     {
@@ -31,6 +33,8 @@ TERMS = st.fixed_dictionaries(
         "audited": st.booleans(),
         "fee_wei": st.sampled_from([FEE, 0, STAKE // 3]),
         "appeal_s": st.sampled_from([200, 5000]),
+        "base_steps": st.sampled_from([100, 60]),
+        "bonus_ppm": st.sampled_from([250_000, MAX_BONUS_PPM]),
     }
 )
 
@@ -48,6 +52,7 @@ class Marketplace(RuleBasedStateMachine):
         self.net = self._undo.enter_context(network.rewound())
         self.accounts = [self.net.requester, self.net.trainer, *self.net.verifiers]
         self.jobs, self.sealed, self.stubborn = [], {}, []
+        self.other_burns_wei = self.net.chain.balance(NOBODY) - self._entry_fees_wei()
 
     @property
     def open_jobs(self):
@@ -69,7 +74,7 @@ class Marketplace(RuleBasedStateMachine):
     @rule(terms=TERMS)
     def post(self, terms):
         if self.net.read("Registry", "pool_size", POOL) >= RULES.group_size:
-            self.jobs.append(Job(self.net, budget_wei=3 * STAKE, **terms))
+            self.jobs.append(Job(self.net, budget_wei=5 * STAKE, **terms))
 
     @precondition(lambda self: self.open_jobs)
     @rule(number=PICK, moves=st.integers(1, 8))
@@ -81,7 +86,7 @@ class Marketplace(RuleBasedStateMachine):
                 self._next_move(job)
 
     @precondition(lambda self: self.jobs)
-    @rule(number=PICK, move=st.sampled_from(["waive", "back_out", "cancel", "advance"]), who=PICK)
+    @rule(number=PICK, move=st.sampled_from(INTERRUPTIONS), who=PICK)
     def interrupt(self, number, move, who):
         job = pick(self.jobs, number)
         with suppress(RevertedError):
@@ -107,10 +112,11 @@ class Marketplace(RuleBasedStateMachine):
 
     @rule(who=PICK)
     def join_or_leave(self, who):
-        holder, calls = pick(self.accounts, who), self.net.calls
-        top_up_wei = STAKE - self.net.stakes[POOL, holder]
-        call = calls.leave(POOL) if self._is_seated(holder) else calls.join(POOL, top_up_wei)
-        self.net.send(holder, call)
+        self._join_or_leave(pick(self.accounts, who), POOL)
+
+    @rule(who=st.integers(0, 2))
+    def join_or_leave_the_trainers(self, who):
+        self._join_or_leave(self.accounts[who], TRAINERS)
 
     @rule(who=PICK)
     def try_to_run_with_a_stake(self, who):
@@ -131,6 +137,7 @@ class Marketplace(RuleBasedStateMachine):
     @invariant()
     def money_is_conserved(self):
         self.net.assert_solvent()
+        assert self.net.chain.balance(NOBODY) == self.other_burns_wei + self._entry_fees_wei()
 
     @invariant()
     def the_ledger_agrees_with_the_contracts(self):
@@ -141,6 +148,9 @@ class Marketplace(RuleBasedStateMachine):
                 (task.trainer or NOBODY).lower(),
                 task.price_wei,
             )
+            assert (stored.challenges, stored.cut_s) == (task.challenges, task.cut_s)
+            assert stored.steps_done == (task.commitment.steps_done if task.commitment else 0)
+            assert stored.waivers.bit_count() == len(task.waived)
             assert stored.burned_wei == job.terms.budget_wei - task.escrow_wei
             for group, check in enumerate(task.checks):
                 stored = self.net.read("Court", "check_of", job.id, group)
@@ -154,19 +164,28 @@ class Marketplace(RuleBasedStateMachine):
             self._unbond(self.accounts)
             for account in self.accounts:
                 self._collect(account, self.net.calls.withdraw(), self.net.owed[account])
-                self._collect(account, self.net.calls.unstake(POOL), self.net.stakes[POOL, account])
+                for pool in (POOL, TRAINERS):
+                    stake_wei = self.net.stakes[pool, account]
+                    self._collect(account, self.net.calls.unstake(pool), stake_wei)
             self.net.assert_solvent()
             burned_or_refused = sum(self.net.owed[payee] for payee in (NOBODY, *self.stubborn))
             assert self.net.chain.balance(self.net.market) == burned_or_refused
 
     def _next_move(self, job):
+        choose = self.random.choice
         match job.task.phase:
+            case Phase.OPEN if not self._is_seated(job.trainer, TRAINERS):
+                self._join_or_leave(job.trainer, TRAINERS)
             case Phase.OPEN:
-                job.assign(self.random.choice([PRICE, 1]))
+                job.assign(choose([PRICE, 1]))
             case Phase.ASSIGNED:
-                job.accept()
+                choose([job.accept] * 5 + [job.decline])()
+            case Phase.TRAINING if job.task.cut_s:
+                choose([job.answer, job.answer, job.commit, job.back_out, job.lapse])()
+            case Phase.TRAINING if self.random.random() < 0.4:
+                job.challenge()
             case Phase.TRAINING:
-                job.commit(self.random.choice([100, 100, 37]))
+                job.commit(choose([100, 100, 70, 37]))
             case Phase.CHECKING:
                 for group, check in enumerate(job.task.checks):
                     self._next_in_check(job, group, check)
@@ -194,12 +213,26 @@ class Marketplace(RuleBasedStateMachine):
                 unpaid = [seat.holder for _, seat in seats if seat.judgement != Judgement.PAID]
                 job.appeal(choose([*unpaid, job.trainer, job.requester]), group)
 
-    def _is_seated(self, holder):
-        return self.net.read("Registry", "seats", POOL, holder).seated
+    def _entry_fees_wei(self):
+        return len(self.net.entered) * ENTRY
+
+    def _is_seated(self, holder, pool):
+        return self.net.read("Registry", "seats", pool, holder).seated
+
+    def _join_or_leave(self, holder, pool):
+        if self._is_seated(holder, pool):
+            self.net.send(holder, self.net.calls.leave(pool))
+            return
+        top_up_wei = STAKE - self.net.stakes[pool, holder]
+        if pool == TRAINERS and holder not in self.net.entered:
+            top_up_wei += ENTRY
+        self.net.send(holder, self.net.calls.join(pool, top_up_wei))
 
     def _unbond(self, holders):
-        for holder in filter(self._is_seated, holders):
-            self.net.send(holder, self.net.calls.leave(POOL))
+        for holder in holders:
+            for pool in (POOL, TRAINERS):
+                if self.net.stakes[pool, holder] and self._is_seated(holder, pool):
+                    self.net.send(holder, self.net.calls.leave(pool))
         self.net.chain.mine(1, RULES.unbond_s)
 
     def _collect(self, payee, call, amount_wei):

@@ -17,18 +17,21 @@ from contracts.rpc import RevertedError
 from protocol.identity import Keys
 from protocol.ledger import Phase, apply
 from protocol.money import COIN
-from protocol.rules import Rules
+from protocol.rules import TRAINERS, Rules
+from protocol.settlement import fault_in_settlement
 from protocol.votes import Verdict, majority, median_ballot
 from tests.contracts.evm import boa_chain
 
 NOBODY = "0x" + "00" * 20
 POOL = keccak(b"pool")
 STAKE = 10 * COIN
+ENTRY = COIN + 5
 # No two times are the same, so a contract that used the wrong one would be caught.
 RULES = Rules(
     group_size=3,
     appeal_size=4,
     stake_wei=STAKE,
+    entry_wei=ENTRY,
     unbond_s=700,
     open_s=600,
     accept_s=60,
@@ -53,14 +56,14 @@ class Network:
     def __init__(self, chain, rules=RULES, seats=14):
         self.chain, self.rules = chain, rules
         self.tasks, self.owed, self.stakes = {}, Counter(), Counter()
-        self.sent, self.gas = [], []
+        self.sent, self.gas, self.entered = [], [], set()
         self.requester = self.account("requester")
         self.market = deploy(self._deployer(), rules).market
         self.calls = Contracts(chain.w3, self.market)
         self.registry = self.calls.leave(POOL).to
         self.court = self.read("Market", "court")
         self.register("requester")
-        self.trainer = self.peer("trainer")
+        self.trainer = self.seated_trainer("trainer")
         self.outsider = self.account("outsider")
         self.verifiers = [self.verifier(f"verifier {number}") for number in range(seats)]
 
@@ -80,6 +83,11 @@ class Network:
     def verifier(self, name):
         address = self.peer(name)
         self.join(address)
+        return address
+
+    def seated_trainer(self, name):
+        address = self.peer(name)
+        self.send(address, self.calls.join(TRAINERS, self.rules.stake_wei + self.rules.entry_wei))
         return address
 
     def join(self, holder, pool=POOL):
@@ -137,7 +145,7 @@ class Network:
     @contextmanager
     def rewound(self):
         """Everything done inside is undone afterwards."""
-        records = ("tasks", "owed", "stakes", "sent", "gas")
+        records = ("tasks", "owed", "stakes", "sent", "gas", "entered")
         saved = {name: copy(getattr(self, name)) for name in records}
         try:
             with self.chain.anchor():
@@ -163,6 +171,9 @@ class Network:
                 assert fields.amount_wei == self.owed.pop(fields.payee, 0)
             case "Joined":
                 self.stakes[fields.pool, fields.holder] += fields.paid_wei
+            case "Entered":
+                assert fields.account not in self.entered
+                self.entered.add(fields.account)
             case "Unstaked":
                 assert fields.amount_wei == self.stakes.pop((fields.pool, fields.holder), 0)
             case "Penalised":
@@ -171,6 +182,7 @@ class Network:
     def _hold_to_protocol(self, task, event):
         if event.name == "Closed":
             assert _unpaid_wei(task) == 0
+            assert fault_in_settlement(task, self.rules) is None
         if event.name == "Decided" and event.fields["verdict"] != Verdict.UNDRAWN:
             check = task.checks[event.fields["group"]]
             assert check.verdict == majority(check.ballots, self.rules.group_size)

@@ -25,7 +25,8 @@ def test_a_whole_task_and_an_appeal():
             plain.advance()
         assert plain.waive(net.requester).profit(net.trainer) == PRICE + FULL_BONUS
 
-        disputed = Job(net).train().vote(FORGED, FORGED, ACCEPT).appeal(net.trainer)
+        disputed = Job(net).assign().decline().assign().accept().challenge().answer().commit()
+        disputed.vote(FORGED, FORGED, ACCEPT).appeal(net.trainer)
         assert disputed.vote(*[ACCEPT] * 4).advance().task.outcome == Verdict.ACCEPTED
         assert disputed.profit(net.trainer) == PRICE + FULL_BONUS + 7 * FEE
         net.assert_solvent()
@@ -34,6 +35,7 @@ def test_a_whole_task_and_an_appeal():
             net.send(payee, net.calls.withdraw())
         assert net.chain.balance(net.market) == 2 * STAKE - 11 * FEE
 
+        net.join(net.trainer, pool=disputed.id)
         rebuilt = None
         for log in net.calls.logs(0, net.chain.head.block, disputed.id):
             rebuilt = apply(rebuilt, decode_event(log))

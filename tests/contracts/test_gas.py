@@ -25,7 +25,7 @@ from tests.contracts.network import POOL, RULES, STAKE, Network, keys_of
 
 SEATS = 1000
 LIMIT_GAS = 1_200_000
-TASK_GAS = 986_800
+TASK_GAS = 993_300
 WITHDRAWALS_GAS = 149_015
 _TRANSACTIONS_PER_BLOCK = 100
 
@@ -136,6 +136,15 @@ def test_an_undisputed_task_with_a_thousand_seats(crowded):
     assert gas.total() - gas["withdraw"] == pytest.approx(TASK_GAS, abs=3000)
     assert gas["withdraw"] == WITHDRAWALS_GAS
     assert gas.total() <= LIMIT_GAS
+
+
+def test_entering_declining_and_a_challenge(crowded):
+    job = Job(crowded)
+    job.trainer = crowded.seated_trainer("newcomer")
+    job.assign().decline().assign().accept().challenge().answer()
+    gas = {name: dict(crowded.gas)[name] for name in ("join", "decline", "challenge", "answer")}
+    print(json.dumps(gas))
+    assert gas["answer"] <= gas["challenge"], "a challenge must not be a cheap way to cost gas"
 
 
 def test_the_vote_that_ends_an_appeal_fits_the_senders_margin(crowded):

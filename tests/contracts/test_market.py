@@ -6,10 +6,10 @@ import pytest
 
 from protocol.ledger import Commitment, Phase
 from protocol.pay import most_wei
-from protocol.rules import MAX_GROUPS, MAX_PHASE_S
+from protocol.rules import MAX_BONUS_PPM, MAX_GROUPS, MAX_PHASE_S, TRAINERS
 from protocol.votes import Verdict
 from tests.contracts.ballots import ACCEPT, FORGED, LAZY
-from tests.contracts.job import BUDGET, FEE, PRICE, Job, make_terms
+from tests.contracts.job import BUDGET, FEE, FULL_BONUS, PRICE, Job, make_terms
 from tests.contracts.network import RULES, refused
 
 
@@ -20,10 +20,12 @@ from tests.contracts.network import RULES, refused
         ("groups", MAX_GROUPS, MAX_GROUPS + 1, "bad group count"),
         ("budget_wei", 3 * FEE + 1, 3 * FEE, "budget below fees"),
         ("steps", 1, 0, "bad step count"),
-        ("steps", 2**32 - 1, 2**32, "bad step count"),
+        ("steps", 2**24 - 1, 2**24, "bad step count"),
+        ("base_steps", 1, 0, "bad step count"),
+        ("base_steps", 100, 101, "bad step count"),
         ("min_gain_ppm", 99_999, 100_000, "bad gains"),
         ("target_gain_ppm", 10**6, 10**6 + 1, "bad gains"),
-        ("bonus_ppm", 10**6, 10**6 + 1, "bad gains"),
+        ("bonus_ppm", MAX_BONUS_PPM, MAX_BONUS_PPM + 1, "bad gains"),
         ("check_s", RULES.min_check_s, RULES.min_check_s - 1, "bad times"),
         ("appeal_s", RULES.min_appeal_s, RULES.min_appeal_s - 1, "bad times"),
         ("train_s", MAX_PHASE_S, MAX_PHASE_S + 1, "bad times"),
@@ -42,7 +44,7 @@ def test_the_largest_budget_and_step_count_survive_packing(net):
     net.chain.set_balance(net.trainer, 2**129)
     with refused("wrong escrow"):
         Job(net, budget_wei=2**128)
-    job = Job(net, budget_wei=2**128 - 1, steps=2**32 - 1, bonus_ppm=0, fee_wei=0)
+    job = Job(net, budget_wei=2**128 - 1, steps=2**24 - 1, bonus_ppm=0, fee_wei=0)
     job.train(price_wei=2**128 - 1).vote(ACCEPT, ACCEPT, ACCEPT).finish()
     assert job.profit(job.trainer) == 2**128 - 1
 
@@ -72,30 +74,54 @@ def test_a_task_is_posted_once_even_after_it_closes(net):
         net.send(job.requester, net.calls.post(job.terms))
 
 
-def test_only_the_requester_posts_assigns_and_cancels(net):
+def test_only_the_requester_posts_assigns_challenges_and_cancels(net):
     job = Job(net)
     post, assign = net.calls.post(make_terms(net)), net.calls.assign(job.terms, net.trainer, PRICE)
-    for call in (post, assign, net.calls.cancel(job.terms)):
+    for call in (post, assign, net.calls.challenge(job.terms), net.calls.cancel(job.terms)):
         with refused("requester only"):
             net.send(net.trainer, call)
 
 
-def test_only_the_trainer_accepts_commits_and_backs_out(net):
+def test_only_the_trainer_accepts_declines_answers_commits_and_backs_out(net):
     job = Job(net).assign()
     with refused("trainer only"):
         net.send(net.outsider, net.calls.accept(job.terms, PRICE, PRICE))
-    job.accept()
+    with refused("trainer only"):
+        net.send(job.requester, net.calls.decline(job.terms))
+    job.accept().challenge()
     commit = net.calls.commit(job.terms, Commitment(bytes(32), bytes(32), 100))
-    for call in (commit, net.calls.back_out(job.terms)):
+    for call in (commit, net.calls.answer(job.terms), net.calls.back_out(job.terms)):
         with refused("trainer only"):
             net.send(job.requester, call)
 
 
-def test_both_parties_must_be_registered(net):
+def test_a_requester_must_be_registered(net):
     with refused("not registered"):
         Job(net, requester=net.outsider)
-    with refused("not registered"):
-        net.send(net.requester, net.calls.assign(Job(net).terms, net.outsider, PRICE))
+
+
+def test_only_a_seated_trainer_is_assigned(net):
+    job = Job(net)
+    net.send(net.trainer, net.calls.leave(TRAINERS))
+    for account in (net.outsider, net.peer("peer"), net.verifiers[0], net.trainer):
+        with refused("not a trainer"):
+            net.send(net.requester, net.calls.assign(job.terms, account, PRICE))
+    net.send(net.trainer, net.calls.join(TRAINERS, 0))
+    job.assign()
+
+
+def test_a_trainer_that_gives_up_its_seat_is_still_paid_for_the_task_in_hand(net):
+    job = Job(net).assign()
+    net.send(net.trainer, net.calls.leave(TRAINERS))
+    job.accept().commit().vote(ACCEPT, ACCEPT, ACCEPT).finish()
+    assert job.profit(job.trainer) == PRICE + FULL_BONUS
+
+
+def test_no_task_draws_its_verifiers_from_the_trainers(net):
+    for name in ("second", "third", "fourth"):
+        net.seated_trainer(name)
+    with refused("not a model's pool"):
+        Job(net, pool=TRAINERS)
 
 
 def test_a_pool_must_be_able_to_seat_a_group(net):
@@ -116,11 +142,13 @@ def test_a_price_is_at_least_one_wei(net):
         Job(net).assign(0)
 
 
-def test_the_budget_must_cover_the_price_the_bonus_and_the_fees(net):
-    exact_wei = most_wei(make_terms(net), RULES, PRICE)
+@pytest.mark.parametrize("bonus_ppm", [250_000, MAX_BONUS_PPM])
+def test_the_budget_must_cover_the_price_the_bonus_and_the_fees(net, bonus_ppm):
+    exact_wei = most_wei(make_terms(net, bonus_ppm=bonus_ppm), RULES, PRICE)
     with refused("over budget"):
-        Job(net, budget_wei=exact_wei - 1).assign()
-    job = Job(net, budget_wei=exact_wei).train().vote(ACCEPT, ACCEPT, ACCEPT).finish()
+        Job(net, budget_wei=exact_wei - 1, bonus_ppm=bonus_ppm).assign()
+    job = Job(net, budget_wei=exact_wei, bonus_ppm=bonus_ppm)
+    job.train().vote(ACCEPT, ACCEPT, ACCEPT).finish()
     assert "requester refund" not in job.payments
 
 
@@ -143,19 +171,42 @@ def test_a_commit_cannot_claim_more_steps_than_the_task_has(net):
         Job(net).train(steps_done=101)
 
 
+def test_the_largest_choice_reaches_the_ledger_unchanged(net):
+    job = Job(net, base_steps=50).assign().accept().commit(70, choice=(2**32 - 1, 2**40 - 1))
+    declared = job.task.commitment
+    assert (declared.chosen_steps, declared.chosen_rate_nano) == (2**32 - 1, 2**40 - 1)
+    assert declared.steps_done == net.read("Market", "task_of", job.id).steps_done == 70
+
+
+@pytest.mark.parametrize(("word", "bits"), [(-2, 32), (-1, 40)], ids=["steps", "rate"])
+def test_a_choice_too_large_for_a_receipt_cannot_be_committed(net, word, bits):
+    job = Job(net).assign().accept()
+    call = net.calls.commit(job.terms, Commitment(bytes(32), bytes(32), 100))
+    data = bytearray(call.data)
+    data[len(data) + 32 * word : len(data) + 32 * (word + 1)] = (2**bits).to_bytes(32)
+    with refused(""):
+        net.send(job.trainer, dataclasses.replace(call, data=bytes(data)))
+    net.send(job.trainer, call)
+
+
 def test_moves_come_in_order_and_once(net):
     job = Job(net).assign()
     for early_or_repeated, reason in [
         (job.assign, "not open"),
         (job.commit, "wrong phase"),
         (job.back_out, "wrong phase"),
+        (job.challenge, "wrong phase"),
+        (job.answer, "wrong phase"),
         (lambda: job.waive(job.requester), "not being checked"),
         (lambda: job.appeal(job.requester), "not being checked"),
     ]:
         with refused(reason):
             early_or_repeated()
-    job.accept().commit()
-    for repeated in (job.accept, job.commit, job.back_out):
+    job.accept()
+    with refused("wrong phase"):
+        job.decline()
+    job.challenge().commit()
+    for repeated in (job.accept, job.decline, job.challenge, job.answer, job.commit, job.back_out):
         with refused("wrong phase"):
             repeated()
 
@@ -165,9 +216,14 @@ def test_moves_come_in_order_and_once(net):
     [
         ([], Job.assign, RULES.open_s, "not open"),
         ([Job.assign], Job.accept, RULES.accept_s, "too late"),
+        ([Job.assign], Job.decline, RULES.accept_s, "too late"),
         ([Job.assign, Job.accept], Job.commit, 5000, "too late"),
+        *(
+            ([Job.assign, Job.accept, Job.challenge], move, RULES.accept_s, "too late")
+            for move in (Job.answer, Job.commit, Job.back_out)
+        ),
     ],
-    ids=["assign", "accept", "commit"],
+    ids=["assign", "accept", "decline", "commit", "answer", "commit instead", "back out instead"],
 )
 def test_a_phase_takes_its_move_until_the_deadline_and_lapses_after(
     net, before, move, window_s, reason

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from protocol.ledger import Attempt, Lapse, Phase
 from protocol.pay import quality_ppm
+from protocol.rules import MAX_BONUS_PPM
 from protocol.votes import Verdict
 from tests.contracts.ballots import (
     ACCEPT,
@@ -91,9 +92,23 @@ def test_a_diverged_run_is_paid_up_to_the_step_that_diverged(net, steps_done, pe
     assert job.payments == accepted(base_wei, base_wei // 4)
 
 
+@pytest.mark.parametrize(("steps_done", "fortieths"), [(38, 39), (39, 40), (40, 40), (100, 40)])
+def test_the_base_pays_for_the_base_steps_and_no_more(net, steps_done, fortieths):
+    job = Job(net, base_steps=40).train(steps_done=steps_done).vote(ACCEPT, ACCEPT, ACCEPT).finish()
+    base_wei = PRICE * fortieths // 40
+    assert job.payments == accepted(base_wei, base_wei // 4)
+
+
+@pytest.mark.parametrize(("gain_ppm", "times"), [(10_000, 0), (55_000, 10), (100_000, 20)])
+def test_the_largest_bonus_is_twenty_times_the_base(net, gain_ppm, times):
+    job = Job(net, bonus_ppm=MAX_BONUS_PPM, budget_wei=22 * PRICE).train()
+    job.vote(*[gaining(gain_ppm)] * 3).finish()
+    assert job.profit(job.trainer) == (1 + times) * PRICE
+
+
 def test_backing_out_burns_a_fee_from_each_side(net):
     job = Job(net).assign().accept().back_out()
-    assert job.task.attempts == (Attempt(job.trainer, Lapse.WITHDREW),)
+    assert job.task.attempts == (Attempt(job.trainer, Lapse.WITHDREW, net.chain.head.time),)
     assert job.task.escrow_wei == BUDGET - PRICE // 100
     assert job.finish().payments == {
         "trainer bond": PRICE - PRICE // 100,
@@ -105,21 +120,30 @@ def test_backing_out_burns_a_fee_from_each_side(net):
 
 def test_a_task_that_nobody_takes_expires(net):
     job = Job(net).lapse()
-    assert job.task.outcome == Verdict.EXPIRED
+    assert (job.task.outcome, job.task.closed_at) == (Verdict.EXPIRED, net.chain.head.time)
     assert job.payments == {"requester refund": BUDGET}
 
 
 def test_an_assignment_that_is_not_accepted_costs_nobody_anything(net):
     job = Job(net).assign().lapse()
     assert job.task.phase == Phase.OPEN
-    assert job.task.attempts == (Attempt(job.trainer, Lapse.NOT_ACCEPTED),)
+    assert job.task.attempts == (Attempt(job.trainer, Lapse.NOT_ACCEPTED, net.chain.head.time),)
     assert job.payments == {}
+
+
+def test_a_declined_task_is_on_offer_again_at_once_and_for_nothing(net):
+    job, now = Job(net).assign().decline(), net.chain.head.time
+    assert (job.task.phase, job.task.deadline) == (Phase.OPEN, now + net.rules.open_s)
+    assert job.task.attempts == (Attempt(job.trainer, Lapse.DECLINED, now),)
+    assert job.payments == {}
+    with refused("trainer only"):
+        job.decline()
 
 
 def test_a_trainer_that_times_out_loses_its_bond_and_another_can_finish(net):
     job = Job(net).assign().accept().lapse()
-    assert job.task.attempts == (Attempt(job.trainer, Lapse.TIMED_OUT),)
-    job.trainer = net.peer("second trainer")
+    assert job.task.attempts == (Attempt(job.trainer, Lapse.TIMED_OUT, net.chain.head.time),)
+    job.trainer = net.seated_trainer("second trainer")
     job.train().vote(ACCEPT, ACCEPT, ACCEPT).finish()
     assert job.payments == accepted() | {"requester compensation": PRICE}
 

@@ -61,6 +61,8 @@ MUTATIONS = {
     "pays before it forgets the debt": ("Market", FORGET + PAY, PAY + FORGET),
     "leaves a closed task open": ("Market", "    self.states[task] = CLOSED\n", ""),
     "keeps part of an appeal bond": ("Market", "APPEAL_BOND, unspent_wei", "APPEAL_BOND, 0"),
+    "keeps a challenge for the next trainer": ("Market", "    state.challenges = 0\n", ""),
+    "keeps the entry fee": ("Registry", "send(empty(address), fee_wei)", "pass"),
     "waits for ever for a reveal": ("Court", "check.sealed = 0", "pass"),
     "frees a stake on duty": ("Registry", "== NO_DUTIES,", ">= NO_DUTIES,"),
 }

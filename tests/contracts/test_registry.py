@@ -5,9 +5,10 @@ from msgspec.structs import replace
 
 from contracts.binding import deployment_data
 from protocol.identity import Identity
+from protocol.rules import MAX_PHASE_S, TRAINERS
 from tests.contracts.ballots import ACCEPT, FORGED
 from tests.contracts.job import Job
-from tests.contracts.network import POOL, RULES, STAKE, refused
+from tests.contracts.network import ENTRY, NOBODY, POOL, RULES, STAKE, Network, refused
 
 
 @pytest.mark.parametrize(
@@ -15,6 +16,9 @@ from tests.contracts.network import POOL, RULES, STAKE, refused
     [
         ("Registry", "unbond_s", RULES.draw_s + 1, RULES.draw_s, "unbonding too short"),
         ("Registry", "stake_wei", 1, 0, "no stake"),
+        ("Market", "accept_s", 1, 0, "bad times"),
+        ("Market", "accept_s", MAX_PHASE_S, MAX_PHASE_S + 1, "bad times"),
+        ("Market", "open_s", MAX_PHASE_S, MAX_PHASE_S + 1, "bad times"),
         ("Court", "group_size", 1, 0, "bad group size"),
         ("Court", "group_size", 3, 4, "bad group size"),
         ("Court", "appeal_size", 4, 5, "bad appeal size"),
@@ -55,6 +59,34 @@ def test_a_seat_costs_exactly_the_stake(net, error_wei):
         net.send(net.trainer, net.calls.join(POOL, STAKE + error_wei))
 
 
+@pytest.mark.parametrize("error_wei", [-ENTRY, -1, 1])
+def test_a_first_seat_among_the_trainers_costs_exactly_the_stake_and_the_entry_fee(net, error_wei):
+    with refused("wrong stake"):  # A verifier's seat does not count as an entry.
+        net.send(net.verifiers[0], net.calls.join(TRAINERS, STAKE + ENTRY + error_wei))
+
+
+def test_the_entry_fee_is_burned(net):
+    account, expected = net.peer("newcomer"), net.chain.balance(NOBODY) + ENTRY
+    joined, entered = net.send(account, net.calls.join(TRAINERS, STAKE + ENTRY))
+    assert entered.fields == {"account": account, "fee_wei": ENTRY}
+    assert joined.fields["paid_wei"] == net.calls.stake_wei(TRAINERS, account) == STAKE
+    assert net.chain.balance(NOBODY) == expected
+
+
+def test_the_entry_fee_is_paid_once_even_after_unstaking(net):
+    (left,) = net.send(net.trainer, net.calls.leave(TRAINERS))
+    net.skip_to(left.fields["free_at"])
+    net.send(net.trainer, net.calls.unstake(TRAINERS))
+    with refused("wrong stake"):
+        net.send(net.trainer, net.calls.join(TRAINERS, STAKE + ENTRY))
+    assert [event.name for event in net.join(net.trainer, TRAINERS)] == ["Joined"]
+
+
+def test_a_network_may_charge_no_entry_fee(net):
+    free = Network(net.chain, replace(RULES, entry_wei=0), seats=0)
+    assert free.read("Registry", "is_trainer", free.trainer)
+
+
 def test_a_holder_has_one_seat_in_a_pool(net):
     with refused("already seated"):
         net.send(net.verifiers[0], net.calls.join(POOL, 0))
@@ -65,11 +97,13 @@ def test_only_a_seated_holder_leaves(net):
         net.send(net.trainer, net.calls.leave(POOL))
 
 
-def test_a_stake_comes_back_once_after_leaving_and_unbonding(net):
-    holder, unstake = net.verifiers[0], net.calls.unstake(POOL)
+@pytest.mark.parametrize("pool", [POOL, TRAINERS], ids=["verifier", "trainer"])
+def test_a_stake_comes_back_once_after_leaving_and_unbonding(net, pool):
+    holder = net.trainer if pool == TRAINERS else net.verifiers[0]
+    unstake = net.calls.unstake(pool)
     with refused("still seated"):
         net.send(holder, unstake)
-    (left,) = net.send(holder, net.calls.leave(POOL))
+    (left,) = net.send(holder, net.calls.leave(pool))
     assert left.fields["free_at"] == net.chain.head.time + RULES.unbond_s
     net.skip_to(left.fields["free_at"] - 1)
     with refused("still unbonding"):

@@ -6,20 +6,22 @@ from protocol.money import COIN, PPM
 from protocol.rules import (
     DEVNET_RULES,
     DEVNET_TARIFF,
+    MAX_BONUS_PPM,
     MAX_PHASE_S,
     PRODUCTION_RULES,
     PRODUCTION_TARIFF,
     Tariff,
 )
-from protocol.task import Audit, AuditMode
+from protocol.task import Audit, AuditMode, Bounds
 from protocol.votes import UNMEASURED_GAIN
-from tests.protocol.samples import SPEC, UNAUDITED, keys_of
+from tests.protocol.samples import SPEC, UNAUDITED, keys_of, with_recipe
 
 RULES = DEVNET_RULES
 # One wei, and one second, for each unit of work.
 TARIFF = Tariff(10**15, flat_fee_wei=5, slowest_flops=6, slowest_bytes_per_s=2**60, slack_s=7)
 PARAMETERS = 1_000_000 + 344
 FULL = replace(SPEC, audit=Audit(AuditMode.FULL, 20, 3))
+OPEN = replace(SPEC, bounds=Bounds(5, 1, 10))
 
 
 def terms_of(spec=SPEC, tariff=DEVNET_TARIFF, rules=RULES, recheck=True):
@@ -34,6 +36,32 @@ def test_a_bid_and_its_time_follow_the_tokens_and_the_parameters():
     work = 20 * 4 * 50 * PARAMETERS
     assert pay.bid_wei(SPEC, TARIFF, 2 * TARIFF.price_wei) == 5 + 2 * work
     assert pay.train_s(SPEC, TARIFF) == 7 + work
+
+
+def test_an_open_recipe_is_bid_at_its_fewest_steps_and_timed_beyond_its_most():
+    step_work = 4 * 50 * PARAMETERS
+    assert pay.step_wei(OPEN, TARIFF.price_wei) == step_work
+    assert pay.bid_wei(OPEN, TARIFF, TARIFF.price_wei) == 5 + 5 * step_work
+    assert pay.train_s(OPEN, TARIFF) == 7 + 30 * step_work
+
+
+@pytest.mark.parametrize(
+    ("steps", "min_steps", "bonus_ppm"),
+    [(20, 20, 250_000), (20, 5, 4 * PPM), (84, 5, MAX_BONUS_PPM), (85, 5, MAX_BONUS_PPM)],
+)
+def test_the_default_bonus_pays_for_the_most_steps_up_to_the_cap(steps, min_steps, bonus_ppm):
+    spec = replace(with_recipe(total_steps=steps), steps=steps, bounds=Bounds(min_steps, 1, 10))
+    assert terms_of(spec).bonus_ppm == bonus_ppm
+
+
+def test_a_requesters_own_reward_reaches_the_terms_and_the_estimate():
+    reward = pay.Reward(3 * PPM, 5, 50)
+    terms = pay.fair_terms(
+        OPEN, TARIFF, RULES, keys_of("alice").address, COIN, recheck=False, reward=reward
+    )
+    estimate = pay.estimate(OPEN, TARIFF, RULES, reward)
+    assert pay.reward_of(terms) == reward
+    assert estimate.total_wei == pay.most_wei(terms, RULES, estimate.base_wei)
 
 
 @pytest.mark.parametrize(("spec", "steps"), [(UNAUDITED, 0), (SPEC, 3), (FULL, 7)])
@@ -71,14 +99,14 @@ def test_quality_runs_from_the_minimum_gain_to_the_target(gain_ppm, quality_ppm)
     assert pay.quality_ppm(terms_of(), gain_ppm) == quality_ppm
 
 
-@pytest.mark.parametrize("spec", [SPEC, FULL, UNAUDITED])
+@pytest.mark.parametrize("spec", [SPEC, FULL, UNAUDITED, OPEN])
 def test_the_estimate_is_the_most_that_the_usual_price_can_cost(spec):
     estimate, terms = pay.estimate(spec, DEVNET_TARIFF, RULES), terms_of(spec)
     assert estimate.total_wei == pay.most_wei(terms, RULES, estimate.base_wei)
     assert estimate.budget_wei >= pay.most_wei(terms, RULES, estimate.base_wei * 149 // 100)
 
 
-@pytest.mark.parametrize("spec", [SPEC, FULL, UNAUDITED])
+@pytest.mark.parametrize("spec", [SPEC, FULL, UNAUDITED, OPEN])
 @pytest.mark.parametrize("recheck", [False, True])
 @pytest.mark.parametrize(
     "network", [(DEVNET_TARIFF, DEVNET_RULES), (PRODUCTION_TARIFF, PRODUCTION_RULES)]
@@ -93,6 +121,7 @@ def test_fair_terms_have_no_fault(spec, recheck, network):
         ("pool", bytes(32)),
         ("spec_hash", bytes(32)),
         ("steps", 21),
+        ("base_steps", 19),
         ("groups", 2),
         ("audited", False),
         ("half_precision", True),

@@ -9,10 +9,12 @@ from protocol.hashing import content_hash
 from protocol.identity import Keys
 from protocol.jsonform import to_json
 from protocol.ledger import (
+    Attempt,
     Check,
     CheckPhase,
     Commitment,
     Deposit,
+    Lapse,
     Payment,
     Phase,
     Purpose,
@@ -74,12 +76,15 @@ TASK = Task(
     terms=TERMS,
     posted_block=5,
     phase=Phase.CLOSED,
+    deadline=100 + TERMS.train_s,
     trainer=TRAINER.address,
     price_wei=800,
     commitment=COMMITMENT,
+    trained_s=200,
     checks=(CHECK,),
     outcome=Verdict.ACCEPTED,
     quality_ppm=500_000,
+    closed_at=901,
     deposits=(Deposit(REQUESTER.address, "budget", 2000), Deposit(TRAINER.address, "bond", 800)),
     payments=payments(),
     transactions=(b"x" * 32,),
@@ -322,6 +327,14 @@ REWRITTEN = {
     "full pay for fewer steps": (
         with_task(commitment=replace(COMMITMENT, steps_done=18)),
         "payments do not follow",
+    ),
+    "a stall that cost no bond": (
+        with_task(attempts=(Attempt(STRANGER.address, Lapse.STALLED, 99),)),
+        "deposit is wrong: bond",
+    ),
+    "an attempt during the last one": (
+        with_task(attempts=(Attempt(STRANGER.address, Lapse.DECLINED, 101),)),
+        "does not fit",
     ),
     "a higher quality, paid for": (
         with_task(quality_ppm=10**6, payments=payments(bonus=200, refund=850)),

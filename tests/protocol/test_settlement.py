@@ -5,8 +5,10 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from protocol.ledger import CheckPhase
+from protocol.ledger import CheckPhase, Lapse
+from protocol.rules import MAX_BONUS_PPM, MAX_CHALLENGES, MAX_PHASE_S, TRAINERS
 from protocol.settlement import fault_in_settlement
+from protocol.votes import Verdict
 from tests.contracts.ballots import (
     ACCEPT,
     FORGED,
@@ -18,7 +20,7 @@ from tests.contracts.ballots import (
     gaining,
 )
 from tests.contracts.job import FEE, Job
-from tests.contracts.network import shared_network
+from tests.contracts.network import RULES, shared_network
 
 
 @pytest.fixture
@@ -43,6 +45,7 @@ def cancelled(net):
 
 def after_failed_trainers(net):
     job = Job(net).assign().lapse().assign().accept().back_out().assign().accept().lapse()
+    job.assign().decline().assign().accept().challenge().lapse()
     return job.assign(50).accept().back_out().assign(FEE).accept().back_out()
 
 
@@ -53,6 +56,12 @@ def in_two_groups(net, *second):
 STORIES = {
     "accepted": lambda net: voted(net, gaining(33_333), gaining(33_400), gaining(33_500)),
     "diverged": lambda net: Job(net).train(steps_done=37).vote(ACCEPT, ACCEPT, ACCEPT),
+    "open recipe": lambda net: voted(
+        net, *[gaining(33_333)] * 3, base_steps=7, bonus_ppm=MAX_BONUS_PPM, budget_wei=2000 * FEE
+    ),
+    "committed under a challenge": lambda net: (
+        Job(net).assign().accept().challenge().commit().vote(ACCEPT, ACCEPT, ACCEPT)
+    ),
     "held-out rows withheld": lambda net: voted(net, UNMEASURED, UNMEASURED, ACCEPT),
     "one seat skips the quality": lambda net: voted(net, UNMEASURED, ACCEPT, ACCEPT),
     "one lazy seat": lambda net: voted(net, LAZY, ACCEPT, ACCEPT),
@@ -102,6 +111,96 @@ def test_only_the_contracts_own_payments_are_possible(net, story):
     assert fault_in_settlement(task, net.rules) is None
     for changed in with_one_wei_moved(task):
         assert fault_in_settlement(changed, net.rules) is not None
+
+
+@pytest.mark.parametrize(
+    ("lapse", "moves", "least_s"),
+    [
+        (Lapse.DECLINED, [Job.decline], 0),
+        (Lapse.NOT_ACCEPTED, [Job.lapse], RULES.accept_s + 1),
+        (Lapse.WITHDREW, [Job.accept, Job.back_out], 0),
+        (Lapse.TIMED_OUT, [Job.accept, Job.lapse], 5001),
+        (Lapse.STALLED, [Job.accept, Job.challenge, Job.lapse], RULES.accept_s + 1),
+    ],
+    ids=lambda value: value.name if isinstance(value, Lapse) else "",
+)
+def test_an_attempt_cannot_be_edited_into_one_that_could_not_happen(net, lapse, moves, least_s):
+    job = Job(net).assign().decline().assign()
+    for move in moves:
+        move(job)
+    task = job.finish().task
+    first, second = task.attempts
+    assert second.lapse == lapse
+
+    def fault(**changes):
+        return fault_in_settlement(
+            replace(task, attempts=(first, replace(second, **changes))), net.rules
+        )
+
+    assert fault(time=first.time + least_s) is None
+    assert "earlier attempt" in fault(time=first.time + least_s - 1)
+    assert "closed before" in fault(time=task.closed_at + 1)
+    assert "earlier attempt" in fault(trainer=job.requester)
+    for other in Lapse:
+        if other.was_bonded != lapse.was_bonded or (other != lapse == Lapse.WITHDREW):
+            assert fault(lapse=other) is not None
+
+
+def test_a_trainer_cannot_have_stalled_where_no_challenge_was_possible(net):
+    task = Job(net, train_s=RULES.accept_s).assign().accept().lapse().finish().task
+    stalled = replace(task.attempts[0], lapse=Lapse.STALLED)
+    assert "earlier attempt" in fault_in_settlement(replace(task, attempts=(stalled,)), net.rules)
+
+
+def test_the_record_of_training_stops_at_its_limits(net):
+    job = Job(net).assign().decline().assign().accept()
+    bonded_at = net.chain.head.time
+    task = job.challenge().commit().vote(ACCEPT, ACCEPT, ACCEPT).finish().task
+    (declined,), committed_at = task.attempts, bonded_at + task.trained_s
+    ended = [(replace(declined, time=bonded_at + late_s),) for late_s in (0, 1)]
+    for field, limit, beyond, fault in [
+        ("challenges", 1, 0, "challenges"),
+        ("challenges", MAX_CHALLENGES, MAX_CHALLENGES + 1, "challenges"),
+        ("trained_s", task.deadline - bonded_at, task.deadline - bonded_at + 1, "does not fit"),
+        ("closed_at", committed_at, committed_at - 1, "does not fit"),
+        ("attempts", *ended, "does not fit"),
+    ]:
+        assert fault_in_settlement(replace(task, **{field: limit}), net.rules) is None
+        assert fault in fault_in_settlement(replace(task, **{field: beyond}), net.rules)
+
+
+@pytest.mark.parametrize("field", ["challenges", "cut_s", "trained_s"])
+def test_a_task_with_no_result_has_no_record_of_training(net, field):
+    task = replace(cancelled(net).task, **{field: 1})
+    assert "record of training" in fault_in_settlement(task, net.rules)
+
+
+def test_a_cancelled_task_cannot_be_called_expired(net):
+    task = replace(cancelled(net).task, outcome=Verdict.EXPIRED)
+    assert "before its time" in fault_in_settlement(task, net.rules)
+
+
+@pytest.mark.parametrize(
+    ("field", "limit", "beyond"),
+    [
+        ("steps", 2**24 - 1, 2**24),
+        ("base_steps", 1, 0),
+        ("base_steps", 100, 101),
+        ("bonus_ppm", MAX_BONUS_PPM, MAX_BONUS_PPM + 1),
+        ("train_s", MAX_PHASE_S, MAX_PHASE_S + 1),
+        ("check_s", RULES.min_check_s, RULES.min_check_s - 1),
+        ("appeal_s", RULES.min_appeal_s, RULES.min_appeal_s - 1),
+        ("pool", (1).to_bytes(32), TRAINERS),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_terms_that_the_market_refuses_are_impossible(net, field, limit, beyond):
+    task = Job(net).finish().task
+    fits, does_not = (
+        replace(task, terms=replace(task.terms, **{field: value})) for value in (limit, beyond)
+    )
+    assert fault_in_settlement(fits, net.rules) is None
+    assert "could not have been posted" in fault_in_settlement(does_not, net.rules)
 
 
 @pytest.mark.parametrize("tasks", [6, pytest.param(200, marks=pytest.mark.full)])

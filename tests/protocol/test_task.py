@@ -5,8 +5,10 @@ from protocol.codec import decode, encode
 from protocol.errors import PeerError
 from protocol.model import ModelFile
 from protocol.rules import MAX_GROUPS
-from protocol.task import MAX_ROW_TOKENS, MAX_ROWS, MAX_STEPS, Audit, AuditMode, Spec
+from protocol.task import MAX_ROW_TOKENS, MAX_ROWS, MAX_STEPS, NANO, Audit, AuditMode, Bounds, Spec
 from tests.protocol.samples import MODEL, RECIPE, SPEC
+
+BOUNDS = Bounds(5, 1000, 2000)
 
 
 def received(record, **changes):
@@ -36,6 +38,9 @@ def received(record, **changes):
         (SPEC.data, "rows", MAX_ROWS, MAX_ROWS + 1),
         (SPEC.data, "longest_row", MAX_ROW_TOKENS, MAX_ROW_TOKENS + 1),
         (SPEC.audit, "groups", MAX_GROUPS, MAX_GROUPS + 1),
+        (BOUNDS, "min_steps", 1, 0),
+        (BOUNDS, "min_rate_nano", 1, 0),
+        (BOUNDS, "max_rate_nano", 10 * NANO, 10 * NANO + 1),
         (SPEC, "adapter_parameters", 2**30, 2**30 + 1),
         (SPEC, "version", 1, 2),
         (MODEL, "files", MODEL.files, MODEL.files[:1]),
@@ -79,6 +84,25 @@ def test_the_steps_cannot_run_past_the_schedule():
     valid = encode(replace(SPEC, first_step=1, steps=19))
     with pytest.raises(PeerError, match="past the schedule"):
         decode(valid.replace(b"first_step\x01", b"first_step\x02"), Spec)
+
+
+@pytest.mark.parametrize(
+    ("field", "limit", "beyond", "fault"),
+    [
+        ("min_steps", 20, 21, "more than the most"),
+        ("min_steps", 3, 2, "fewer than the groups"),
+        ("min_rate_nano", 2000, 2001, "above the highest"),
+    ],
+)
+def test_an_open_recipes_bounds_leave_a_choice_that_can_be_audited(field, limit, beyond, fault):
+    spec = replace(SPEC, audit=Audit(AuditMode.FULL, 20, 3))
+    assert received(spec, bounds=replace(BOUNDS, **{field: limit}))
+    with pytest.raises(ValueError, match=fault):
+        replace(spec, bounds=replace(BOUNDS, **{field: beyond}))
+
+
+def test_a_repost_is_another_spec():
+    assert replace(SPEC, reposts=1).hash != SPEC.hash
 
 
 def test_the_rows_must_be_able_to_hold_the_tokens():
