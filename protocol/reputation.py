@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 from protocol.attestations import Conduct, Evidence
 from protocol.trust import flow_of_trust
@@ -27,8 +28,10 @@ _BLAME = {
 _KEPT_AFTER_FAILURE = 0.5
 _PROVEN_SUCCESSES = 2.5
 _PROVEN_MEAN = 0.75
-_UNTRIED_EVIDENCE = 0.5
+_UNTRIED_EVIDENCE = 0.4  # Below a half, so that one lesser lapse still counts when a little faded.
 _STALE_S = 3600
+_Weighed = list[tuple[Evidence, float]]
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +41,8 @@ class Score:
     successes: float = 0.0
     failures: float = 0.0
     work_per_s: float | None = None
+    # Others speak of it, and this node's own tasks do not, or not yet, speak for it.
+    is_hearsay: bool = False
 
     @property
     def mean(self) -> float:
@@ -49,11 +54,16 @@ class Score:
 
     @property
     def is_proven(self) -> bool:
-        return self.successes >= _PROVEN_SUCCESSES and self.mean >= _PROVEN_MEAN
+        """Never on hearsay alone, or one trusted peer could lift any number of names past trial."""
+        is_good = self.successes >= _PROVEN_SUCCESSES and self.mean >= _PROVEN_MEAN
+        return is_good and not self.is_hearsay
 
     @property
     def is_untried(self) -> bool:
         return self.successes + self.failures < _UNTRIED_EVIDENCE
+
+
+_UNKNOWN = Score()
 
 
 class Reputation:
@@ -70,6 +80,7 @@ class Reputation:
         self._trust: dict[str, float] | None = None
         self._voices: dict[str, float] = {}
         self._scores: dict[str, Score] = {}
+        self._resting_on_trust: set[str] = set()  # The scores that others have a say in.
 
     def __len__(self) -> int:
         return self._kept
@@ -78,7 +89,10 @@ class Reputation:
         """Returns what was dropped to keep within the limits, which may be `evidence` itself."""
         author, subject = evidence.author, evidence.subject
         pair = self._heard[subject][author] = self._said[author].setdefault(subject, [])
-        bisect.insort(pair, evidence, key=_order)
+        at = bisect.bisect_left(pair, _order(evidence), key=_order)
+        if pair[at : at + 1] == [evidence]:
+            return []
+        pair.insert(at, evidence)
         self._kept += 1
         self._changed(author, subject)
         dropped = pair[:-KEPT_OF_A_PAIR] or self._surplus()
@@ -88,25 +102,24 @@ class Reputation:
 
     def remove(self, evidence: Evidence) -> None:
         author, subject = evidence.author, evidence.subject
-        self._said[author][subject].remove(evidence)
+        pair = self._said.get(author, {}).get(subject, [])
+        if evidence not in pair:
+            return
+        pair.remove(evidence)
         self._kept -= 1
         self._changed(author, subject)
-        if not self._said[author][subject]:
-            for table, outer, inner in (
-                (self._said, author, subject),
-                (self._heard, subject, author),
-                (self._dealings, author, subject),
-            ):
-                del table[outer][inner]  # type: ignore[index]
-                if not table[outer]:  # type: ignore[index]
-                    del table[outer]  # type: ignore[attr-defined]
+        if not pair:
+            _discard(self._said, author, subject)
+            _discard(self._heard, subject, author)
+            _discard(self._dealings, author, subject)
 
     def move_to(self, now: int, anchors: Collection[str] | None = None) -> None:
         """Evidence fades by chain time. Scores are worked out afresh about once an hour."""
         named = self._anchors if anchors is None else frozenset(anchors)
         if now - self._now >= _STALE_S or named != self._anchors:
             self._now, self._anchors = now, named
-            self._forget()
+            self._forget_trust()
+            self._scores.clear()
 
     def subjects(self) -> list[str]:
         return list(self._heard)
@@ -118,9 +131,13 @@ class Reputation:
 
     def score(self, trainer: str) -> Score:
         if trainer not in self._heard:
-            return Score()
+            return _UNKNOWN
         if trainer not in self._scores:
-            self._scores[trainer] = _score(self.weighed(trainer))
+            if any(author != self.me for author in self._heard[trainer]):
+                self._resting_on_trust.add(trainer)
+            weighed = [entry for entry in self.weighed(trainer) if entry[1]]
+            own = [entry for entry in weighed if entry[0].author == self.me]
+            self._scores[trainer] = _score(weighed, own)
         return self._scores[trainer]
 
     def weighed(self, trainer: str) -> list[tuple[Evidence, float]]:
@@ -159,14 +176,16 @@ class Reputation:
         paid = [each.price_wei for each in pair if each.conduct == Conduct.DELIVERED]
         blame = sum(_BLAME[each.conduct] for each in pair)
         self._dealings[author][subject] = sum(paid) * max(0.0, 1 - blame / max(len(paid), 1))
-        # No statement by a peer that no trust reaches can change anything.
+        self._scores.pop(subject, None)
+        # A statement by a peer that no trust reaches moves no trust.
         if author == self.me or self._trust is None or author in self._trust:
-            self._forget()
+            self._forget_trust()
 
-    def _forget(self) -> None:
+    def _forget_trust(self) -> None:
         self._trust = None
         self._voices.clear()
-        self._scores.clear()
+        while self._resting_on_trust:
+            self._scores.pop(self._resting_on_trust.pop(), None)
 
     def _surplus(self) -> list[Evidence]:
         """A tenth at a time, the least trusted and then the oldest, so a flood evicts itself."""
@@ -183,26 +202,37 @@ def _order(evidence: Evidence) -> tuple[int, bytes, int]:
     return evidence.time, evidence.task, evidence.attempt
 
 
-def _score(weighed: list[tuple[Evidence, float]]) -> Score:
+def _discard(table: dict[str, dict[str, _Value]], outer: str, inner: str) -> None:
+    del table[outer][inner]
+    if not table[outer]:
+        del table[outer]
+
+
+def _score(weighed: _Weighed, own: _Weighed) -> Score:
+    """The chain does not know a task's work, so others' speeds yield to any measured here."""
+    successes, failures = _tally(own)
+    if len(own) == len(weighed):
+        return Score(successes, failures, _median_speed(own))
+    speed = _median_speed(own) or _median_speed(weighed)
+    return Score(*_tally(weighed), speed, is_hearsay=successes <= failures)
+
+
+def _tally(weighed: _Weighed) -> tuple[float, float]:
     successes = failures = 0.0
     for evidence, weight in weighed:
-        if evidence.conduct == Conduct.DELIVERED:
-            successes += weight
-        else:
-            blame = weight * _BLAME[evidence.conduct]
+        if blame := weight * _BLAME[evidence.conduct]:
             successes *= _KEPT_AFTER_FAILURE**blame
             failures += blame
+        else:
+            successes += weight
+    return successes, failures
+
+
+def _median_speed(weighed: _Weighed) -> float | None:
     speeds = sorted((each.work_per_s, weight) for each, weight in weighed if each.work_per_s)
-    return Score(successes, failures, _weighted_median(speeds))
-
-
-def _weighted_median(ascending: list[tuple[float, float]]) -> float | None:
-    total = sum(weight for _, weight in ascending)
-    if total < _UNTRIED_EVIDENCE:
-        return None
-    below = 0.0
-    for value, weight in ascending:
-        below += weight
-        if 2 * below >= total:
-            return value
+    left = sum(weight for _, weight in speeds) / 2
+    if left >= _UNTRIED_EVIDENCE / 2:
+        for speed, weight in speeds:
+            if (left := left - weight) <= 0:
+                return speed
     return None

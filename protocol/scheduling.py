@@ -1,21 +1,25 @@
 """Which bid a requester takes: the lowest expected cost to success, by Thompson sampling."""
 
+import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from protocol.codec import Record
+from protocol.codec import Count, Record
 from protocol.reputation import Score
 from protocol.rules import Rules
 
-# Unproven trainers, all together, get this share of the tasks that a proven one bid on.
+# Unproven trainers, all together, are preferred to a proven one in this share of assignments.
 TRIAL_SHARE = 0.035
 FIRST_TRIALS = 10.0
 MAX_SAVED_TRIALS = 3.0
+# Seldom enough to leave some trials for those that have begun well.
+MAX_PASSED_OVER = 40
 # A failed attempt is refunded, but wastes its training time, and as much again until it is known.
 _FAILURE_TIMES = 2.0
+_SPEED_SPREAD = 0.7  # Of the logarithm of a speed that this node has not measured.
 _PATIENCE_FACTOR = 4
 
 
@@ -39,32 +43,65 @@ class Trials(Record, frozen=True):
     """A requester's exploration budget. Only the first trials can be more than a few."""
 
     left: float = FIRST_TRIALS
+    passed_over: Count = 0  # Assignments since an untried trainer last had one.
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.left >= 1 and self.passed_over >= MAX_PASSED_OVER
 
     def after(self, decision: Decision) -> "Trials":
         left = self.left - decision.is_trial
-        return Trials(max(left, min(left + TRIAL_SHARE, MAX_SAVED_TRIALS)))
+        passed_over = 0 if decision.offer.score.is_untried else self.passed_over + 1
+        return Trials(max(left, min(left + TRIAL_SHARE, MAX_SAVED_TRIALS)), passed_over)
 
 
 def choose(
     offers: Sequence[Offer], fair_price_wei: int, trials: Trials, chance: np.random.Generator
 ) -> Decision:
-    """Waiting for a typical trainer is taken to cost as much as the tariff's price for the task."""
+    """The best of at least one offer. Unproven trainers compete only while trials are left."""
     proven = [offer for offer in offers if offer.score.is_proven]
     candidates = list(proven)
     if not proven or trials.left >= 1:
         candidates += _contenders([o for o in offers if not o.score.is_proven], chance)
+    best = cheapest_draw(candidates, fair_price_wei, chance)
+    if trials.is_overdue:
+        # Sampling alone seldom prefers a stranger. But a new name must not be a way to overcharge.
+        most_wei = max(fair_price_wei, best.offer.price_wei)
+        if untried := [o for o in offers if o.score.is_untried and o.price_wei <= most_wei]:
+            best = cheapest_draw([_by_lot(untried, chance)], fair_price_wei, chance)
+    return replace(best, is_trial=bool(proven) and not best.offer.score.is_proven)
 
-    speeds = [offer.score.work_per_s for offer in offers if offer.score.work_per_s]
-    typical = statistics.median(speeds) if speeds else 1.0
-    decisions = []
-    for offer in candidates:
+
+def cheapest_draw(
+    offers: Sequence[Offer], fair_price_wei: int, chance: np.random.Generator
+) -> Decision:
+    """Waiting for a typical trainer is taken to cost as much as the tariff's price for the task."""
+    typical = _typical_speed([offer.score for offer in offers])
+    drawn = []
+    for offer in offers:
         score = offer.score
         draw = float(chance.beta(1 + score.successes, 1 + score.failures))
-        time = typical / (score.work_per_s or typical) * (1 + offer.load)
+        time = _drawn_time(score, typical, chance) * (1 + offer.load)
         lost = _FAILURE_TIMES * max(time, 1.0) * (1 - draw) / max(draw, 1e-9)
-        cost_wei = offer.price_wei + fair_price_wei * (time + lost)
-        decisions.append(Decision(offer, draw, cost_wei, bool(proven) and not score.is_proven))
-    return min(decisions, key=lambda decision: decision.cost_wei)
+        drawn.append((offer, draw, offer.price_wei + fair_price_wei * (time + lost)))
+    return Decision(*min(drawn, key=lambda entry: entry[2]), is_trial=False)
+
+
+def _typical_speed(scores: list[Score]) -> float:
+    measured = [score.work_per_s for score in scores if score.work_per_s and not score.is_hearsay]
+    speeds = measured or [score.work_per_s for score in scores if score.work_per_s]
+    return statistics.median(speeds) if speeds else 1.0
+
+
+def _drawn_time(score: Score, typical: float, chance: np.random.Generator) -> float:
+    """An unknown speed is drawn too, or no newcomer could ever beat a fast incumbent.
+
+    Nobody can check a speed that others report, so it never makes a trainer slower than unknown.
+    """
+    known = typical / score.work_per_s if score.work_per_s else math.inf
+    if score.work_per_s and not score.is_hearsay:
+        return known
+    return min(known, float(chance.lognormal(0, _SPEED_SPREAD)))
 
 
 def _contenders(unproven: list[Offer], chance: np.random.Generator) -> list[Offer]:
@@ -72,17 +109,19 @@ def _contenders(unproven: list[Offer], chance: np.random.Generator) -> list[Offe
 
     The untried enter one of their number, by lot, and so do those that have failed.
     """
-    untried = [offer for offer in unproven if offer.score.is_untried]
-    tried = [offer for offer in unproven if not offer.score.is_untried]
-    failing = [offer for offer in tried if is_failing(offer.score)]
-    promising = [offer for offer in tried if not is_failing(offer.score)]
-    lots = (_least_loaded(offers) for offers in (untried, failing) if offers)
-    return promising + [lot[chance.integers(len(lot))] for lot in lots]
+    untried: list[Offer] = []
+    failing: list[Offer] = []
+    promising: list[Offer] = []
+    for offer in unproven:
+        score = offer.score
+        (untried if score.is_untried else failing if is_failing(score) else promising).append(offer)
+    return promising + [_by_lot(offers, chance) for offers in (untried, failing) if offers]
 
 
-def _least_loaded(offers: list[Offer]) -> list[Offer]:
+def _by_lot(offers: list[Offer], chance: np.random.Generator) -> Offer:
     least = min(offer.load for offer in offers)
-    return [offer for offer in offers if offer.load == least]
+    lot = [offer for offer in offers if offer.load == least]
+    return lot[chance.integers(len(lot))]
 
 
 def is_failing(score: Score) -> bool:
