@@ -1,0 +1,35 @@
+"""The peertune command, with a trainer that is as unreliable as its conduct says."""
+
+import os
+import signal
+
+import trio
+
+from node.cli.main import main
+from node.roles.trainer import Trainer
+from node.runtime import Cast
+from tests.benchmarks.market.faults import fault_in
+
+
+class UnreliableTrainer(Trainer):
+    async def train(self, task, spec, rows_by):
+        fault, crashed = fault_in(self.peer.home.path, task.id), self.peer.home.path / "crashed"
+        if fault == "crash" and not crashed.exists():
+            crashed.write_text(task.id.hex())
+            os.kill(os.getpid(), signal.SIGKILL)
+        if fault in ("crash", "stall"):
+            await trio.sleep_forever()
+        return await super().train(task, spec, rows_by)
+
+    async def answer(self, challenge):
+        if fault_in(self.peer.home.path, challenge[0]) not in ("crash", "stall"):
+            await super().answer(challenge)
+
+    async def grounds_for_appeal(self, task, group):
+        if fault_in(self.peer.home.path, task.id) is None:
+            return await super().grounds_for_appeal(task, group)
+        return None
+
+
+if __name__ == "__main__":
+    main(Cast(trainer=UnreliableTrainer, worker_module="tests.benchmarks.market.worker"))

@@ -1,0 +1,125 @@
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from node.jobs.book import Job, JobState
+from node.jobs.pulse import Pulse
+from node.jobs.retrying import is_out_of_attempts, may_train, reposted, without_repost
+from protocol import pay
+from protocol.ledger import Attempt, Deposit, Lapse, Payment, Phase, Purpose
+from protocol.rules import DEVNET_RULES, DEVNET_TARIFF, MAX_CHALLENGES
+from protocol.votes import Verdict
+from tests.node.markets import add_task, address, state_with
+from tests.protocol.samples import SPEC
+
+NETWORK_FILE = SimpleNamespace(tariff=DEVNET_TARIFF, chain_id=1, market="0x" + "11" * 20)
+
+
+@pytest.fixture
+def state():
+    return state_with("me", "first", "second")
+
+
+def job_of(task, **changes):
+    job = Job(
+        "job", JobState.RUNNING, "", "", "", (), False, False, SPEC, task.terms, task.id, 0, 10
+    )
+    return replace(job, **changes)
+
+
+def ended(state, outcome, cost_wei=0):
+    task = add_task(state, "me", "first", outcome=outcome)
+    budget_wei, me = task.terms.budget_wei, address("me")
+    money = {
+        "deposits": (Deposit(me, "budget", budget_wei),),
+        "payments": (Payment(me, Purpose.REFUND, budget_wei - cost_wei),),
+    }
+    state.tasks[task.id] = replace(task, **money)
+    return task
+
+
+def repost(job, state):
+    return reposted(job, state, NETWORK_FILE, DEVNET_RULES)
+
+
+def test_a_rejected_task_is_replaced_by_one_that_its_trainer_cannot_take(state):
+    job = job_of(ended(state, Verdict.FORGED))
+    again = repost(job, state)
+
+    assert again.task != job.task
+    assert replace(again.spec, reposts=0) == job.spec
+    assert [may_train(again, state, address(x)) for x in ("first", "second")] == [False, True]
+    assert without_repost(again) == replace(job, state=JobState.CANCELLING)
+
+
+def test_all_of_a_jobs_tasks_share_its_budget(state):
+    estimate = pay.estimate(SPEC, DEVNET_TARIFF, DEVNET_RULES)
+    margin_wei = estimate.budget_wei - estimate.total_wei
+
+    def budget_after(cost_wei):
+        again = repost(job_of(ended(state, Verdict.UNHELPFUL, cost_wei)), state)
+        return again and again.terms.budget_wei
+
+    assert budget_after(margin_wei) == estimate.total_wei
+    assert budget_after(margin_wei + 1) is None
+    assert budget_after(-(10**18)) == estimate.budget_wei
+
+
+@pytest.mark.parametrize(
+    ("outcome", "changes"),
+    [
+        (Verdict.ACCEPTED, {}),
+        (Verdict.EXPIRED, {}),
+        (Verdict.FORGED, {"state": JobState.CANCELLING}),
+        (Verdict.FORGED, {"attempts": 1}),
+        (Verdict.FORGED, {"denied_trainers": (address("second"),)}),
+        (Verdict.FORGED, {"allowed_trainers": (address("first"),)}),
+    ],
+)
+def test_a_job_ends_when_there_is_no_use_in_posting_it_again(state, outcome, changes):
+    assert repost(job_of(ended(state, outcome), **changes), state) is None
+
+
+@pytest.mark.parametrize(
+    ("lapse", "times", "may", "out"),
+    [
+        (Lapse.STALLED, 1, False, True),
+        (Lapse.NOT_ACCEPTED, 1, True, False),
+        (Lapse.NOT_ACCEPTED, 2, False, False),
+        (Lapse.DECLINED, 7, True, False),
+        (Lapse.DECLINED, 8, False, False),
+        (Lapse.DECLINED, 64, False, True),
+    ],
+)
+def test_only_a_bonded_trainer_uses_up_an_attempt(state, lapse, times, may, out):
+    task = add_task(state, "me", attempts=(Attempt(address("first"), lapse, 0),) * times)
+    job = job_of(task, attempts=1)
+
+    assert (may_train(job, state, address("first")), is_out_of_attempts(job, state)) == (may, out)
+
+
+def first_challenge_at(pulse, state, **changes):
+    task = add_task(state, "me", **{"phase": Phase.TRAINING, "deadline": 5000} | changes)
+    due = (now for now in range(5000) if pulse.calls_for_challenge(task, DEVNET_RULES, now))
+    return next(due, None)
+
+
+def test_patience_follows_the_trainers_own_pace(state):
+    pulse = Pulse(attempt=0, heard_at=0)
+    assert first_challenge_at(pulse, state) == 61
+    pulse.hear(1, 50)
+    assert first_challenge_at(pulse, state) == 81
+    pulse.hear(2, 70)
+    pulse.hear(2, 140)
+    assert first_challenge_at(pulse, state) == 151
+    assert first_challenge_at(pulse, state, challenges=1) == 231
+
+
+@pytest.mark.parametrize(
+    "changes", [{"cut_s": 1}, {"deadline": 121}, {"challenges": MAX_CHALLENGES}]
+)
+def test_no_challenge_is_sent_that_the_contract_would_refuse(state, changes):
+    assert (
+        first_challenge_at(Pulse(0, -(10**5) * ("challenges" in changes)), state, **changes) is None
+    )
