@@ -4,16 +4,21 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+import psutil
 import trio
 
+from node.concurrency import alongside
 from node.files import LENGTH_BYTES, frame
 from node.worker.orders import Failure, Packet, R, StepDone
 from protocol.codec import Record, decode, encode
 from protocol.errors import LocalError, PeerError, UserError
 
 IDLE_S = 600
+STUCK_S = 60
 _FAULTS = {kind.__name__: kind for kind in (UserError, PeerError, LocalError)}
 
 
@@ -55,7 +60,21 @@ class WorkerProcess:
         if self._process is None or self._process.returncode is not None:
             await self._stop()
             self._process = await self._start()
-        process = self._process
+        async with alongside(partial(self._watch, self._process)):
+            return await self._converse(self._process, order, on_step)
+
+    async def _watch(self, process: trio.Process) -> None:
+        """However slow its order, a worker that is not stuck uses some processor time."""
+        before = None
+        with suppress(psutil.Error):  # Its end is reported where its answer is awaited.
+            while (used := psutil.Process(process.pid).cpu_times()[:2]) != before:
+                before = used
+                await trio.sleep(STUCK_S)
+            raise LocalError(f"The worker did nothing for {STUCK_S} s, and was stopped.")
+
+    async def _converse(
+        self, process: trio.Process, order: Packet, on_step: Callable[[StepDone], None] | None
+    ) -> Packet:
         assert process.stdin and process.stdout
         try:
             await process.stdin.send_all(frame(order))

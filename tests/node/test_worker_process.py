@@ -64,6 +64,14 @@ async def test_a_killed_worker_is_reported_and_replaced(ask):
     assert (await ask("ok")).after == "0.5"
 
 
+async def test_a_stuck_worker_is_reported_and_replaced(ask, monkeypatch):
+    await ask("ok")
+    with monkeypatch.context() as patch, pytest.raises(LocalError, match="did nothing"):
+        patch.setattr("node.worker.client.STUCK_S", 0.5)
+        await ask("hang")
+    assert (await ask("ok")).after == "0.5"
+
+
 async def test_cancelling_an_order_ends_the_process(ask):
     with trio.CancelScope() as scope:
         await ask("hang", scope.cancel)
