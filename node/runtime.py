@@ -40,6 +40,7 @@ from node.store.home import Home
 from node.wallet import Wallet
 from node.worker.client import WorkerProcess
 from node.worker.orders import Ping
+from protocol.errors import UserError
 from protocol.identity import Keys
 
 _MEETING_PATIENCE_S = 30
@@ -119,7 +120,7 @@ async def _play_roles(
         }
         roles = {name: role for name, role in cast_roles.items() if role}
         seats = cast.seats(peer, shelf, trainer=config.trainer, verifier=config.verifier)
-        wallet = Wallet(peer.chain, peer.database, peer.address, peer.network_file.tariff, seats)
+        wallet = Wallet(peer.chain, peer.database, peer.address, seats)
         for run in (*(role.run for role in roles.values()), seats.join_on_demand, attestations.run):
             nursery.start_soon(run)
         await peer.relay_announcements(trainer.hear if trainer else lambda *_: None)
@@ -127,12 +128,18 @@ async def _play_roles(
         routes = Routes(requester, wallet, attestations.view, list(roles))
         api_url = await start_api(routes, peer.home, nursery)
 
+        async def take_seats() -> None:
+            try:
+                await seats.take()
+            except UserError:  # Short of funds. The node serves as it can while it waits for more.
+                nursery.start_soon(persist, seats.take)
+
         try:
             with trio.move_on_after(_MEETING_PATIENCE_S):
                 await met.wait()
             if not met.is_set():
                 logger.warning("No bootstrap peer has answered yet. Still trying.")
-            await persist(seats.take)
+            await persist(take_seats)
             running = {"pid": os.getpid(), "api_url": api_url}
             write_whole(peer.home.runtime_file, json.dumps(running).encode())
             logger.info("Ready as %s, with the address %s.", " and ".join(roles), peer.address)

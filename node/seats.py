@@ -33,7 +33,7 @@ class Seats:
         """Sit in the operator's pools. Any other seat that a crash left behind is given up."""
         for pool in set(self._stakes.held()) - self._own - self._joined:
             await self._stakes.leave(pool)
-        for pool in sorted(self._own):
+        for pool in sorted(self._own, key=self._stakes.cost_wei):
             await self._join(pool)
 
     async def add(self, model: str | None) -> None:
@@ -42,6 +42,7 @@ class Seats:
             flag = "--trainer" if model is None else "--verifier"
             raise UserError(f"This node does not run with {flag}, so the stake would do no work.")
         pool = TRAINERS if model is None else self._remember((await self._shelf.add(model)).pin)
+        self._joined.add(pool)  # Or `take` could see the new seat as one to give up.
         await self._join(pool)
         self._own.add(pool)
 

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager, closing, suppress
 
 from bootstrap.network_file import read_network_file
 from contracts.binding import Call
-from contracts.rpc import RevertedError
+from contracts.rpc import ChainError, RevertedError
 from node.chain.follower import ChainFollower, reader_for
 from node.chain.interface import Chain
 from node.concurrency import alongside, in_thread
@@ -17,45 +17,48 @@ from node.stakes import Stakes
 from node.store.database import Database
 from node.store.home import Home
 from protocol.codec import Record, Wei
+from protocol.deadlines import Move, due_moves
 from protocol.errors import UserError
 from protocol.identity import Keys
 from protocol.jsonform import to_json
 from protocol.ledger import Task
 from protocol.money import format_coins
-from protocol.rules import TRAINERS, Tariff
+from protocol.rules import TRAINERS
 from protocol.settlement import NOBODY
+
+_SEND_GAS = 30_000
+_DUTY_GAS = 1_000_000
 
 
 class WalletRequest(Record, frozen=True):
-    """`send` takes the first two, and `stake` and `unstake` the others."""
+    """`send` takes the first three, and `stake` and `unstake` the others."""
 
     to: str | None = None
     amount_wei: Wei | None = None
+    everything: bool = False
     model: str | None = None
     trainer: bool = False
 
 
 class Wallet:
-    def __init__(
-        self, chain: Chain, database: Database, address: str, tariff: Tariff, seats: Seats | None
-    ) -> None:
+    def __init__(self, chain: Chain, database: Database, address: str, seats: Seats | None) -> None:
         """`seats` is None when the node is not running."""
         self._chain = chain
         self._address = address
-        self._tariff = tariff
         self._seats = seats
         self._stakes = Stakes(chain, database, address)
 
     async def perform(self, action: str, request: WalletRequest) -> Json:
-        """Returns the summary afterwards."""
+        """A payment answers with itself alone, so nothing can fail once it is made."""
+        if action == "send":
+            return await self._send(request)
         actions = {
-            "send": self._send,
             "stake": self._stake,
             "unstake": self._unstake,
             "withdraw": self._withdraw,
         }
         if action not in actions:
-            raise UserError(f"The wallet can {', '.join(actions)}, but not {action!r}.")
+            raise UserError(f"The wallet can send, {', '.join(actions)}, but not {action!r}.")
         await actions[action](request)
         return await self.summary()
 
@@ -74,6 +77,9 @@ class Wallet:
             **amount("in_open_tasks", sum(map(self._at_stake_wei, tasks))),
             **amount("earned", sum(task.net_wei(address) for task in settled) + spent_wei),
             **amount("spent", spent_wei),
+            **amount(
+                "entry_fee", (address in state.entered) * self._chain.contracts.rules.entry_wei
+            ),
             "stakes": [
                 {
                     "pool": to_json(pool),
@@ -110,26 +116,39 @@ class Wallet:
             **amount("net", task.net_wei(address)),
         }
 
-    async def _send(self, request: WalletRequest) -> None:
-        if request.to is None or not request.amount_wei:
+    async def _send(self, request: WalletRequest) -> Json:
+        if request.to is None or request.everything == bool(request.amount_wei):
             raise UserError("Sending needs an address, and an amount above 0.")
-        to, amount_wei = parse_address(request.to), request.amount_wei
+        to = parse_address(request.to)
         if to in (NOBODY, self._address):
             raise UserError(f"{to} is {'nobody' if to == NOBODY else 'this node'}'s own address.")
-        state, balance_wei = self._chain.state, await self._chain.balance_wei()
-        busy = any(task.involves(self._address) for task in state.open_tasks.values())
-        # Without gas a node cannot vote, answer a challenge or get its stake back.
-        kept_wei = self._tariff.flat_fee_wei if busy or self._stakes.pools() else 0
-        if amount_wei + kept_wei > balance_wei:
-            needs = f", and keeps {format_coins(kept_wei)} for gas while it has stakes or tasks"
+        balance_wei, kept_wei = await self._chain.balance_wei(), await self._kept_wei()
+        amount_wei = request.amount_wei or balance_wei - kept_wei
+        if not 0 < amount_wei <= balance_wei - kept_wei:
             raise UserError(
-                f"Cannot send {format_coins(amount_wei)}: this node has "
-                f"{format_coins(balance_wei)}{needs if kept_wei else ''}."
+                f"This node has {format_coins(balance_wei)}, and must keep "
+                f"{format_coins(kept_wei)} for gas and for any stakes and open tasks. "
+                "`wallet send ADDRESS all` sends the rest."
             )
         try:
-            await self._chain.send(Call("send", to, b"", amount_wei))
+            transaction = await self._chain.send(Call("send", to, b"", amount_wei))
         except RevertedError as error:
             raise UserError(f"{to} does not accept payments. Nothing was sent.") from error
+        except ChainError as error:
+            raise ChainError(
+                f"{error} The payment may have gone through: look at `peertune wallet` before you "
+                "repeat it."
+            ) from error
+        return {"to": to, "transaction": to_json(transaction), **amount("amount", amount_wei)}
+
+    async def _kept_wei(self) -> int:
+        """Without this a node could not vote, answer a challenge, appeal or get its stake back."""
+        rules, address = self._chain.contracts.rules, self._address
+        tasks = [task for task in self._chain.state.open_tasks.values() if task.involves(address)]
+        gas = _SEND_GAS + _DUTY_GAS * (len(tasks) + len(self._stakes.pools()))
+        appeals_wei = sum(t.terms.groups * rules.appeal_size * t.terms.fee_wei for t in tasks)
+        # A transaction must cover twice the base fee, though it pays less.
+        return appeals_wei + 2 * gas * await self._chain.gas_price_wei()
 
     async def _stake(self, request: WalletRequest) -> None:
         if request.trainer == (request.model is not None):
@@ -156,12 +175,18 @@ class Wallet:
             await self._stakes.reclaim(pool)
 
     async def _withdraw(self, _request: WalletRequest) -> None:
+        chain = self._chain
+        if self._seats is None:  # A running node moves its own tasks on.
+            for task in list(chain.state.open_tasks.values()):
+                due = due_moves(task, chain.state.head)
+                if task.involves(self._address) and (Move.ADVANCE_TASK, 0) in due:
+                    with suppress(RevertedError):
+                        await chain.send(chain.contracts.advance(task.terms))
         if self._chain.state.owed_wei(self._address):
             with suppress(RevertedError):  # A running node was first.
                 await self._chain.send(self._chain.contracts.withdraw())
-        if self._seats is None:
-            for pool in self._stakes.pools():
-                await self._stakes.reclaim(pool)
+        for pool in self._stakes.pools():
+            await self._stakes.reclaim(pool)
 
 
 @asynccontextmanager
@@ -174,4 +199,4 @@ async def stopped_wallet(home: Home) -> AsyncIterator[Wallet]:
         chain = ChainFollower(await in_thread(lambda: reader_for(network)), network, keys, database)
         await chain.catch_up()
         async with alongside(chain.follow):
-            yield Wallet(chain, database, keys.address, network.tariff, None)
+            yield Wallet(chain, database, keys.address, None)

@@ -9,6 +9,7 @@ from protocol.codec import Count, Hash, PeerKey, Record, Wei, decode, encode
 from protocol.errors import PeerError
 from protocol.hashing import digest
 from protocol.identity import Keys, is_signed
+from protocol.ledger import Commitment
 from protocol.model import ModelPin
 from protocol.task import Spec
 from protocol.votes import Ballot
@@ -73,8 +74,7 @@ class Report(Record, frozen=True):
 
     task: Hash
     group: Count
-    log_root: Hash
-    adapter_hash: Hash
+    commitment: Commitment
     ballot: Ballot
     detail: Annotated[str, Meta(max_length=400)]
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Annotated, Literal
 
 from eth_utils.address import is_checksum_address
@@ -93,6 +94,10 @@ def check_receipt(receipt: Receipt, files: Mapping[str, bytes]) -> None:
     for part in receipt.tasks:
         _check_task(receipt, part)
         signed_votes(receipt, part)
+    for earlier, later in pairwise(receipt.tasks):
+        failed = earlier.state.commitment is not None and earlier.state.outcome != Verdict.ACCEPTED
+        again = later.spec == replace(earlier.spec, reposts=earlier.spec.reposts + 1)
+        _require(failed and again, "an earlier task is not a failed try at the same job")
     _check_files(receipt, files)
 
 
@@ -165,9 +170,8 @@ def is_faithful(report: Report, task: Task, address: str) -> bool:
     """Whether the report says what `address` revealed on this task."""
     if report.task != task.id or task.commitment is None or report.group >= len(task.checks):
         return False
-    result = (task.commitment.log_root, task.commitment.adapter_hash)
     votes = [(seat.holder, seat.ballot) for seat in task.checks[report.group].seats]
-    return (report.log_root, report.adapter_hash) == result and (address, report.ballot) in votes
+    return report.commitment == task.commitment and (address, report.ballot) in votes
 
 
 def _require(condition: bool, fault: str) -> None:

@@ -72,9 +72,10 @@ class ChainFollower:
     async def changed(self) -> None:
         await self._changed.wait()
 
-    async def send(self, call: Call) -> None:
+    async def send(self, call: Call) -> bytes:
         receipt = await in_thread(lambda: self._sender.send(call.to, call.data, call.value_wei))
         await wait_for(self, lambda: self.state.head.block >= receipt["blockNumber"])
+        return bytes(receipt["transactionHash"])
 
     async def send_unseen(self, call: Call) -> None:
         await in_thread(lambda: self._sender.send(call.to, call.data, call.value_wei))
@@ -88,6 +89,9 @@ class ChainFollower:
 
     async def balance_wei(self) -> int:
         return await in_thread(lambda: self._reader.balance_wei(self._sender.address))
+
+    async def gas_price_wei(self) -> int:
+        return await in_thread(self._reader.gas_price_wei)
 
     async def gas_used(self, task: Task) -> int:
         return await in_thread(lambda: sum(map(self._reader.gas_used, task.transactions)))

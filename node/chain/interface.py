@@ -15,8 +15,8 @@ class Chain(Protocol):
     async def changed(self) -> None:
         """Wait until `state` has taken in another block."""
 
-    async def send(self, call: Call) -> None:
-        """Send a transaction and wait until `state` shows it. Cancelling does not recall it."""
+    async def send(self, call: Call) -> bytes:
+        """Returns its hash once `state` shows it. Cancelling does not recall a transaction."""
 
     async def send_unseen(self, call: Call) -> None:
         """The same, but only until it is mined: for a node that no longer follows the chain."""
@@ -25,6 +25,8 @@ class Chain(Protocol):
         """Waits for the block, if need be."""
 
     async def balance_wei(self) -> int: ...
+
+    async def gas_price_wei(self) -> int: ...
 
     async def gas_used(self, task: Task) -> int: ...
 

@@ -45,6 +45,10 @@ class ChainReader:
         with chain_errors(self.w3):
             return self.w3.eth.get_balance(to_checksum_address(address))
 
+    def gas_price_wei(self) -> int:
+        with chain_errors(self.w3):
+            return self.w3.eth.gas_price
+
     def gas_used(self, transaction: bytes) -> int:
         with chain_errors(self.w3):
             return self.w3.eth.get_transaction_receipt(HexBytes(transaction))["gasUsed"]

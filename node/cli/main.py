@@ -3,22 +3,21 @@
 import json
 import signal
 import sys
+from pathlib import Path
 
 import click
 
 from node.cli import demo, devnet, jobs, node, receipts, reputation, submit, wallet
+from node.cli.options import home_option
 from node.cli.output import complain
 from protocol.errors import PeertuneError
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(package_name="peertune")
-@click.option("--home", metavar="DIR", help="The node to act on; each command also takes it.")
-@click.pass_context
-def peertune(context: click.Context, home: str | None) -> None:
+@home_option
+def peertune(home: Path) -> None:
     """Pay a stranger's machine to fine-tune a LoRA adapter, and know what you got."""
-    if home is not None:
-        context.default_map = {name: {"home": home} for name in peertune.commands}
 
 
 for command in (

@@ -67,6 +67,9 @@ def node(
     """Run a peer until Ctrl-C. Every node can request; flags add the other roles."""
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
         raise click.BadParameter("expected auto, cpu, cuda or cuda:N", param_hint="--device")
+    limits = (price, min_bid, max_tokens, max_row_tokens, max_log_gb)
+    if not trainer and any(limit is not None for limit in limits):
+        raise click.UsageError("--price, --min-bid and a trainer's limits go with --trainer.")
     if supervised:
         threading.Thread(target=_stop_at_end_of_input, daemon=True).start()
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")

@@ -32,11 +32,20 @@ def to_wei(_context: click.Context, _option: click.Parameter, text: str | None) 
         raise click.BadParameter(str(error)) from error
 
 
+def _named_home(context: click.Context, _option: click.Parameter, home: Path | None) -> Path | None:
+    """A --home anywhere on the command line beats the environment: it decides whose money moves."""
+    if context.get_parameter_source("home") == click.core.ParameterSource.COMMANDLINE:
+        context.meta["home"] = home
+    named: Path | None = context.meta.get("home", home)
+    return named
+
+
 home_option = click.option(
     "--home",
     type=PATH,
     default="~/.peertune",
     envvar="PEERTUNE_HOME",
+    callback=_named_home,
     metavar="DIR",
     help="The node's home folder.",
 )
@@ -66,8 +75,8 @@ class _Share(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         except ValueError:
             self.fail(f"{text!r} is not a share. Write one as 25% or 0.25.", param, ctx)
         # A bare 5 surely means 5%, and must not be taken for 500%.
-        if share > 1 and not text.endswith("%"):
-            self.fail(f"write {text}% if that is what you mean.", param, ctx)
+        if share >= 1 and not text.endswith("%"):
+            self.fail(f"write {text}% or {share:.0%}, whichever you mean.", param, ctx)
         if not 0 <= share <= self._most:
             self.fail(f"{text} is not between 0% and {self._most:.0%}.", param, ctx)
         return share

@@ -40,6 +40,9 @@ def say_quote(job: Json) -> None:
     )
     say(f"Bonus    up to {bonus} of the bid, as the held-out loss falls by {least} to {target}")
     say(f"Audit    {audits[audit['mode']]}")
+    for label, key in (("Only", "allowed_trainers"), ("Never", "denied_trainers")):
+        if job[key]:
+            say(f"{label:9}{', '.join(job[key])}")
     estimate, budget = (format_coins(job[key], 6) for key in ("estimate_wei", "budget_wei"))
     say(f"Price    about {estimate}, from a budget of {budget}; the rest comes back")
 
@@ -55,7 +58,10 @@ def show_outcome(task: Json) -> None:
     accepted = task["verdict"] == "accepted"
     show()
     for earlier in task["earlier_tasks"]:
+        back_wei = sum(x["amount_wei"] for x in earlier["payments"] if x["role"] == "requester")
+        budget, back = _coins(earlier["deposits"][0]), format_coins(back_wei, 8)
         show(f"An earlier task, by {short(earlier['trainer'])}, failed: {earlier['reason']}.")
+        show(f"Of its budget of {budget}, {back} came back, with any compensation.")
     headline = f"{task['verdict'].capitalize()}: {task['reason']}."
     show(headline, bold=True, colour="green" if accepted else "red")
     _show_quality(task)

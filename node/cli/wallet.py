@@ -5,11 +5,11 @@ from pathlib import Path
 
 import click
 
-from node.cli.options import home_option, json_option, to_wei
+from node.cli.options import home_option, json_option
 from node.cli.output import Json, say, show, show_json, show_table
 from node.cli.watching import client_for, model_argument
 from protocol.errors import UserError
-from protocol.money import format_coins
+from protocol.money import format_coins, parse_coins
 
 _RECENT_TASKS = 20
 _TOTALS = {
@@ -19,6 +19,7 @@ _TOTALS = {
     "in_open_tasks": "In open tasks",
     "earned": "Earned",
     "spent": "Spent",
+    "entry_fee": "Entry fee",
 }
 model_option = click.option("--model", help="The verifier's seat for this Hub name or folder.")
 trainer_option = click.option("--trainer", is_flag=True, help="The trainer's seat.")
@@ -32,10 +33,7 @@ trainer_option = click.option("--trainer", is_flag=True, help="The trainer's sea
 def wallet(context: click.Context, every_task: bool, home: Path, as_json: bool) -> None:
     """Show this node's balance, stakes and earnings, or move its money."""
     if context.invoked_subcommand is not None:
-        given: Json = {"as_json": as_json}
-        if context.get_parameter_source("home") != click.core.ParameterSource.ENVIRONMENT:
-            given["home"] = home
-        context.default_map = dict.fromkeys(wallet.commands, given)
+        context.default_map = {name: {"as_json": as_json} for name in wallet.commands}
         return
     summary = _ask(home)
     _show(summary, as_json)
@@ -59,22 +57,24 @@ def address(home: Path, as_json: bool) -> None:
 
 @wallet.command()
 @click.argument("to", metavar="ADDRESS")
-@click.argument("amount_wei", metavar="COINS", callback=to_wei)
+@click.argument("coins", metavar="COINS|all")
 @click.option("-y", "--yes", is_flag=True, help="Send without asking.")
 @home_option
 @json_option
-def send(to: str, amount_wei: int, yes: bool, home: Path, as_json: bool) -> None:
+def send(to: str, coins: str, yes: bool, home: Path, as_json: bool) -> None:
     """Send coins to an address. This cannot be undone."""
     from node.names import parse_address
 
-    what = f"{format_coins(amount_wei)} to {parse_address(to)}"
+    request: Json = {"to": parse_address(to), "everything": coins == "all"}
+    request["amount_wei"] = None if coins == "all" else parse_coins(coins)
+    what = f"{coins} from the node in {home} to {request['to']}"
     if not yes and not sys.stdin.isatty():
         raise UserError("There is no terminal to confirm this at. Pass -y.")
     if not yes and not click.confirm(f"Send {what}?", err=True):
         raise UserError("Nothing was sent.")
-    summary = _ask(home, "send", {"to": to, "amount_wei": amount_wei})
-    say(f"Sent {what}.")
-    _show(summary, as_json)
+    sent = _ask(home, "send", request)
+    text = f"Sent {sent['amount']} to {sent['to']}, in transaction {sent['transaction']}."
+    show_json(sent) if as_json else show(text)
 
 
 @wallet.command()
@@ -121,8 +121,13 @@ def _ask(home: Path, action: str | None = None, request: Json | None = None) -> 
         summary: Json = client.get("/wallet")
     except NodeNotRunningError:
         return _ask_stopped(home, action, request)
-    # Outside the `try`: a node that stops now may already have sent it.
-    return summary if action is None else client.post(f"/wallet/{action}", request)
+    try:
+        return summary if action is None else client.post(f"/wallet/{action}", request)
+    except NodeNotRunningError:
+        raise UserError(
+            f"The node stopped meanwhile, and the {action} may have gone through. Look at "
+            "`peertune wallet` before you repeat it."
+        ) from None
 
 
 def _ask_stopped(home: Path, action: str | None, request: Json | None) -> Json:

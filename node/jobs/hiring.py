@@ -1,5 +1,6 @@
 """From announcing a task to assigning it: collecting bids, and choosing one."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +17,7 @@ from protocol.errors import PeerError
 from protocol.ledger import Phase, Task
 from protocol.messages import Announcement, Bid
 from protocol.reputation import Reputation
-from protocol.rules import TRAINERS
+from protocol.rules import TRAINERS, Rules
 from protocol.scheduling import Decision, Offer, Trials, choose, is_failing
 
 BIDDING_S = 1.5  # After the first bid.
@@ -24,7 +25,11 @@ ANNOUNCE_S = 2.0
 MAX_ANNOUNCE_S = 20.0
 BID_LIFE_S = 30.0  # A trainer that is still free bids again at each announcement.
 MAX_BIDS = 256
-_TIME_TO_BID_S = 10.0  # For a trainer that has just become free.
+
+
+def grace_for(rules: Rules) -> float:
+    """How long a free trainer may take to bid, or to take up an assignment."""
+    return rules.accept_s / 6
 
 
 class Hiring:
@@ -49,7 +54,6 @@ class Hiring:
         if decided is None:
             return
         (decision, offers), task = decided, chain.state.tasks[job.task]
-        self._peer.database.put("", self._trials().after(decision))
         self._book.note_choice(job.id, _explained(task, decision, offers))
         offer = decision.offer
         self._assigning[job.task] = offer.trainer
@@ -57,32 +61,39 @@ class Hiring:
             await chain.send(chain.contracts.assign(task.terms, offer.trainer, offer.price_wei))
         finally:
             del self._assigning[job.task]
+        self._peer.database.put("", self._trials().after(decision))
 
     async def _decide(
         self, job: Job, is_wanted: Callable[[], bool]
     ) -> tuple[Decision, list[Offer]] | None:
-        chain, tariff = self._peer.chain, self._peer.network_file.tariff
-        fair_wei = pay.bid_wei(job.spec, tariff, tariff.price_wei)
-        first_bid_at, hold_until = float("inf"), -float("inf")
+        chain, rules, tariff = self._peer.chain, self._peer.rules, self._peer.network_file.tariff
+        fair_wei, grace_s = pay.bid_wei(job.spec, tariff, tariff.price_wei), grace_for(rules)
+        first_bid_at, busy_at = math.inf, -math.inf
+        decided: tuple[Decision, list[Offer]] | None = None
         while is_wanted():
-            task, now, loads = chain.state.tasks[job.task], trio.current_time(), self._loads()
-            view = self._view()
-            if any(
-                view.score(busy).is_proven and may_train(job, chain.state, busy) for busy in loads
-            ):
-                hold_until = now + _TIME_TO_BID_S
-            if offers := self._offers(job, loads):
-                first_bid_at = min(first_bid_at, now)
-            if offers and now >= first_bid_at + BIDDING_S:
-                decision = choose(offers, fair_wei, self._trials(), self._chance)
-                best = decision.offer
-                better_soon = best.load or (is_failing(best.score) and now < hold_until)
-                hurried = chain.state.head.time > task.deadline - self._peer.rules.open_s // 2
-                if hurried or not better_soon:
-                    return decision, offers
+            now, loads, proven = trio.current_time(), self._loads(), self._proven(job)
+            busy_at = now if proven & loads.keys() else busy_at
+            offers = self._offers(job, loads)
+            first_bid_at = min(first_bid_at, now) if offers else math.inf
+            # Being quick to bid must not beat having a record.
+            unheard = proven and proven.isdisjoint(offer.trainer for offer in offers)
+            if now >= first_bid_at + (grace_s if unheard else BIDDING_S):
+                # Drawing again for the same offers would turn waiting for a busy one into a veto.
+                if decided is None or _lineup(decided[1]) != _lineup(offers):
+                    decided = choose(offers, fair_wei, self._trials(), self._chance), offers
+                best = decided[0].offer
+                better_soon = best.load or (is_failing(best.score) and now < busy_at + grace_s)
+                deadline = chain.state.tasks[job.task].deadline
+                if not better_soon or chain.state.head.time > deadline - rules.open_s // 2:
+                    return decided
             with trio.move_on_after(BIDDING_S / 3):
                 await chain.changed()
         return None
+
+    def _proven(self, job: Job) -> set[str]:
+        state, view = self._peer.chain.state, self._view()
+        proven = (trainer for trainer in state.pool(TRAINERS) if view.score(trainer).is_proven)
+        return {trainer for trainer in proven if may_train(job, state, trainer)}
 
     def _offers(self, job: Job, loads: Counter[str]) -> list[Offer]:
         view, oldest = self._view(), trio.current_time() - BID_LIFE_S
@@ -93,6 +104,7 @@ class Hiring:
             Offer(trainer, price_wei, view.score(trainer), loads[trainer])
             for trainer, (price_wei, _) in bids.items()
             if self._peer.chain.state.is_seated(TRAINERS, trainer)
+            and (view.score(trainer).is_proven or not loads[trainer])  # Not worth waiting for.
         ]
 
     def _loads(self) -> Counter[str]:
@@ -102,10 +114,13 @@ class Hiring:
         return Counter((held | self._assigning).values())
 
     def _occupies(self, task: Task) -> bool:
-        """Anyone can assign a rival a task that it will never take, so that counts only briefly."""
-        left_s = task.deadline - self._peer.chain.state.head.time
-        is_fresh = task.phase == Phase.ASSIGNED and left_s > self._peer.rules.accept_s * 5 / 6
-        return is_fresh or task.phase == Phase.TRAINING
+        """Anyone can assign a rival a task that it will never take, so a stranger's is no load."""
+        if task.phase != Phase.ASSIGNED:
+            return task.phase == Phase.TRAINING
+        rules, requester = self._peer.rules, task.terms.requester
+        age_s = self._peer.chain.state.head.time + rules.accept_s - task.deadline
+        is_believed = requester == self._peer.address or self._view().trust(requester) > 0
+        return is_believed and age_s < grace_for(rules)
 
     def _trials(self) -> Trials:
         return self._peer.database.get(Trials, "") or Trials()
@@ -117,12 +132,16 @@ class Hiring:
             await trio.sleep(delay_s)
             delay_s = min(1.3 * delay_s, MAX_ANNOUNCE_S)
             if delay_s == MAX_ANNOUNCE_S:
-                text = (
-                    "Waiting for a trainer with a better record, which is busy."
-                    if self._open[job.task][1]
-                    else "No bid yet: trainers are busy, dearer than the budget, or lack the model."
-                )
+                text = self._why_waiting(job)
                 self._book.write(job.id, Line(text, text))
+
+    def _why_waiting(self, job: Job) -> str:
+        state = self._peer.chain.state
+        if self._open[job.task][1]:
+            return "Waiting for a better trainer than those that are free."
+        if not any(may_train(job, state, trainer) for trainer in state.pool(TRAINERS)):
+            return "No trainer is staked that this job may still hire. Waiting for one to join."
+        return "No bid yet: trainers are busy, dearer than the budget, or lack the model."
 
     def _take_bid(self, trainer: str, bid: Bid) -> None:
         if bid.task not in self._open:
@@ -139,6 +158,10 @@ class Hiring:
             raise PeerError("too few verifiers would be left to check you")
         if len(bids) < MAX_BIDS or trainer in bids or self._view().score(trainer).is_proven:
             bids[trainer] = bid.price_wei, trio.current_time()
+
+
+def _lineup(offers: list[Offer]) -> set[tuple[str, int, int]]:
+    return {(offer.trainer, offer.price_wei, offer.load) for offer in offers}
 
 
 def _explained(task: Task, decision: Decision, offers: list[Offer]) -> Choice:

@@ -14,7 +14,7 @@ from node.jobs.book import Job, JobState
 from node.jobs.plan import plan_reward, plan_spec
 from node.jobs.request import JobRequest
 from node.models import LocalModel, resolve_model
-from node.names import find_peer
+from node.names import find_peer, parse_address
 from node.peer import Peer
 from node.worker.orders import Preparation, Prepare, Worker
 from protocol import pay
@@ -45,7 +45,11 @@ async def quote_job(peer: Peer, worker: Worker, request: JobRequest) -> Job:
 def _with_addresses(peer: Peer, request: JobRequest) -> JobRequest:
     state = peer.chain.state
     allowed = {find_peer(state, name) for name in request.allowed_trainers}
-    denied = {find_peer(state, name) for name in request.denied_trainers}
+    # An address can be denied before it has joined.
+    denied = {
+        parse_address(name) if len(name) == len(peer.address) else find_peer(state, name)
+        for name in request.denied_trainers
+    }
     if both := allowed & denied:
         raise UserError(f"{min(both)} is named by both --allow-trainer and --deny-trainer.")
     if allowed and not allowed & (state.pool(TRAINERS) - {peer.address}):

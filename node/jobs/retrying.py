@@ -12,9 +12,9 @@ from protocol.task import task_id
 from protocol.votes import Verdict
 
 # Assignments that were never taken up cost only gas and time, so they have limits of their own.
-MAX_ASSIGNMENTS = 64
+MAX_ASSIGNMENTS = 128
 MAX_IGNORED = 2
-MAX_DECLINED = 8
+MAX_DECLINED = 32  # A sought-after trainer declines all but one of those that queue for it.
 _ENDS_THE_JOB = (Verdict.ACCEPTED, Verdict.CANCELLED, Verdict.EXPIRED)
 
 
@@ -35,28 +35,35 @@ def may_train(job: Job, state: ChainState, trainer: str) -> bool:
     return not unreliable and trainer not in _failed(tasks) and trainer != job.terms.requester
 
 
-def is_out_of_attempts(job: Job, state: ChainState) -> bool:
+def why_give_up(job: Job, state: ChainState) -> str | None:
     tasks = tasks_of(job, state)
     bonded = sum(each.lapse.was_bonded for task in tasks for each in task.attempts)
-    judged = sum(task.outcome is not None for task in tasks)
-    assignments = sum(len(task.attempts) for task in tasks)
-    return bonded + judged >= job.attempts or assignments >= MAX_ASSIGNMENTS
+    outcomes = [task.outcome for task in tasks if task.outcome is not None]
+    if bonded + len(outcomes) >= job.attempts:
+        return f"the job has had its {job.attempts} attempt(s)"
+    if sum(len(task.attempts) for task in tasks) >= MAX_ASSIGNMENTS:
+        return "too many trainers have turned it down"
+    if outcomes.count(Verdict.UNHELPFUL) >= 2:
+        return "two trainers got too small a gain, so the recipe is the likely cause"
+    if job.allowed_trainers and not any(may_train(job, state, x) for x in job.allowed_trainers):
+        return "every allowed trainer has failed"
+    return None
 
 
-def reposted(job: Job, state: ChainState, network: NetworkFile, rules: Rules) -> Job | None:
-    """The job with a new task, if its last failed and budget, attempts and trainers are left."""
-    task = state.tasks[job.task]
-    if task.outcome in _ENDS_THE_JOB or job.state != JobState.RUNNING:
-        return None
-    others = (may_train(job, state, trainer) for trainer in state.pool(TRAINERS))
-    if is_out_of_attempts(job, state) or not any(others):
-        return None
+def is_worth_repeating(job: Job, state: ChainState) -> bool:
+    return state.tasks[job.task].outcome not in _ENDS_THE_JOB and job.state == JobState.RUNNING
+
+
+def reposted(job: Job, state: ChainState, network: NetworkFile, rules: Rules) -> Job | str:
+    """The job with a new task in place of its failed one, or else why there can be none."""
+    task, reward = state.tasks[job.task], pay.reward_of(job.terms)
+    if why := why_give_up(job, state):
+        return why
+    if not any(may_train(job, state, trainer) for trainer in state.pool(TRAINERS)):
+        return "no other trainer is staked"
     budget_wei = task.terms.budget_wei - max(0, -task.net_wei(task.terms.requester))
-    if (
-        budget_wei
-        < pay.estimate(job.spec, network.tariff, rules, pay.reward_of(job.terms)).total_wei
-    ):
-        return None
+    if budget_wei < pay.estimate(job.spec, network.tariff, rules, reward).total_wei:
+        return "too little of the budget is left"
     spec = replace(job.spec, reposts=job.spec.reposts + 1)
     terms = replace(job.terms, spec_hash=spec.hash, budget_wei=budget_wei)
     earlier = (*job.earlier, Posting(job.spec, job.terms, job.task))

@@ -11,7 +11,6 @@ from protocol.attestations import (
     PAGE_ATTESTATIONS,
     Attestation,
     Evidence,
-    NotYetError,
     Page,
     evidence_of,
 )
@@ -22,6 +21,10 @@ from protocol.reputation import Reputation
 
 MAX_CONTRADICTIONS = 1024
 _Key = tuple[bytes, int, str]  # Task, attempt and author.
+
+
+class UnknownAuthorError(PeerError):
+    """Not worth waiting on: a party registers long before its attempt ends."""
 
 
 class KeptAttestation(Record, frozen=True):
@@ -64,9 +67,10 @@ class Archive:
             return False
         # Rising with the chain, numbers stay ahead of peers' bookmarks even if the home is lost.
         self._latest = max(self._latest + 1, self._state.head.block << 16)
-        self._database.put(_name(self._latest), KeptAttestation(self._latest, sealed))
         self._admit(attestation, evidence, self._latest)
-        return _key(evidence) in self._entries
+        if is_kept := _key(evidence) in self._entries:
+            self._database.put(_name(self._latest), KeptAttestation(self._latest, sealed))
+        return is_kept
 
     def page(self, after: int) -> Page:
         kept = self._database.all(KeptAttestation, start=_name(after + 1), limit=PAGE_ATTESTATIONS)
@@ -79,7 +83,7 @@ class Archive:
         peer_key, attestation = unseal(sealed, Attestation, self._network_id)
         author = self._state.addresses.get(peer_key)
         if author is None:
-            raise NotYetError("the attestation's author has no proven identity")
+            raise UnknownAuthorError("the attestation's author has no proven identity")
         task = self._state.tasks.get(attestation.task)
         return attestation, evidence_of(attestation, author, task)
 

@@ -14,7 +14,7 @@ from node.duties import persist
 from node.net.interface import Judgement
 from node.net.peer_id import peer_key_of
 from node.peer import CHAIN_LAG_S, Peer
-from node.reputation.archive import Archive
+from node.reputation.archive import Archive, UnknownAuthorError
 from protocol import pay
 from protocol.attestations import Attestation, Conduct, NotYetError, Page, Pull, attestations_due
 from protocol.codec import Count, PeerKey, Record, decode, encode
@@ -72,7 +72,9 @@ class AttestationExchange:
             current = [tasks[task_id] for task_id in watched]
             watched = [task.id for task in current if task.outcome is None]
             for task in current:
-                await self._attest(task)
+                if task.attempts or task.outcome:
+                    await self._attest(task)
+                    await trio.lowlevel.checkpoint()
             await self._peer.chain.changed()
 
     async def _attest(self, task: Task) -> None:
@@ -98,6 +100,8 @@ class AttestationExchange:
                     return Judgement.ACCEPT if self._archive.take(sealed) else Judgement.IGNORE
                 except NotYetError:
                     await self._peer.chain.changed()
+                except UnknownAuthorError:
+                    break
                 except PeerError:
                     return Judgement.REJECT
         return Judgement.IGNORE

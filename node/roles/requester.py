@@ -25,12 +25,12 @@ from node.jobs.pulse import Pulse
 from node.jobs.quote import ROWS_FILE, quote_job
 from node.jobs.request import JobRequest
 from node.jobs.result import collect_result
-from node.jobs.retrying import is_out_of_attempts, reposted, tasks_of, without_repost
+from node.jobs.retrying import is_worth_repeating, reposted, tasks_of, why_give_up, without_repost
 from node.jobs.story import tell
 from node.peer import Peer
 from node.worker.orders import Answers, Try, Worker
 from protocol.access import is_bought
-from protocol.errors import PeerError, PeertuneError, UserError
+from protocol.errors import LocalError, PeerError, PeertuneError, UserError
 from protocol.ledger import Phase, Task
 from protocol.messages import Announcement, Item, Progress, Want
 from protocol.receipt import ADAPTER_FILE
@@ -125,7 +125,11 @@ class Requester:
             self._write_story(job)
             self._pulses.pop(job.task, None)
             job = self.book.find(job_id)
-            if (successor := reposted(job, chain.state, peer.network_file, peer.rules)) is None:
+            if not is_worth_repeating(job, chain.state):
+                break
+            successor = reposted(job, chain.state, peer.network_file, peer.rules)
+            if isinstance(successor, str):
+                self._write(job, Line("not reposted", f"Not posting it again: {successor}."))
                 break
             self._write(job, Line("reposted", "Posting the job again, for another trainer."))
             self._live[job_id] = self.book.save(successor)
@@ -146,12 +150,9 @@ class Requester:
             await chain.changed()
             if job.task in chain.state.tasks:
                 return True
-            passing = (
-                error.reason == "already posted"
-                if isinstance(error, RevertedError)
-                else refund_is_due
-            )
-            if passing:
+            if isinstance(error, InsufficientFundsError) and refund_is_due:
+                raise LocalError("A refund is on its way, and the budget needs it.") from error
+            if isinstance(error, RevertedError) and error.reason == "already posted":
                 raise
             if job.earlier:
                 self._write(job, Line("not posted", f"It could not be posted again. {error}"))
@@ -200,8 +201,8 @@ class Requester:
         return is_open and not self._is_given_up(job)
 
     def _is_given_up(self, job: Job) -> bool:
-        if is_out_of_attempts(job, self.peer.chain.state):
-            self.book.write(job.id, Line("given up", "Too many trainers have failed. Giving up."))
+        if why := why_give_up(job, self.peer.chain.state):
+            self.book.write(job.id, Line("given up", f"Withdrawing the task: {why}."))
             return True
         return self.book.find(job.id).state == JobState.CANCELLING
 

@@ -51,6 +51,7 @@ class Trainer:
         self._price_wei = tariff.price_wei if asking.price_wei is None else asking.price_wei
         self._machine = trio.StrictFIFOLock()
         self._bidding: set[bytes] = set()
+        self._broken: set[bytes] = set()  # Tasks whose training has failed since their last step.
         self._bid_for: deque[bytes] = deque(maxlen=4 * MAX_WAITING_OFFERS)
         self._offer_in, self._offers = trio.open_memory_channel[tuple[Task, Spec, bytes]](8)
 
@@ -74,7 +75,7 @@ class Trainer:
     def unfinished(self) -> list[str]:
         tasks = (self.peer.chain.state.tasks[task_id] for task_id, _ in self._duties())
         return [
-            f"Task {_name(task)} holds this node's bond. Start it again soon, or it may lose it."
+            f"Task {_name(task)} holds this node's bond. Start it again at once, or it may lose it."
             for task in tasks
             if task.phase >= Phase.TRAINING
         ]
@@ -142,7 +143,9 @@ class Trainer:
 
     def _challenges(self) -> list[tuple[bytes, int]]:
         tasks = (self.peer.chain.state.tasks[task_id] for task_id, _ in self._duties())
-        return [(t.id, t.deadline) for t in tasks if t.phase == Phase.TRAINING and t.cut_s]
+        challenged = [task for task in tasks if task.phase == Phase.TRAINING and task.cut_s]
+        # Holding on to a task that this node cannot finish would only waste the requester's time.
+        return [(task.id, task.deadline) for task in challenged if task.id not in self._broken]
 
     async def answer(self, challenge: tuple[bytes, int]) -> None:
         chain = self.peer.chain
@@ -174,6 +177,8 @@ class Trainer:
 
     async def _accept(self, task: Task, spec: Spec) -> bool:
         peer = self.peer
+        with trio.move_on_after(peer.rules.accept_s / 3):  # Just after a restart.
+            await wait_for(peer.chain, lambda: peer.chain.state.is_seated(TRAINERS, peer.address))
         try:
             # A requester can assign anyone at any price, so the quote is worked out again.
             if task.price_wei < await self._quote(task, spec):
@@ -207,6 +212,7 @@ class Trainer:
                 commitment = await self.train(task, spec, withdraw_by - window_s // 2)
         except PeertuneError as error:
             if chain.state.head.time >= withdraw_by:
+                self._broken.add(task.id)
                 raise
             logger.warning("Task %s: withdrawing: %s", _name(task), error)
             with suppress(RevertedError):
@@ -235,6 +241,7 @@ class Trainer:
         all_sent = trio.Event()
 
         def note(step: StepDone) -> None:
+            self._broken.discard(task.id)
             with suppress(trio.WouldBlock):  # A slow requester must not hold up training.
                 step_in.send_nowait(step)
 

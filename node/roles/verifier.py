@@ -129,10 +129,7 @@ class Verifier:
 
     def _write_report(self, task: Task, group: int, finding: Finding) -> None:
         assert task.commitment
-        log_root, adapter_hash = task.commitment.log_root, task.commitment.adapter_hash
-        report = Report(
-            task.id, group, log_root, adapter_hash, finding.ballot, finding.detail[:400]
-        )
+        report = Report(task.id, group, task.commitment, finding.ballot, finding.detail[:400])
         path = self.peer.custody.path(Want(task.id, Item.REPORT, group))
         if not path.exists():
             write_whole(path, self.peer.seal(report))

@@ -45,8 +45,7 @@ def test_an_operator_stakes_unstakes_and_takes_its_money_away(network, gpt2, tmp
         assert seated(wallet("stake", "--trainer")) == [True]
         assert "Pass -y" in wallet("send", elsewhere, 1, status=1)["error"]
         assert (
-            "keeps 0.002 for gas"
-            in wallet("send", elsewhere, wallet()["balance"], "-y", status=1)["error"]
+            "must keep" in wallet("send", elsewhere, wallet()["balance"], "-y", status=1)["error"]
         )
         assert "does not accept" in wallet("send", network.file.market, 1, "-y", status=1)["error"]
         wallet("send", elsewhere, "1.5", "-y")
@@ -60,6 +59,8 @@ def test_an_operator_stakes_unstakes_and_takes_its_money_away(network, gpt2, tmp
     assert after["balance_wei"] - before["balance_wei"] == pytest.approx(stake_wei, rel=1e-3)
     assert run("wallet", "--home", home, "send", elsewhere.lower(), 2, "-y").returncode == 0
     assert network.reader.balance_wei(elsewhere) == 35 * COIN // 10
+    wallet("send", elsewhere, "all", "-y")
+    assert wallet()["balance_wei"] < COIN // 1000
     kinds = [move["kind"] for move in run_json("ledger", "--home", home)["movements"]]
     assert kinds == ["stake", "entry fee", "stake returned"]
 

@@ -3,6 +3,7 @@ from msgspec.structs import replace
 
 from protocol.codec import Hash, Record, Wei, decode, encode
 from protocol.errors import PeerError
+from protocol.ledger import Commitment
 from protocol.messages import Announcement, Bid, Envelope, Item, Report, Want, seal, unseal
 from protocol.votes import Ballot, Verdict
 from tests.protocol.samples import NETWORK, SPEC, flipped, keys_of, mutations
@@ -84,7 +85,9 @@ def test_a_wanted_group_stops_at_255():
 
 
 def test_a_reports_detail_stops_at_400_characters():
-    report = Report(bytes(32), 0, bytes(32), bytes(32), Ballot(Verdict.ACCEPTED, 0), "é" * 400)
+    report = Report(
+        bytes(32), 0, Commitment(bytes(32), bytes(32), 1), Ballot(Verdict.ACCEPTED, 0), "é" * 400
+    )
     assert decode(encode(report), Report) == report
     with pytest.raises(PeerError, match="detail"):
         decode(encode(replace(report, detail="é" * 401)), Report)

@@ -92,7 +92,7 @@ TASK = Task(
 
 
 def report(seat, keys=None, network=CHAIN.network_id, **changes):
-    vote = Report(TASK.id, 0, COMMITMENT.log_root, COMMITMENT.adapter_hash, BALLOTS[seat], "fine")
+    vote = Report(TASK.id, 0, COMMITMENT, BALLOTS[seat], "fine")
     return seal(replace(vote, **changes), keys or VERIFIERS[seat], network)
 
 
@@ -280,7 +280,14 @@ REWRITTEN = {
     "a report by an impostor": (impostor(), "unproven"),
     "a report on another task": (resigned(reports=(report(0, task=SEED),)), "differs from"),
     "a report on another group": (resigned(reports=(report(0, group=1),)), "differs from"),
-    "a report on another log": (resigned(reports=(report(0, log_root=SEED),)), "differs from"),
+    "a report on another log": (
+        resigned(reports=(report(0, commitment=replace(COMMITMENT, log_root=SEED)),)),
+        "differs from",
+    ),
+    "a report on another choice": (
+        resigned(reports=(report(0, commitment=replace(COMMITMENT, chosen_steps=5)),)),
+        "differs from",
+    ),
     "a report from another network": (resigned(reports=(report(0, network=SEED),)), "not hold"),
     "a report damaged": (resigned(reports=(flipped(REPORTS[0], 40),)), "does not hold"),
     "a report twice": (resigned(reports=REPORTS[:1] * 3), "listed twice"),

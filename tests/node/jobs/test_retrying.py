@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from node.jobs.book import Job, JobState
 from node.jobs.pulse import Pulse
-from node.jobs.retrying import is_out_of_attempts, may_train, reposted, without_repost
+from node.jobs.retrying import is_worth_repeating, may_train, reposted, why_give_up, without_repost
 from protocol import pay
 from protocol.ledger import Attempt, Deposit, Lapse, Payment, Phase, Purpose
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF, MAX_CHALLENGES
@@ -40,7 +40,8 @@ def ended(state, outcome, cost_wei=0):
 
 
 def repost(job, state):
-    return reposted(job, state, NETWORK_FILE, DEVNET_RULES)
+    again = is_worth_repeating(job, state) and reposted(job, state, NETWORK_FILE, DEVNET_RULES)
+    return again if isinstance(again, Job) else None
 
 
 def test_a_rejected_task_is_replaced_by_one_that_its_trainer_cannot_take(state):
@@ -87,16 +88,23 @@ def test_a_job_ends_when_there_is_no_use_in_posting_it_again(state, outcome, cha
         (Lapse.STALLED, 1, False, True),
         (Lapse.NOT_ACCEPTED, 1, True, False),
         (Lapse.NOT_ACCEPTED, 2, False, False),
-        (Lapse.DECLINED, 7, True, False),
-        (Lapse.DECLINED, 8, False, False),
-        (Lapse.DECLINED, 64, False, True),
+        (Lapse.DECLINED, 31, True, False),
+        (Lapse.DECLINED, 32, False, False),
+        (Lapse.DECLINED, 128, False, True),
     ],
 )
 def test_only_a_bonded_trainer_uses_up_an_attempt(state, lapse, times, may, out):
     task = add_task(state, "me", attempts=(Attempt(address("first"), lapse, 0),) * times)
     job = job_of(task, attempts=1)
 
-    assert (may_train(job, state, address("first")), is_out_of_attempts(job, state)) == (may, out)
+    assert (may_train(job, state, address("first")), bool(why_give_up(job, state))) == (may, out)
+
+
+def test_a_recipe_that_two_trainers_could_not_make_help_is_given_up(state):
+    again = repost(job_of(ended(state, Verdict.UNHELPFUL)), state)
+    assert why_give_up(again, state) is None
+    state.tasks[again.task] = add_task(state, "me", "second", outcome=Verdict.UNHELPFUL)
+    assert "the recipe" in why_give_up(again, state)
 
 
 def first_challenge_at(pulse, state, **changes):
