@@ -12,23 +12,23 @@ from tests.benchmarks.simulation.estimates import FIRST_SEED, mean_of, means_of,
 from tests.benchmarks.simulation.work import STEPS, work_of
 
 DEFENCES = {"off": False, "on": True}
-FAILURE_PERCENT = (10, 25, 50, 100)
+FAILURE_PERCENT = (10, 25, 50)  # Beyond these, lost bonds outweigh pay under any name.
 LONGEST_WAIT_TASKS = 6000
 # Each attack, how many tasks it runs for, and its settings.
 ATTACKS = {
     "resetters": (attacks.resetting, 1000, {}),
-    "100_names": (attacks.many_names, 250, {}),
+    "100_names": (attacks.many_names, 200, {}),
     "100_names_at_cold_start": (attacks.many_names, 100, {"joins_at": 0}),
     "ring_without_praise": (attacks.ring, 200, {"praises": False}),
     "ring": (attacks.ring, 200, {}),
     "ring_with_insider": (attacks.ring, 200, {"insider": True}),
-    "no_slander": (attacks.slander, 150, {}),
-    "slander_by_lapses": (attacks.slander, 150, {"lie": "lapses"}),
-    "slander_by_speeds": (attacks.slander, 150, {"lie": "speeds"}),
-    "turncoat": (attacks.turning, 500, {}),
+    "no_slander": (attacks.slander, 100, {}),
+    "slander_by_lapses": (attacks.slander, 100, {"lie": "lapses"}),
+    "slander_by_speeds": (attacks.slander, 100, {"lie": "speeds"}),
 }
-NEWCOMERS = {"alone": {}, "later": {"joins_at": 500}, "with_100_names": {"sybils": attacks.SYBILS}}
+NEWCOMERS = {"alone": {}, "with_100_names": {"sybils": attacks.SYBILS}}
 COMPARED_TASKS = 300
+TURNCOAT_TASKS = 400
 
 
 def tariff_price_coins():
@@ -82,6 +82,14 @@ def break_even_coins(gain_before_fees, fees):
     )
 
 
+def turncoat(seeds, defended):
+    """Only the runs in which it was hired often enough to turn say what turning gains."""
+    runs = [attacks.turning(seed, TURNCOAT_TASKS, defended=defended) for seed in seeds]
+    turned = [run for run in runs if run["failed_attempts"]]
+    figures = _told(f"turncoat, defences {'on' if defended else 'off'}", means_of(turned or runs))
+    return figures | {"seeds_in_which_it_turned": len(turned)}
+
+
 def newcomer(seeds, name, defended):
     """One that is still waiting at the end counts as hired then."""
     waits = [
@@ -113,6 +121,7 @@ def measure(seeds):
         "newcomer_tasks_to_first_job_with_100_names": waits["with_100_names"]["on"]["mean"],
         "tariff_price_coins": round(tariff_price_coins(), 4),
         **results,
+        "turncoat": {state: turncoat(seeds, defended) for state, defended in DEFENCES.items()},
         "resetting_by_percent_failed": rates,
         "newcomer": waits,
     }

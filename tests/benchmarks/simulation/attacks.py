@@ -71,22 +71,22 @@ def many_names(seed, tasks, *, defended, joins_at=SETTLING_TASKS):
     }
 
 
-def newcomer_wait(seed, most_tasks, *, defended, sybils=0, joins_at=SETTLING_TASKS):
+def newcomer_wait(seed, most_tasks, *, defended, sybils=0):
     """Tasks until an honest trainer, typical in price and speed, is first hired. None if never."""
     market, newcomer = Market(population(seed), seed), Trainer("new", seed, price=1, speed=1)
 
     def arrive(job):
-        if job == joins_at:
+        if job == SETTLING_TASKS:
             market.trainers += [newcomer, *_cheats(Trainer, sybils, seed, fails=1)]
 
     report = market.run(
         _policy(seed, defended),
-        joins_at + most_tasks,
+        SETTLING_TASKS + most_tasks,
         before_job=arrive,
         until=lambda: newcomer.delivered,
     )
     jobs = (hire.job for hire in report.hires if hire.trainer is newcomer)
-    return next((max(job - joins_at, 0) + 1 for job in jobs), None)
+    return next((max(job - SETTLING_TASKS, 0) + 1 for job in jobs), None)
 
 
 def ring(seed, tasks, *, defended, praises=True, insider=False):
@@ -123,4 +123,4 @@ def turning(seed, tasks, *, defended):
     """A favourite delivers 50 tasks, and none after them."""
     turncoat = Turncoat("turncoat", seed, behaves_for=50, fault=fault_of(0, seed), **_FAVOURITE)
     Market([*population(seed), turncoat], seed).run(_policy(seed, defended), tasks)
-    return {"turned": turncoat.failed > 0, "failed_attempts": turncoat.failed}
+    return {"failed_attempts": turncoat.failed}
