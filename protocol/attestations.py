@@ -114,7 +114,8 @@ def evidence_of(attestation: Attestation, author: str, task: Task | None) -> Evi
     """Raises `PeerError` unless the author took part, and says what the chain says."""
     ending = _ending(task, attestation.attempt) if task else None
     if task is None or ending is None:
-        raise NotYetError("the attestation names no attempt that has ended")
+        error = PeerError if task and task.outcome else NotYetError
+        raise error("the attestation names no attempt that has ended")
     (trainer, conduct, time), requester = ending, task.terms.requester
     if (author, attestation.subject) not in ((requester, trainer), (trainer, requester)):
         raise PeerError("the attestation is not between the attempt's parties")

@@ -9,6 +9,7 @@ from node.store.database import Database
 from protocol.codec import Hash, Record
 from protocol.errors import UserError
 from protocol.ledger import Task
+from protocol.reputation import Score
 from protocol.task import Spec, Terms
 
 
@@ -56,11 +57,16 @@ class Choice(Record, frozen=True):
     successes: float
     failures: float
     work_per_s: float | None
+    is_hearsay: bool
     load: int
     is_trial: bool
     bids: int
     proven_bids: int
     cheapest_wei: int
+
+    @property
+    def score(self) -> Score:
+        return Score(self.successes, self.failures, self.work_per_s, self.is_hearsay)
 
 
 class Line(Record, frozen=True):

@@ -174,6 +174,7 @@ def _explained(task: Task, decision: Decision, offers: list[Offer]) -> Choice:
         successes=score.successes,
         failures=score.failures,
         work_per_s=score.work_per_s,
+        is_hearsay=score.is_hearsay,
         load=offer.load,
         is_trial=decision.is_trial,
         bids=len(offers),

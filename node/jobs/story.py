@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from node.jobs.book import Choice, Line
 from protocol.ledger import Lapse, Phase, Task
 from protocol.money import format_coins, short
-from protocol.reputation import Score
 from protocol.task import NANO
 
 _LAPSES = {
@@ -18,7 +17,7 @@ _LAPSES = {
 
 
 def why_chosen(choice: Choice) -> str:
-    score = Score(choice.successes, choice.failures, choice.work_per_s)
+    score = choice.score
     record = (
         "It has no record yet"
         if score.is_untried

@@ -121,7 +121,7 @@ def _choice(choice: Choice) -> Json:
         "trial": choice.is_trial,
         "bids": choice.bids,
         "load": choice.load,
-        **summarise_score(Score(choice.successes, choice.failures, choice.work_per_s)),
+        **summarise_score(choice.score),
         **amount("price", choice.price_wei),
         **amount("cheapest", choice.cheapest_wei),
     }

@@ -2,7 +2,6 @@ from types import SimpleNamespace
 from unittest.mock import AsyncMock
 
 import pytest
-import trio.lowlevel
 
 from node.config import Asking
 from node.roles.trainer import Trainer

@@ -33,7 +33,7 @@ from tests.chains import ROOT, wait_until
 MODEL = "distilbert/distilgpt2"
 ROWS = 40
 JOBS_AT_ONCE = 2  # For each requester.
-SETTINGS = {"steps": 3, "batch_size": 2, "max_length": 32, "rank": 4, "learning_rate": 2e-3}
+SETTINGS = {"steps": 3, "batch_size": 3, "max_length": 32, "rank": 4, "learning_rate": 2e-3}
 # The unreliable trainers undercut the others, so price alone would always pick them.
 NODES = {
     "requester-a": ["--verifier"],
