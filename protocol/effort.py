@@ -24,6 +24,8 @@ _FEWEST_ROWS, _MOST_ROWS = 3, 32
 _MOST_PROBE_STEPS = 20
 _STOPS = 3
 _NEARLY_BEST = 0.9
+# Of the gain so far. Early curves dip, and one dip must not pass for the end of learning.
+_LEAST_SLOPE = 0.25
 
 
 class Incentive(Record, frozen=True):
@@ -147,7 +149,8 @@ def should_stop(spec: Spec, incentive: Incentive, readings: Sequence[Reading], s
     if len(readings) > 1:
         earlier = readings[-2]
         span = math.log(travel[last.steps] / travel[earlier.steps])
-        slope = max(last.gain - earlier.gain, 0) / span if span else 0
+        rise = (last.gain - earlier.gain) / span if span else 0
+        slope = max(rise, _LEAST_SLOPE * last.gain, 0)
     else:
         slope = max(last.gain, 0)  # The tangent to a line from the start.
 

@@ -104,6 +104,11 @@ def test_it_stops_when_the_gain_has_levelled_off_or_falls():
     assert stops([0.07, 0.06])
 
 
+def test_one_dip_does_not_end_a_run_that_has_much_to_earn():
+    assert not stops([0.07, 0.06], bonus_wei=1000)
+    assert stops([0.07, -0.01], bonus_wei=1000)
+
+
 def test_a_dearer_trainer_stops_sooner():
     assert stops([0.02, 0.06], step_wei=2)
 
