@@ -147,6 +147,14 @@ _JOB_OPTIONS = [
     click.option("--train-on-prompt", is_flag=True, help="Count prompts in the loss too."),
     click.option("--skip-bad-rows", is_flag=True, help="Drop rows that cannot be read."),
     click.option(
+        "--prompt-column", metavar="NAME", help="With --completion-column, for any shape."
+    ),
+    click.option("--completion-column", metavar="NAME", help="The answers to learn."),
+    click.option("--text-column", metavar="NAME", help="Train on this column as plain text."),
+    click.option(
+        "--eval-file", type=PATH, metavar="FILE", help="Your own rows to report the loss on."
+    ),
+    click.option(
         "--audit",
         type=click.Choice(["sample", "full", "none"]),
         help="How much is recomputed. [default: sample]",

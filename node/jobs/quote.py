@@ -73,6 +73,7 @@ async def _quote(
         skip_bad_rows=request.skip_bad_rows,
         rank=request.rank,
         target_modules=request.target_modules,
+        columns=request.columns,
     )
     prepared = await worker.run(order, Preparation)
     # Priced once before the pool is raised, so that nobody stakes for a job that cannot pay.

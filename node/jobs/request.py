@@ -4,6 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from node.data.columns import Columns
 from protocol.codec import Record, Wei
 from protocol.task import MAX_STEPS, AuditMode, Precision, Schedule
 
@@ -36,6 +37,10 @@ class JobRequest(Record, frozen=True):
     max_length: Annotated[int, Meta(ge=2)] | None = None
     train_on_prompt: bool = False
     skip_bad_rows: bool = False
+    prompt_column: str | None = None
+    completion_column: str | None = None
+    text_column: str | None = None
+    eval_file: str | None = None  # Reported on, and never sent or priced.
     audit: AuditMode = AuditMode.SAMPLE
     audit_steps: _Steps | None = None
     recheck: bool = False
@@ -50,6 +55,10 @@ class JobRequest(Record, frozen=True):
     attempts: Annotated[int, Meta(ge=1, le=MAX_ATTEMPTS)] = 10
     allowed_trainers: _Peers = ()  # Empty for anyone.
     denied_trainers: _Peers = ()
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(self.prompt_column, self.completion_column, self.text_column)
 
     @property
     def is_open(self) -> bool:

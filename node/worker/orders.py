@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
+from node.data.columns import Columns
 from protocol.adapter import Layout
 from protocol.codec import Record
 from protocol.effort import Incentive as Incentive
@@ -24,6 +25,7 @@ class Prepare(Record, frozen=True):
     skip_bad_rows: bool
     rank: int
     target_modules: tuple[str, ...]  # Empty for all linear layers.
+    columns: Columns = Columns()
 
 
 class Preparation(Record, frozen=True):

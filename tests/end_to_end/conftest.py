@@ -1,12 +1,16 @@
 import dataclasses
+import os
 
 import pytest
 
-from bootstrap.devnet import ChainChoice, run_devnet
-from node.devnet_plan import plan_members
+from bootstrap.devnet import ChainChoice, fitted_rules, run_devnet
+from node.devnet_plan import plan_members, verifiers_among
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from tests.chains import ROOT
 from tests.end_to_end.network import Network
+
+# Three are enough, and much quicker, while working on a test that counts no votes.
+NODES = int(os.environ.get("PEERTUNE_TEST_NODES", "9"))
 
 
 @pytest.fixture(scope="package")
@@ -15,12 +19,13 @@ def network(tmp_path_factory, llama, examples):
     folder = tmp_path_factory.mktemp("network")
     members = [
         dataclasses.replace(member, module="tests.adversaries")
-        for member in plan_members(folder, 9, [str(llama)])
+        for member in plan_members(folder, NODES, [str(llama)])
     ]
+    rules = fitted_rules(DEVNET_RULES, verifiers_among(NODES))
     choice = ChainChoice(embedded_flags=("--time-travel",))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(ROOT))
         patch.setenv("HF_HUB_OFFLINE", "1")
-        with run_devnet(folder, members, DEVNET_RULES, DEVNET_TARIFF, choice, print) as devnet:
+        with run_devnet(folder, members, rules, DEVNET_TARIFF, choice, print) as devnet:
             patch.undo()
             yield Network(folder, devnet, llama, examples)

@@ -77,7 +77,8 @@ class Network:
     def submit(self, *flags, **conduct):
         """Start a job once the pool is whole, with the nodes behaving as `conduct` says."""
         set_conduct(self.folder, **conduct)
-        wait_until(lambda: len(self.state().pool(self._pool)) == 7, PATIENCE_S)
+        seats = self.rules.group_size + self.rules.appeal_size
+        wait_until(lambda: len(self.state().pool(self._pool)) == seats, PATIENCE_S)
         defaults = ["--model", self.model, "--steps", 10, "--lr", 0.01, "--seed", 0, "-y"]
         defaults += ["--attempts", 1]
         job = self.ask("submit", self.examples, *defaults, *flags)
