@@ -27,6 +27,14 @@ class Posting(Record, frozen=True):
     task: Hash
 
 
+class Evaluation(Record, frozen=True):
+    """The loss per labelled token on the user's own `--eval-file`."""
+
+    rows: int
+    loss_before: float
+    loss_after: float
+
+
 class Job(Record, frozen=True):
     id: str
     state: JobState
@@ -45,6 +53,7 @@ class Job(Record, frozen=True):
     denied_trainers: tuple[str, ...] = ()
     earlier: tuple[Posting, ...] = ()  # Tasks that failed, and that this one replaces.
     gas_used: int | None = None
+    evaluation: Evaluation | None = None
 
 
 class Choice(Record, frozen=True):
