@@ -6,38 +6,42 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from node.data import formats, shapes
+from node.data.columns import Columns
 from node.data.examples import BadRow, Example, Text
 from node.data.jsonl import parse_record
 from node.data.lines import WINDOWS_1252, count_controls, detect_encoding, is_damaged, read_lines
 from node.data.passages import Passage
+from node.data.places import Place as Place
 from protocol.errors import UserError
 
-_MAX_IGNORED_KEYS = 64
+_DETECTED = Columns()
 
 
-def check_readable(path: Path, *, skip_bad_rows: bool = False) -> None:
+def check_readable(
+    path: Path, *, skip_bad_rows: bool = False, columns: Columns = _DETECTED
+) -> None:
     """Fail early, before a model is fetched, if the file or its first row cannot be used."""
     first_fault = None
-    for line, row in DataFile(path).rows():
+    for place, row in DataFile(path, columns).rows():
         if not isinstance(row, BadRow):
             return
         if not skip_bad_rows:
-            raise row.at(path, line)
-        first_fault = first_fault or (line, row)
+            raise row.at(place)
+        first_fault = first_fault or (place, row)
     raise no_usable_rows(path, first_fault)
 
 
-def no_usable_rows(path: Path, first_fault: tuple[int, BadRow] | None) -> UserError:
+def no_usable_rows(path: Path, first_fault: tuple[Place, BadRow] | None) -> UserError:
     if first_fault is None:
         return UserError(f"{path}: the file is empty. Add the rows to train on.")
-    line, fault = first_fault
-    return UserError(f"{path}: no row can be used. The first is line {line}: {fault}. {fault.fix}.")
+    place, fault = first_fault
+    return UserError(f"{path}: no row can be used. The first is {place}: {fault}. {fault.fix}.")
 
 
 class DataFile:
     """A file in a format that we read. Its shape and notes fill in as the rows are read."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, columns: Columns = _DETECTED) -> None:
         self.path = path
         with _opening(path):
             head = _read_head(path)
@@ -47,39 +51,32 @@ class DataFile:
         self._format = formats.detect_format(path, head.decode(self._encoding, "replace"))
         if self._format not in (formats.JSONL, formats.PLAIN_TEXT):
             raise _unsupported(path, self._format)
-        self.shape = formats.PLAIN_TEXT if self._format == formats.PLAIN_TEXT else ""
-        self._ignored_keys: set[str] = set()
+        self._shapes = shapes.ShapeReader(columns)
 
-    def rows(self) -> Iterator[tuple[int, Example | BadRow]]:
+    @property
+    def shape(self) -> str:
+        return formats.PLAIN_TEXT if self._format == formats.PLAIN_TEXT else self._shapes.shape
+
+    def rows(self) -> Iterator[tuple[Place, Example | BadRow]]:
         """Each row, or what is wrong with it, with the number of its first line."""
         with _opening(self.path):
             lines = read_lines(self.path, self._encoding)
-            yield from self._records(lines) if self._format == formats.JSONL else _passages(lines)
+            rows = self._records(lines) if self._format == formats.JSONL else _passages(lines)
+            yield from ((Place(self.path, number), row) for number, row in rows)
 
     @property
     def notes(self) -> list[str]:
         notes = []
         if self._encoding == WINDOWS_1252:
             notes.append("The file is not UTF-8, so it was read as Windows-1252.")
-        if self._ignored_keys:
-            notes.append(f"Not trained on: the keys {shapes.listed(sorted(self._ignored_keys))}.")
-        return notes
+        return notes + self._shapes.notes
 
     def _records(self, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Example | BadRow]]:
         for number, line in lines:
             try:
-                yield number, _find_damage(line) or self._example(line)
+                yield number, _find_damage(line) or self._shapes.example(parse_record(line))
             except BadRow as fault:
                 yield number, fault
-
-    def _example(self, line: str) -> Example:
-        record = parse_record(line)
-        shape = self.shape or shapes.detect_shape(record)
-        example = shapes.to_example(record, shape)
-        self.shape = shape
-        if len(self._ignored_keys) < _MAX_IGNORED_KEYS:
-            self._ignored_keys |= record.keys() - shapes.SHAPE_KEYS[shape]
-        return example
 
 
 def _passages(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Example | BadRow]]:
