@@ -12,7 +12,10 @@ from starlette.routing import Route
 
 from contracts.bounded_json import parse_json
 from node.api.client import PREFIX
+from node.concurrency import in_thread
+from node.dashboard.page import page_routes
 from node.jobs.book import Job, JobState
+from node.jobs.progress import progress_of
 from node.jobs.request import JobRequest
 from node.jobs.retrying import tasks_of
 from node.jobs.summary import Json, Reports, amount, summarise_job
@@ -20,12 +23,14 @@ from node.names import find_peer
 from node.net.peer_id import peer_id
 from node.reputation.report import explain_peer, list_peers
 from node.roles.requester import Requester
+from node.verification import verify_folder
 from node.wallet import Wallet, WalletRequest
 from protocol.codec import Record
 from protocol.errors import UserError
 from protocol.jsonform import from_json, to_json
-from protocol.receipt import RECEIPT_FILE, Receipt, signed_votes
+from protocol.receipt import RECEIPT_FILE, Receipt, ReceiptError, signed_votes
 from protocol.reputation import Reputation
+from protocol.rules import TRAINERS
 
 MAX_BODY_BYTES = 64 * 1024
 LONG_POLL_S = 10
@@ -42,14 +47,18 @@ class Routes:
         self._peer = requester.peer
         self._book = requester.book
         self._roles = roles
+        self._signed: dict[str, Reports] = {}
 
     def table(self) -> list[Route]:
         return [
+            *page_routes(),
             Route(f"{PREFIX}/node", self._node),
+            Route(f"{PREFIX}/peers", self._peers),
             Route(f"{PREFIX}/jobs", self._jobs),
             Route(f"{PREFIX}/jobs", self._quote, methods=["POST"]),
             Route(f"{PREFIX}/jobs/{{job}}", self._job),
             Route(f"{PREFIX}/jobs/{{job}}/lines", self._lines),
+            Route(f"{PREFIX}/jobs/{{job}}/receipt", self._receipt),
             Route(f"{PREFIX}/jobs/{{job}}/start", self._start, methods=["POST"]),
             Route(f"{PREFIX}/jobs/{{job}}/cancel", self._cancel, methods=["POST"]),
             Route(f"{PREFIX}/jobs/{{job}}/try", self._try, methods=["POST"]),
@@ -73,6 +82,23 @@ class Routes:
             }
         )
 
+    async def _peers(self, _request: Request) -> JSONResponse:
+        keys = sorted(set(self._peer.network.connected_peers()))
+        return JSONResponse({"peers": [self._connected(key) for key in keys]})
+
+    def _connected(self, peer_key: bytes) -> Json:
+        """Its roles are those that it has staked for, and not those that it claims."""
+        state = self._peer.chain.state
+        address = state.addresses.get(peer_key)
+        stakes = state.stakes(address) if address else {}
+        seats = (pool for pool, stake in stakes.items() if stake.free_at is None)
+        return {
+            "peer_id": peer_id(peer_key),
+            "address": address,
+            "roles": sorted({"trainer" if pool == TRAINERS else "verifier" for pool in seats}),
+            **amount("staked", sum(stake.amount_wei for stake in stakes.values())),
+        }
+
     async def _jobs(self, _request: Request) -> JSONResponse:
         started = [job for job in self._book.all() if job.state != JobState.QUOTED]
         return JSONResponse({"jobs": [self._summary(job) for job in started]})
@@ -94,6 +120,18 @@ class Routes:
                 await self._book.changed(job.id)
         lines = to_json(self._book.lines(job.id, int(start)))
         return JSONResponse({"lines": lines, "ended": _has_ended(self._find(request))})
+
+    async def _receipt(self, request: Request) -> JSONResponse:
+        """What `peertune verify` finds in the job's result folder now."""
+        job = self._find(request)
+        if job.state != JobState.FINISHED:
+            raise UserError(f"Job {job.id} has no receipt: it is {job.state}.")
+        folder, home = self._requester.result_folder(job), self._peer.home
+        try:
+            found = await in_thread(lambda: verify_folder(folder, home, None, offline=False))
+        except ReceiptError as error:
+            found = {"valid": False, "fault": str(error)}
+        return JSONResponse(found)
 
     async def _start(self, request: Request) -> JSONResponse:
         return JSONResponse(self._summary(self._requester.start(self._find(request))))
@@ -122,14 +160,25 @@ class Routes:
 
     def _summary(self, job: Job) -> Json:
         peer, folder = self._peer, self._requester.result_folder(job)
-        reports: Reports = {}
-        with suppress(FileNotFoundError):
-            receipt = from_json(json.loads((folder / RECEIPT_FILE).read_bytes()), Receipt)
-            reports = signed_votes(receipt, receipt.tasks[-1])
-        tasks = tasks_of(job, peer.chain.state)
+        tasks, reports = tasks_of(job, peer.chain.state), self._reports(job)
         choices = [choice for task in tasks for choice in self._book.choices(job.id, task)]
         summary = summarise_job(job, tasks, choices, reports, peer.network_file.tariff, peer.rules)
-        return summary | {"result": str(folder) if job.state == JobState.FINISHED else None}
+        if summary["phase"] is not None:
+            summary["progress"] = progress_of(self._book.lines(job.id), summary["steps"])
+        result = str(folder) if job.state == JobState.FINISHED else None
+        return summary | {"created_at": job.created_at, "result": result}
+
+    def _reports(self, job: Job) -> Reports:
+        """Kept, since the dashboard asks every few seconds and signatures are slow to check.
+
+        A receipt that is missing or damaged must not hide the job. Its own route names the fault.
+        """
+        if job.id not in self._signed:
+            path = self._requester.result_folder(job) / RECEIPT_FILE
+            with suppress(OSError, ValueError, ReceiptError):
+                receipt = from_json(json.loads(path.read_bytes()), Receipt)
+                self._signed[job.id] = signed_votes(receipt, receipt.tasks[-1])
+        return self._signed.get(job.id, {})
 
 
 async def _read(request: Request, kind: type[R]) -> R:

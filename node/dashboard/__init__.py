@@ -1,0 +1,1 @@
+"""The page that a node serves about itself."""
