@@ -21,6 +21,14 @@ class Asking:
 
 
 @dataclass(frozen=True)
+class Caps:
+    """The most that OpenAI clients may spend. None is the default, which follows the stake."""
+
+    job_wei: int | None = None
+    day_wei: int | None = None
+
+
+@dataclass(frozen=True)
 class NodeConfig:
     home: Path
     bootstrap: tuple[str, ...] = ()
@@ -32,5 +40,7 @@ class NodeConfig:
     any_model: bool = False  # Whether to fetch Hub models that peers ask for.
     max_model_bytes: int = 4 * 10**9
     asking: Asking = Asking()
+    api_port: int | None = None  # None for that of the last run.
+    api_caps: Caps = Caps()
     device: str = "auto"
     threads: int = field(default_factory=available_cores)

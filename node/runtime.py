@@ -11,7 +11,7 @@ from typing import Protocol
 import trio
 
 from node.api.routes import Routes
-from node.api.server import start_api
+from node.api.server import choose_api_port, remember_api_port, start_api
 from node.chain.follower import ChainFollower, reader_for
 from node.chain.keeper import Keeper
 from node.concurrency import alongside, in_thread
@@ -70,6 +70,7 @@ async def run_node(config: NodeConfig, cast: Cast) -> None:
     home = Home(config.home)
     with home.locked(), closing(Database(home.database_file)) as database:
         home.runtime_file.unlink(missing_ok=True)
+        choose_api_port(config.api_port, database)  # A taken port is refused before any staking.
         keys = Keys(home.seed())
         await _require_device(config, cast, home)
         shelf = await in_thread(lambda: Shelf(config))
@@ -126,7 +127,9 @@ async def _play_roles(
         await peer.relay_announcements(trainer.hear if trainer else lambda *_: None)
         await peer.relay_pool_requests(lambda request: seats.ask(request.model))
         routes = Routes(requester, wallet, attestations.view, list(roles))
-        api_url = await start_api(routes, peer.home, nursery)
+        port = choose_api_port(config.api_port, peer.database)
+        api_url = await start_api(routes, peer.home, nursery, port=port)
+        remember_api_port(api_url, peer.database)
 
         async def take_seats() -> None:
             try:

@@ -1,47 +1,86 @@
 """Serves the routes on loopback, to whoever can read the token in the home."""
 
-import hmac
 import logging
 import secrets
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
+from urllib.parse import urlsplit
 
 import trio
 from hypercorn.config import Config
 from hypercorn.trio import serve
 from starlette.applications import Starlette
-from starlette.datastructures import Headers
-from starlette.requests import Request
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
-from starlette.types import Receive, Scope, Send
+from starlette.routing import BaseRoute
 
-from node.api.routes import Routes
+from bootstrap.ports import is_free
+from node.api.errors import RefusalError, failure
+from node.api.guard import Guard
 from node.files import write_whole
+from node.store.database import Database
 from node.store.home import Home
+from protocol.codec import Record
 from protocol.errors import PeertuneError, UserError
 
 
-async def start_api(routes: Routes, home: Home, nursery: trio.Nursery) -> str:
+class RouteTable(Protocol):
+    def table(self) -> Sequence[BaseRoute]: ...
+
+
+class ApiPort(Record, frozen=True):
+    port: int
+
+
+def choose_api_port(asked: int | None, database: Database) -> int:
+    """Unless asked, the last run's if it is free, since that is in people's scripts. 0 is any."""
+    if asked is None:
+        last = database.get(ApiPort, "")
+        return last.port if last and is_free(last.port) else 0
+    if not is_free(asked):
+        raise UserError(f"Port {asked} is taken or not allowed. Pass another --api-port.")
+    return asked
+
+
+def remember_api_port(url: str, database: Database) -> None:
+    database.put("", ApiPort(urlsplit(url).port or 0))
+
+
+async def start_api(
+    routes: RouteTable, home: Home, nursery: trio.Nursery, *others: RouteTable, port: int = 0
+) -> str:
     """Returns its URL, once it is listening."""
-    if not home.api_token_file.exists():
-        write_whole(home.api_token_file, secrets.token_urlsafe(32).encode())
-    expected = b"Bearer " + home.api_token_file.read_bytes().strip()
-    app = Starlette(routes=routes.table(), exception_handlers={PeertuneError: _explain})
-
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        given = Headers(raw=list(scope.get("headers", []))).get("authorization", "")
-        if scope["type"] == "lifespan" or hmac.compare_digest(given.encode("latin-1"), expected):
-            await app(scope, receive, send)
-        else:
-            error = {"error": "Send the token in the home's api.token as a bearer token."}
-            await JSONResponse(error, 401)(scope, receive, send)
-
+    expected = (PeertuneError, HTTPException, ClientDisconnect, Exception)
+    app = Starlette(
+        routes=[route for each in (routes, *others) for route in each.table()],
+        exception_handlers=dict.fromkeys(expected, _explain),
+    )
     config = Config()
-    config.bind = ["127.0.0.1:0"]
+    config.bind = [f"127.0.0.1:{port}"]
     config.errorlog = logging.getLogger("hypercorn")
-    asgi: Any = guarded
-    urls: Any = await nursery.start(serve, asgi, config)
+    guarded: Any = Guard(app, _token(home))
+    urls: Any = await nursery.start(serve, guarded, config)
     return str(urls[0])
 
 
-def _explain(_request: Request, error: Exception) -> JSONResponse:
-    return JSONResponse({"error": str(error)}, 400 if isinstance(error, UserError) else 503)
+def _token(home: Home) -> bytes:
+    """An emptied file gets a new token, or else anyone would have it."""
+    if not (home.api_token_file.exists() and home.api_token_file.read_bytes().strip()):
+        write_whole(home.api_token_file, secrets.token_urlsafe(32).encode())
+    return home.api_token_file.read_bytes().strip()
+
+
+async def _explain(request: Request, error: Exception) -> JSONResponse:
+    path = request.scope["path"]
+    match error:
+        case RefusalError():
+            return failure(path, error.status, str(error), error.param, error.code)
+        case PeertuneError():
+            return failure(path, 400 if isinstance(error, UserError) else 503, str(error))
+        case HTTPException():
+            return failure(path, error.status_code, f"{error.detail}: {request.method} {path}.")
+        case ClientDisconnect():
+            return failure(path, 400, "The request was cut short.")
+        case _:  # Starlette raises it again, and so it is logged.
+            return failure(path, 500, "The node failed unexpectedly. See its log.")

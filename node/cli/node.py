@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from node.cli.options import PATH, POSITIVE, home_option, to_wei
-from node.config import Asking, NodeConfig, available_cores
+from node.config import Asking, Caps, NodeConfig, available_cores
 
 
 @click.command()
@@ -39,6 +39,23 @@ from node.config import Asking, NodeConfig, available_cores
     metavar="MULTIADDR",
     help="Where peers reach this node. [default: loopback]",
 )
+@click.option(
+    "--api-port",
+    type=click.IntRange(1, 65535),
+    help="For the HTTP API, on loopback. [default: the last run's, if it is free]",
+)
+@click.option(
+    "--api-job-cap",
+    callback=to_wei,
+    metavar="COINS",
+    help="The largest budget of a job from an OpenAI client. [default: the network's stake]",
+)
+@click.option(
+    "--api-day-cap",
+    callback=to_wei,
+    metavar="COINS",
+    help="The most that such jobs spend in 24 hours. [default: three stakes]",
+)
 @click.option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
 @click.option("--threads", type=click.IntRange(1), help="For each worker. [default: every core]")
 @click.option("--supervised", is_flag=True, help="Stop when standard input closes.")
@@ -59,6 +76,9 @@ def node(
     max_row_tokens: int | None,
     max_log_gb: float | None,
     listen: tuple[str, ...],
+    api_port: int | None,
+    api_job_cap: int | None,
+    api_day_cap: int | None,
     device: str,
     threads: int | None,
     supervised: bool,
@@ -91,6 +111,8 @@ def node(
             max_row_tokens,
             None if max_log_gb is None else _in_bytes(max_log_gb),
         ),
+        api_port=api_port,
+        api_caps=Caps(api_job_cap, api_day_cap),
         device=device,
         threads=threads or available_cores(),
     )

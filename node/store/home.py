@@ -23,6 +23,7 @@ class Home:
         self.network_file = self.path / "network.toml"
         self.database_file = self.path / "state.sqlite"
         self.blobs = self.path / "blobs"
+        self.uploads = self.path / "uploads"
         self.runtime_file = self.path / "running.json"
         self.api_token_file = self.path / "api.token"
         self.worker_log = self.path / "worker.log"
