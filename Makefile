@@ -5,12 +5,12 @@ ANVIL_STAMP := .tools/anvil-$(ANVIL_VERSION).installed
 # A benchmark's JSON must stay the last line of output.
 MAKEFLAGS += --no-print-directory
 
-.PHONY: help setup demo test test-full contracts anvil lock
+.PHONY: help setup demo test test-full contracts anvil chromium lock
 
 help:
 	@echo 'make demo [ARGS="..."]       run one job on a private network on this machine'
 	@echo 'make test                    lint, check types and run the default tests'
-	@echo 'make test-full               run the slow tests and those that need anvil (needs npm)'
+	@echo 'make test-full               run the slow tests (needs npm and Chromium)'
 	@echo 'make bench-NAME [DATA=DIR]   run tests/benchmarks/NAME'
 	@echo 'make contracts               compile the contracts again'
 	@echo 'make setup [PYTHON=PATH]     build .venv; the targets above do this when needed'
@@ -29,7 +29,7 @@ test: setup
 	$(BIN)/lint-imports
 	$(BIN)/pytest $(ARGS)
 
-test-full: setup anvil
+test-full: setup anvil chromium
 	$(BIN)/pytest -m full $(ARGS)
 
 # make puts DATA, like every variable on its command line, in the environment.
@@ -47,6 +47,13 @@ $(ANVIL_STAMP):
 	npm install --prefix .tools --ignore-scripts --no-audit --no-fund --save-exact @foundry-rs/anvil@$(ANVIL_VERSION)
 	@.tools/node_modules/@foundry-rs/anvil-*/bin/anvil --version >/dev/null
 	@touch $@
+
+# Installed only where nobody has to be asked: as root, on Debian.
+chromium:
+	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || { \
+		[ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && apt-get update -qq && \
+		apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core >/dev/null; \
+	} || { echo 'The dashboard is tested in Chromium. Install it first.' >&2; exit 1; }
 
 # No set-up first: it would put back the versions in the old lock.
 lock:

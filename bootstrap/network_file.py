@@ -1,15 +1,14 @@
 """The network file: all that a node needs in order to join."""
 
-import codecs
-import tomllib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 import tomli_w
 from eth_utils.address import to_checksum_address
 from msgspec import Meta
 
+from bootstrap.bounded_toml import parse_toml, read_bounded
 from protocol.codec import Address, Count, Hash, Record, printable
 from protocol.errors import UserError
 from protocol.identity import network_id
@@ -18,10 +17,6 @@ from protocol.money import format_coins, parse_coins
 from protocol.rules import Tariff
 
 VERSION = 1
-MAX_BYTES = 64 * 1024
-MAX_BRACKETS = 64
-# The parser's memory grows with the square of a dotted key's length.
-MAX_DOTS = 1024
 # TOML's integers stop at 64 bits, so the file holds these as decimal coins.
 _AMOUNTS = {"price_wei": "price", "flat_fee_wei": "flat_fee"}
 
@@ -52,7 +47,7 @@ class NetworkFile(Record, frozen=True):
 
 def parse_network_file(data: bytes, source: str) -> NetworkFile:
     try:
-        fields = _read_toml(data)
+        fields = parse_toml(data)
         if fields.get("version") != VERSION:
             raise ValueError(f"its version is {fields.get('version')!r}, expected {VERSION}")
         tariff = fields.get("tariff")
@@ -74,23 +69,8 @@ def parse_network_file(data: bytes, source: str) -> NetworkFile:
     )
 
 
-def _read_toml(data: bytes) -> dict[str, Any]:
-    if len(data) > MAX_BYTES:
-        raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
-    # Windows PowerShell's redirection writes UTF-16.
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError("it is not UTF-8 text. Save it as UTF-8") from None
-    if text.count("[") + text.count("{") > MAX_BRACKETS or text.count(".") > MAX_DOTS:
-        raise ValueError("it has too many brackets or dots")
-    return tomllib.loads(text)
-
-
 def read_network_file(path: Path) -> NetworkFile:
     try:
-        with path.open("rb") as file:
-            return parse_network_file(file.read(MAX_BYTES + 1), str(path))
+        return parse_network_file(read_bounded(path), str(path))
     except OSError as error:
         raise UserError(f"Cannot read the network file {path}: {error.strerror}.") from error

@@ -53,6 +53,10 @@ def checked_tokens(spec: Spec) -> int:
     return _tokens_in(spec, steps * spec.recipe.batch_size + held_out_count(spec.data.rows))
 
 
+def checking_work(spec: Spec) -> int:
+    return _work(spec, checked_tokens(spec))
+
+
 def _tokens_in(spec: Spec, rows: int) -> int:
     return -(-rows * spec.data.tokens // spec.data.rows)
 
@@ -74,8 +78,7 @@ def step_wei(spec: Spec, price_wei: int) -> int:
 
 
 def fee_wei(spec: Spec, tariff: Tariff) -> int:
-    work = _work(spec, checked_tokens(spec))
-    return tariff.flat_fee_wei + tariff.price_wei * work // _PRICED_WORK
+    return tariff.flat_fee_wei + tariff.price_wei * checking_work(spec) // _PRICED_WORK
 
 
 def train_s(spec: Spec, tariff: Tariff) -> int:
@@ -85,7 +88,7 @@ def train_s(spec: Spec, tariff: Tariff) -> int:
 
 
 def check_s(spec: Spec, tariff: Tariff, rules: Rules) -> int:
-    work = _SLOW_PATH_FACTOR * _work(spec, checked_tokens(spec))
+    work = _SLOW_PATH_FACTOR * checking_work(spec)
     return max(rules.min_check_s, _duration_s(tariff, work, max_opening_bytes(spec)))
 
 

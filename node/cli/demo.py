@@ -22,9 +22,7 @@ _DEFAULT_STEPS = 20
 
 
 @click.command()
-@click.option(
-    "--data", type=PATH, metavar="FILE", help="[default: 200 answers in a sailor's voice]"
-)
+@click.option("--data", metavar="FILE", help="[default: 200 answers in a sailor's voice]")
 @click.option("--model", default=DEFAULT_MODEL, help="A Hugging Face name, or a folder.")
 @click.option(
     "--out",
@@ -37,7 +35,7 @@ _DEFAULT_STEPS = 20
 @job_options
 @json_option
 def demo(
-    data: Path | None,
+    data: str | None,
     model: str,
     out: Path | None,
     nodes: int,
@@ -47,6 +45,7 @@ def demo(
 ) -> int:
     """Start a devnet, run one job on it (20 steps unless told otherwise), and stop it."""
     from bootstrap.devnet import ChainChoice
+    from node.data.columns import Columns
     from node.data.read import check_readable
     from node.devnet_plan import REQUESTER
 
@@ -56,7 +55,9 @@ def demo(
         request.setdefault("steps", _DEFAULT_STEPS)
     if data is None:
         request = _SAMPLE_SETTINGS | request
-    check_readable(data or SAMPLE, skip_bad_rows=settings["skip_bad_rows"])
+    columns = Columns(*(settings[f"{name}_column"] for name in ("prompt", "completion", "text")))
+    skip_bad_rows = settings["skip_bad_rows"]
+    check_readable(Path(request["data_file"]), skip_bad_rows=skip_bad_rows, columns=columns)
     out = out or _unused_folder()
     require_room(out)
 
@@ -67,7 +68,7 @@ def demo(
         client = client_for(Path(folder) / REQUESTER)
         say("Preparing the rows.")
         job = client.post("/jobs", request)
-        say_quote(job)
+        say_quote(job, [])
         job = follow(client, client.post(f"/jobs/{job['job']}/start"))
         if job["result"] is None:
             raise UserError("The job ended before it was posted.")

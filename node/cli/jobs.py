@@ -7,11 +7,13 @@ import click
 
 from node.cli import watching
 from node.cli.options import PATH, home_option, json_option
-from node.cli.output import Json, show, show_json, show_table
+from node.cli.output import Json, duration, show, show_json, show_table
 from node.cli.report import show_choices, show_outcome
 from node.cli.watching import client_for, copy_result
 from protocol.errors import UserError
 from protocol.money import format_coins
+
+_BAR_WIDTH = 12
 
 
 @click.command()
@@ -23,7 +25,7 @@ def jobs(home: Path, as_json: bool) -> None:
     if as_json:
         return show_json(listing)
     rows = (
-        [job["job"], _standing(job), job["steps"], job["model"], Path(job["data_file"]).name]
+        [job["job"], _standing(job), _steps(job), job["model"], Path(job["data_file"]).name]
         for job in listing["jobs"]
     )
     return show_table(["job", "state", "steps", "model", "data"], rows)
@@ -41,6 +43,9 @@ def status(job_id: str | None, home: Path, as_json: bool) -> None:
         if as_json:
             return show_json(job)
         show(f"Job {job['job']}: {_standing(job)}.")
+        if job["progress"]:
+            show(f"Steps    {_steps(job)}")
+            show(f"Latest   {job['progress']['latest']}")
         show_choices(job)
         return show_outcome(job) if job["verdict"] else None
 
@@ -101,6 +106,15 @@ def _path(job_id: str) -> str:
     if not job_id.isalnum():
         raise UserError(f"{job_id!r} is not a job's id. `peertune jobs` lists them.")
     return f"/jobs/{quote(job_id)}"
+
+
+def _steps(job: Json) -> str:
+    if job["phase"] != "training":
+        return f"{job['steps']:,}"
+    done, eta_s = job["progress"]["steps_done"], job["progress"]["eta_s"]
+    filled = _BAR_WIDTH * done // job["steps"]
+    bar = "█" * filled + "░" * (_BAR_WIDTH - filled)
+    return f"{bar} {done:,}/{job['steps']:,}" + (f", {duration(eta_s)} left" if eta_s else "")
 
 
 def _standing(job: Json) -> str:

@@ -87,6 +87,22 @@ def _up_to(most: int) -> click.FloatRange:
 
 
 # A flag that is left out is not sent, so the defaults live in one place: `JobRequest`.
+_DATA_OPTIONS = [
+    click.option(
+        "--max-length",
+        type=click.IntRange(2),
+        help="Tokens a row. [default: 1024, or the model's limit]",
+    ),
+    click.option("--train-on-prompt", is_flag=True, help="Count prompts in the loss too."),
+    click.option("--skip-bad-rows", is_flag=True, help="Drop rows that cannot be read."),
+    click.option(
+        "--prompt-column", metavar="NAME", help="With --completion-column, for any shape."
+    ),
+    click.option("--completion-column", metavar="NAME", help="The answers to learn."),
+    click.option("--text-column", metavar="NAME", help="Train on this column as plain text."),
+    click.option("--split", help="Of a Hub dataset. [default: train]"),
+    click.option("--subset", "config", help="Of a Hub dataset that has several."),
+]
 _JOB_OPTIONS = [
     click.option(
         "--budget",
@@ -139,18 +155,7 @@ _JOB_OPTIONS = [
         type=click.IntRange(0, 2**32 - 1),
         help="For the initial weights. [default: random]",
     ),
-    click.option(
-        "--max-length",
-        type=click.IntRange(2),
-        help="Tokens a row. [default: 1024, or the model's limit]",
-    ),
-    click.option("--train-on-prompt", is_flag=True, help="Count prompts in the loss too."),
-    click.option("--skip-bad-rows", is_flag=True, help="Drop rows that cannot be read."),
-    click.option(
-        "--prompt-column", metavar="NAME", help="With --completion-column, for any shape."
-    ),
-    click.option("--completion-column", metavar="NAME", help="The answers to learn."),
-    click.option("--text-column", metavar="NAME", help="Train on this column as plain text."),
+    *_DATA_OPTIONS,
     click.option(
         "--eval-file", type=PATH, metavar="FILE", help="Your own rows to report the loss on."
     ),
@@ -225,6 +230,14 @@ _JOB_OPTIONS = [
 
 
 def job_options(command: F) -> F:
-    for option in reversed(_JOB_OPTIONS):
+    return _with(_JOB_OPTIONS, command)
+
+
+def data_options(command: F) -> F:
+    return _with(_DATA_OPTIONS, command)
+
+
+def _with(options: list[Any], command: F) -> F:
+    for option in reversed(options):
         command = option(command)
     return command

@@ -25,6 +25,13 @@ def show(text: str = "", *, bold: bool = False, colour: str | None = None) -> No
     click.secho(printable(text), bold=bold or None, fg=colour)
 
 
+def duration(seconds: float) -> str:
+    for unit, size, up_to in (("s", 1, 90), ("min", 60, 90), ("h", 3600, 48)):
+        if seconds < size * up_to:
+            return f"{max(1, round(seconds / size))} {unit}"
+    return f"{seconds / 86400:.0f} days"
+
+
 def show_json(document: Json) -> None:
     click.echo(json.dumps(document))
 

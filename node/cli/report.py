@@ -1,8 +1,9 @@
 """A job's quote and its outcome, for a person to read."""
 
+import statistics
 import textwrap
 
-from node.cli.output import Json, say, show, show_table
+from node.cli.output import Json, duration, say, show, show_table
 from protocol.money import format_coins, short
 
 _PURPOSES = {
@@ -17,7 +18,33 @@ _PURPOSES = {
 }
 
 
-def say_quote(job: Json) -> None:
+# Tokens a second through a billion parameters: roughly what two CPU cores train.
+_CPU_SPEED = 15
+_PROTOCOL_S = 45
+
+
+def _expected_time(job: Json, trainers: list[Json]) -> str:
+    speeds = [each["speed"] for each in trainers if each["staked"] and each["speed"]]
+    # A speed that was measured on small tasks is mostly the time to start up.
+    speed = max(statistics.median(speeds) if speeds else 0, _CPU_SPEED)
+    where = "at this network's measured speed" if speed > _CPU_SPEED else "on a 2-core CPU"
+    seconds = _PROTOCOL_S + (job["training_work"] + job["checking_work"]) / speed
+    return (
+        f"about {duration(seconds)} {where}, once a trainer is free; "
+        f"it has {duration(job['train_deadline_s'])} to train"
+    )
+
+
+def _assurance(job: Json) -> str:
+    if job["audit"]["mode"] == "none":
+        return "It shows only that the adapter is well formed and helps."
+    if job["audit"]["mode"] == "full" and job["recipe"]["precision"] == "float32":
+        return "It shows that the agreed training was followed."
+    chance = int(job["catch_chance"]["10%"] * 100)
+    return f"If a tenth are forged, it sees that {chance}% of the time. It does not exclude poison."
+
+
+def say_quote(job: Json, trainers: list[Json]) -> None:
     recipe, audit = job["recipe"], job["audit"]
     audits = {
         "sample": f"{audit['steps']} of the steps are recomputed",
@@ -40,6 +67,8 @@ def say_quote(job: Json) -> None:
     )
     say(f"Bonus    up to {bonus} of the bid, as the held-out loss falls by {least} to {target}")
     say(f"Audit    {audits[audit['mode']]}")
+    say(f"         {_assurance(job)}")
+    say(f"Time     {_expected_time(job, trainers)}")
     for label, key in (("Only", "allowed_trainers"), ("Never", "denied_trainers")):
         if job[key]:
             say(f"{label:9}{', '.join(job[key])}")
@@ -86,6 +115,12 @@ def _show_quality(task: Json) -> None:
     before, after = task["loss_before"], task["loss_after"]
     if before is not None:
         show(f"Held-out loss: {before:.4f} before, {after:.4f} after ({after / before - 1:+.1%}).")
+    own = task.get("evaluation")
+    if own and own["loss_before"] is not None:
+        show(
+            f"On your {own['rows']:,} evaluation rows: {own['loss_before']:.4f} before, "
+            f"{own['loss_after']:.4f} after."
+        )
     if task["verdict"] != "accepted":
         return
     if before is None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from node.cli.job_file import with_job_file
 from node.cli.options import PATH, home_option, job_options, json_option
 from node.cli.output import say, show, show_json
 from node.cli.report import say_quote, show_outcome
@@ -21,16 +22,35 @@ from protocol.errors import UserError
 
 
 @click.command()
-@click.argument("data", metavar="FILE", type=PATH)
-@click.option("--model", required=True, help="A Hugging Face name, or a folder.")
+@click.argument("data", metavar="FILE", required=False)
+@click.option("--model", help="A Hugging Face name, or a folder. [required]")
+@click.option(
+    "--config", "job_file", type=PATH, metavar="TOML", help="Settings that flags override."
+)
 @click.option("--wait", is_flag=True, help="Follow the job to its end.")
 @click.option("--out", type=PATH, metavar="DIR", help="Wait, and put the adapter and receipt here.")
 @click.option("-y", "--yes", is_flag=True, help="Spend without asking.")
 @job_options
 @home_option
 @json_option
-def submit(
-    data: Path,
+@click.pass_context
+def submit(context: click.Context, job_file: Path | None, **given: Any) -> int:
+    """Price a fine-tuning job, and post it.
+
+    FILE is a data file, a folder of them, a Hub dataset's name, or a TOML file of settings.
+    """
+    if job_file is None and (given["data"] or "").lower().endswith(".toml"):
+        job_file, given["data"] = Path(given["data"]).expanduser(), None
+    if job_file is not None:
+        given = with_job_file(context, job_file, given)
+    for name, flag in (("data", "FILE"), ("model", "--model")):
+        if given[name] is None:
+            raise click.UsageError(f"Give {flag}, or set `{name}` in a TOML file.")
+    return _submit(**given)
+
+
+def _submit(
+    data: str,
     model: str,
     wait: bool,
     out: Path | None,
@@ -39,7 +59,6 @@ def submit(
     as_json: bool,
     **settings: Any,
 ) -> int:
-    """Price a fine-tuning job, and post it."""
     client = client_for(home)
     if out is not None:
         require_room(out)
@@ -51,7 +70,7 @@ def submit(
 
     say(f"Preparing {data} for {model}.")
     job = client.post("/jobs", request)
-    say_quote(job)
+    say_quote(job, client.get("/reputation")["peers"])
     if ask and not click.confirm("Post it?", default=True, err=True):
         client.post(f"/jobs/{job['job']}/cancel")
         raise UserError("Not posted. Nothing was spent.")

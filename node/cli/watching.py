@@ -1,8 +1,10 @@
 """The steps of a job as a command sees them: ask, follow, and take the result home."""
 
 import os
+import re
 import shlex
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +14,17 @@ from protocol.errors import UserError
 if TYPE_CHECKING:
     from node.api.client import NodeClient
 
-_RESULT_FILES = ("adapter_model.safetensors", "adapter_config.json", "receipt.json")
+# Those that any result may have. The tokenizer's other files are known only at the end.
+_RESULT_FILES = (
+    "adapter_model.safetensors",
+    "adapter_config.json",
+    "receipt.json",
+    "README.md",
+    "metrics.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".md", ".gz")
 
 
 def client_for(home: Path) -> "NodeClient":
@@ -22,12 +34,29 @@ def client_for(home: Path) -> "NodeClient":
     return NodeClient(Home(home))
 
 
-def job_request(data: Path, model: str, settings: dict[str, Any]) -> Json:
+def data_argument(text: str | Path, split: str | None = None, config: str | None = None) -> Path:
+    """A file or folder, or else a Hub dataset, which is fetched: workers cannot reach the Hub."""
+    path = Path(text).expanduser()
+    is_name = re.fullmatch(r"[\w.-]+/[\w.-]+", str(text)) and path.suffix.lower() not in _SUFFIXES
+    if is_name and not path.exists() and not path.parent.exists():
+        from node.data.hub import fetch_dataset
+
+        say(f"There is no file {text}, so fetching the Hub dataset of that name.")
+        return fetch_dataset(str(text), split=split, config=config)
+    if split or config:
+        raise UserError(f"--split and --subset go with a Hub dataset, and {text} is a path.")
+    return path
+
+
+def job_request(data: str | Path, model: str, settings: dict[str, Any]) -> Json:
     """Paths are made absolute, as the node runs in another folder."""
     if settings["steps"] is not None and settings["epochs"] is not None:
         raise UserError("Give --steps or --epochs, not both.")
     given = {name: value for name, value in settings.items() if value is not None}
-    return {"data_file": str(data.absolute()), "model": model_argument(model), **given}
+    path = data_argument(data, given.pop("split", None), given.pop("config", None))
+    if "eval_file" in given:
+        given["eval_file"] = str(given["eval_file"].absolute())
+    return {"data_file": str(path.absolute()), "model": model_argument(model), **given}
 
 
 def model_argument(model: str) -> str:
@@ -60,32 +89,39 @@ def _follow(client: "NodeClient", job: Json) -> Json:
     columns = (SpinnerColumn(), *Progress.get_default_columns())
     seen, ended = 0, False
     with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
+        *columns,
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+        speed_estimate_period=3600,
     ) as live:
         bar = live.add_task("Waiting", total=job["steps"])
         while not ended:
             page = client.get(f"/jobs/{job['job']}/lines?start={seen}")
             seen, ended = seen + len(page["lines"]), page["ended"]
             for line in page["lines"]:
-                if line["steps_done"] is not None and console.is_terminal:
-                    live.update(bar, completed=line["steps_done"], description=line["text"])
+                done = line["steps_done"]
+                if done is not None and console.is_terminal:
+                    if done <= 1:  # A new trainer has a pace of its own.
+                        live.reset(bar, completed=done)
+                    live.update(bar, completed=done, description=line["text"])
                 else:
                     console.print(printable(line["text"]), soft_wrap=True)
     summary: Json = client.get(f"/jobs/{job['job']}")
     return summary
 
 
-def require_room(out: Path) -> None:
+def require_room(out: Path, names: Sequence[str] = _RESULT_FILES) -> None:
     """Checked before anything is spent. An earlier result is never overwritten."""
     nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UserError(f"Cannot write to {out}: {nearest} is not a writable folder.")
-    if taken := [name for name in _RESULT_FILES if (out / name).exists()]:
+    if taken := [name for name in names if (out / name).exists()]:
         raise UserError(f"{out} already holds {taken[0]}. Pass another --out, or remove it.")
 
 
 def copy_result(job: Json, out: Path) -> Json:
-    require_room(out)
+    require_room(out, sorted(file.name for file in Path(job["result"]).iterdir()))
     try:
         out.mkdir(parents=True, exist_ok=True)
         for file in sorted(Path(job["result"]).iterdir()):

@@ -1,9 +1,11 @@
 """The stored record of each job, and the lines that tell its story."""
 
+import time
 from collections import defaultdict
 from enum import StrEnum
 
 import trio
+from msgspec.structs import replace
 
 from node.store.database import Database
 from protocol.codec import Hash, Record
@@ -83,6 +85,7 @@ class Line(Record, frozen=True):
     text: str
     steps_done: int | None = None
     loss: float | None = None
+    time: float = 0.0  # When it was written, in seconds since 1970.
 
 
 class JobBook:
@@ -111,7 +114,7 @@ class JobBook:
             self._keys[job_id] = {earlier.key for earlier in self.lines(job_id)}
         keys = self._keys[job_id]
         if line.key not in keys:
-            self._database.put(f"{job_id}/{len(keys):09}", line)
+            self._database.put(f"{job_id}/{len(keys):09}", replace(line, time=time.time()))
             keys.add(line.key)
             self._wake(job_id)
 

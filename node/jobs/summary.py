@@ -6,7 +6,7 @@ from typing import Any
 
 from node.jobs.book import Choice, Job, JobState
 from node.jobs.story import why_chosen
-from protocol import pay
+from protocol import assurance, pay
 from protocol.choice import as_trained
 from protocol.errors import PeerError
 from protocol.jsonform import to_json
@@ -66,6 +66,13 @@ def summarise_job(
         "tokens": pay.training_tokens(spec),
         "recipe": to_json(spec.recipe),
         "audit": to_json(spec.audit),
+        "catch_chance": assurance.catch_chances(spec, spec.steps),
+        # In tokens through a billion parameters, as trainers' speeds are.
+        "training_work": pay.training_work(spec, spec.steps) / 1e9,
+        "checking_work": pay.checking_work(spec) / 1e9,
+        "train_deadline_s": job.terms.train_s,
+        "progress": None,
+        "evaluation": to_json(job.evaluation),
         "bounds": _bounds(job.spec),
         "bonus": reward.bonus_ppm / PPM,
         "min_gain": reward.min_gain_ppm / PPM,

@@ -4,10 +4,8 @@ from contextlib import suppress
 import pytest
 from msgspec.structs import replace
 
+from bootstrap.bounded_toml import MAX_BRACKETS, MAX_BYTES, MAX_DOTS
 from bootstrap.network_file import (
-    MAX_BRACKETS,
-    MAX_BYTES,
-    MAX_DOTS,
     NetworkFile,
     parse_network_file,
     read_network_file,
