@@ -1,12 +1,19 @@
 """What a row of a user's file says, whatever the file's format."""
 
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from node.data.places import Place
 from protocol.errors import UserError
 
-Role = Literal["system", "user", "assistant"]
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+    id: str = ""
 
 
 @dataclass(frozen=True)
@@ -14,6 +21,10 @@ class Message:
     role: Role
     content: str
     labelled: bool = False
+    calls: tuple[ToolCall, ...] = ()
+    # Only in a tool's result: the call that it answers, and the tool's name.
+    call_id: str = ""
+    tool_name: str = ""
 
 
 @dataclass(frozen=True)
@@ -21,6 +32,11 @@ class Conversation:
     """Has at least one labelled message, and never opens with one."""
 
     messages: tuple[Message, ...]
+    tools: tuple[dict[str, Any], ...] = ()  # Each function's name, description and parameters.
+
+    @property
+    def uses_tools(self) -> bool:
+        return bool(self.tools) or any(each.calls or each.role == "tool" for each in self.messages)
 
 
 @dataclass(frozen=True)
@@ -34,10 +50,22 @@ Example = Conversation | Text
 class BadRow(Exception):
     """A fault in one row. `reason` is the same for like faults, so that they can be counted."""
 
+    can_skip = True
+
     def __init__(self, reason: str, detail: str, fix: str = "Fix the row") -> None:
         super().__init__(detail)
         self.reason = reason
         self.fix = fix
 
-    def at(self, path: Path, line: int) -> UserError:
-        return UserError(f"{path} line {line}: {self}. {self.fix} or pass --skip-bad-rows.")
+    def at(self, place: Place) -> UserError:
+        skip = " or pass --skip-bad-rows" if self.can_skip else ""
+        return UserError(f"{place}: {self}. {self.fix}{skip}.")
+
+
+class OtherKindOfData(BadRow):
+    """Training on the file's other rows would not give what its owner meant, so none is used."""
+
+    can_skip = False
+
+    def __init__(self, kind: str, sign: str, fix: str) -> None:
+        super().__init__(kind, f"{sign} marks {kind}, which is not supported", fix)

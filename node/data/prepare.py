@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from node.data.columns import Columns
 from node.data.examples import BadRow, Conversation, Message, Text
 from node.data.jsonl import quoted
 from node.data.read import DataFile, no_usable_rows
@@ -57,23 +58,24 @@ def prepare(
     max_length: int,
     train_on_prompt: bool = False,
     skip_bad_rows: bool = False,
+    columns: Columns = Columns(),
 ) -> Prepared:
     """Tokenise and label a whole file. Raises `UserError` rather than return no rows."""
     if max_length < 2:
         raise UserError(f"A maximum length of {max_length} leaves nothing to learn. Use 2 or more.")
-    file = DataFile(path)
+    file = DataFile(path, columns)
     builder = _RowBuilder(file, tokenizer, max_length, train_on_prompt)
     first_fault = None
-    for line, row in file.rows():
+    for place, row in file.rows():
         try:
             if isinstance(row, BadRow):
                 raise row
             builder.add(row)
         except BadRow as fault:
             if not skip_bad_rows:
-                raise fault.at(path, line) from None
+                raise fault.at(place) from None
             builder.dropped[fault.reason] += 1
-            first_fault = first_fault or (line, fault)
+            first_fault = first_fault or (place, fault)
     prepared = builder.finish()
     if prepared.rows:
         return prepared

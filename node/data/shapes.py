@@ -1,148 +1,239 @@
 """Which keys a record has, and the example that they make."""
 
+import re
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass, replace
 
-from node.data.examples import BadRow, Conversation, Example, Message, Role, Text
-from node.data.jsonl import quoted
-from node.data.lines import is_damaged
-
-MAX_MESSAGES = 256
+from node.data.columns import Columns
+from node.data.examples import BadRow, Conversation, Example, Message, OtherKindOfData, Text
+from node.data.fields import (
+    Fields,
+    is_blank,
+    list_field,
+    listed,
+    optional_list,
+    optional_text,
+    text_field,
+)
+from node.data.messages import MAX_MESSAGES as MAX_MESSAGES
+from node.data.messages import read_messages, refuse_media
+from node.data.tools import TOOL_KEYS, read_tools
+from protocol.errors import UserError
 
 MESSAGES = "messages"
+SHAREGPT = "ShareGPT"
 PROMPT_COMPLETION = "prompt/completion"
+PROMPT_COMPLETION_MESSAGES = "prompt/completion messages"
 QUESTION_ANSWER = "question/answer"
+ALPACA = "Alpaca"
+DOLLY = "Dolly"
 TEXT = "text"
+
+_MAX_IGNORED_KEYS = 64
+_SYSTEM_KEYS = ("system", "system_prompt")
+_CHAT_KEYS = (*_SYSTEM_KEYS, *TOOL_KEYS)
+_CONTEXT_KEYS = ("input", "context")
+_REJECTED_KEYS = ("rejected", "rejected_response", "non_preferred_output")
+_MESSAGE_LIST = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class _Shape:
+    name: str
+    keys: tuple[str, ...]
+    optional_keys: tuple[str, ...] = ()
+    note: str = ""
+
+
 # In order of preference, for records that fit several.
-SHAPE_KEYS = {
-    MESSAGES: ("messages",),
-    PROMPT_COMPLETION: ("prompt", "completion"),
-    QUESTION_ANSWER: ("question", "answer"),
-    TEXT: ("text",),
-}
-
-_OTHER_SHAPES = {
-    "Alpaca": {"instruction", "output"},
-    "Dolly": {"instruction", "response"},
-    "ShareGPT": {"conversations"},
-}
-# Ignoring any of these would teach the model something other than what the row means.
-_UNSUPPORTED_KEYS = {
-    "rejected": "preference data",
-    "image": "image data",
-    "images": "image data",
-    "tools": "tool use",
-    "functions": "tool use",
-    "tool_calls": "tool use",
-    "function_call": "tool use",
-}
-_ROLES: dict[str, Role] = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "assistant": "assistant",
-}
+_SHAPES = (
+    _Shape(MESSAGES, ("messages",), _CHAT_KEYS),
+    _Shape(SHAREGPT, ("conversations",), _CHAT_KEYS),
+    _Shape(SHAREGPT, ("conversation",), _CHAT_KEYS),
+    _Shape(PROMPT_COMPLETION, ("prompt", "completion"), _CHAT_KEYS),
+    _Shape(QUESTION_ANSWER, ("question", "answer"), _CHAT_KEYS),
+    _Shape(ALPACA, ("instruction", "output"), (*_CONTEXT_KEYS, "history", *_CHAT_KEYS)),
+    _Shape(DOLLY, ("instruction", "response"), (*_CONTEXT_KEYS, "history", *_CHAT_KEYS)),
+    _Shape(
+        PROMPT_COMPLETION,
+        ("mr", "ref"),
+        note='As in the E2E data set, "mr" was taken as the prompt and "ref" as the completion.',
+    ),
+    _Shape(TEXT, ("text",)),
+)
 
 
-def detect_shape(record: dict[str, Any]) -> str:
-    _refuse_unsupported(record)
-    for shape, keys in SHAPE_KEYS.items():
-        if all(key in record for key in keys):
-            return shape
-    fix = 'Use "text", "prompt" and "completion", "question" and "answer", or "messages"'
-    for name, other_keys in _OTHER_SHAPES.items():
-        if other_keys <= record.keys():
-            raise BadRow(f"{name} row", f"the {name} shape is not supported", fix)
-    found = f"the keys {listed(record)}" if record else "no keys"
-    raise BadRow("unknown keys", f"found {found}", fix)
+def is_header(names: Iterable[str], columns: Columns) -> bool:
+    """Whether these column names make a shape, or data that is refused by name."""
+    keys = {name.strip().lower() for name in names}
+    if mapped := _mapped_shape(columns):
+        return keys >= set(mapped.keys)
+    return keys >= {"chosen", "rejected"} or any(keys >= set(shape.keys) for shape in _SHAPES)
 
 
-def to_example(record: dict[str, Any], shape: str) -> Example:
-    _refuse_unsupported(record)
-    if shape == TEXT:
-        return Text(_text(record, "text", may_be_empty=True))
-    if shape == MESSAGES:
-        return _conversation(_field(record, "messages"))
-    prompt, answer = (_text(record, key) for key in SHAPE_KEYS[shape])
-    # Unpaired preference data marks the answers to avoid with a false label.
-    if record.get("label") is False:
-        raise BadRow("preference data", '"label" is false, and preference data is not supported')
-    return Conversation((Message("user", prompt), Message("assistant", answer, labelled=True)))
+class ShapeReader:
+    """Turns one file's records into examples. The first good record sets the shape."""
+
+    def __init__(self, columns: Columns) -> None:
+        self._shape = _mapped_shape(columns)
+        # Naming columns says what to learn, so the rest of the record may be anything.
+        self._is_mapped = self._shape is not None
+        self._ignored_keys: set[str] = set()
+        self._ignored_message_keys: set[str] = set()
+        self.shape = ""
+
+    def example(self, record: Fields) -> Example:
+        if not self._is_mapped:
+            _refuse_other_kinds(record)
+        shape = self._shape or _detect(record)
+        ignored_in_messages: set[str] = set()
+        example: Example
+        if shape.name == TEXT:
+            example = Text(text_field(record, shape.keys[0], may_be_empty=True))
+        else:
+            example = _conversation(record, shape, ignored_in_messages)
+        if not self.shape:
+            has_lists = shape.name == PROMPT_COMPLETION and _holds_messages(record, shape.keys[0])
+            self._shape, self.shape = shape, PROMPT_COMPLETION_MESSAGES if has_lists else shape.name
+        if len(self._ignored_keys) + len(self._ignored_message_keys) < _MAX_IGNORED_KEYS:
+            self._ignored_keys |= record.keys() - shape.keys - set(shape.optional_keys)
+            self._ignored_message_keys |= ignored_in_messages
+        return example
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [self._shape.note] if self._shape and self._shape.note else []
+        if self._ignored_keys:
+            notes.append(f"Not trained on: the keys {listed(sorted(self._ignored_keys))}.")
+        if self._ignored_message_keys:
+            keys = listed(sorted(self._ignored_message_keys))
+            notes.append(f"Not trained on: the messages' keys {keys}.")
+        return notes
 
 
-def listed(keys: Iterable[str]) -> str:
-    names = [quoted(key) for key in keys]
-    return ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
-
-
-def _refuse_unsupported(record: dict[str, Any], where: str = "") -> None:
-    for key, kind in _UNSUPPORTED_KEYS.items():
-        if record.get(key):
-            raise BadRow(kind, f'{where}"{key}" marks {kind}, which is not supported', "Remove it")
-
-
-def _conversation(items: Any) -> Conversation:
-    if not isinstance(items, list):
-        raise BadRow("wrong type", f'"messages" is {_kind(items)}, expected a list')
-    if len(items) > MAX_MESSAGES:
-        raise BadRow("too many messages", f"more than {MAX_MESSAGES} messages", "Split the row")
-    messages = tuple(_message(item, number) for number, item in enumerate(items, 1))
-    if not any(message.labelled for message in messages):
-        raise BadRow("no answer", '"messages" has no assistant answer to learn from')
-    return Conversation(messages)
-
-
-def _message(item: Any, number: int) -> Message:
-    where = f"message {number}: "
-    if not isinstance(item, dict):
-        raise BadRow("wrong type", f"message {number} is {_kind(item)}, expected an object")
-    _refuse_unsupported(item, where)
-    name = _text(item, "role", where)
-    role = _ROLES.get(name.strip().lower())
-    if role is None:
-        raise BadRow(
-            "unknown role", f"{where}the role is {quoted(name)}, expected system, user or assistant"
+def _mapped_shape(columns: Columns) -> _Shape | None:
+    prompt, completion, text = (
+        None if name is None else name.strip().lower()
+        for name in (columns.prompt, columns.completion, columns.text)
+    )
+    if prompt is None and completion is None:
+        return None if text is None else _Shape(TEXT, (text,))
+    if text is not None:
+        raise UserError("Give --text-column, or --prompt-column and --completion-column, not both.")
+    # Either flag alone leaves the other column its usual name.
+    keys = (
+        "prompt" if prompt is None else prompt,
+        "completion" if completion is None else completion,
+    )
+    if keys[0] == keys[1]:
+        raise UserError(
+            "--prompt-column and --completion-column name the same column. To learn one column "
+            "whole, use --text-column."
         )
-    weight = item.get("weight")
-    if weight not in (None, "0", "0.0", "1", "1.0"):
-        raise BadRow("wrong type", f'{where}"weight" must be 0 or 1')
+    return _Shape(PROMPT_COMPLETION, keys)
+
+
+def _detect(record: Fields) -> _Shape:
+    fitting = [shape for shape in _SHAPES if all(key in record for key in shape.keys)]
+    if fitting:
+        return fitting[0]
+    raise BadRow(
+        "unknown keys",
+        f"found the keys {listed(record)}, which make no known shape" if record else "no keys",
+        "Name the columns with --prompt-column and --completion-column, or with --text-column,",
+    )
+
+
+def _refuse_other_kinds(record: Fields) -> None:
+    for key in _REJECTED_KEYS:
+        if not is_blank(record.get(key)):
+            fix = "To learn the better answers alone, name them with --completion-column"
+            raise OtherKindOfData("preference data", f'"{key}"', fix)
+    # Unpaired preference data marks the answers to avoid.
+    for key in ("label", "kto_tag"):
+        if key in record and str(record[key]).strip().lower() == "false" and not _is_text(record):
+            fix = "Keep only the rows to imitate"
+            raise OtherKindOfData("preference data", f'a false "{key}"', fix)
+    refuse_media(record)
+
+
+def _is_text(record: Fields) -> bool:
+    return _detect(record).name == TEXT
+
+
+def _conversation(record: Fields, shape: _Shape, ignored_keys: set[str]) -> Conversation:
+    if len(shape.keys) == 1:
+        messages = read_messages(list_field(record, shape.keys[0]), ignored_keys)
+    elif shape.name in (ALPACA, DOLLY):
+        messages = _instruction(record, shape.keys[1])
+    else:
+        messages = _pair(record, shape, ignored_keys)
     # A greeting that opens the conversation answers nothing.
-    labelled = role == "assistant" and number > 1 and weight not in ("0", "0.0")
-    return Message(role, _text(item, "content", where, may_be_empty=role == "system"), labelled)
+    if messages and messages[0].labelled:
+        messages[0] = replace(messages[0], labelled=False)
+    if not any(message.labelled for message in messages):
+        raise BadRow(
+            "no answer", f"{listed(shape.keys[-1:])} has no assistant answer to learn from"
+        )
+    if not shape.optional_keys or record.keys().isdisjoint(_CHAT_KEYS):
+        return Conversation(tuple(messages))
+    return Conversation(tuple(_with_system(record, messages)), read_tools(record))
 
 
-def _field(record: dict[str, Any], key: str, where: str = "") -> Any:
-    if key not in record:
-        found = f" (found {listed(record)})" if record else ""
-        raise BadRow("missing key", f'{where}"{key}" is missing{found}')
-    return record[key]
+def _with_system(record: Fields, messages: list[Message]) -> list[Message]:
+    system = "\n\n".join(filter(None, (optional_text(record, key) for key in _SYSTEM_KEYS)))
+    if not system or messages[0] == Message("system", system):
+        return messages
+    if messages[0].role == "system":
+        raise BadRow("two system messages", "the row and its first message each give a system text")
+    return [Message("system", system), *messages]
 
 
-def _text(record: dict[str, Any], key: str, where: str = "", *, may_be_empty: bool = False) -> str:
-    value = _field(record, key, where)
-    if not isinstance(value, str):
-        reason = "null value" if value is None else "wrong type"
-        raise BadRow(reason, f'{where}"{key}" is {_kind(value)}, expected text')
-    if is_damaged(value):
-        raise BadRow("damaged text", f'{where}"{key}" holds half of a Unicode character')
-    if "\0" in value:
-        raise BadRow("damaged text", f'{where}"{key}" holds a NUL character')
-    if not may_be_empty and not value.strip():
-        raise BadRow("empty value", f'{where}"{key}" is empty')
-    return value
+def _pair(record: Fields, shape: _Shape, ignored_keys: set[str]) -> list[Message]:
+    prompt_key, answer_key = shape.keys
+    has_lists = shape.name == PROMPT_COMPLETION and _holds_messages(record, prompt_key)
+    if has_lists:
+        context = read_messages(list_field(record, prompt_key), ignored_keys)
+        if not context:
+            raise BadRow("empty value", f"{listed([prompt_key])} is empty")
+        prompt = [replace(message, labelled=False) for message in context]
+    else:
+        prompt = [Message("user", text_field(record, prompt_key))]
+    # After a plain prompt, text that looks like messages may be just what the model should write.
+    may_be_list = has_lists or isinstance(record.get(answer_key), list)
+    if may_be_list and _holds_messages(record, answer_key):
+        return prompt + read_messages(list_field(record, answer_key), ignored_keys)
+    return [*prompt, Message("assistant", text_field(record, answer_key), labelled=True)]
 
 
-def _kind(value: Any) -> str:
-    match value:
-        case None:
-            return "null"
-        case bool():
-            return str(value).lower()
-        case float():
-            return "NaN or infinite"
-        case list():
-            return "a list"
-        case dict():
-            return "an object"
-        case _:
-            return "text"
+def _holds_messages(record: Fields, key: str) -> bool:
+    value = record.get(key)
+    if isinstance(value, list):
+        return all(isinstance(item, dict) for item in value)
+    return isinstance(value, str) and _MESSAGE_LIST.match(value) is not None
+
+
+def _instruction(record: Fields, answer_key: str) -> list[Message]:
+    contexts = (optional_text(record, key) for key in _CONTEXT_KEYS)
+    prompt = "\n\n".join(filter(None, (optional_text(record, "instruction"), *contexts)))
+    turns = [
+        *_history(record),
+        (prompt or text_field(record, "instruction"), text_field(record, answer_key)),
+    ]
+    return [
+        message
+        for question, answer in turns
+        for message in (Message("user", question), Message("assistant", answer, labelled=True))
+    ]
+
+
+def _history(record: Fields) -> list[tuple[str, str]]:
+    pairs = optional_list(record, "history")
+    if 2 * len(pairs) + 2 > MAX_MESSAGES:
+        raise BadRow("too many messages", f"more than {MAX_MESSAGES} messages", "Split the row")
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise BadRow("wrong type", '"history" must be a list of [instruction, answer] pairs')
+    return [
+        (text_field({"history": question}, "history"), text_field({"history": answer}, "history"))
+        for question, answer in pairs
+    ]
