@@ -8,40 +8,38 @@ from contracts.binding import decode_event
 from contracts.bounded_json import parse_json
 from contracts.rpc import ChainError, is_loopback
 from node.chain.reader import ChainReader
+from node.jobs.metrics import held_out_losses
 from node.jobs.summary import Json, summarise_task, trained_spec
+from node.result_files import check_nothing_added, read_covered_files, read_receipt
 from node.store.home import Home
 from protocol import assurance, ledger
 from protocol.adapter_config import fits_spec
 from protocol.jsonform import to_json
 from protocol.receipt import (
     CONFIG_FILE,
-    RECEIPT_FILE,
+    METRICS_FILE,
     Receipt,
     ReceiptError,
     check_receipt,
-    parse_receipt,
     signed_votes,
 )
 from protocol.task import Spec
 from protocol.votes import Verdict, majority
 
-MAX_RECEIPT_BYTES = 16 * 2**20
-
 
 def verify_folder(folder: Path, home: Home, rpc: str | None, *, offline: bool) -> Json:
     """Raises `ReceiptError` if anything is amiss, and `ChainError` if `rpc` cannot be used."""
-    receipt = _read_receipt(folder / RECEIPT_FILE)
-    paths = [folder / file.name for file in receipt.files]
-    try:
-        files = {path.name: path.read_bytes() for path in paths if path.is_file()}
-    except OSError as error:
-        raise ReceiptError(f"cannot read {error.filename}: {error.strerror}") from error
+    receipt = read_receipt(folder)
+    files = read_covered_files(folder, receipt)
     check_receipt(receipt, files)
+    check_nothing_added(folder, receipt)
 
     part = receipt.tasks[-1]
     spec, task = trained_spec(part.spec, part.state), part.state
     if task.outcome == Verdict.ACCEPTED:
         _check_config(files.get(CONFIG_FILE, b""), spec)
+        if METRICS_FILE in files:
+            _check_metrics(files[METRICS_FILE], held_out_losses(spec, task))
     why_offline = "--offline was given" if offline else _compare_with_chain(receipt, home, rpc)
     if why_offline is not None and task.outcome == Verdict.ACCEPTED:
         _require_signed_verdicts(receipt)
@@ -67,6 +65,14 @@ def _check_config(data: bytes, spec: Spec) -> None:
     raise ReceiptError(f"{CONFIG_FILE} does not describe the training that was checked")
 
 
+def _check_metrics(data: bytes, held_out: Json | None) -> None:
+    with suppress(ValueError):
+        metrics = parse_json(data)
+        if isinstance(metrics, dict) and metrics.get("held_out") == held_out:
+            return
+    raise ReceiptError(f"{METRICS_FILE} does not give the held-out losses that the verifiers found")
+
+
 def _require_signed_verdicts(receipt: Receipt) -> None:
     for part in (part for part in receipt.tasks if part.state.outcome == Verdict.ACCEPTED):
         signed = signed_votes(receipt, part)
@@ -74,18 +80,6 @@ def _require_signed_verdicts(receipt: Receipt) -> None:
             ballots = [report.ballot for (at, _), report in signed.items() if at == group]
             if majority(ballots, receipt.rules.group_size) != Verdict.ACCEPTED:
                 raise ReceiptError("too few of its votes are signed to check it without --rpc")
-
-
-def _read_receipt(path: Path) -> Receipt:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_RECEIPT_BYTES)
-        document = parse_json(data)
-    except OSError as error:
-        raise ReceiptError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise ReceiptError(f"{path} is not JSON: {error}") from error
-    return parse_receipt(document, data)
 
 
 def _compare_with_chain(receipt: Receipt, home: Home, rpc: str | None) -> str | None:

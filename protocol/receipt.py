@@ -1,7 +1,7 @@
 """The receipt: all that is needed to check a result and explain its payments later."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import pairwise
 from typing import Annotated, Literal
 
@@ -25,6 +25,8 @@ from protocol.votes import Verdict
 
 ADAPTER_FILE = "adapter_model.safetensors"
 CONFIG_FILE = "adapter_config.json"
+CARD_FILE = "README.md"
+METRICS_FILE = "metrics.json"
 RECEIPT_FILE = "receipt.json"
 
 
@@ -88,7 +90,9 @@ def parse_receipt(document: object, data: bytes) -> Receipt:
     return receipt
 
 
-def check_receipt(receipt: Receipt, files: Mapping[str, bytes]) -> None:
+def check_receipt(
+    receipt: Receipt, files: Mapping[str, bytes], may_differ: Collection[str] = ()
+) -> None:
     """Everything that can be checked without the chain. `files` holds those that exist."""
     _check_signer(receipt)
     for part in receipt.tasks:
@@ -98,7 +102,7 @@ def check_receipt(receipt: Receipt, files: Mapping[str, bytes]) -> None:
         failed = earlier.state.commitment is not None and earlier.state.outcome != Verdict.ACCEPTED
         again = later.spec == replace(earlier.spec, reposts=earlier.spec.reposts + 1)
         _require(failed and again, "an earlier task is not a failed try at the same job")
-    _check_files(receipt, files)
+    _check_files(receipt, files, may_differ)
 
 
 def _check_signer(receipt: Receipt) -> None:
@@ -134,7 +138,7 @@ def _check_task(receipt: Receipt, part: TaskReceipt) -> None:
             raise ReceiptError(str(error)) from error
 
 
-def _check_files(receipt: Receipt, files: Mapping[str, bytes]) -> None:
+def _check_files(receipt: Receipt, files: Mapping[str, bytes], may_differ: Collection[str]) -> None:
     last = receipt.tasks[-1].state
     if last.outcome == Verdict.ACCEPTED and last.commitment is not None:
         audited = FileHash(ADAPTER_FILE, last.commitment.adapter_hash)
@@ -142,7 +146,7 @@ def _check_files(receipt: Receipt, files: Mapping[str, bytes]) -> None:
         _require(CONFIG_FILE in (file.name for file in receipt.files), f"{CONFIG_FILE} is left out")
     else:
         _require(not receipt.files, "it covers files, but no adapter was accepted")
-    for file in receipt.files:
+    for file in (file for file in receipt.files if file.name not in may_differ):
         _require(file.name in files, f"{file.name} is missing")
         _require(content_hash(files[file.name]) == file.blake3, f"{file.name} has been changed")
 

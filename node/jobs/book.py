@@ -8,6 +8,7 @@ import trio
 from msgspec.structs import replace
 
 from node.store.database import Database
+from node.worker.orders import Prompting
 from protocol.codec import Hash, Record
 from protocol.errors import UserError
 from protocol.ledger import Task
@@ -55,7 +56,10 @@ class Job(Record, frozen=True):
     denied_trainers: tuple[str, ...] = ()
     earlier: tuple[Posting, ...] = ()  # Tasks that failed, and that this one replaces.
     gas_used: int | None = None
+    prompting: Prompting | None = None
+    eval_rows: int = 0  # Of the user's own --eval-file.
     evaluation: Evaluation | None = None
+    why_not_evaluated: str | None = None
 
 
 class Choice(Record, frozen=True):

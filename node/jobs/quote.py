@@ -16,7 +16,15 @@ from node.jobs.request import JobRequest
 from node.models import LocalModel, resolve_model
 from node.names import find_peer, parse_address
 from node.peer import Peer
-from node.worker.orders import Preparation, Prepare, Worker
+from node.worker.orders import (
+    EvalPreparation,
+    Preparation,
+    Prepare,
+    PrepareEval,
+    Prompting,
+    SaveTokenizer,
+    Worker,
+)
 from protocol import pay
 from protocol.errors import UserError
 from protocol.messages import PoolRequest
@@ -26,13 +34,15 @@ from protocol.rules import TRAINERS
 from protocol.task import Spec, Terms, task_id
 
 ROWS_FILE = "rows"
+EVAL_FOLDER = "eval_rows"
+TOKENIZER_FOLDER = "tokenizer"
 POOL_PATIENCE_S = 45
 _POOL_REQUEST_EVERY_S = 5
 
 
 async def quote_job(peer: Peer, worker: Worker, request: JobRequest) -> Job:
-    data_file, request = Path(request.data_file), _with_addresses(peer, request)
-    await in_thread(lambda: check_readable(data_file, skip_bad_rows=request.skip_bad_rows))
+    request = _with_addresses(peer, request)
+    await in_thread(lambda: _check_files(request))
     model = await in_thread(lambda: resolve_model(request.model))
     job_id = secrets.token_hex(4)
     try:
@@ -40,6 +50,12 @@ async def quote_job(peer: Peer, worker: Worker, request: JobRequest) -> Job:
     except BaseException:
         shutil.rmtree(peer.home.job_folder(job_id), ignore_errors=True)
         raise
+
+
+def _check_files(request: JobRequest) -> None:
+    for name in (request.data_file, request.eval_file):
+        if name is not None:
+            check_readable(Path(name), skip_bad_rows=request.skip_bad_rows, columns=request.columns)
 
 
 def _with_addresses(peer: Peer, request: JobRequest) -> JobRequest:
@@ -64,10 +80,11 @@ def _with_addresses(peer: Peer, request: JobRequest) -> JobRequest:
 async def _quote(
     peer: Peer, worker: Worker, request: JobRequest, model: LocalModel, job_id: str
 ) -> Job:
+    folder = peer.home.job_folder(job_id)
     order = Prepare(
         model_folder=str(model.folder),
         data_file=request.data_file,
-        rows_file=str(peer.home.job_folder(job_id) / ROWS_FILE),
+        rows_file=str(folder / ROWS_FILE),
         max_length=request.max_length,
         train_on_prompt=request.train_on_prompt,
         skip_bad_rows=request.skip_bad_rows,
@@ -76,6 +93,13 @@ async def _quote(
         columns=request.columns,
     )
     prepared = await worker.run(order, Preparation)
+    own_rows = EvalPreparation(0, ())
+    if request.eval_file is not None:
+        eval_order = PrepareEval(order, request.eval_file, str(folder / EVAL_FOLDER))
+        own_rows = await worker.run(eval_order, EvalPreparation)
+    # Saved now, so that the result gets the very tokenizer that made the rows.
+    saving = SaveTokenizer(order.model_folder, prepared.shape, str(folder / TOKENIZER_FOLDER))
+    prompting = await worker.run(saving, Prompting)
     # Priced once before the pool is raised, so that nobody stakes for a job that cannot pay.
     await _terms(peer, request, plan_spec(request, model.pin, prepared, max_groups=1))
     verifiers = await _require_pool(peer, model.pin)
@@ -87,7 +111,7 @@ async def _quote(
         data_file=request.data_file,
         model_folder=str(model.folder),
         shape=prepared.shape,
-        notes=prepared.notes,
+        notes=(*prepared.notes, *own_rows.notes),
         transposed=prepared.transposed,
         recheck=request.recheck,
         spec=spec,
@@ -97,6 +121,8 @@ async def _quote(
         attempts=request.attempts,
         allowed_trainers=request.allowed_trainers,
         denied_trainers=request.denied_trainers,
+        prompting=prompting,
+        eval_rows=own_rows.rows,
     )
 
 

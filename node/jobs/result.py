@@ -1,6 +1,6 @@
-"""A settled job's result folder: a standard PEFT adapter and its receipt."""
+"""A settled job's result folder: a standard PEFT folder, and the receipt that covers it."""
 
-import json
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,7 +9,10 @@ import trio
 from contracts.rpc import is_loopback
 from node.assignments import fetch_adapter
 from node.files import write_whole
-from node.jobs.book import Job
+from node.jobs.book import Job, Line
+from node.jobs.metrics import json_file, metrics_of
+from node.jobs.model_card import model_card
+from node.jobs.quote import TOKENIZER_FOLDER
 from node.jobs.retrying import tasks_of
 from node.peer import Peer
 from protocol.adapter_config import adapter_config
@@ -19,7 +22,9 @@ from protocol.ledger import Task
 from protocol.messages import Item, Report, Want
 from protocol.receipt import (
     ADAPTER_FILE,
+    CARD_FILE,
     CONFIG_FILE,
+    METRICS_FILE,
     RECEIPT_FILE,
     ChainReference,
     FileHash,
@@ -27,32 +32,46 @@ from protocol.receipt import (
     TaskReceipt,
     is_faithful,
 )
-from protocol.votes import Verdict
 
 _ADAPTER_PATIENCE_S = 600
 _REPORT_PATIENCE_S = 15
 
 
-async def collect_result(peer: Peer, job: Job, folder: Path) -> None:
-    tasks = tasks_of(job, peer.chain.state)
-    task = tasks[-1]
-    files = {}
-    if task.outcome == Verdict.ACCEPTED:
-        assert task.commitment and task.trainer
-        want, until = Want(task.id, Item.ADAPTER), peer.chain.state.head.time + _ADAPTER_PATIENCE_S
-        adapter_hash, sources = task.commitment.adapter_hash, [task.trainer, *_seats(task)]
-        adapter = await fetch_adapter(peer, want, job.spec, adapter_hash, sources, until)
-        config = json.dumps(adapter_config(job.spec, job.model_folder, job.transposed), indent=2)
-        files = {ADAPTER_FILE: adapter.read_bytes(), CONFIG_FILE: config.encode() + b"\n"}
+async def fetch_accepted_adapter(peer: Peer, job: Job) -> Path:
+    task = peer.chain.state.tasks[job.task]
+    assert task.commitment and task.trainer
+    want, until = Want(task.id, Item.ADAPTER), peer.chain.state.head.time + _ADAPTER_PATIENCE_S
+    adapter_hash, sources = task.commitment.adapter_hash, [task.trainer, *_seats(task)]
+    return await fetch_adapter(peer, want, job.spec, adapter_hash, sources, until)
 
+
+async def signed_parts(peer: Peer, job: Job) -> tuple[TaskReceipt, ...]:
+    specs = [*(posting.spec for posting in job.earlier), job.spec]
+    tasks = zip(specs, tasks_of(job, peer.chain.state), strict=True)
+    return tuple([TaskReceipt(spec, x, await _signed_reports(peer, x)) for spec, x in tasks])
+
+
+def adapter_files(peer: Peer, job: Job, adapter: Path, lines: Sequence[Line]) -> dict[str, bytes]:
+    task = peer.chain.state.tasks[job.task]
+    metrics = metrics_of(job, task, lines)
+    tokenizer = sorted((peer.home.job_folder(job.id) / TOKENIZER_FOLDER).glob("[!.]*"))
+    return {
+        ADAPTER_FILE: adapter.read_bytes(),
+        CONFIG_FILE: json_file(adapter_config(job.spec, job.model_folder, job.transposed)),
+        **{path.name: path.read_bytes() for path in tokenizer},
+        CARD_FILE: model_card(job, task, metrics, peer.rules).encode(),
+        METRICS_FILE: json_file(metrics),
+    }
+
+
+def write_result(
+    peer: Peer, parts: tuple[TaskReceipt, ...], files: dict[str, bytes], folder: Path
+) -> None:
+    """The receipt goes last, so a folder that has one is whole."""
+    tasks = [part.state for part in parts]
     network, identities = peer.network_file, peer.chain.state.identities
     others = (address for each in tasks for address in (each.trainer, *_seats(each)))
-    parties = dict.fromkeys([task.terms.requester, *others])
-    specs = [*(posting.spec for posting in job.earlier), job.spec]
-    parts = [
-        TaskReceipt(spec, each, await _signed_reports(peer, each))
-        for spec, each in zip(specs, tasks, strict=True)
-    ]
+    parties = dict.fromkeys([tasks[-1].terms.requester, *others])
     receipt = Receipt(
         version=1,
         chain=ChainReference(
@@ -63,7 +82,7 @@ async def collect_result(peer: Peer, job: Job, folder: Path) -> None:
             network.rpc if is_loopback(network.rpc) else None,
         ),
         rules=peer.rules,
-        tasks=tuple(parts),
+        tasks=parts,
         identities=tuple(identities[party] for party in parties if party in identities),
         files=tuple(FileHash(name, content_hash(data)) for name, data in files.items()),
     )

@@ -20,11 +20,12 @@ from node.duties import persist
 from node.files import write_whole
 from node.inspection import Inspection
 from node.jobs.book import Job, JobBook, JobState, Line
+from node.jobs.evaluating import evaluate
 from node.jobs.hiring import Hiring
 from node.jobs.pulse import Pulse
-from node.jobs.quote import ROWS_FILE, quote_job
+from node.jobs.quote import EVAL_FOLDER, ROWS_FILE, TOKENIZER_FOLDER, quote_job
 from node.jobs.request import JobRequest
-from node.jobs.result import collect_result
+from node.jobs.result import adapter_files, fetch_accepted_adapter, signed_parts, write_result
 from node.jobs.retrying import is_worth_repeating, reposted, tasks_of, why_give_up, without_repost
 from node.jobs.story import tell
 from node.peer import Peer
@@ -84,7 +85,7 @@ class Requester:
             return self._abandon(job, "Cancelled before anything was spent.")
         if job.state not in _LIVE:
             raise UserError(f"Job {job.id} has already ended.")
-        if task is not None and task.phase >= Phase.TRAINING:
+        if task is not None and task.phase >= Phase.TRAINING and task.outcome is None:
             text = "Cancelling: a trainer has begun, so it may finish, but no other will be hired."
             self.book.write(job.id, Line("cancelling", text))
         return self.book.save(replace(job, state=JobState.CANCELLING))
@@ -134,11 +135,48 @@ class Requester:
             self._write(job, Line("reposted", "Posting the job again, for another trainer."))
             self._live[job_id] = self.book.save(successor)
 
-        await collect_result(peer, job, self.result_folder(job))
-        gas_used = sum([await chain.gas_used(task) for task in tasks_of(job, chain.state)])
-        self.book.save(replace(job, state=JobState.FINISHED, gas_used=gas_used))
-        (peer.home.job_folder(job.id) / ROWS_FILE).unlink(missing_ok=True)
+        await self._collect(job)
         del self._live[job.id]
+
+    async def _collect(self, job: Job) -> None:
+        """All that peers hold is fetched first: they may leave during a long evaluation."""
+        peer, chain = self.peer, self.peer.chain
+        is_accepted = chain.state.tasks[job.task].outcome == Verdict.ACCEPTED
+        adapter = await fetch_accepted_adapter(peer, job) if is_accepted else None
+        parts = await signed_parts(peer, job)
+        gas_used = sum([await chain.gas_used(task) for task in tasks_of(job, chain.state)])
+        files = {}
+        if adapter is not None:
+            job = await self._evaluated(job) if job.eval_rows else job
+            files = adapter_files(peer, job, adapter, self.book.lines(job.id))
+        write_result(peer, parts, files, self.result_folder(job))
+        self.book.save(replace(job, state=JobState.FINISHED, gas_used=gas_used))
+        folder = peer.home.job_folder(job.id)
+        (folder / ROWS_FILE).unlink(missing_ok=True)
+        for name in (EVAL_FOLDER, TOKENIZER_FOLDER):
+            shutil.rmtree(folder / name, ignore_errors=True)
+
+    async def _evaluated(self, job: Job) -> Job:
+        """The adapter is paid for, so no failure here may hold it up."""
+
+        def before_part(rows_done: int) -> None:
+            if self.book.find(job.id).state == JobState.CANCELLING:
+                raise UserError("The job was cancelled.")
+            text = f"Measuring the eval file here: {rows_done:,} of {job.eval_rows:,} rows done."
+            self._write(job, Line(f"evaluating {10 * rows_done // job.eval_rows}", text))
+
+        peer, task = self.peer, self.peer.chain.state.tasks[job.task]
+        folder, spec = peer.home.job_folder(job.id) / EVAL_FOLDER, job.spec
+        try:
+            assignment = await gather_assignment(peer, task, spec, Path(job.model_folder), [], 0)
+            found = await evaluate(self._worker, job, assignment, folder, before_part)
+        except (PeertuneError, OSError) as error:
+            text = f"The eval file was not measured, and the adapter is delivered anyway. {error}"
+            self._write(job, Line("not evaluated", text))
+            return replace(job, why_not_evaluated=str(error))
+        text = f"Eval file loss: {found.loss_before:.4f} before, {found.loss_after:.4f} after."
+        self._write(job, Line("evaluated", text))
+        return replace(job, evaluation=found)
 
     async def _post(self, job: Job) -> bool:
         """A task's id is the hash of its terms, so posting again after a crash cannot pay twice."""

@@ -22,9 +22,32 @@ STUCK_S = 60
 _FAULTS = {kind.__name__: kind for kind in (UserError, PeerError, LocalError)}
 
 
+def worker_command(module: str, device: str, threads: int) -> list[str]:
+    return [sys.executable, "-P", "-m", module, device, str(threads)]
+
+
+def worker_environment() -> dict[str, str]:
+    # The worker reads only folders that the node has checked; it must never fetch anything.
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "OPENBLAS_NUM_THREADS": "1"}
+    # Threads that spin while they wait starve the other workers on the machine.
+    environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    return environment
+
+
+def answer_in(packet: Packet, answer: type[R]) -> R:
+    if packet.kind == Failure.__name__:
+        failure = decode(packet.body, Failure)
+        raise _FAULTS[failure.fault](failure.message)
+    return decode(packet.body, answer)
+
+
+def cause_of_death(status: int) -> str:
+    return "was killed, perhaps for lack of memory" if status == -9 else "crashed"
+
+
 class WorkerProcess:
     def __init__(self, module: str, device: str, threads: int, log_file: Path) -> None:
-        self._command = [sys.executable, "-P", "-m", module, device, str(threads)]
+        self._command = worker_command(module, device, threads)
         self._log_file = log_file
         self._process: trio.Process | None = None
         self._turn = trio.StrictFIFOLock()
@@ -40,10 +63,7 @@ class WorkerProcess:
                 await self._stop()
                 raise
             self._last_used = trio.current_time()
-        if packet.kind == Failure.__name__:
-            failure = decode(packet.body, Failure)
-            raise _FAULTS[failure.fault](failure.message)
-        return decode(packet.body, answer)
+        return answer_in(packet, answer)
 
     async def mind(self) -> None:
         """Run for the node's life. Cancelling it ends the process."""
@@ -86,22 +106,17 @@ class WorkerProcess:
                 if on_step is not None:
                     on_step(decode(packet.body, StepDone))
         except (EOFError, trio.BrokenResourceError):
-            status = await process.wait()
-            cause = "was killed, perhaps for lack of memory" if status == -9 else "crashed"
+            cause = cause_of_death(await process.wait())
             raise LocalError(f"The worker {cause}. See {self._log_file}.") from None
 
     async def _start(self) -> trio.Process:
-        # The worker reads only folders that the node has checked; it must never fetch anything.
-        environment = {**os.environ, "HF_HUB_OFFLINE": "1", "OPENBLAS_NUM_THREADS": "1"}
-        # Threads that spin while they wait starve the other workers on the machine.
-        environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         with self._log_file.open("ab") as log:
             return await trio.lowlevel.open_process(
                 self._command,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env=environment,
+                env=worker_environment(),
                 start_new_session=True,
             )
 

@@ -10,10 +10,14 @@ import transformers
 from node.bundles import read_training_rows
 from node.store.log import TrainingLog
 from node.worker import orders
+from node.worker.chatting import Chatting
 from node.worker.checking import check_form, check_work
 from node.worker.choosing import Choosing
 from node.worker.engine import Engine, pick_device
+from node.worker.evaluating import evaluate, prepare_eval
+from node.worker.merging import merge_adapter
 from node.worker.preparing import prepare_job
+from node.worker.prompting import keep_tokenizer
 from node.worker.training import Training
 from node.worker.trying import try_adapter
 from protocol.codec import Record, decode
@@ -28,6 +32,7 @@ class Desk:
         warnings.simplefilter("once")
         self._device = pick_device(device)
         self._loaded: tuple[tuple[str, str], Engine] | None = None
+        self._chatting: Chatting | None = None
 
     def carry_out(self, packet: orders.Packet, report: Callable[[Record], None]) -> Record:
         order = decode(packet.body, getattr(orders, packet.kind))
@@ -35,6 +40,17 @@ class Desk:
             return order
         if isinstance(order, orders.Prepare):
             return prepare_job(order)
+        match order:
+            case orders.PrepareEval():
+                return prepare_eval(order)
+            case orders.SaveTokenizer():
+                return keep_tokenizer(order)
+            case orders.Merge():
+                return merge_adapter(order)
+            case orders.OpenChat():
+                return self._chatting_with(order.source).prompting
+            case orders.Ask():
+                return self._chatting_with(order.source).reply(order)
         engine = self._engine_for(order.assignment)
         match order:
             case orders.Train(assignment=assignment):
@@ -50,9 +66,16 @@ class Desk:
                 return check_form(engine, order)
             case orders.CheckWork():
                 return check_work(engine, order)
+            case orders.Evaluate():
+                return evaluate(engine, order)
         return try_adapter(engine, order)
 
     training = Training
+
+    def _chatting_with(self, source: orders.AdapterOnBase) -> Chatting:
+        if self._chatting is None or self._chatting.source != source:
+            self._chatting = Chatting(source, self._device)
+        return self._chatting
 
     def _engine_for(self, assignment: orders.Assignment) -> Engine:
         spec = assignment.spec

@@ -53,7 +53,7 @@ class Engine:
         self.micro_batch_tokens = 640 if device.type == "cpu" else 4096
         self._device = device
         self._dtype = _DTYPES[precision]
-        self.model = _load(folder, self._dtype, attention).to(device)
+        self.model = load_model(folder, self._dtype, attention).to(device)
         self.model_parameters = sum(value.numel() for value in self.model.parameters())
         self.layout = Layout(())
         self._vocabulary: int = self.model.get_input_embeddings().weight.shape[0]
@@ -262,7 +262,7 @@ def _labels_in(rows: Sequence[Row]) -> int:
     return sum(int(row.labelled.sum()) for row in rows)
 
 
-def _load(folder: Path, dtype: torch.dtype, attention: str) -> Any:
+def load_model(folder: Path, dtype: torch.dtype, attention: str) -> Any:
     # Attention is always named, because a config could otherwise name code on the Hub.
     auto: Any = AutoModelForCausalLM
     try:
@@ -278,7 +278,7 @@ def _load(folder: Path, dtype: torch.dtype, attention: str) -> Any:
     except ValueError:
         if attention == "eager":
             raise
-        return _load(folder, dtype, "eager")  # Not every architecture has another kind.
+        return load_model(folder, dtype, "eager")  # Not every architecture has another kind.
     if loading["missing_keys"]:
         # They would be filled in at random, differently on every machine.
         raise PeerError(f"the model's files lack {min(loading['missing_keys'])}")

@@ -1,6 +1,7 @@
 """What a node asks of its worker, and the answers. Large things travel as paths."""
 
 from collections.abc import Callable
+from enum import StrEnum
 from typing import Protocol, TypeVar
 
 from node.data.columns import Columns
@@ -36,6 +37,39 @@ class Preparation(Record, frozen=True):
     transposed: bool  # Whether the layers are GPT-2's Conv1D.
     shape: str
     notes: tuple[str, ...]
+
+
+class PrepareEval(Record, frozen=True):
+    training: Prepare
+    eval_file: str
+    folder: str  # Gets the rows, in parts.
+
+
+class EvalPreparation(Record, frozen=True):
+    rows: int
+    notes: tuple[str, ...]
+
+
+class SaveTokenizer(Record, frozen=True):
+    """Answered with the `Prompting` that goes with it."""
+
+    model_folder: str
+    shape: str
+    folder: str
+
+
+class PromptStyle(StrEnum):
+    CHAT_TEMPLATE = "chat template"
+    PLAIN = "plain"
+    TEXT = "text"
+
+
+class Prompting(Record, frozen=True):
+    style: PromptStyle
+    before: str  # What surrounds a lone prompt.
+    after: str
+    takes_turns: bool
+    stop_tokens: tuple[int, ...]
 
 
 class Assignment(Record, frozen=True):
@@ -89,6 +123,62 @@ class Answers(Record, frozen=True):
     prompt: str
     before: str
     after: str
+
+
+class Evaluate(Record, frozen=True):
+    assignment: Assignment
+    rows_file: str
+
+
+class SummedLosses(Record, frozen=True):
+    rows: int
+    labels: int
+    before: float
+    after: float
+
+
+class AdapterOnBase(Record, frozen=True):
+    """Any PEFT LoRA folder, not only a job's."""
+
+    adapter_folder: str
+    model_folder: str
+    tokenizer_folder: str
+    shape: str | None = None  # Of the training rows, if the folder records it.
+
+
+class Merge(Record, frozen=True):
+    source: AdapterOnBase
+    out_folder: str
+    dtype: str
+
+
+class Merged(Record, frozen=True):
+    parameters: int
+    untied: bool
+    max_logit_error: float
+    prompting: Prompting | None
+
+
+class OpenChat(Record, frozen=True):
+    """Answered with a `Prompting`, once the model is loaded."""
+
+    source: AdapterOnBase
+
+
+class Ask(Record, frozen=True):
+    source: AdapterOnBase
+    with_adapter: bool
+    system: str | None
+    turns: tuple[str, ...]  # The user's and the model's by turns, and the user's last.
+    max_tokens: int
+    temperature: float
+    seed: int
+
+
+class Reply(Record, frozen=True):
+    prompt: str  # As the model saw it.
+    text: str
+    has_ended: bool
 
 
 class Failure(Record, frozen=True):

@@ -1,0 +1,147 @@
+"""peertune chat."""
+
+import importlib
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from node.cli.merge import base_option
+from node.cli.options import PATH, json_option
+from node.cli.output import complain, say, show, show_json
+from protocol.errors import UserError
+
+if TYPE_CHECKING:
+    from node.worker.orders import Reply
+
+_SIDES = ("base", "adapter")
+_INDENT = 9
+_RESET = "/reset"
+_AskSide = Callable[[str, tuple[str, ...]], "Reply"]
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=PATH)
+@click.argument("prompt", required=False)
+@base_option
+@click.option("--system", metavar="TEXT", help="A system message, if the training rows had one.")
+@click.option("--max-tokens", type=click.IntRange(1, 2**20), default=128, help="For each answer.")
+@click.option(
+    "--temperature", type=click.FloatRange(0, 100), default=0.0, help="0 takes the likeliest token."
+)
+@click.option("--seed", type=click.IntRange(0, 2**32), default=0, help="For a temperature above 0.")
+@click.option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
+@json_option
+def chat(
+    folder: Path,
+    prompt: str | None,
+    model: str | None,
+    system: str | None,
+    max_tokens: int,
+    temperature: float,
+    seed: int,
+    device: str,
+    as_json: bool,
+) -> int:
+    """Try an adapter beside its base: on PROMPT, or else on each line that you type."""
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
+        raise click.BadParameter("expected auto, cpu, cuda or cuda:N", param_hint="--device")
+    if as_json and prompt is None:
+        raise click.UsageError("--json needs a PROMPT.")
+    for name, text in (("prompt", prompt), ("system message", system)):
+        if text is not None:
+            _require_text(name, text)
+
+    from node.adapter_folder import open_adapter
+    from node.worker.direct import direct_worker
+    from node.worker.orders import Ask, OpenChat, Prompting, Reply
+
+    source, base = open_adapter(folder, model)
+    say(f"Loading {base.label} and the adapter.")
+    with direct_worker(device) as worker:
+        prompting = worker.run(OpenChat(source), Prompting)
+
+        def ask(side: str, turns: tuple[str, ...]) -> Reply:
+            order = Ask(source, side == "adapter", system, turns, max_tokens, temperature, seed)
+            return worker.run(order, Reply)
+
+        if prompt is None:
+            return _converse(ask, remembers=prompting.takes_turns)
+        if not as_json:
+            for side in _SIDES:
+                _show_reply(side, ask(side, (prompt,)))
+            return 0
+        replies = {side: ask(side, (prompt,)) for side in _SIDES}
+    show_json(
+        {
+            "model": base.hub_name or source.model_folder,
+            "shape": source.shape,
+            "prompt": prompt,
+            "rendered_prompt": replies["adapter"].prompt,
+            **{side: reply.text for side, reply in replies.items()},
+            "cut_short": [side for side, reply in replies.items() if not reply.has_ended],
+        }
+    )
+    return 0
+
+
+def _converse(ask: _AskSide, *, remembers: bool) -> int:
+    """Each side sees its own earlier answers. A bad prompt loses nothing that came before it."""
+    memory = f"{_RESET} forgets earlier turns" if remembers else "Each one stands alone"
+    say(f"Type a prompt on each line. {memory}, and Ctrl-D ends.")
+    earlier: dict[str, tuple[str, ...]] = {}
+    status = 0
+    for prompt in _typed_lines():
+        if prompt.strip() == _RESET:
+            earlier = {}
+            continue
+        try:
+            _require_text("prompt", prompt)
+            turns = {}
+            for side in _SIDES:
+                asked = (*earlier.get(side, ()), prompt)
+                reply = ask(side, asked)
+                _show_reply(side, reply)
+                turns[side] = (*asked, reply.text)
+            earlier = turns if remembers else {}
+        except UserError as error:
+            complain(f"{error} {_RESET} starts afresh." if earlier else str(error))
+            status = 0 if sys.stdin.isatty() else 1
+        show()
+    return status
+
+
+def _typed_lines() -> Iterator[str]:
+    is_typed = sys.stdin.isatty()
+    if is_typed:
+        with suppress(ImportError):
+            importlib.import_module("readline")  # Gives `input` editing and history.
+    while True:
+        try:
+            line = input("> " if is_typed else "")
+        except EOFError:
+            return
+        except UnicodeDecodeError:
+            raise UserError("The input holds bytes that are not UTF-8.") from None
+        if line.strip():
+            yield line.removesuffix("\r")
+
+
+def _require_text(name: str, text: str) -> None:
+    if not text.strip():
+        raise UserError(f"The {name} is empty.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise UserError(f"The {name} holds bytes that are not UTF-8.") from None
+
+
+def _show_reply(side: str, reply: "Reply") -> None:
+    """Every line is indented, so that an answer cannot pass for the other side's."""
+    text = reply.text if reply.has_ended else f"{reply.text} [cut short]"
+    text = (text or "[no answer]").expandtabs(4).replace("\n", "\n" + " " * _INDENT)
+    show(f"{side:{_INDENT}}{text}", bold=side == "adapter")

@@ -1,0 +1,91 @@
+"""peertune merge."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from node.cli.options import PATH, json_option
+from node.cli.output import say, show, show_json
+from protocol.errors import UserError
+
+base_option = click.option(
+    "--model",
+    metavar="FOLDER",
+    help="Where the base model is. With a receipt, it must be the pinned one. "
+    "[default: the adapter's own base]",
+)
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=PATH)
+@click.option("--out", type=PATH, required=True, metavar="DIR", help="A new or empty folder.")
+@base_option
+@click.option(
+    "--dtype",
+    type=click.Choice(["float32", "bfloat16", "float16"]),
+    default="float32",
+    help="A narrower type halves the size, and rounds away some of the adapter's change.",
+)
+@json_option
+def merge(folder: Path, out: Path, model: str | None, dtype: str, as_json: bool) -> None:
+    """Merge an adapter into its base, as a stand-alone model."""
+    from node.adapter_folder import open_adapter
+    from node.jobs.model_card import merged_card
+    from node.worker.direct import direct_worker
+    from node.worker.orders import Merge, Merged
+    from protocol.receipt import CARD_FILE
+
+    with whole_folder(out) as draft:
+        source, base = open_adapter(folder, model)
+        say(f"Merging the adapter into {base.label}.")
+        with direct_worker("cpu") as worker:
+            merged = worker.run(Merge(source, str(draft), dtype), Merged)
+        (draft / CARD_FILE).write_text(merged_card(base, merged.prompting), "utf-8")
+        files = sorted(path.name for path in draft.iterdir())
+
+    if as_json:
+        return show_json(
+            {
+                "out": str(out.absolute()),
+                "model": base.hub_name or source.model_folder,
+                "dtype": dtype,
+                "parameters": merged.parameters,
+                "untied_embeddings": merged.untied,
+                "max_logit_error": merged.max_logit_error,
+                "files": files,
+            }
+        )
+    if merged.untied:
+        show("The adapter changes the tied embeddings or output layer, so the two are saved apart.")
+    show(f"The merged model is in {out}: {merged.parameters:,} parameters in {dtype}.")
+    return show(
+        f"On a test input its logits are within {merged.max_logit_error:.2g} of the adapter's."
+    )
+
+
+@contextmanager
+def whole_folder(out: Path) -> Iterator[Path]:
+    """A draft that becomes `out` in one step, or else vanishes."""
+    try:
+        target = Path(os.path.realpath(out))
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise UserError(f"{out} already exists, and is never overwritten. Pass another --out.")
+        nearest = next(parent for parent in target.parents if parent.exists())
+        draft = nearest / f".peertune-merge-{secrets.token_hex(4)}"
+        try:
+            draft.mkdir()
+            yield draft
+            for path in draft.iterdir():
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+            target.parent.mkdir(parents=True, exist_ok=True)
+            draft.rename(target)  # Fails, if anything has been put there meanwhile.
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    except OSError as error:
+        raise UserError(f"Cannot write to {out}: {error.strerror}.") from error

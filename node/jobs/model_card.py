@@ -1,0 +1,201 @@
+"""A result's README.md. It is made to be published, so it names no path and quotes no row."""
+
+import json
+
+from node.jobs.book import Job
+from node.jobs.summary import Json, trained_spec
+from node.worker.orders import Prompting, PromptStyle
+from protocol import assurance
+from protocol.ledger import Task
+from protocol.model import ModelPin
+from protocol.rules import Rules
+from protocol.task import AuditMode, Spec
+from protocol.votes import Verdict
+
+
+def model_card(job: Job, task: Task, metrics: Json, rules: Rules) -> str:
+    spec = trained_spec(job.spec, task)
+    sections = [
+        _front_matter(spec.model, "peft", "adapter"),
+        f"# A LoRA adapter for {spec.model.label}",
+        "Trained by a peer on a peertune network, and accepted by verifiers drawn at random. "
+        "`peertune verify .` checks the files here against `receipt.json`.",
+        _base(spec.model),
+        _how_to_load(spec.model, job.prompting),
+        job.prompting and _how_to_prompt(job.prompting),
+        _losses(job, metrics),
+        _recipe(spec, metrics),
+        _audit(spec, task, metrics["steps"], rules),
+    ]
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def merged_card(base: ModelPin, prompting: Prompting | None) -> str:
+    sections = [
+        _front_matter(base, "transformers", "finetune"),
+        f"# {base.label}, fine-tuned",
+        "A LoRA adapter merged into its base by `peertune merge`. It loads with "
+        "`AutoModelForCausalLM.from_pretrained`, and needs no PEFT. An adapter's receipt does not "
+        "cover these files.",
+        _base(base),
+        prompting and _how_to_prompt(prompting),
+    ]
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _front_matter(base: ModelPin, library: str, relation: str) -> str:
+    lines = [f"library_name: {library}", "pipeline_tag: text-generation", "tags: [lora, peertune]"]
+    if base.hub_name:  # The Hub refuses a card whose base is not one of its own.
+        lines += [f'base_model: "{base.hub_name}"', f"base_model_relation: {relation}"]
+    return "\n".join(["---", *lines, "---"])
+
+
+def _base(base: ModelPin) -> str:
+    name = f"`{base.hub_name}`" if base.hub_name else "A local folder"
+    revision = f" at revision `{base.revision}`" if base.revision else ""
+    files = [(f"`{file.name}`", f"`{file.sha256.hex()}`") for file in base.files]
+    return f"## Base model\n\n{name}{revision}, with these files:\n\n" + _table(
+        ("File", "SHA-256"), *files
+    )
+
+
+def _how_to_load(base: ModelPin, prompting: Prompting | None) -> str:
+    source = json.dumps(base.hub_name or "path/to/base-model")
+    revision = f', revision="{base.revision}"' if base.revision else ""
+    code = [
+        "from peft import PeftModel",
+        "from transformers import AutoModelForCausalLM, AutoTokenizer",
+        "",
+        'adapter = "."  # This folder.',
+        f"base = AutoModelForCausalLM.from_pretrained({source}{revision})",
+        "model = PeftModel.from_pretrained(base, adapter)",
+    ]
+    if prompting is not None:
+        code += [
+            "tokenizer = AutoTokenizer.from_pretrained(adapter)",
+            "",
+            'prompt = "Your prompt"',
+            *_inputs_code(prompting),
+            f"output = model.generate(**inputs, max_new_tokens=64, "
+            f"eos_token_id={list(prompting.stop_tokens)})",
+            'answer = output[0, inputs["input_ids"].shape[1] :]',
+            "print(tokenizer.decode(answer, skip_special_tokens=True))",
+        ]
+    return (
+        f"## How to load it\n\n{_fenced(code, 'python')}\n\n`peertune chat .` tries it beside its "
+        "base, and `peertune merge . --out DIR` makes a stand-alone model."
+    )
+
+
+def _inputs_code(prompting: Prompting) -> list[str]:
+    if prompting.style == PromptStyle.CHAT_TEMPLATE:
+        return [
+            'messages = [{"role": "user", "content": prompt}]',
+            "inputs = tokenizer.apply_chat_template(",
+            '    messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"',
+            ")",
+        ]
+    parts = [prompting.before and json.dumps(prompting.before), "prompt"]
+    parts.append(prompting.after and json.dumps(prompting.after))
+    return [f'inputs = tokenizer({" + ".join(filter(None, parts))}, return_tensors="pt")']
+
+
+def _how_to_prompt(prompting: Prompting) -> str:
+    if prompting.style == PromptStyle.TEXT:
+        return "## How to prompt it\n\nGive it the start of a text, with no template."
+    how = (
+        "Use the tokenizer's chat template."
+        if prompting.style == PromptStyle.CHAT_TEMPLATE
+        else "The base model has no chat template."
+    )
+    example = _fenced([f"{prompting.before}{{prompt}}{prompting.after}"], "text")
+    return f"## How to prompt it\n\n{how} Each answer followed a prompt in this form:\n\n{example}"
+
+
+def _losses(job: Job, metrics: Json) -> str:
+    sets = (
+        ("Held out from the training data", "the verifiers (median)", metrics["held_out"]),
+        ("The requester's evaluation file", "the requester", metrics["eval_file"]),
+    )
+    rows = [
+        (name, f"{x['rows']:,}", f"{x['loss_before']:.4f}", f"{x['loss_after']:.4f}", who)
+        for name, who, x in sets
+        if x is not None
+    ]
+    parts = ["## Losses"]
+    if rows:
+        parts.append("The mean cross-entropy of a labelled token, without the adapter and with it:")
+        parts.append(_table(("Set", "Rows", "Before", "After", "Measured by"), *rows))
+    if metrics["held_out"] is None:
+        parts.append("The held-out rows never reached the verifiers, so they measured no loss.")
+    if job.eval_rows and metrics["eval_file"] is None:
+        parts.append("The loss on the requester's evaluation file could not be measured.")
+    if steps := metrics["training_loss"]:
+        first, last = (f"{x['loss']:.4f} at step {x['step']:,}" for x in (steps[0], steps[-1]))
+        parts.append(
+            f"The trainer reported a training loss of {first} and {last}, which nobody checked. "
+            "`metrics.json` has the curve."
+        )
+    return "\n\n".join(parts)
+
+
+def _recipe(spec: Spec, metrics: Json) -> str:
+    recipe, steps = spec.recipe, f"{metrics['steps']:,}"
+    if metrics["steps"] < spec.steps:
+        steps += f" of {spec.steps:,} (the next one diverged)"
+    return "## Recipe\n\n" + _table(
+        ("Setting", "Value"),
+        ("Data", f"{spec.data.rows:,} rows ({metrics['shape']}), {spec.data.tokens:,} tokens"),
+        ("Rank, alpha", f"{recipe.rank}, {recipe.alpha:g}"),
+        ("Layers", ", ".join(f"`{name}`" for name in recipe.target_modules)),
+        ("Steps", steps),
+        ("Batch", f"{recipe.batch_size:,} rows"),
+        ("Learning rate", f"{recipe.learning_rate:g}"),
+        (
+            "Schedule",
+            f"{recipe.schedule} over {recipe.total_steps:,} steps, "
+            f"with {recipe.warmup_steps:,} of warm-up",
+        ),
+        (
+            "AdamW",
+            f"betas {recipe.beta1:g} and {recipe.beta2:g}, epsilon {recipe.epsilon:g}, "
+            f"weight decay {recipe.weight_decay:g}",
+        ),
+        ("Gradient clipping", f"{recipe.clip_norm:g}"),
+        ("Precision", recipe.precision),
+        ("Seed", str(recipe.seed)),
+    )
+
+
+def _audit(spec: Spec, task: Task, steps_done: int, rules: Rules) -> str:
+    ballots = [seat.ballot for check in task.checks for seat in check.seats]
+    accepting = sum(each is not None and each.verdict == Verdict.ACCEPTED for each in ballots)
+    parts = [
+        "## Audit",
+        f"The audit was `{spec.audit.mode}`, and {accepting} of {len(ballots)} verifiers voted to "
+        f"accept task `0x{task.id.hex()}`.",
+        "### What was checked",
+        _points(assurance.what_was_checked(spec, steps_done)),
+    ]
+    if spec.audit.mode == AuditMode.SAMPLE:
+        chances = assurance.catch_chances(spec, steps_done).items()
+        rows = ((share, f"{int(chance * 1000) / 10:g}%") for share, chance in chances)
+        parts.append(_table(("Steps forged", "Chance of being caught"), *rows))
+    parts += ["### What the audit could not see", _points(assurance.what_was_not_seen(spec, rules))]
+    return "\n\n".join(parts)
+
+
+def _points(points: list[str]) -> str:
+    return "\n".join(f"- {point}" for point in points)
+
+
+def _table(headings: tuple[str, ...], *rows: tuple[str, ...]) -> str:
+    lines = (headings, ("---",) * len(headings), *rows)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _fenced(lines: list[str], language: str) -> str:
+    text, fence = "\n".join(lines), "```"
+    while fence in text:  # A chat template may hold a fence of its own.
+        fence += "`"
+    return f"{fence}{language}\n{text}\n{fence}"

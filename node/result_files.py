@@ -1,0 +1,53 @@
+"""Read a result folder's receipt, and the files that it covers."""
+
+from pathlib import Path
+
+from contracts.bounded_json import parse_json
+from protocol.receipt import RECEIPT_FILE, Receipt, ReceiptError, parse_receipt
+
+MAX_RECEIPT_BYTES = 16 * 2**20
+# transformers reads these wherever it finds them, so adding one changes what the folder does.
+_READ_BY_LOADERS = (
+    "added_tokens.json",
+    "additional_chat_templates",
+    "chat_template.jinja",
+    "chat_template.json",
+    "config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+
+
+def read_receipt(folder: Path) -> Receipt:
+    path = folder / RECEIPT_FILE
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_RECEIPT_BYTES)
+        document = parse_json(data)
+    except OSError as error:
+        raise ReceiptError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise ReceiptError(f"{path} is not JSON: {error}") from error
+    return parse_receipt(document, data)
+
+
+def read_covered_files(folder: Path, receipt: Receipt) -> dict[str, bytes]:
+    """Those that exist."""
+    paths = [folder / file.name for file in receipt.files]
+    try:
+        return {path.name: path.read_bytes() for path in paths if path.is_file()}
+    except OSError as error:
+        raise ReceiptError(f"cannot read {error.filename}: {error.strerror}") from error
+
+
+def check_nothing_added(folder: Path, receipt: Receipt) -> None:
+    covered = {file.name for file in receipt.files}
+    for name in _READ_BY_LOADERS:
+        if covered and name not in covered and (folder / name).exists():
+            raise ReceiptError(
+                f"{name} is not in the receipt, and would be loaded with the adapter"
+            )
