@@ -2,36 +2,45 @@
 
 import csv
 import re
-from pathlib import Path
 
-from node.data.lines import count_controls
+from node.data.columns import Columns
+from node.data.headers import declares_delimiter, find_known_header
+from node.data.lines import TextFile, count_controls
+from node.data.nesting import depths
+from node.data.source import GZIP_MAGIC, suffix_of
 
 JSONL = "JSONL"
+JSON = "JSON"
+TABLE = "CSV or TSV"
+PARQUET = "Parquet"
 PLAIN_TEXT = "plain text"
-HEAD_BYTES = 2**16
+
+_JSONL_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+_PARQUET_SUFFIXES = (".parquet", ".pq")
+DATA_SUFFIXES = (*_JSONL_SUFFIXES, ".json", *_TABLE_SUFFIXES, *_PARQUET_SUFFIXES, ".txt", ".md")
 
 _SAMPLE_LINES = 20
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
+_TAR_MAGIC, _TAR_MAGIC_AT = b"ustar", 257
 _BY_MAGIC = {
-    b"\x1f\x8b": "a gzip file",
+    b"PAR1": PARQUET,
+    GZIP_MAGIC: "a gzip file inside another",
     b"BZh91AY": "a bzip2 file",
     b"\xfd7zXZ": "an xz file",
     b"\x28\xb5\x2f\xfd": "a Zstandard file",
     b"PK\x03\x04": "a ZIP archive or an Office document",
     b"\xd0\xcf\x11\xe0": "an Office document",
-    b"PAR1": "a Parquet file",
     b"ARROW1": "an Arrow file",
     b"SQLite format 3": "an SQLite database",
     b"%PDF-": "a PDF file",
     b"{\\rtf": "an RTF document",
+    b"\x89PNG": "an image",
+    b"\xff\xd8\xff": "an image",
 }
 _BY_SUFFIX = {
-    ".csv": "a CSV file",
-    ".tsv": "a TSV file",
-    ".tab": "a TSV file",
-    ".parquet": "a Parquet file",
+    **dict.fromkeys(_TABLE_SUFFIXES, TABLE),
+    **dict.fromkeys(_PARQUET_SUFFIXES, PARQUET),
     ".arrow": "an Arrow file",
-    ".gz": "a gzip file",
     ".xml": "an XML file",
     ".html": "an HTML file",
     ".htm": "an HTML file",
@@ -44,8 +53,8 @@ _BY_OPENING = {
     "<!doctype html": "an HTML file",
     "<html": "an HTML file",
     "version https://git-lfs": "a Git LFS pointer (run `git lfs pull`)",
+    "```json": JSONL,
 }
-_BY_DELIMITER = {"\t": "a TSV file", ",": "a CSV file", ";": "a CSV file"}
 _COLUMN_NAMES = frozenset(
     {"text", "prompt", "completion", "question", "answer", "instruction", "output", "response"}
 )
@@ -54,21 +63,22 @@ _ARRAY_START = re.compile(r'\s*\[\s*(\{|\[\s*["{]|"[^"\n]*"\s*[,\]]|\]\s*\Z)')
 
 
 def format_by_magic(head: bytes) -> str | None:
+    if head.startswith((_TAR_MAGIC + b"\0", _TAR_MAGIC + b"  \0"), _TAR_MAGIC_AT):
+        return "a tar archive (unpack it, and give the folder)"
     return next((name for magic, name in _BY_MAGIC.items() if head.startswith(magic)), None)
 
 
-def detect_format(path: Path, head: str) -> str:
-    """`JSONL`, `PLAIN_TEXT`, or what else the file is, worded for a message."""
-    if count_controls(head) > len(head) // 50:
+def detect_format(file: TextFile, columns: Columns) -> str:
+    """One of the formats above, or what else the file is, worded for a message."""
+    if count_controls(file.head) > len(file.head) // 50:
         return "a binary file"
-    head = head.lstrip("\ufeff").lstrip()
-    lines = [line for line in re.split(r"[\r\n]+", head) if line.strip()][:_SAMPLE_LINES]
-    suffix = path.suffix.lower()
+    head = file.head.lstrip()
+    lines = [line.strip() for line in head.split("\n") if line.strip()][:_SAMPLE_LINES]
+    suffix = suffix_of(file.path)
     if _ARRAY_START.match(head):
-        return "a JSON array"
+        return JSON
     if _OBJECT_START.match(head):
-        is_indented = len(lines) > 1 and lines[0].strip() == "{"
-        return "JSON spread over several lines" if is_indented else JSONL
+        return JSONL if _is_row_per_line(file, lines) else JSON
     for opening, name in _BY_OPENING.items():
         if head[: len(opening)].lower() == opening:
             return name
@@ -76,14 +86,39 @@ def detect_format(path: Path, head: str) -> str:
         return _BY_SUFFIX[suffix]
     if 2 * sum(bool(_OBJECT_START.match(line)) for line in lines) >= max(len(lines), 1):
         return JSONL
-    for delimiter, name in _BY_DELIMITER.items():
-        if _is_table(lines, delimiter):
-            return name
-    return JSONL if suffix in _JSON_SUFFIXES else PLAIN_TEXT
+    if declares_delimiter(file) or _has_header(file, columns):
+        return TABLE
+    if any(_is_table(lines, delimiter) for delimiter in "\t,;"):
+        return TABLE
+    if suffix == ".json":
+        return JSON
+    return JSONL if suffix in _JSONL_SUFFIXES else PLAIN_TEXT
+
+
+def _is_row_per_line(file: TextFile, lines: list[str]) -> bool:
+    """Read by the line, a row with broken syntax can be skipped."""
+    if len(lines) == 1:
+        return suffix_of(file.path) in _JSONL_SUFFIXES and not file.is_all_in_head
+    first, second = lines[:2]
+    if any(depth == 0 for _, depth in depths(first, 0, len(first))):
+        return True
+    return not first.endswith(("[", ":", ",", "{")) and second.startswith("{")
+
+
+def _has_header(file: TextFile, columns: Columns) -> bool:
+    """In a file not named as a table. Prose may hold a column's name, alone or between commas."""
+    header = find_known_header(file, columns)
+    if header is None:
+        return False
+    if columns != Columns():
+        return True
+    names = header.names
+    is_terse = len(names) > 1 and all(len(name.split()) <= 1 for name in names)
+    return is_terse and (header.title_line is None or header.line <= 5)
 
 
 def _is_table(lines: list[str], delimiter: str) -> bool:
-    rows = [next(csv.reader([line.strip()], delimiter=delimiter), []) for line in lines]
+    rows = [next(csv.reader([line], delimiter=delimiter), []) for line in lines]
     if len(rows) < 2:
         return False
     # The header may sit under a title.

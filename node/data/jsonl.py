@@ -1,10 +1,34 @@
-"""One line of JSONL as a record with tidy keys."""
+"""The JSON text of one row as a record with tidy keys, and a file with one on each line."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from node.data.examples import BadRow
-from node.data.nesting import MAX_DEPTH, is_too_deep
+from node.data.lines import TextFile, find_damage
+from node.data.nesting import MAX_DEPTH, depths, is_too_deep
+from node.data.places import Place
+from node.data.written import Number, Tidied
+
+Records = Iterator[tuple[Place, dict[str, Any] | BadRow]]
+
+_NOT_JSON = "not valid JSON"
+
+
+def read_jsonl(file: TextFile) -> Records:
+    for number, line in file.filled_lines():
+        place, record = Place(file.path, number), read_record(line)
+        if isinstance(record, BadRow) and (joined := _joined_records(line)):
+            yield from ((place, each) for each in joined)
+        else:
+            yield place, record
+
+
+def read_record(text: str) -> dict[str, Any] | BadRow:
+    try:
+        return find_damage(text) or parse_record(text)
+    except BadRow as fault:
+        return fault
 
 
 def parse_record(line: str) -> dict[str, Any]:
@@ -15,34 +39,55 @@ def parse_record(line: str) -> dict[str, Any]:
         record = _DECODER.decode(line)
     except json.JSONDecodeError as error:
         raise BadRow(
-            "not valid JSON",
-            f"not valid JSON at column {error.colno} ({_cause(error)})",
+            _NOT_JSON,
+            f"not valid JSON at column {error.colno} ({syntax_cause(error)})",
             "Write one JSON object on each line",
         ) from error
     if not isinstance(record, dict):
-        raise BadRow("not a JSON object", "not a JSON object", "Write one JSON object on each line")
+        raise BadRow("not a JSON object", "not a JSON object", 'Write it as in {"text": "..."}')
     return record
 
 
-def _cause(error: json.JSONDecodeError) -> str:
+def _joined_records(line: str) -> list[dict[str, Any] | BadRow]:
+    """Joining files that lack a final line end leaves two rows on one line."""
+    ends = [end for end, depth in depths(line, 0, len(line)) if depth == 0]
+    if len(ends) < 2 or ends[-1] != len(line):
+        return []
+    texts = (line[start:end] for start, end in zip([0, *ends], ends, strict=False))
+    records = [read_record(text.lstrip("\ufeff")) for text in texts]
+    is_broken = any(isinstance(each, BadRow) and each.reason == _NOT_JSON for each in records)
+    return [] if is_broken else records
+
+
+def syntax_cause(error: json.JSONDecodeError) -> str:
     line = error.doc.lstrip()
     before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
-    if line.startswith(("#", "//")):
+    if line.startswith(("#", "//")) or after.startswith(("#", "//", "/*")):
         return "a comment"
     if line.startswith("```"):
         return "a Markdown fence"
     if after == "," or (before.endswith(",") and after.startswith(("}", "]"))):
         return "a trailing comma"
+    if after.startswith(("'", "None", "True", "False")):
+        return "Python's notation"
+    if after.startswith("\n") and "control character" in error.msg:
+        return "a line break inside a string, or a missing quote"
     return error.msg.removesuffix(" at").removesuffix(" starting").lower()
 
 
 def _tidy_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     record: dict[str, Any] = {}
+    is_changed = False
     for key, value in pairs:
         name = key.strip().lower()
+        is_changed = is_changed or name != key
         if record.setdefault(name, value) is not value and record[name] != value:
             raise BadRow("repeated key", f"the key {quoted(name)} appears twice")
-    return record
+    if not is_changed:
+        return record
+    tidied = Tidied(record)
+    tidied.written = pairs
+    return tidied
 
 
 def quoted(text: str) -> str:
@@ -51,4 +96,4 @@ def quoted(text: str) -> str:
     return json.dumps(shown, ensure_ascii=not shown.isprintable())
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_tidy_keys, parse_int=str, parse_float=str)
+_DECODER = json.JSONDecoder(object_pairs_hook=_tidy_keys, parse_int=Number, parse_float=Number)

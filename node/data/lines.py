@@ -1,17 +1,21 @@
-"""A file's bytes as numbered lines, in whichever encoding it was saved."""
+"""A file's bytes as text and numbered lines, in whichever encoding it was saved."""
 
 import codecs
+import io
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
+from typing import TextIO
 
+from node.data.examples import BadRow
+from node.data.limits import MAX_ROW_CHARS
+from node.data.places import Place
+from node.data.source import Source
 from protocol.errors import UserError
 
-MAX_LINE_CHARS = 1_000_000
 WINDOWS_1252 = "cp1252"
 
-_CHUNK_BYTES = 2**20
 # UTF-32 goes first: its little-endian mark starts with UTF-16's.
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),
@@ -27,7 +31,49 @@ _DECODED_NON_ASCII = re.compile(r"[^\x00-\x7f\udc80-\udcff]")
 _UNDECODED_RUN = re.compile(r"[\udcc0-\udcff]{4}|[\udc80-\udcff]{6}")
 
 
-def detect_encoding(path: Path, head: bytes) -> str:
+class TextFile:
+    """Every line ending reads as `\\n`. Undecodable bytes are left for `find_damage`."""
+
+    def __init__(self, source: Source) -> None:
+        self.path = source.path
+        self.encoding = _detect_encoding(source)
+        self._source = source
+        head = source.head.decode(self.encoding, "replace").lstrip("\ufeff")
+        self.head = head.replace("\r\n", "\n").replace("\r", "\n")
+        self.is_all_in_head = source.size_bytes == len(source.head)
+
+    @contextmanager
+    def open(self) -> Iterator[TextIO]:
+        is_wide = self.encoding.startswith(("utf-16", "utf-32"))
+        errors = "surrogatepass" if is_wide else "surrogateescape"
+        with io.TextIOWrapper(self._source.open(), self.encoding, errors) as file:
+            try:
+                yield file
+            except UnicodeDecodeError as error:
+                raise UserError(
+                    f"{self.path}: not valid {self.encoding.upper()}; it may be cut short. "
+                    "Save it as UTF-8."
+                ) from error
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Every line, without its end."""
+        with self.open() as file:
+            for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARS + 1), ""), 1):
+                line = line.removesuffix("\n")
+                if len(line) > MAX_ROW_CHARS:
+                    raise UserError(
+                        f"{Place(self.path, number)}: longer than {MAX_ROW_CHARS:,} characters. "
+                        "Put each row or paragraph on a line of its own."
+                    )
+                # Joined files keep a mark at each seam, and DOS tools end a file with Ctrl-Z.
+                yield number, line.lstrip("\ufeff").rstrip("\x1a")
+
+    def filled_lines(self) -> Iterator[tuple[int, str]]:
+        return ((number, text) for number, line in self.lines() if (text := line.rstrip()))
+
+
+def _detect_encoding(source: Source) -> str:
+    head = source.head
     for mark, encoding in _BYTE_ORDER_MARKS:
         if head.startswith(mark):
             return encoding
@@ -35,44 +81,32 @@ def detect_encoding(path: Path, head: bytes) -> str:
     even_zeros, odd_zeros = head[0::2].count(0), head[1::2].count(0)
     if max(even_zeros, odd_zeros) > max(len(head) // 8, 8 * min(even_zeros, odd_zeros)):
         return "utf-16-le" if odd_zeros > even_zeros else "utf-16-be"
-    return WINDOWS_1252 if _is_windows_1252(path) else "utf-8"
+    return WINDOWS_1252 if _is_windows_1252(source) else "utf-8"
 
 
-def _is_windows_1252(path: Path) -> bool:
+def _is_windows_1252(source: Source) -> bool:
     """A file with any real UTF-8 in it is UTF-8, so one damaged line cannot garble the rest."""
     has_undecoded = False
-    with path.open("rb") as file:
-        chunks = iter(partial(file.read, _CHUNK_BYTES), b"")
-        for text in codecs.iterdecode(chunks, "utf-8", "surrogateescape"):
-            if "\0" in text:
+    for text in codecs.iterdecode(source.chunks(), "utf-8", "surrogateescape"):
+        if "\0" in text:
+            return False
+        if not text.isascii():
+            if _DECODED_NON_ASCII.search(text) or _UNDECODED_RUN.search(text):
                 return False
-            if not text.isascii():
-                if _DECODED_NON_ASCII.search(text) or _UNDECODED_RUN.search(text):
-                    return False
-                has_undecoded = True
+            has_undecoded = True
     return has_undecoded
 
 
-def read_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
-    """Non-blank lines, without their ends. Undecodable bytes are left for `is_damaged`."""
-    is_wide = encoding.startswith(("utf-16", "utf-32"))
-    errors = "surrogatepass" if is_wide else "surrogateescape"
-    with path.open(encoding=encoding, errors=errors) as file:
-        try:
-            for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARS + 1), ""), 1):
-                if len(line.removesuffix("\n")) > MAX_LINE_CHARS:
-                    raise UserError(
-                        f"{path} line {number}: longer than {MAX_LINE_CHARS:,} characters. "
-                        "Put each row or paragraph on a line of its own."
-                    )
-                # Joined files keep a mark at each seam, and DOS tools end a file with Ctrl-Z.
-                line = line.lstrip("\ufeff").rstrip("\x1a").rstrip()
-                if line:
-                    yield number, line
-        except UnicodeDecodeError as error:
-            raise UserError(
-                f"{path}: not valid {encoding.upper()}; it may be cut short. Save it as UTF-8."
-            ) from error
+def find_damage(text: str) -> BadRow | None:
+    if is_damaged(text):
+        return BadRow(
+            "damaged text",
+            "holds bytes that are not UTF-8, so the file has another encoding or mixes two",
+            "Save the file as UTF-8",
+        )
+    if _CONTROL.search(text):
+        return BadRow("damaged text", "holds binary control characters", "Remove them")
+    return None
 
 
 def is_damaged(text: str) -> bool:

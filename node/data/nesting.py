@@ -5,19 +5,23 @@ overflows first.
 """
 
 import re
+from collections.abc import Iterator
 
 MAX_DEPTH = 32
 
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
+_TO_NEXT_BRACKET = re.compile(r'(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.)*+")*+[\[\]{}]', re.DOTALL)
 
 
 def is_too_deep(text: str) -> bool:
     if text.count("[") + text.count("{") <= MAX_DEPTH:
         return False
+    return any(depth > MAX_DEPTH for _, depth in depths(text, 0, len(text)))
+
+
+def depths(text: str, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """For each bracket outside a string, the position and the depth just after it."""
     depth = 0
-    for match in _STRING_OR_BRACKET.finditer(text):
-        first = text[match.start()]
-        depth += (first in "[{") - (first in "]}")
-        if depth > MAX_DEPTH:
-            return True
-    return False
+    while match := _TO_NEXT_BRACKET.match(text, start, stop):
+        start = match.end()
+        depth += 1 if text[start - 1] in "[{" else -1
+        yield start, depth

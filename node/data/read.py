@@ -1,18 +1,22 @@
-"""From a user's file to examples. Needs no tokenizer."""
+"""From a user's file or folder to examples. Needs no tokenizer."""
 
-import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from node.data import formats, shapes
+from node.data import formats, limits, shapes
 from node.data.columns import Columns
 from node.data.examples import BadRow, Example, Text
-from node.data.jsonl import parse_record
-from node.data.lines import WINDOWS_1252, count_controls, detect_encoding, is_damaged, read_lines
+from node.data.folders import list_data_files
+from node.data.json_stream import read_json
+from node.data.jsonl import Records, read_jsonl
+from node.data.lines import WINDOWS_1252, TextFile, find_damage
 from node.data.passages import Passage
 from node.data.places import Place as Place
+from node.data.source import Source, reading
+from node.data.tables import read_table
 from protocol.errors import UserError
+
+Rows = Iterator[tuple[Place, Example | BadRow]]
 
 _DETECTED = Columns()
 
@@ -25,7 +29,7 @@ def check_readable(
     for place, row in DataFile(path, columns).rows():
         if not isinstance(row, BadRow):
             return
-        if not skip_bad_rows:
+        if not (skip_bad_rows and row.can_skip):
             raise row.at(place)
         first_fault = first_fault or (place, row)
     raise no_usable_rows(path, first_fault)
@@ -33,99 +37,127 @@ def check_readable(
 
 def no_usable_rows(path: Path, first_fault: tuple[Place, BadRow] | None) -> UserError:
     if first_fault is None:
-        return UserError(f"{path}: the file is empty. Add the rows to train on.")
+        what = "the folder's files are" if path.is_dir() else "the file is"
+        return UserError(f"{path}: {what} empty, with no rows to train on. Add some.")
     place, fault = first_fault
-    return UserError(f"{path}: no row can be used. The first is {place}: {fault}. {fault.fix}.")
+    fix = fault.fix.rstrip(",")
+    return UserError(f"{path}: no row can be used. The first is {place}: {fault}. {fix}.")
 
 
 class DataFile:
-    """A file in a format that we read. Its shape and notes fill in as the rows are read."""
+    """A file, or a folder of files. Its shape and notes fill in as the rows are read."""
 
     def __init__(self, path: Path, columns: Columns = _DETECTED) -> None:
         self.path = path
-        with _opening(path):
-            head = _read_head(path)
-            if (name := formats.format_by_magic(head)) is not None:
-                raise _unsupported(path, name)
-            self._encoding = detect_encoding(path, head)
-        self._format = formats.detect_format(path, head.decode(self._encoding, "replace"))
-        if self._format not in (formats.JSONL, formats.PLAIN_TEXT):
-            raise _unsupported(path, self._format)
+        self._columns = columns
         self._shapes = shapes.ShapeReader(columns)
+        self._folder_notes: list[str] = []
+        # For each note, the first file that it is about, and how many it is about.
+        self._file_notes: dict[str, tuple[Path, int]] = {}
+        self._first_of_kind: dict[bool, Path] = {}  # By whether it is plain text.
+        with reading(path):
+            self._paths = list_data_files(path, self._folder_notes) if path.is_dir() else [path]
 
     @property
     def shape(self) -> str:
-        return formats.PLAIN_TEXT if self._format == formats.PLAIN_TEXT else self._shapes.shape
-
-    def rows(self) -> Iterator[tuple[Place, Example | BadRow]]:
-        """Each row, or what is wrong with it, with the number of its first line."""
-        with _opening(self.path):
-            lines = read_lines(self.path, self._encoding)
-            rows = self._records(lines) if self._format == formats.JSONL else _passages(lines)
-            yield from ((Place(self.path, number), row) for number, row in rows)
+        return formats.PLAIN_TEXT if True in self._first_of_kind else self._shapes.shape
 
     @property
     def notes(self) -> list[str]:
-        notes = []
-        if self._encoding == WINDOWS_1252:
-            notes.append("The file is not UTF-8, so it was read as Windows-1252.")
+        notes = list(self._folder_notes)
+        for note, (path, count) in self._file_notes.items():
+            others = f" and {count - 1:,} more" if count > 1 else ""
+            is_whole = path == self.path
+            notes.append(note if is_whole else f"{path.relative_to(self.path)}{others}: {note}")
         return notes + self._shapes.notes
 
-    def _records(self, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Example | BadRow]]:
-        for number, line in lines:
-            try:
-                yield number, _find_damage(line) or self._shapes.example(parse_record(line))
-            except BadRow as fault:
-                yield number, fault
+    def rows(self) -> Rows:
+        """Each row, or what is wrong with it, with its place."""
+        self._file_notes.clear()
+        count = size_bytes = 0
+        for path in self._paths:
+            notes: list[str] = []
+            with reading(path):
+                source = Source(path)
+                size_bytes += source.size_bytes
+                limits.require_size(self.path, size_bytes)
+                for row in self._rows_of(source, notes):
+                    count += 1
+                    limits.require_rows(self.path, count)
+                    if notes:
+                        self._take_notes(path, notes)
+                    yield row
+            self._take_notes(path, notes)
 
+    def _take_notes(self, path: Path, notes: list[str]) -> None:
+        for note in notes:
+            first, count = self._file_notes.get(note, (path, 0))
+            self._file_notes[note] = first, count + 1
+        notes.clear()
 
-def _passages(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Example | BadRow]]:
-    passage = Passage()
-    for number, line in lines:
-        if (fault := _find_damage(line)) is not None:
-            yield number, fault
-            continue
-        passage.add(number, line)
-        if passage.is_complete:
-            yield passage.first_line, Text(passage.text)
-            passage = Passage()
-    if passage.text:
-        yield passage.first_line, Text(passage.text)
+    def _rows_of(self, source: Source, notes: list[str]) -> Rows:
+        if not source.size_bytes:
+            return iter(())
+        format_name = formats.format_by_magic(source.head)
+        if format_name is None:
+            file = TextFile(source)
+            format_name = formats.detect_format(file, self._columns)
+            if file.encoding == WINDOWS_1252:
+                notes.append("The file is not UTF-8, so it was read as Windows-1252.")
+        match format_name:
+            case formats.JSONL:
+                return self._examples(read_jsonl(file))
+            case formats.JSON:
+                return self._examples(read_json(file, self._columns, notes))
+            case formats.TABLE:
+                return self._examples(read_table(file, self._columns, notes))
+            case formats.PARQUET:
+                from node.data.parquet import read_parquet  # pyarrow is slow to import.
 
-
-def _find_damage(line: str) -> BadRow | None:
-    if is_damaged(line):
-        return BadRow("damaged text", "holds bytes that are not UTF-8", "Save the file as UTF-8")
-    if count_controls(line):
-        return BadRow("damaged text", "holds binary control characters", "Remove them")
-    return None
-
-
-def _read_head(path: Path) -> bytes:
-    mode = path.stat().st_mode
-    if stat.S_ISDIR(mode):
-        raise UserError(f"{path}: this is a folder. Give one JSONL or plain text file.")
-    if not stat.S_ISREG(mode):
-        raise UserError(f"{path}: this is a pipe or a device. Save the data to a file first.")
-    with path.open("rb") as file:
-        return file.read(formats.HEAD_BYTES)
-
-
-def _unsupported(path: Path, format_name: str) -> UserError:
-    return UserError(
-        f"{path}: this looks like {format_name}, which is not supported. "
-        'Convert it to JSONL, one object on each line: {"prompt": "...", "completion": "..."} '
-        'or {"text": "..."}.'
-    )
-
-
-@contextmanager
-def _opening(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError as error:
-        raise UserError(f"{path}: no such file. Check the path.") from error
-    except OSError as error:
+                return self._examples(read_parquet(source))
+            case formats.PLAIN_TEXT:
+                return self._passages(file)
         raise UserError(
-            f"{path}: cannot be read ({error.strerror}). Check the path and its permissions."
-        ) from error
+            f"{source.path}: this looks like {format_name}, which is not supported. "
+            "Save it as JSONL, JSON, CSV, TSV, Parquet or plain text."
+        )
+
+    def _examples(self, records: Records) -> Rows:
+        for place, record in records:
+            self._require_one_kind(place.path, is_plain_text=False)
+            try:
+                row = record if isinstance(record, BadRow) else self._shapes.example(record)
+            except BadRow as fault:
+                row = fault
+            yield place, row
+
+    def _passages(self, file: TextFile) -> Rows:
+        passage = Passage()
+        for number, line in file.filled_lines():
+            self._require_one_kind(file.path, is_plain_text=True)
+            if (fault := find_damage(line)) is not None:
+                yield Place(file.path, number), fault
+                continue
+            passage.add(number, line)
+            if passage.is_complete:
+                yield Place(file.path, passage.first_line), Text(passage.text)
+                passage = Passage()
+        if passage.text:
+            yield Place(file.path, passage.first_line), Text(passage.text)
+
+    def _require_one_kind(self, path: Path, *, is_plain_text: bool) -> None:
+        """A text file beside files of rows is more likely someone's notes than data."""
+        if is_plain_text in self._first_of_kind:
+            return
+        if is_plain_text and (self._columns.prompt or self._columns.completion):
+            raise UserError(
+                f"{path}: this reads as plain text, with no header that has the columns named. "
+                "Check --prompt-column and --completion-column, or leave them out."
+            )
+        if other := self._first_of_kind.get(not is_plain_text):
+            text, rows = (path, other) if is_plain_text else (other, path)
+            raise UserError(
+                f"{self.path}: {text.name} is plain text, but {rows.name} has rows with columns. "
+                "Move one kind out of the folder, or give one file."
+            )
+        self._first_of_kind[is_plain_text] = path

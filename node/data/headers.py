@@ -1,0 +1,140 @@
+"""Finding a table's header and delimiter in its first lines."""
+
+import re
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+
+from node.data.cells import Dialect, UnclosedQuoteError, split_rows
+from node.data.columns import Columns
+from node.data.lines import TextFile
+from node.data.places import Place
+from node.data.shapes import is_header
+from protocol.errors import UserError
+
+DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
+# No line holds one, so the whole line is the cell.
+NO_DELIMITER = "\n"
+
+_SAMPLE_ROWS = 30
+_DECLARED_DELIMITER = re.compile(r'\s*"?sep=([^\w"\n])"?[,;\t ]*\n', re.IGNORECASE)
+
+_Rows = list[tuple[int, list[str]]]
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    cells: list[str]
+    delimiter: str
+    title_line: int | None  # The first filled line above it.
+
+    @property
+    def names(self) -> list[str]:
+        return names_of(self.cells)
+
+
+def names_of(cells: list[str]) -> list[str]:
+    """Tidied as the keys of JSON are, without the blank ones at the end."""
+    names = [cell.replace("\u200b", "").strip().lower() for cell in cells]
+    while names and not names[-1]:
+        names.pop()
+    return names
+
+
+def declares_delimiter(file: TextFile) -> bool:
+    return _DECLARED_DELIMITER.match(file.head) is not None
+
+
+def find_known_header(file: TextFile, columns: Columns) -> Header | None:
+    """The first row whose names make a shape, under whichever delimiter."""
+    found = [
+        header
+        for delimiter, rows in _samples(file).items()
+        if (header := _known_header(rows, delimiter, columns))
+    ]
+    if not found:
+        return None
+    line = min(header.line for header in found)
+    first = [header for header in found if header.line == line]
+    split = [header for header in first if len(header.cells) > 1]
+    if len(split) > 1:
+        raise _two_delimiters(file, split)
+    if split:
+        return split[0]
+    return Header(line, first[0].cells, NO_DELIMITER, first[0].title_line)
+
+
+def guess_header(file: TextFile) -> Header | None:
+    """Where no names make a shape, the likeliest row, so that a message can list the columns."""
+    samples = _samples(file)
+    grids = [grid for delimiter, rows in samples.items() if (grid := _grid(rows, delimiter))]
+    if not grids:
+        rows = next((rows for rows in samples.values() if rows), None)
+        return Header(*rows[0], NO_DELIMITER, None) if rows else None
+    best_fit = max(fit for fit, _ in grids)
+    best = [header for fit, header in grids if fit == best_fit]
+    if len(best) > 1:
+        raise _two_delimiters(file, best)
+    return best[0]
+
+
+def _samples(file: TextFile) -> dict[str, _Rows]:
+    """The first filled rows, as each possible delimiter would split them."""
+    declared = _DECLARED_DELIMITER.match(file.head)
+    skipped = declared[0].count("\n") if declared else 0
+    lines = list(enumerate(file.head.split("\n"), 1))[skipped:]
+    samples: dict[str, _Rows] = {}
+    for delimiter in [declared[1]] if declared else DELIMITERS:
+        rows = samples[delimiter] = []
+        filled = (
+            (number, cells)
+            for number, cells in split_rows(file.path, iter(lines), Dialect(delimiter))
+            if isinstance(cells, list) and "".join(cells).strip()
+        )
+        # The head may end inside a cell, and the wrong delimiter misplaces quotes.
+        with suppress(UnclosedQuoteError):
+            for row in islice(filled, _SAMPLE_ROWS):
+                rows.append(row)
+    return samples
+
+
+def _known_header(rows: _Rows, delimiter: str, columns: Columns) -> Header | None:
+    for index, (number, cells) in enumerate(rows):
+        names = names_of(cells)
+        if not is_header(names, columns):
+            continue
+        # Under a row as wide as itself, a row that merely holds the word "text" is data.
+        if index and any(is_header([name], columns) for name in names) and columns == Columns():
+            above_number, above = rows[index - 1]
+            if above_number == number - 1 and len(names_of(above)) >= len(names) > 1:
+                continue
+        # Over a wider header, a lone word such as "Text" is a title.
+        if len(names) == 1 and index + 1 < len(rows):
+            below = names_of(rows[index + 1][1])
+            if len(below) > 1 and is_header(below, columns):
+                continue
+        return Header(number, cells, delimiter, rows[0][0] if index else None)
+    return None
+
+
+def _grid(rows: _Rows, delimiter: str) -> tuple[int, Header] | None:
+    """How many rows have the commonest width, and the first of them that is not a title."""
+    widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
+    if not widths:
+        return None
+    width, fit = widths.most_common(1)[0]
+    if 2 * fit < len(rows):
+        return None
+    full = [row for row in rows if len(row[1]) == width]
+    number, cells = next((row for row in full if len(names_of(row[1])) > 1), full[0])
+    return fit, Header(number, cells, delimiter, None)
+
+
+def _two_delimiters(file: TextFile, headers: list[Header]) -> UserError:
+    one, other = (DELIMITERS[header.delimiter] for header in headers[:2])
+    return UserError(
+        f"{Place(file.path, headers[0].line)}: the delimiter is unclear, as both {one} and {other} "
+        "could separate the columns. Say which in a first line such as `sep=;`."
+    )

@@ -1,0 +1,246 @@
+"""JSON that is not one row to a line: an array, indented objects, or an object around the rows."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NoReturn, TextIO
+
+from node.data.columns import Columns
+from node.data.examples import BadRow
+from node.data.jsonl import Records, quoted, read_record, syntax_cause
+from node.data.limits import MAX_ROW_CHARS
+from node.data.lines import TextFile
+from node.data.nesting import MAX_DEPTH, depths
+from node.data.places import Place
+from node.data.shapes import is_header
+from protocol.errors import UserError
+
+_CHUNK_CHARS = 4 * MAX_ROW_CHARS
+_SPACE = re.compile(r"[ \t\n\ufeff\x1a]*")
+_SCALAR = re.compile(r'"(?:[^"\\]++|\\.)*+"|[^\s,:"\]}]++')
+_LIST_OF_OBJECTS = re.compile(r"\[\s*\{")
+_MESSAGE_KEYS = frozenset({"role", "from"})
+# Checks the syntax alone: it leaves keys as they are, and takes numbers of any length.
+_PLAIN = json.JSONDecoder(parse_int=str)
+
+
+def read_json(file: TextFile, columns: Columns, notes: list[str]) -> Records:
+    """A syntax error refuses the whole file: past it, nobody can tell where a row starts."""
+    with file.open() as stream:
+        cursor = _Cursor(file, stream)
+        if cursor.peek() == "{" and _wraps_rows(cursor, columns):
+            yield from _wrapped_rows(cursor, notes)
+            if cursor.peek():
+                cursor.fail("more data after the object that holds the rows")
+        while first := cursor.peek():
+            if first == "[":
+                yield from _array_rows(cursor)
+            elif first == "{":
+                yield cursor.record()
+            else:
+                cursor.fail("a comma outside an array" if first == "," else "expected { or [")
+
+
+def _array_rows(cursor: "_Cursor") -> Records:
+    for _ in cursor.items("[", "]"):
+        yield cursor.record()
+
+
+def _wraps_rows(cursor: "_Cursor", columns: Columns) -> bool:
+    """Whether the first object holds the rows, as in `{"data": [...]}`, rather than being one."""
+    end = cursor.value_end()
+    if end is None:
+        return True
+    if not cursor.is_last(end):
+        return False
+    outer = cursor.decode(end)
+    return not is_header(_names(outer), columns) and any(map(_holds_rows, outer.values()))
+
+
+def _holds_rows(value: Any) -> bool:
+    if not (isinstance(value, list) and value and isinstance(value[0], dict)):
+        return False
+    return _MESSAGE_KEYS.isdisjoint(_names(value[0]))
+
+
+def _names(record: dict[str, Any]) -> list[str]:
+    return [key.strip().lower() for key in record]
+
+
+def _wrapped_rows(cursor: "_Cursor", notes: list[str]) -> Records:
+    start, rows_key = cursor.place(), None
+    for _ in cursor.items("{", "}"):
+        if cursor.peek() != '"':
+            cursor.fail("expected a key in double quotes")
+        key = cursor.value()
+        cursor.expect(":")
+        if not cursor.is_at(_LIST_OF_OBJECTS):
+            cursor.value()
+        elif rows_key is None:
+            rows_key = key
+            notes.append(f"The rows were taken from the list {quoted(key)}.")
+            yield from _array_rows(cursor)
+        else:
+            raise UserError(
+                f"{cursor.place()}: both {quoted(rows_key)} and {quoted(key)} hold a list of rows. "
+                "Save the one to train on as a file of its own."
+            )
+    if rows_key is None:
+        raise _too_long(start)
+
+
+class _Cursor:
+    """A position in the text, with at least a row's worth of what follows it in memory."""
+
+    def __init__(self, file: TextFile, stream: TextIO) -> None:
+        self._path = file.path
+        self._stream = stream
+        self._text = ""
+        self._at = 0
+        self._line = 1
+        self._column = 1  # Of the start of `_text`.
+        self._rows = 0
+        self._has_ended = False
+
+    def place(self) -> Place:
+        return Place(self._path, self._line)
+
+    def peek(self) -> str:
+        """Moves to the next character that is not white space. Empty at the end of the file."""
+        while True:
+            self._refill()
+            end = _match_end(_SPACE, self._text, self._at)
+            if end == self._at:
+                return self._text[end : end + 1]
+            self._move_to(end)
+
+    def is_at(self, pattern: re.Pattern[str]) -> bool:
+        self.peek()
+        return pattern.match(self._text, self._at) is not None
+
+    def is_last(self, end: int) -> bool:
+        return self._has_ended and _match_end(_SPACE, self._text, end) == len(self._text)
+
+    def expect(self, marks: str) -> str:
+        mark = self.peek()
+        if not mark or mark not in marks:
+            self.fail("expected " + " or ".join(f"'{each}'" for each in marks))
+        self._at += 1
+        return mark
+
+    def items(self, opening: str, closing: str) -> Iterator[None]:
+        """Stops before each item of an array or object, for the caller to take it."""
+        self.expect(opening)
+        if self.peek() == closing:
+            self._at += 1
+            return
+        while True:
+            yield
+            if self.expect("," + closing) == closing:
+                return
+            line = self.place()
+            if self.peek() == closing:
+                raise UserError(f"{line}: not valid JSON (a trailing comma). Remove it.")
+
+    def record(self) -> tuple[Place, dict[str, Any] | BadRow]:
+        end = self._require_value()
+        self._rows += 1
+        place = Place(self._path, self._line, self._rows)
+        record = read_record(self._text[self._at : end])
+        if isinstance(record, BadRow):
+            self.decode(end)
+        self._move_to(end)
+        return place, record
+
+    def value(self) -> Any:
+        end = self._require_value()
+        value = self.decode(end)
+        self._move_to(end)
+        return value
+
+    def value_end(self) -> int | None:
+        """None if the value does not end within a row's length."""
+        stop = self._at + MAX_ROW_CHARS
+        if self._text[self._at] not in "[{":
+            match = _SCALAR.match(self._text, self._at, stop)
+            return match.end() if match else None
+        for end, depth in depths(self._text, self._at, stop):
+            if depth == 0:
+                return end
+            if depth > MAX_DEPTH:
+                # An earlier unclosed bracket or quote is the likelier cause.
+                self._check_start(end)
+                raise UserError(
+                    f"{self.place()}: nested more than {MAX_DEPTH} levels deep. Flatten the row."
+                )
+        return None
+
+    def decode(self, end: int) -> Any:
+        try:
+            return _PLAIN.decode(self._text[self._at : end])
+        except json.JSONDecodeError as error:
+            self._fail_at(error)
+
+    def fail(self, cause: str) -> NoReturn:
+        if self._at == len(self._text) and self._has_ended:
+            raise UserError(
+                f"{self.place()}: the JSON ends before its last bracket, so the file may be cut "
+                "short. Copy or save it again."
+            )
+        if self._text.startswith(("//", "/*", "#"), self._at):
+            cause = "a comment"
+        raise UserError(
+            f"{self.place()}: not valid JSON at column {self._column_here()} ({cause}). "
+            "Fix the file there."
+        )
+
+    def _require_value(self) -> int:
+        if not self.peek():
+            self.fail("expected a value")
+        end = self.value_end()
+        if end is not None:
+            return end
+        stop = self._at + MAX_ROW_CHARS
+        if stop >= len(self._text):
+            self.decode(stop)
+        self._check_start(stop)
+        raise _too_long(self.place())
+
+    def _check_start(self, stop: int) -> None:
+        """Fails on a syntax error before `stop`, but not on one that stopping there causes."""
+        try:
+            _PLAIN.decode(self._text[self._at : stop])
+        except json.JSONDecodeError as error:
+            longest_token = len(r"\ud83d\ude00")
+            is_cut = error.pos >= len(error.doc) - longest_token or "Unterminated" in error.msg
+            if not is_cut:
+                self._fail_at(error)
+
+    def _fail_at(self, error: json.JSONDecodeError) -> NoReturn:
+        self._move_to(self._at + error.pos)
+        self.fail(syntax_cause(error))
+
+    def _move_to(self, end: int) -> None:
+        self._line += self._text.count("\n", self._at, end)
+        self._at = end
+
+    def _column_here(self) -> int:
+        line_end = self._text.rfind("\n", 0, self._at)
+        return self._at - line_end if line_end >= 0 else self._column + self._at
+
+    def _refill(self) -> None:
+        if self._has_ended or len(self._text) - self._at > MAX_ROW_CHARS:
+            return
+        chunk = self._stream.read(_CHUNK_CHARS)
+        self._has_ended = len(chunk) < _CHUNK_CHARS
+        self._column = self._column_here()
+        self._text, self._at = self._text[self._at :] + chunk, 0
+
+
+def _match_end(pattern: re.Pattern[str], text: str, start: int) -> int:
+    match = pattern.match(text, start)
+    return match.end() if match else start
+
+
+def _too_long(place: Place) -> UserError:
+    return UserError(f"{place}: a row is longer than {MAX_ROW_CHARS:,} characters. Split it.")
