@@ -10,6 +10,8 @@ from typing import Protocol
 
 import trio
 
+from node.api.openai.desk import Desk
+from node.api.openai.routes import OpenAiRoutes
 from node.api.routes import Routes
 from node.api.server import choose_api_port, remember_api_port, start_api
 from node.chain.follower import ChainFollower, reader_for
@@ -127,8 +129,10 @@ async def _play_roles(
         await peer.relay_announcements(trainer.hear if trainer else lambda *_: None)
         await peer.relay_pool_requests(lambda request: seats.ask(request.model))
         routes = Routes(requester, wallet, attestations.view, list(roles))
+        desk = Desk(requester, config.api_caps)
+        nursery.start_soon(desk.run)
         port = choose_api_port(config.api_port, peer.database)
-        api_url = await start_api(routes, peer.home, nursery, port=port)
+        api_url = await start_api(routes, peer.home, nursery, OpenAiRoutes(desk), port=port)
         remember_api_port(api_url, peer.database)
 
         async def take_seats() -> None:

@@ -1,4 +1,4 @@
-"""A failure as a reply: {"error": message} on the node's own routes, and OpenAI's form on its."""
+"""A failure as a reply: {"error": message} on the node's own routes, and else in OpenAI's form."""
 
 import re
 
@@ -6,7 +6,7 @@ from starlette.responses import JSONResponse
 
 from protocol.errors import UserError
 
-_OPENAI_PATH = re.compile(r"/(v1|files|fine_tuning)(/|\Z)")
+_OWN_PATH = re.compile(r"/(api/|assets/|\Z)")
 _TYPES = {401: "authentication_error", 403: "permission_error"}
 
 
@@ -24,7 +24,7 @@ def failure(
     path: str, status: int, message: str, param: str | None = None, code: str | None = None
 ) -> JSONResponse:
     message = message.encode(errors="replace").decode()  # It may quote half a surrogate pair.
-    if not _OPENAI_PATH.match(path):
+    if _OWN_PATH.match(path):
         return JSONResponse({"error": message}, status)
     is_ours = status >= 500
     kind = "server_error" if is_ours else _TYPES.get(status, "invalid_request_error")

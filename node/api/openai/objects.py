@@ -1,0 +1,105 @@
+"""Files and orders as the objects that OpenAI's clients expect."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from node.api.openai.desk import Desk
+from node.api.openai.orders import Order, Status
+from node.api.openai.params import DEFAULTS
+from node.api.openai.uploads import FILE_PREFIX, PURPOSE, Upload
+from node.jobs.book import Job
+from node.jobs.summary import Json, trained_spec
+from protocol import pay
+from protocol.receipt import ADAPTER_FILE, CONFIG_FILE
+
+RESULT_PURPOSE = "fine-tune-results"
+ORGANIZATION = "peertune"
+
+
+@dataclass(frozen=True)
+class File:
+    id: str
+    filename: str
+    purpose: str
+    size_bytes: int
+    created_at: int
+    path: Path
+
+    def to_json(self) -> Json:
+        return {
+            "object": "file",
+            "id": self.id,
+            "filename": self.filename,
+            "purpose": self.purpose,
+            "bytes": self.size_bytes,
+            "created_at": self.created_at,
+            "status": "processed",  # Its rows are judged by the job, which knows the model.
+            "status_details": None,
+            "expires_at": None,
+        }
+
+
+def uploaded_file(desk: Desk, upload: Upload) -> File:
+    path = desk.uploads.path(upload)
+    return File(upload.id, upload.filename, PURPOSE, upload.size_bytes, upload.created_at, path)
+
+
+def result_files(desk: Desk, order: Order) -> list[File]:
+    """The weights first, then their config, then the rest by name."""
+    ending, job = order.ending, desk.job_of(order)
+    if ending is None or job is None or ending.status != Status.SUCCEEDED:
+        return []
+    files = []
+    for path in desk.requester.result_folder(job).glob("[!.]*"):
+        with suppress(FileNotFoundError):  # The folder is the user's to delete.
+            if path.is_file():
+                file_id, size = f"{FILE_PREFIX}{ending.stamp}-{path.name}", path.stat().st_size
+                files.append(File(file_id, path.name, RESULT_PURPOSE, size, int(ending.at), path))
+    first = {ADAPTER_FILE: 0, CONFIG_FILE: 1}
+    return sorted(files, key=lambda file: (first.get(file.filename, len(first)), file.filename))
+
+
+def job_object(desk: Desk, order: Order) -> Json:
+    params, request, ending = order.params, order.request, order.ending
+    job, status = desk.job_of(order), desk.status(order)
+    delivered = job if status == Status.SUCCEEDED else None
+    name = f"ft:{params.model}:{ORGANIZATION}:{params.suffix or ''}"
+    hyperparameters = {
+        "n_epochs": "auto" if request.steps else int(request.epochs),
+        "batch_size": request.batch_size,
+        "learning_rate_multiplier": round(request.learning_rate / DEFAULTS.learning_rate, 12),
+    }
+    error = None
+    if ending is not None and status == Status.FAILED:
+        error = {"code": ending.code, "message": ending.message, "param": ending.param}
+    return {
+        "object": "fine_tuning.job",
+        "id": order.id,
+        "status": status,
+        "error": error,
+        "created_at": int(order.created_at),
+        "finished_at": ending and int(ending.at),
+        "estimated_finish": None,
+        "organization_id": ORGANIZATION,
+        "model": params.model,
+        "training_file": params.training_file,
+        "validation_file": params.validation_file,
+        "hyperparameters": hyperparameters,
+        "method": {"type": "supervised", "supervised": {"hyperparameters": hyperparameters}},
+        "seed": request.seed,
+        "metadata": params.metadata,
+        "integrations": [],
+        "user_provided_suffix": params.suffix,
+        "fine_tuned_model": delivered and f"{name}:{delivered.id}",
+        "trained_tokens": delivered and _trained_tokens(desk, delivered),
+        "result_files": [file.id for file in result_files(desk, order)],
+        "peertune_job": job and job.id,
+    }
+
+
+def _trained_tokens(desk: Desk, job: Job) -> int:
+    task = desk.requester.peer.chain.state.tasks[job.task]
+    spec = trained_spec(job.spec, task)
+    steps_done = task.commitment.steps_done if task.commitment else spec.steps
+    return pay.training_tokens(spec) * steps_done // spec.steps

@@ -1,0 +1,108 @@
+"""The body of a request to create a job, and the JobRequest that it amounts to."""
+
+import re
+import secrets
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from msgspec import Meta
+
+from contracts.bounded_json import parse_json
+from node.api.errors import RefusalError
+from node.jobs.request import JobRequest
+from protocol.codec import Count, Record
+from protocol.jsonform import from_json
+
+DEFAULTS = JobRequest("", "")
+# OpenAI's own parameters set these. A recheck is left out since an appeal's bond is in no budget.
+_NOT_SETTINGS = frozenset(
+    {"data_file", "eval_file", "model", "seed", "epochs", "batch_size", "learning_rate", "recheck"}
+)
+_Auto = Literal["auto"] | None
+_Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
+R = TypeVar("R", bound=Record)
+
+
+class Hyperparameters(Record, frozen=True):
+    n_epochs: Annotated[int, Meta(ge=1, le=1000)] | _Auto = None
+    batch_size: Annotated[int, Meta(ge=1, le=4096)] | _Auto = None
+    learning_rate_multiplier: Annotated[float, Meta(ge=1e-4, le=1e4)] | _Auto = None
+
+
+class Supervised(Record, frozen=True):
+    hyperparameters: Hyperparameters | None = None
+
+
+class Method(Record, frozen=True):
+    type: Literal["supervised"]
+    supervised: Supervised | None = None
+    dpo: None = None
+    reinforcement: None = None
+
+
+class JobParams(Record, frozen=True):
+    model: Annotated[str, Meta(min_length=1, max_length=1024)]
+    training_file: str
+    validation_file: str | None = None
+    hyperparameters: Hyperparameters | None = None
+    method: Method | None = None
+    seed: Count | None = None
+    suffix: Annotated[str, Meta(max_length=64)] | None = None
+    metadata: Annotated[_Metadata, Meta(max_length=16)] | None = None
+    integrations: Annotated[tuple[str, ...], Meta(max_length=0)] | None = None
+    peertune: dict[str, Any] | None = None  # More of a JobRequest's fields.
+
+
+def read_params(body: bytes) -> JobParams:
+    try:
+        given = parse_json(body)
+    except ValueError as error:
+        raise RefusalError(f"The body is not valid JSON: {error}.") from error
+    match given:
+        case {"method": {"type": str(name)}} if name != "supervised":
+            message = f'The method "{name}" is not supported. Only "supervised" is.'
+            raise RefusalError(message, param="method.type", code="unsupported_value")
+        case {"integrations": [_, *_]}:
+            message = "integrations are not supported. The job's events hold its metrics."
+            raise RefusalError(message, param="integrations", code="unsupported_parameter")
+    return _parse(given, JobParams)
+
+
+def job_request(params: JobParams, training: Path, validation: Path | None) -> JobRequest:
+    if taken := sorted(_NOT_SETTINGS & (params.peertune or {}).keys()):
+        raise RefusalError(f"peertune.{taken[0]} cannot be set.", param=f"peertune.{taken[0]}")
+    chosen = _chosen(params)
+    multiplier = chosen.get("learning_rate_multiplier", 1)
+    fields = {
+        "data_file": str(training),
+        "eval_file": validation and str(validation),
+        "model": params.model,
+        "seed": secrets.randbits(31) if params.seed is None else params.seed,
+        "epochs": chosen.get("n_epochs", DEFAULTS.epochs),
+        "batch_size": chosen.get("batch_size", DEFAULTS.batch_size),
+        "learning_rate": multiplier * DEFAULTS.learning_rate,
+    }
+    return _parse((params.peertune or {}) | fields, JobRequest, "peertune")
+
+
+def _chosen(params: JobParams) -> dict[str, float]:
+    """Hyper-parameters have an old place and a new one, and neither silently wins."""
+    supervised = params.method and params.method.supervised
+    chosen: dict[str, float] = {}
+    for given in (params.hyperparameters, supervised and supervised.hyperparameters):
+        for name in Hyperparameters.__struct_fields__:
+            value = getattr(given, name, None)
+            if isinstance(value, int | float) and chosen.setdefault(name, value) != value:
+                message = f"hyperparameters and method give different values of {name}."
+                raise RefusalError(message, param=f"hyperparameters.{name}")
+    return chosen
+
+
+def _parse(given: object, kind: type[R], within: str = "") -> R:
+    try:
+        return from_json(given, kind)
+    except ValueError as error:
+        place = re.search(r"`\$\.([\w.]+)", str(error))
+        field = re.search(r"field `([^`]+)`", str(error))
+        param = ".".join(filter(None, (within, place and place[1], field and field[1])))
+        raise RefusalError(f"The request is not valid: {error}.", param=param or None) from error

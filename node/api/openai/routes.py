@@ -1,0 +1,147 @@
+"""OpenAI's routes, under /v1 and at the root, so that either is a client's base URL."""
+
+from starlette.requests import Request
+from starlette.responses import FileResponse, JSONResponse
+from starlette.routing import Route
+
+from node.api.errors import RefusalError
+from node.api.openai.desk import Desk
+from node.api.openai.events import Events, event_object, event_prefix
+from node.api.openai.objects import File, job_object, result_files, uploaded_file
+from node.api.openai.orders import ORDER_PREFIX, Order
+from node.api.openai.paging import MAX_PAGE, page
+from node.api.openai.params import read_params
+from node.api.openai.repeats import Try
+from node.api.openai.uploads import FILE_PREFIX
+
+MAX_BODY_BYTES = 64 * 1024
+_JOBS = "/fine_tuning/jobs"
+_DEFAULT_PAGE = 20
+
+
+class OpenAiRoutes:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._events = Events(desk)
+
+    def table(self) -> list[Route]:
+        routes = [
+            ("POST", "/files", self._upload),
+            ("GET", "/files", self._files),
+            ("GET", "/files/{file}", self._file),
+            ("DELETE", "/files/{file}", self._delete),
+            ("GET", "/files/{file}/content", self._content),
+            ("POST", _JOBS, self._create),
+            ("GET", _JOBS, self._jobs),
+            ("GET", _JOBS + "/{job}", self._job),
+            ("POST", _JOBS + "/{job}/cancel", self._cancel),
+            ("GET", _JOBS + "/{job}/events", self._list_events),
+            ("GET", _JOBS + "/{job}/checkpoints", self._checkpoints),
+            ("POST", _JOBS + "/{job}/pause", _refuse_to_pause),
+            ("POST", _JOBS + "/{job}/resume", _refuse_to_pause),
+        ]
+        return [
+            Route(base + path, handler, methods=[method])
+            for base in ("/v1", "")
+            for method, path, handler in routes
+        ]
+
+    async def _upload(self, request: Request) -> JSONResponse:
+        content_type = request.headers.get("content-type", "")
+        upload = await self._desk.uploads.receive(content_type, request.stream())
+        return JSONResponse(uploaded_file(self._desk, upload).to_json())
+
+    async def _files(self, request: Request) -> JSONResponse:
+        desk, query = self._desk, request.query_params
+        files = [uploaded_file(desk, upload) for upload in desk.uploads.all()]
+        files += [file for order in desk.orders.values() for file in result_files(desk, order)]
+        chosen = {file.id: file for file in files if query.get("purpose") in (None, file.purpose)}
+        return JSONResponse(page(chosen, File.to_json, query, FILE_PREFIX, MAX_PAGE))
+
+    async def _file(self, request: Request) -> JSONResponse:
+        return JSONResponse(self._find_file(request).to_json())
+
+    async def _content(self, request: Request) -> FileResponse:
+        file = self._find_file(request)
+        if not file.path.is_file():
+            raise _not_found("file", file.id, "Its content was removed from the home.")
+        kind = "application/octet-stream"
+        return FileResponse(file.path, media_type=kind, filename=file.path.name)
+
+    async def _delete(self, request: Request) -> JSONResponse:
+        file = self._find_file(request)
+        if (upload := self._desk.uploads.get(file.id)) is None:
+            raise RefusalError(
+                f"{file.filename} is part of a result that was paid for, so it is kept. To be rid "
+                f"of it, delete {file.path.parent}."
+            )
+        self._desk.delete(upload)
+        return JSONResponse({"object": "file", "id": file.id, "deleted": True})
+
+    async def _create(self, request: Request) -> JSONResponse:
+        this, body = Try.beginning(request.headers), b""
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise RefusalError(f"The request is over {MAX_BODY_BYTES:,} bytes.", status=413)
+        return JSONResponse(job_object(self._desk, self._desk.accept(read_params(body), this)))
+
+    async def _jobs(self, request: Request) -> JSONResponse:
+        desk, query = self._desk, request.query_params
+        wanted = {
+            name.removeprefix("metadata[").removesuffix("]"): value
+            for name, value in query.items()
+            if name.startswith("metadata[")
+        }
+        chosen = {
+            order.id: order
+            for order in desk.orders.values()
+            if wanted.items() <= (order.params.metadata or {}).items()
+        }
+        return JSONResponse(
+            page(chosen, lambda order: job_object(desk, order), query, ORDER_PREFIX, _DEFAULT_PAGE)
+        )
+
+    async def _job(self, request: Request) -> JSONResponse:
+        return JSONResponse(job_object(self._desk, self._find_order(request)))
+
+    async def _cancel(self, request: Request) -> JSONResponse:
+        order = await self._desk.cancel(self._find_order(request))
+        return JSONResponse(job_object(self._desk, order))
+
+    async def _list_events(self, request: Request) -> JSONResponse:
+        order, query = self._find_order(request), request.query_params
+        events = self._events.of(order)
+        return JSONResponse(page(events, event_object, query, event_prefix(order), _DEFAULT_PAGE))
+
+    async def _checkpoints(self, request: Request) -> JSONResponse:
+        """Only the final adapter is audited and delivered, so there are none."""
+        self._find_order(request)
+        return JSONResponse({"object": "list", "data": [], "has_more": False})
+
+    def _find_order(self, request: Request) -> Order:
+        order_id = request.path_params["job"]
+        if order_id not in self._desk.orders:
+            raise _not_found("fine_tuning_job", order_id, "The list of jobs gives their ids.")
+        return self._desk.orders[order_id]
+
+    def _find_file(self, request: Request) -> File:
+        desk, file_id = self._desk, request.path_params["file"]
+        if upload := desk.uploads.get(file_id):
+            return uploaded_file(desk, upload)
+        for order in desk.orders.values():
+            if order.ending and file_id.startswith(FILE_PREFIX + order.ending.stamp):
+                for file in result_files(desk, order):
+                    if file.id == file_id:
+                        return file
+        raise _not_found("file", file_id, "The list of files gives their ids.")
+
+
+async def _refuse_to_pause(_request: Request) -> JSONResponse:
+    message = "pause and resume are not supported: a trainer has a deadline. Cancel the job."
+    raise RefusalError(message, code="unsupported_operation")
+
+
+def _not_found(kind: str, name: str, hint: str) -> RefusalError:
+    message = f"This node has no {kind.replace('_', ' ')} {name!r}. {hint}"
+    return RefusalError(message, status=404, param=f"{kind}_id", code=f"{kind}_not_found")
