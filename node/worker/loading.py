@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModelForCausalLM
+from safetensors import safe_open
 from transformers import AutoConfig, AutoTokenizer
 
 from node.worker.engine import load_model
 from node.worker.orders import AdapterOnBase
 from protocol.errors import PeerError, UserError
+from protocol.receipt import ADAPTER_FILE
 
 _SAFE: Any = {"trust_remote_code": False, "local_files_only": True}
 
@@ -36,6 +38,8 @@ def put_adapter_on(base: Any, source: AdapterOnBase) -> Any:
     """Stock PEFT only warns when an adapter's tensors are not those that its config implies."""
     folder = source.adapter_folder
     misfit = f"The adapter in {folder} does not fit the model in {source.model_folder}"
+    with blaming(f"{ADAPTER_FILE} in {folder} is damaged"):
+        safe_open(Path(folder) / ADAPTER_FILE, framework="pt")
     with blaming(misfit):
         config: Any = LoraConfig.from_pretrained(folder)
         config.inference_mode = True

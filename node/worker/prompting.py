@@ -15,7 +15,8 @@ from node.worker.orders import Prompting, PromptStyle, SaveTokenizer
 from protocol.errors import UserError
 
 _PROMPT = "PeertunePrompt"
-_ANSWER = Message("assistant", "Answer", labelled=True)
+# A common word, so that a space before it joins it, as it does the first word of most answers.
+_ANSWER = Message("assistant", "The", labelled=True)
 
 
 class Prompter:

@@ -1,13 +1,14 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import httpx
 import pytest
 import torch
 from msgspec.structs import replace
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from node.net.host import open_network
 from node.net.interface import RefusedError
@@ -22,11 +23,13 @@ from protocol.receipt import FileHash, Receipt
 from protocol.rows import RowBundle
 from tests.chains import wait_until
 from tests.end_to_end.network import judgements, paid, run, run_json
+from tests.tiny import write_examples
 
 
 @pytest.fixture(scope="module")
 def job(network, tmp_path_factory):
-    job = network.outcome(network.submit())
+    own_rows = write_examples(tmp_path_factory.mktemp("own") / "own.jsonl", 6, seed=1)
+    job = network.outcome(network.submit("--eval-file", own_rows))
     return network.ask("download", job["job"], "--out", tmp_path_factory.mktemp("out") / "adapter")
 
 
@@ -69,6 +72,32 @@ def test_stock_peft_shows_the_losses_that_the_verifiers_reported(network, job):
 def test_progress_is_told_step_by_step(network, job):
     story = run("logs", job["job"], "--home", network.home).stdout
     assert [f"Step {step}/10" in story for step in range(1, 11)] == [True] * 10
+
+
+def test_the_result_holds_the_losses_and_the_receipt_covers_every_file(job):
+    folder = Path(job["out"])
+    metrics = json.loads((folder / "metrics.json").read_text())
+    own = metrics["eval_file"]
+    assert own == job["evaluation"]
+    assert own["rows"] == 6 and own["loss_after"] < 0.9 * own["loss_before"]
+    assert metrics["held_out"]["loss_after"] == job["loss_after"]
+    assert [each["step"] for each in metrics["training_loss"]] == list(range(1, 11))
+    covered = {file["name"] for file in json.loads((folder / "receipt.json").read_text())["files"]}
+    assert {path.name for path in folder.iterdir()} == covered | {"receipt.json"}
+    assert covered >= {"README.md", "tokenizer.json"}
+
+
+@pytest.mark.full
+def test_merge_and_chat_need_no_node(job, tmp_path):
+    run_json("merge", job["out"], "--out", tmp_path / "merged")
+    found = run_json("chat", job["out"], "Where is red cat 7?", "--max-tokens", 8)
+
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "merged")
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    inputs = tokenizer(found["rendered_prompt"], add_special_tokens=False, return_tensors="pt")
+    answer = merged.generate(**inputs, max_new_tokens=8)[0, inputs["input_ids"].shape[1] :]
+    assert tokenizer.decode(answer, skip_special_tokens=True).strip() == found["adapter"]
+    assert found["adapter"] != found["base"]
 
 
 def test_verify_says_whether_it_reached_the_chain(job):
@@ -116,7 +145,7 @@ def test_a_requester_cannot_sign_for_another_config(network, job, tmp_path):
         path = folder / "adapter_config.json"
         path.write_text(json.dumps(json.loads(path.read_text()) | {"lora_alpha": 9999}))
         config = FileHash(path.name, content_hash(path.read_bytes()))
-        return replace(receipt, files=(receipt.files[0], config))
+        return replace(receipt, files=(receipt.files[0], config, *receipt.files[2:]))
 
     copy = rewritten_by_its_requester(network, job, tmp_path, rewrite)
     assert "does not describe the training" in run_json("verify", copy, status=1)["error"]
