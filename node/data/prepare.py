@@ -1,7 +1,7 @@
 """From a user's file to the token rows that are trained on and audited."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,20 +11,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from node.data.columns import Columns
-from node.data.examples import BadRow, Conversation, Message, Text
+from node.data.examples import BadRow, Conversation, Example, Message, Text
 from node.data.jsonl import quoted
 from node.data.read import DataFile, no_usable_rows
 from node.data.render import ChatFormat, PlainFormat, Rendered
 from node.data.tokens import Encoder
 from protocol.errors import UserError
 from protocol.hashing import digest
+from protocol.task import MAX_ROW_TOKENS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+DEFAULT_MAX_LENGTH = 1024
 EMPTY_TEXT = "empty text"
 NO_ROOM_FOR_ANSWER = "prompt fills the maximum length"
 
+_DETECTED = Columns()
 _BATCH_CHARS = 500_000
 # Pasting leaves these behind. They may be meant, so they are kept, but they tokenise unusually.
 _UNSEEN = {
@@ -51,6 +54,14 @@ class Prepared:
     notes: list[str]  # For the user.
 
 
+def resolve_max_length(asked: int | None, positions: int | None) -> int:
+    """`positions` is the model's own limit, if it has one."""
+    longest = min(positions or MAX_ROW_TOKENS, MAX_ROW_TOKENS)
+    if asked is not None and asked > longest:
+        raise UserError(f"--max-length {asked} is over this model's limit of {longest}.")
+    return asked or min(DEFAULT_MAX_LENGTH, longest)
+
+
 def prepare(
     path: Path,
     tokenizer: "PreTrainedTokenizerBase",
@@ -58,37 +69,16 @@ def prepare(
     max_length: int,
     train_on_prompt: bool = False,
     skip_bad_rows: bool = False,
-    columns: Columns = Columns(),
+    columns: Columns = _DETECTED,
 ) -> Prepared:
     """Tokenise and label a whole file. Raises `UserError` rather than return no rows."""
-    if max_length < 2:
-        raise UserError(f"A maximum length of {max_length} leaves nothing to learn. Use 2 or more.")
-    file = DataFile(path, columns)
-    builder = _RowBuilder(file, tokenizer, max_length, train_on_prompt)
-    first_fault = None
-    for place, row in file.rows():
-        try:
-            if isinstance(row, BadRow):
-                raise row
-            builder.add(row)
-        except BadRow as fault:
-            if not skip_bad_rows:
-                raise fault.at(place) from None
-            builder.dropped[fault.reason] += 1
-            first_fault = first_fault or (place, fault)
-    prepared = builder.finish()
-    if prepared.rows:
-        return prepared
-    if NO_ROOM_FOR_ANSWER in prepared.dropped:
-        raise UserError(
-            f"{path}: every prompt fills the maximum length of {max_length} tokens, which leaves "
-            "no answer to learn. Raise --max-length or shorten the prompts."
-        )
-    raise no_usable_rows(path, first_fault)
+    stream = RowStream(DataFile(path, columns), tokenizer, max_length, train_on_prompt)
+    rows = list(stream.rows(skip_bad_rows=skip_bad_rows))
+    return Prepared(stream.shape, rows, dict(stream.dropped), stream.truncated, stream.notes)
 
 
-class _RowBuilder:
-    """Gathers examples and tokenises them a batch at a time."""
+class RowStream:
+    """A file's rows, tokenised a batch at a time. The counts and notes are whole at its end."""
 
     def __init__(
         self,
@@ -97,6 +87,10 @@ class _RowBuilder:
         max_length: int,
         train_on_prompt: bool,
     ) -> None:
+        if max_length < 2:
+            raise UserError(
+                f"A maximum length of {max_length} leaves nothing to learn. Use 2 or more."
+            )
         self._file = file
         self._tokenizer = tokenizer
         self._encoder = Encoder(tokenizer)
@@ -105,28 +99,53 @@ class _RowBuilder:
         self._waiting_texts: list[str] = []
         self._waiting_answers: list[tuple[Rendered, bytes]] = []
         self._waiting_chars = 0
-        self._rows: list[TokenRow] = []
         self._has_conversations = False
-        self._truncated = 0
+        self.truncated = 0
         self._cut_texts = 0
         self._unanswered = 0
         self._special_tokens: Counter[str] = Counter()
         self._unseen: Counter[str] = Counter()
         self.dropped: Counter[str] = Counter()
+        self.first_faults: dict[str, str] = {}  # For each reason, where and what.
 
-    def add(self, example: Conversation | Text) -> None:
+    @property
+    def shape(self) -> str:
+        return self._file.shape
+
+    def rows(self, *, skip_bad_rows: bool) -> Iterator[TokenRow]:
+        """To be read once. Raises `UserError` rather than give no rows."""
+        first_fault, count = None, 0
+        for place, example in self._file.rows():
+            try:
+                self._add(example)
+            except BadRow as fault:
+                if not (skip_bad_rows and fault.can_skip):
+                    raise fault.at(place) from None
+                self.dropped[fault.reason] += 1
+                self.first_faults.setdefault(fault.reason, f"{place}: {fault}")
+                first_fault = first_fault or (place, fault)
+            if self._waiting_chars >= _BATCH_CHARS:
+                count += len(batch := self._flush())
+                yield from batch
+        count += len(batch := self._flush())
+        yield from batch
+        if count:
+            return
+        if NO_ROOM_FOR_ANSWER in self.dropped:
+            raise UserError(
+                f"{self._file.path}: every prompt fills the maximum length of {self._max_length} "
+                "tokens, which leaves no answer to learn. Raise --max-length or shorten the "
+                "prompts."
+            )
+        raise no_usable_rows(self._file.path, first_fault)
+
+    def _add(self, example: Example | BadRow) -> None:
+        if isinstance(example, BadRow):
+            raise example
         if isinstance(example, Text):
             self._add_text(example.content)
         else:
-            self._add_conversation(example.messages)
-        if self._waiting_chars >= _BATCH_CHARS:
-            self._flush()
-
-    def finish(self) -> Prepared:
-        self._flush()
-        return Prepared(
-            self._file.shape, self._rows, dict(self.dropped), self._truncated, self._notes()
-        )
+            self._add_conversation(example)
 
     @cached_property
     def _format(self) -> ChatFormat | PlainFormat:
@@ -143,11 +162,12 @@ class _RowBuilder:
         self._waiting_texts.append(text)
         self._waiting_chars += len(text)
 
-    def _add_conversation(self, messages: Sequence[Message]) -> None:
+    def _add_conversation(self, conversation: Conversation) -> None:
+        messages = conversation.messages
         last = max(index for index, message in enumerate(messages) if message.labelled)
         kept = [self._without_end_token(message) for message in messages[: last + 1]]
         key = _prompt_key(kept)
-        for rendered in self._format.render(kept):
+        for rendered in self._format.render(Conversation(tuple(kept), conversation.tools)):
             self._waiting_answers.append((rendered, key))
             self._waiting_chars += len(rendered.text)
         self._has_conversations = True
@@ -163,41 +183,46 @@ class _RowBuilder:
         return replace(message, content=content.removesuffix(self._encoder.end_token))
 
     def _count_surprises(self, text: str) -> None:
-        self._special_tokens.update(self._encoder.special.findall(text))
+        if found := self._encoder.special.findall(text):
+            self._special_tokens.update(found)
         for characters, name in _UNSEEN.items():
             if characters in text:
                 self._unseen[name] += text.count(characters)
 
-    def _flush(self) -> None:
+    def _flush(self) -> list[TokenRow]:
+        batch = []
         for pieces in self._encoder.encode_texts(self._waiting_texts, self._max_length):
             self._cut_texts += len(pieces) > 1
             for tokens in pieces:
                 key = digest("text row", tokens.astype("<u4").tobytes())
-                self._rows.append(TokenRow(tokens, np.arange(len(tokens)) > 0, key))
+                batch.append(TokenRow(tokens, np.arange(len(tokens)) > 0, key))
         if self._waiting_answers:
             rendered, keys = zip(*self._waiting_answers, strict=True)
             rows = self._encoder.encode_answers(rendered, add_start=self._format.adds_start_tokens)
             for (tokens, labelled), key in zip(rows, keys, strict=True):
-                self._keep_what_fits(tokens, labelled, key)
+                if row := self._what_fits(tokens, labelled, key):
+                    batch.append(row)
         self._waiting_texts, self._waiting_answers, self._waiting_chars = [], [], 0
+        return batch
 
-    def _keep_what_fits(
+    def _what_fits(
         self, tokens: NDArray[np.uint32], labelled: NDArray[np.bool_], key: bytes
-    ) -> None:
+    ) -> TokenRow | None:
         if self._train_on_prompt:
             labelled[:] = True
         labelled[0] = False
         positions = np.flatnonzero(labelled[: self._max_length])
         if not len(positions):
             self.dropped[NO_ROOM_FOR_ANSWER] += 1
-            return
-        self._truncated += len(tokens) > self._max_length
+            return None
+        self.truncated += len(tokens) > self._max_length
         # Tokens after the last label would be paid for and teach nothing.
         length = positions[-1] + 1
-        self._rows.append(TokenRow(tokens[:length].copy(), labelled[:length].copy(), key))
+        return TokenRow(tokens[:length].copy(), labelled[:length].copy(), key)
 
-    def _notes(self) -> list[str]:
-        notes = self._file.notes
+    @property
+    def notes(self) -> list[str]:
+        notes = list(self._file.notes)
         if self._has_conversations:
             notes += self._format.notes
         if self._cut_texts:

@@ -2,17 +2,45 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-from node.data.examples import BadRow, Message
+from node.data.examples import BadRow, Conversation, Message, ToolCall
 from node.data.shapes import PROMPT_COMPLETION, QUESTION_ANSWER
+from node.data.template import Template
+from node.data.tools import PLAIN_FORM, in_plain_form, json_text
 from protocol.errors import UserError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_Tools = Sequence[dict[str, Any]]
+
 _PROBE = "PeertuneProbe"
+# Some templates insist on an id of nine letters and digits.
+_TOOL_PROBE = Conversation(
+    (
+        Message("user", "Hello"),
+        Message("assistant", "", True, (ToolCall("probe", {"ProbeKey": 1}, "call00001"),)),
+        Message("tool", "ProbeResult", call_id="call00001", tool_name="probe"),
+        Message("assistant", _PROBE, labelled=True),
+    ),
+    tuple(
+        {
+            "name": name,
+            "description": "A probe.",
+            "parameters": {
+                "type": "object",
+                "properties": {"ProbeKey": {"type": "integer", "description": "A number."}},
+                "required": ["ProbeKey"],
+            },
+        }
+        for name in ("probe", "never_called")
+    ),
+)
+_REWRITTEN = "rewritten by the chat template"
 _OTHER_MODEL = "Choose another model, or format the rows yourself as text."
 
 
@@ -31,21 +59,42 @@ class PlainFormat:
     def __init__(self, shape: str, end_token: str) -> None:
         self._shape = shape
         self._end_token = end_token
+        self._layouts: dict[str, None] = {}
+        self._has_tools = False
 
     @property
     def notes(self) -> list[str]:
-        layout = {
-            PROMPT_COMPLETION: "the prompt and then the completion, with a space between them "
-            "if neither brings one",
-            QUESTION_ANSWER: r'"Question: ...\nAnswer: ..."',
-        }.get(self._shape, r'"User: ...\nAssistant: ..."')
-        return [f"The model has no chat template, so each row is {layout}. Prompt it the same way."]
+        layouts = ", or else ".join(self._layouts)
+        notes = [
+            f"The model has no chat template, so each row is {layouts}. Prompt it the same way."
+        ]
+        return [*notes, f"In that form, {PLAIN_FORM}."] if self._has_tools else notes
 
-    def render(self, messages: Sequence[Message]) -> list[Rendered]:
-        if self._shape == PROMPT_COMPLETION:
-            return [_joined(messages[0].content, messages[1].content)]
+    def render(self, conversation: Conversation) -> list[Rendered]:
+        if conversation.uses_tools:
+            self._has_tools = True
+            conversation = in_plain_form(conversation)
+        messages = conversation.messages
+        roles = [message.role for message in messages]
+        is_pair = roles in (["user", "assistant"], ["system", "user", "assistant"])
+        if is_pair and self._shape in (PROMPT_COMPLETION, QUESTION_ANSWER):
+            return [self._pair(messages)]
+        return [self._dialogue(messages)]
+
+    def _pair(self, messages: Sequence[Message]) -> Rendered:
+        *system, prompt, answer = (message.content for message in messages)
         if self._shape == QUESTION_ANSWER:
-            return [_joined(f"Question: {messages[0].content}\nAnswer:", messages[1].content)]
+            layout, prompt = r'"Question: ...\nAnswer: ..."', f"Question: {prompt}\nAnswer:"
+        else:
+            layout = (
+                "the prompt and then the completion, with a space between them if neither brings "
+                "one"
+            )
+        self._layouts[layout] = None
+        return _joined("\n\n".join([*system, prompt]), answer)
+
+    def _dialogue(self, messages: Sequence[Message]) -> Rendered:
+        self._layouts[r'"User: ...\nAssistant: ..."'] = None
         text = ""
         answers = []
         for number, message in enumerate(messages, 1):
@@ -58,7 +107,7 @@ class PlainFormat:
                 answers.append((turn.answers[0][0], len(text)))
             if not is_last:
                 text += "\n"
-        return [Rendered(text, tuple(answers), needs_end_token=True)]
+        return Rendered(text, tuple(answers), needs_end_token=True)
 
 
 def _joined(prompt: str, answer: str) -> Rendered:
@@ -80,10 +129,13 @@ class ChatFormat:
     def __init__(
         self, tokenizer: "PreTrainedTokenizerBase", end_token: str, special: re.Pattern[str]
     ) -> None:
-        self._tokenizer = tokenizer
+        self._template = Template(tokenizer)
+        self._special = special
         self._split_count = 0
+        self._plain_tools_count = 0
+        self._arguments_as_text = False
         try:
-            probe = self._apply([Message("user", "Hello"), Message("assistant", _PROBE)])
+            probe = self._apply([Message("user", "Hello"), Message("assistant", _PROBE)], ())
         except BadRow as fault:
             raise UserError(f"Even on a plain question, {fault}. {_OTHER_MODEL}") from fault
         _, found, self._closing = probe.rpartition(_PROBE)
@@ -98,70 +150,138 @@ class ChatFormat:
 
     @property
     def notes(self) -> list[str]:
-        if not self._split_count:
-            return []
-        return [
-            "The model's chat template rewrites earlier turns, so each answer became a row of "
-            f"its own (conversations: {self._split_count:,})."
-        ]
+        notes = []
+        if self._split_count:
+            notes.append(
+                "The model's chat template rewrites earlier turns, so each answer became a row of "
+                f"its own (conversations: {self._split_count:,})."
+            )
+        if self._plain_tools_count:
+            notes.append(
+                f"The model's chat template cannot show tool use, so {PLAIN_FORM}. Prompt it the "
+                f"same way (conversations: {self._plain_tools_count:,})."
+            )
+        return notes
 
-    def render(self, messages: Sequence[Message]) -> list[Rendered]:
+    def render(self, conversation: Conversation) -> list[Rendered]:
+        is_plain = conversation.uses_tools and not self._shows_tools
+        rows = self._rows(in_plain_form(conversation) if is_plain else conversation)
+        self._plain_tools_count += is_plain
+        self._split_count += len(rows) > 1
+        return rows
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        """Also finds whether the template wants a call's arguments as an object or as text."""
+        for as_text in (False, True):
+            self._arguments_as_text = as_text
+            with suppress(BadRow):
+                # An object that is printed without `tojson` comes out in Python's notation.
+                if "{'ProbeKey': 1}" not in self._rows(_TOOL_PROBE)[0].text:
+                    return True
+        return False
+
+    def _rows(self, conversation: Conversation) -> list[Rendered]:
+        messages = conversation.messages
         turns = [
-            self._through_answer(messages[:number])
+            self._through_answer(messages[:number], conversation.tools)
             for number, message in enumerate(messages, 1)
             if message.labelled
         ]
-        whole = turns[-1]
-        for message in messages:
-            if message.role == "system" and _unspaced(message.content) not in _unspaced(whole.text):
-                raise BadRow(
-                    "rewritten by the chat template",
-                    "the model's chat template leaves out the system message",
-                    "Move it into the user's message",
-                )
-        earlier = [
-            (turn.answers[0][0], len(turn.text) - self._final_end + self._turn_end)
-            for turn in turns[:-1]
-        ]
-        pairs = zip(turns, earlier, strict=False)
-        if all(whole.text.startswith(turn.text[:end]) for turn, (_, end) in pairs):
-            return [Rendered(whole.text, (*earlier, *whole.answers), whole.needs_end_token)]
-        self._split_count += 1
-        return turns
+        whole, _ = turns[-1]
+        _require_context(conversation, whole.text)
+        earlier = turns[:-1]
+        if not all(whole.text.startswith(turn.text[:end]) for turn, end in earlier):
+            return [turn for turn, _ in turns]
+        answers = (*((turn.answers[0][0], end) for turn, end in earlier), *whole.answers)
+        return [Rendered(whole.text, answers, whole.needs_end_token)]
 
-    def _through_answer(self, messages: Sequence[Message]) -> Rendered:
-        prompt = self._apply(messages[:-1], add_generation_prompt=True)
-        text = self._apply(messages)
+    def _through_answer(self, messages: Sequence[Message], tools: _Tools) -> tuple[Rendered, int]:
+        """The row that ends with this answer, and where the answer ends if others follow it."""
+        prompt = self._apply(messages[:-1], tools, add_generation_prompt=True)
+        text = self._apply(messages, tools)
         if not text.startswith(prompt):
             prompt = prompt.rstrip()  # Some templates space a prompt and a finished turn unalike.
-        answer_end = len(text) - len(self._closing)
-        if not (
-            text.startswith(prompt)
-            and text.endswith(self._closing)
-            and _unspaced(messages[-1].content) in _unspaced(text[len(prompt) : answer_end])
-        ):
-            raise BadRow(
-                "rewritten by the chat template",
-                f"the model's chat template rewrites message {len(messages)} or its prompt, so "
-                "the answer cannot be marked",
-                "Choose another model",
-            )
-        end = answer_end + self._final_end
-        return Rendered(text[:end], ((len(prompt), end),), needs_end_token=not self._has_stop)
+        answer, start = messages[-1], len(prompt)
+        if text.startswith(prompt):
+            if text.endswith(self._closing):
+                answer_end = len(text) - len(self._closing)
+                if _shows(answer, text[start:answer_end]):
+                    end = answer_end + self._final_end
+                    row = Rendered(text[:end], ((start, end),), needs_end_token=not self._has_stop)
+                    return row, answer_end + self._turn_end
+            elif answer.calls:  # A call may close with a stop token of its own.
+                end = max((stop.end() for stop in self._special.finditer(text, start)), default=0)
+                if _shows(answer, text[start:end]):
+                    return Rendered(text[:end], ((start, end),), needs_end_token=False), end
+        raise BadRow(
+            _REWRITTEN,
+            f"the model's chat template rewrites message {len(messages)} or its prompt, so "
+            "the answer cannot be marked",
+            "Choose another model",
+        )
 
-    def _apply(self, messages: Sequence[Message], *, add_generation_prompt: bool = False) -> str:
-        turns = [{"role": message.role, "content": message.content} for message in messages]
+    def _apply(
+        self, messages: Sequence[Message], tools: _Tools, *, add_generation_prompt: bool = False
+    ) -> str:
         try:
-            text = self._tokenizer.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=add_generation_prompt
+            return self._template.render(
+                [self._turn(message) for message in messages],
+                [{"type": "function", "function": tool} for tool in tools],
+                add_generation_prompt=add_generation_prompt,
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BadRow(
                 "refused by the chat template",
                 f"the model's chat template fails with {str(error)[:200]!r}",
             ) from error
-        return str(text)
+
+    def _turn(self, message: Message) -> dict[str, Any]:
+        turn: dict[str, Any] = {"role": message.role, "content": message.content}
+        if message.calls:
+            turn["tool_calls"] = [self._call(call) for call in message.calls]
+        if message.call_id:
+            turn["tool_call_id"] = message.call_id
+        if message.tool_name:
+            turn["name"] = message.tool_name
+        return turn
+
+    def _call(self, call: ToolCall) -> dict[str, Any]:
+        arguments = json_text(call.arguments) if self._arguments_as_text else call.arguments
+        entry = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
+        return entry | {"id": call.id} if call.id else entry
 
 
-def _unspaced(text: str) -> str:
-    return "".join(text.split())
+def _shows(message: Message, text: str) -> bool:
+    names = [call.name for call in message.calls]
+    return _holds(text, message.content) and all(
+        text.count(call.name) >= names.count(call.name)
+        and all(_holds(text, key) for key in call.arguments)
+        for call in message.calls
+    )
+
+
+def _require_context(conversation: Conversation, text: str) -> None:
+    """A template skips what it does not know, without a word."""
+    for message in conversation.messages:
+        if message.role == "system" and not _holds(text, message.content):
+            raise BadRow(
+                _REWRITTEN,
+                "the model's chat template leaves out the system message",
+                "Move it into the user's message",
+            )
+    if conversation.uses_tools:
+        parts = [tool["name"] for tool in conversation.tools]
+        parts += [call.name for message in conversation.messages for call in message.calls]
+        parts += [message.content for message in conversation.messages if message.role == "tool"]
+        if not all(_holds(text, part) or _holds(text, json_text(part)[1:-1]) for part in parts):
+            raise BadRow(
+                _REWRITTEN,
+                "the model's chat template leaves out a tool, a call or a result",
+                "Choose another model",
+            )
+
+
+def _holds(text: str, part: str) -> bool:
+    """Templates may trim and respace."""
+    return part in text or "".join(part.split()) in "".join(text.split())

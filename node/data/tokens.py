@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from node.data.render import Rendered
+from node.data.words import Placed, WordCache, word_pattern
 from protocol.errors import UserError
 
 if TYPE_CHECKING:
@@ -47,28 +48,33 @@ class Encoder:
             )
         dressed = tokenizer("a")["input_ids"]
         self._start_ids: list[int] = dressed[: dressed.index(bare[0])]
+        pattern = word_pattern(tokenizer)
+        self._encode = WordCache(pattern, self._whole).encode if pattern else self._whole
 
     def encode_answers(
         self, rows: Sequence[Rendered], *, add_start: bool
     ) -> Iterator[tuple[Tokens, Labels]]:
         """Each row is tokenised whole. A token that spans an answer's edge counts as answer."""
-        for row, (ids, offsets) in zip(rows, self._encode([row.text for row in rows]), strict=True):
-            starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
+        for row, placed in zip(rows, self._encode([row.text for row in rows]), strict=True):
+            ids, starts, ends = placed.T
             in_answer = np.zeros(len(ids), np.bool_)
             for start, end in row.answers:
                 in_answer |= (ends > start) & ((starts < end) | (ends <= end))
             opening = self._missing_start(ids) if add_start else []
             closing = self._missing_end(ids) if row.needs_end_token else []
-            tokens = np.array(opening + ids + closing, np.uint32)
-            labels = np.ones(len(tokens), np.bool_)
-            labels[: len(opening) + len(ids)] = False
-            labels[len(opening) : len(opening) + len(ids)] = in_answer
+            tokens, labels = ids.astype(np.uint32), in_answer
+            if opening or closing:
+                tokens = np.array(opening + ids.tolist() + closing, np.uint32)
+                labels = np.ones(len(tokens), np.bool_)
+                labels[: len(opening)] = False
+                labels[len(opening) : len(opening) + len(ids)] = in_answer
             yield tokens, labels
 
     def encode_texts(self, texts: Sequence[str], max_length: int) -> Iterator[list[Tokens]]:
         """Each text as even pieces, in which every token after the first is predicted once."""
-        for ids, _ in self._encode(texts):
-            whole = self._missing_start(ids) + ids + self._missing_end(ids)
+        for placed in self._encode(texts):
+            ids = placed[:, 0]
+            whole = self._missing_start(ids) + ids.tolist() + self._missing_end(ids)
             count = -(-(len(whole) - 1) // (max_length - 1))
             cuts = [1 + (len(whole) - 1) * index // max(count, 1) for index in range(count + 1)]
             # A row's first token is never predicted, so it is the start token or a repeat.
@@ -77,7 +83,7 @@ class Encoder:
                 for cut, end in pairwise(cuts)
             ]
 
-    def _encode(self, texts: Sequence[str]) -> Iterator[tuple[list[int], list[tuple[int, int]]]]:
+    def _whole(self, texts: Sequence[str]) -> Iterator[Placed]:
         if texts:
             encoded = self._tokenizer(
                 list(texts),
@@ -87,10 +93,14 @@ class Encoder:
                 return_attention_mask=False,
                 verbose=False,
             )
-            yield from zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+            for ids, offsets in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
+                placed = np.empty((len(ids), 3), np.int32)
+                placed[:, 0] = ids
+                placed[:, 1:] = np.fromiter(chain.from_iterable(offsets), np.int32).reshape(-1, 2)
+                yield placed
 
-    def _missing_start(self, ids: list[int]) -> list[int]:
-        return [] if ids[: len(self._start_ids)] == self._start_ids else self._start_ids
+    def _missing_start(self, ids: NDArray[np.int32]) -> list[int]:
+        return [] if ids[: len(self._start_ids)].tolist() == self._start_ids else self._start_ids
 
-    def _missing_end(self, ids: list[int]) -> list[int]:
-        return [] if ids[-1:] == [self._end_id] else [self._end_id]
+    def _missing_end(self, ids: NDArray[np.int32]) -> list[int]:
+        return [] if ids[-1:].tolist() == [self._end_id] else [self._end_id]

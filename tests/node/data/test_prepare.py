@@ -7,6 +7,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from node.data.prepare import EMPTY_TEXT, NO_ROOM_FOR_ANSWER, prepare
+from node.data.template import Template
 from node.models import resolve_model
 from protocol.errors import UserError
 from tests.tiny import CHAT_TEMPLATE, make_gpt2_tokenizer, make_llama_tokenizer, write_examples
@@ -312,3 +313,96 @@ def test_the_demos_sample_is_clean(instruct):
     prepared = prepare(files("node.data") / "sample.jsonl", instruct, max_length=80)
     assert len({row.prompt_key for row in prepared.rows}) == len(prepared.rows) == 200
     assert (prepared.dropped, prepared.truncated, prepared.notes) == ({}, 0, [])
+
+
+TOOL_TEMPLATE = (
+    "{% if tools %}<|system|>{{ tools | map(attribute='function') | list | tojson }}</s>{% endif %}"
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}"
+    "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}"
+    "{% endfor %}</s>{% endfor %}{{ '<|assistant|>' if add_generation_prompt }}"
+)
+CALL = {"id": "c1", "function": {"name": "find", "arguments": '{"petId": 7, "Tag": "007"}'}}
+TOOL_USE = {
+    "tools": [{"type": "function", "function": {"name": "find"}}],
+    "messages": [
+        {"role": "user", "content": "Where?"},
+        {"role": "assistant", "content": None, "tool_calls": [CALL]},
+        {"role": "tool", "tool_call_id": "c1", "content": "home"},
+        {"role": "assistant", "content": "At home."},
+    ],
+}
+PLAIN_TOOLS = '<tools>\n{"name": "find"}\n</tools>\n\nWhere?'
+PLAIN_CALL = '<tool_call>{"name": "find", "arguments": {"petId": 7, "Tag": "007"}}</tool_call>'
+
+
+@pytest.mark.parametrize(
+    "template",
+    [TOOL_TEMPLATE, TOOL_TEMPLATE.replace("arguments | tojson", "arguments")],
+    ids=["arguments as an object", "arguments as text"],
+)
+def test_a_call_with_null_content_is_labelled_and_never_says_none(run, llama, template):
+    llama.chat_template = template
+    prepared = run(llama, TOOL_USE)
+    assert shown(llama, prepared) == [
+        '<|system|>[{"name": "find"}]</s><|user|>Where?</s>'
+        '<|assistant|>«find{"petId": 7, "Tag": "007"}</s>»<|tool|>home</s>'
+        "<|assistant|>«At home.</s>»"
+    ]
+    assert prepared.notes == []
+
+
+def test_a_call_may_close_with_a_stop_token_of_its_own(run, llama):
+    closing = "{% endfor %}{{ '<s>' if m.tool_calls else '</s>' }}"
+    llama.chat_template = TOOL_TEMPLATE.replace("{% endfor %}</s>", closing)
+    assert '«find{"petId": 7, "Tag": "007"}<s>»<|tool|>' in shown(llama, run(llama, TOOL_USE))[0]
+
+
+def test_a_template_that_cannot_show_tools_gets_them_in_the_plain_form(run, instruct):
+    prepared = run(instruct, TOOL_USE, max_length=256)
+    assert shown(instruct, prepared)[0].endswith(
+        f"user\n{PLAIN_TOOLS}<|im_end|>\n<|im_start|>assistant\n«{PLAIN_CALL}<|im_end|>»\n"
+        "<|im_start|>user\n<tool_response>home</tool_response><|im_end|>\n"
+        "<|im_start|>assistant\n«At home.<|im_end|>»"
+    )
+    assert "cannot show tool use" in prepared.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("if tools", "if false"), ("in messages", "in messages if m.role != 'tool'")],
+)
+def test_a_template_that_shows_only_part_of_tool_use_is_not_trusted_with_it(run, llama, old, new):
+    llama.chat_template = TOOL_TEMPLATE.replace(old, new)
+    assert f"«{PLAIN_CALL}</s>»" in shown(llama, run(llama, TOOL_USE, max_length=256))[0]
+
+
+def test_a_template_that_drops_a_second_call_is_refused(run, llama):
+    llama.chat_template = TOOL_TEMPLATE.replace("m.tool_calls", "(m.tool_calls or [])[:1]")
+    answer = {"role": "assistant", "tool_calls": [CALL, CALL]}
+    with pytest.raises(UserError, match="rewrites message 2"):
+        run(llama, {"messages": [*chat("a")["messages"], answer]})
+
+
+def test_a_model_with_no_template_gets_tools_in_the_plain_form(run, gpt2):
+    prepared = run(gpt2, TOOL_USE, max_length=256)
+    assert shown(gpt2, prepared) == [
+        f"User: {PLAIN_TOOLS}\nAssistant:« {PLAIN_CALL}{END}»\n"
+        f"User: <tool_response>home</tool_response>\nAssistant:« At home.{END}»"
+    ]
+    assert "<tool_call>" in prepared.notes[1]
+
+
+@pytest.mark.parametrize("extra", [{"label": False}, {"rejected": "c"}, {"image": "a.png"}])
+def test_skipping_bad_rows_does_not_skip_preference_or_image_data(run, gpt2, extra):
+    with pytest.raises(UserError, match=r"line 2: .* (preference|image) data") as caught:
+        run(gpt2, PAIR, PAIR | extra, skip_bad_rows=True)
+    assert "--skip-bad-rows" not in str(caught.value)
+
+
+def test_the_quick_template_is_the_stock_one_and_as_sandboxed(run, llama):
+    llama.chat_template = "{{ tools is none }}{{ strftime_now('!') }}" + CHAT_TEMPLATE
+    turns = chat("a", "b")["messages"]
+    assert Template(llama).render(turns, []) == llama.apply_chat_template(turns, tokenize=False)
+    llama.chat_template = "{{ messages.clear() }}" + CHAT_TEMPLATE
+    with pytest.raises(UserError, match="unsafe"):
+        run(llama, PAIR)

@@ -1,0 +1,140 @@
+"""peertune check."""
+
+import os
+import sys
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from node.cli.options import data_options, home_option, json_option
+from node.cli.output import Json, printable, show, show_json
+from node.cli.watching import job_request
+from protocol.money import format_coins
+
+if TYPE_CHECKING:
+    from protocol.rules import Tariff
+
+_STRETCH_CHARS = 600
+
+
+@click.command()
+@click.argument("data", metavar="FILE")
+@click.option("--model", required=True, help="A Hugging Face name, or a folder.")
+@data_options
+@click.option("--steps", type=click.IntRange(1, 1_000_000), help="In place of --epochs.")
+@click.option(
+    "--epochs",
+    type=click.FloatRange(0, 1000, min_open=True),
+    help="Passes over the rows. [default: 1]",
+)
+@click.option(
+    "--batch-size", "--batch", type=click.IntRange(1, 4096), help="Rows a step. [default: 8]"
+)
+@click.option("--preview", type=click.IntRange(0, 1000), default=3, help="How many rows to show.")
+@home_option
+@json_option
+def check(data: str, model: str, preview: int, home: Path, as_json: bool, **settings: Any) -> None:
+    """Show what a job would train on. Needs no node, and spends nothing.
+
+    FILE is a data file, a folder of them, or a Hub dataset's name.
+    """
+    _do_without_torch()
+    from node.data.outline import load_outline
+    from node.data.read import check_readable
+    from node.data.survey import survey
+    from node.jobs.request import JobRequest
+
+    request = JobRequest(**job_request(data, model, settings))
+    tariff = _tariff(home)
+    check_readable(
+        Path(request.data_file), skip_bad_rows=request.skip_bad_rows, columns=request.columns
+    )
+    found = survey(request, load_outline(request.model), preview, tariff)
+    if as_json:
+        show_json(found)
+        return
+    _show_preview(found["preview"])
+    _show_rows(found)
+    _show_work(found, has_joined=tariff is not None)
+
+
+def _do_without_torch() -> None:
+    """transformers imports torch if it finds it, which costs seconds and hundreds of megabytes."""
+    if "torch" not in sys.modules and "transformers" not in sys.modules:
+        modules: dict[str, Any] = sys.modules
+        modules["torch"] = None
+        os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+
+
+def _tariff(home: Path) -> "Tariff | None":
+    from bootstrap.network_file import read_network_file
+    from node.store.home import Home
+
+    path = Home(home).network_file
+    return read_network_file(path).tariff if path.is_file() else None
+
+
+def _show_preview(rows: list[list[Json]]) -> None:
+    for number, stretches in enumerate(rows, 1):
+        show(f"Row {number}" + ("; the loss is on the «marked» tokens" * (number == 1)), bold=True)
+        # Each line is set off by a bar, so that no text in the file can pass for the report.
+        click.echo("  | " + "".join(map(_styled, stretches)).replace("\n", "\n  | ") + "\n")
+
+
+def _styled(stretch: Json) -> str:
+    text = stretch["text"]
+    if (hidden := len(text) - _STRETCH_CHARS) > 100:
+        half = _STRETCH_CHARS // 2
+        text = f"{text[:half]} [... {hidden:,} characters ...] {text[-half:]}"
+    # The file's own marks are escaped, like all that a terminal would act on or hide.
+    text = "".join(
+        each if each == "\n" or (each.isprintable() and each not in "«»") else ascii(each)[1:-1]
+        for each in text
+    )
+    if not stretch["labelled"]:
+        return text
+    if os.environ.get("NO_COLOR"):
+        return f"«{text}»"
+    return "\n".join(click.style(line, fg="green") for line in f"«{text}»".split("\n"))
+
+
+def _show_rows(found: Json) -> None:
+    _line("Shape", found["shape"])
+    _line("Rows", f"{found['rows']:,} kept, {found['dropped']:,} dropped")
+    for reason, count in found["dropped_by_reason"].items():
+        first = found["first_dropped"].get(reason)
+        _line("", f"{count:,} dropped: {reason}" + (f"; the first is {first}" if first else ""))
+    if found["truncated"]:
+        _line("", f"{found['truncated']:,} cut short at {found['max_length']:,} tokens")
+    tokens, labelled = found["tokens"], found["labelled_tokens"]
+    _line(
+        "Tokens",
+        f"{tokens:,}, of which {labelled:,} ({labelled / tokens:.0%}) are labelled; "
+        f"the longest row has {found['longest_row']:,}",
+    )
+    _line("Hash", found["content_hash"])
+    for note in found["notes"]:
+        _line("Note", note)
+
+
+def _show_work(found: Json, *, has_joined: bool) -> None:
+    if (work := found["work"]) is None:
+        _line("No job", found["obstacle"], colour="red")
+        return
+    _line(
+        "Work",
+        f"{work['steps']:,} steps of {work['batch_size']} rows, about "
+        f"{work['training_tokens']:,} tokens; {work['held_out_rows']} rows are held out",
+    )
+    if work["estimate_wei"] is not None:
+        price = format_coins(work["estimate_wei"], 6)
+        _line("Price", f"about {price}, with the default recipe and audit")
+    elif not has_joined:
+        _line("Price", "depends on the network, and this home has joined none")
+
+
+def _line(label: str, text: str, colour: str | None = None) -> None:
+    wrapped = textwrap.wrap(printable(text), 91, break_long_words=False, break_on_hyphens=False)
+    show(f"{label:9}" + f"\n{'':9}".join(wrapped), colour=colour)

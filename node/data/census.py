@@ -1,0 +1,92 @@
+"""What a file's token rows add up to, and how they group for the held-out split."""
+
+import hashlib
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from node.data.prepare import TokenRow
+from protocol.rows import largest_group
+from protocol.task import MAX_ROWS
+
+
+class Census:
+    """Keeps 16 bytes of each row, so that a file of any size can be streamed through it."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.tokens = 0
+        self.labelled_tokens = 0
+        self.longest_row = 0
+        self._highest_token = 0
+        self._content = hashlib.sha256()
+        self._prompts = array("q")
+        self._prompts_and_tokens = array("q")
+
+    def add(self, row: TokenRow) -> None:
+        length, tokens = len(row.tokens), row.tokens.astype("<u4", copy=False).tobytes()
+        self.rows += 1
+        self.tokens += length
+        self.labelled_tokens += int(np.count_nonzero(row.labelled))
+        self.longest_row = max(self.longest_row, length)
+        self._highest_token = max(self._highest_token, int(row.tokens.max()))
+        self._content.update(length.to_bytes(4, "little") + tokens + row.labelled.tobytes())
+        self._prompts.append(hash(row.prompt_key))
+        self._prompts_and_tokens.append(hash(row.prompt_key + tokens))
+
+    @property
+    def content_hash(self) -> str:
+        """Of each row's tokens and labels, in order."""
+        return self._content.hexdigest()
+
+    @property
+    def prompts(self) -> int:
+        return len(_counts(self._prompts))
+
+    @property
+    def notes(self) -> list[str]:
+        sizes = _counts(self._prompts)
+        return [
+            f"{size:,} rows share one prompt, so it is held out and trained on."
+            for size in sorted(sizes[sizes > largest_group(self.rows)].tolist(), reverse=True)
+        ]
+
+    def obstacle(self, name: str, vocabulary: int | None) -> str | None:
+        """Why no job could be made of these rows, if there is a reason."""
+        if vocabulary is not None and self._highest_token >= vocabulary:
+            return "The model's tokenizer gives tokens that the model has no embedding for."
+        if not 2 <= self.rows <= MAX_ROWS:
+            return (
+                f"{name} gives {self.rows:,} rows. A job needs from 2 to {MAX_ROWS:,}, since some "
+                "are held out to measure the result."
+            )
+        if (copies := int(_counts(self._prompts_and_tokens).max())) > largest_group(self.rows):
+            return (
+                f"{name}: {copies:,} of its {self.rows:,} rows are the same row, so no fair set "
+                "can be held out. Remove the copies, and use --epochs to repeat the data."
+            )
+        return None
+
+
+def _counts(keys: "array[int]") -> NDArray[np.intp]:
+    return np.unique(np.array(keys), return_counts=True)[1]
+
+
+def group_rows(rows: Sequence[TokenRow]) -> list[list[TokenRow]]:
+    """Rows by prompt. A prompt that most rows share tells them nothing, so those go by content."""
+    by_prompt = defaultdict(list)
+    for row in rows:
+        by_prompt[row.prompt_key].append(row)
+    groups = []
+    for group in by_prompt.values():
+        if len(group) <= largest_group(len(rows)):
+            groups.append(group)
+            continue
+        by_content = defaultdict(list)
+        for row in group:
+            by_content[row.tokens.tobytes()].append(row)
+        groups += by_content.values()
+    return groups

@@ -1,0 +1,106 @@
+"""As much of a model as checking a file needs: its tokenizer, its config and its tensors' shapes.
+
+No weights are fetched, read or hashed, and torch is not needed.
+"""
+
+import math
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import huggingface_hub as hub
+from huggingface_hub.errors import NotASafetensorsRepoError, SafetensorsParsingError
+from safetensors import SafetensorError, safe_open
+
+from node import models
+from protocol.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_IN_A_LAYER = re.compile(r"\.\d+\..*weight\Z")
+
+
+@dataclass(frozen=True)
+class Outline:
+    name: str
+    folder: Path
+    tokenizer: "PreTrainedTokenizerBase"
+    positions: int | None
+    vocabulary: int | None
+
+    def sizes(self, rank: int) -> tuple[int, int]:
+        """The parameters of the model, and of an adapter on all of its linear layers."""
+        # Some files also hold fixed attention masks, which have four dimensions.
+        shapes = {name: shape for name, shape in self._shapes().items() if 0 < len(shape) < 4}
+        linear = [s for name, s in shapes.items() if len(s) == 2 and _IN_A_LAYER.search(name)]
+        return sum(map(math.prod, shapes.values())), rank * sum(map(sum, linear))
+
+    def _shapes(self) -> dict[str, list[int]]:
+        shapes: dict[str, list[int]] = {}
+        with models._reported_as(UserError, self.name):
+            try:
+                if Path(self.name).expanduser().is_dir() or models._find_cached(self.name):
+                    for name in models._loaded_files(self.folder, models._names_in(self.folder)):
+                        if name.endswith(".safetensors"):
+                            file: Any = safe_open(self.folder / name, framework="numpy")
+                            keys = file.keys()
+                            shapes |= {key: file.get_slice(key).get_shape() for key in keys}
+                    return shapes
+                with models._asking_hub():
+                    found = hub.get_safetensors_metadata(self.name, revision=self.folder.name)
+            except (SafetensorError, SafetensorsParsingError, NotASafetensorsRepoError) as error:
+                raise models._Unusable("its weights are cut short or damaged.") from error
+        for metadata in found.files_metadata.values():
+            shapes |= {name: tensor.shape for name, tensor in metadata.tensors.items()}
+        return shapes
+
+
+def load_outline(name: str) -> Outline:
+    """An existing folder wins over a Hub name, as it does for a job."""
+    folder = _find_folder(name)
+    from transformers import AutoConfig, AutoTokenizer
+
+    safe: Any = {"trust_remote_code": False, "local_files_only": True}
+    try:
+        config = AutoConfig.from_pretrained(folder, **safe).get_text_config()
+        tokenizer = AutoTokenizer.from_pretrained(folder, **safe)
+    except Exception as error:  # A damaged tokenizer.json raises a bare Exception.
+        cause = str(error).partition("\n")[0][:300]
+        raise UserError(
+            f"{name} is not a causal language model with a tokenizer: {cause}"
+        ) from None
+    positions, vocabulary = (
+        value if isinstance(value := getattr(config, key, None), int) else None
+        for key in ("max_position_embeddings", "vocab_size")
+    )
+    return Outline(name, folder, tokenizer, positions, vocabulary)
+
+
+def _find_folder(name: str) -> Path:
+    path = Path(os.path.expanduser(name))  # noqa: PTH111  # Leaves an unknown user's name alone.
+    if not (name.strip() and (path.is_dir() or (models._is_hub_name(name) and not path.exists()))):
+        return models.resolve_model(name).folder  # Says what is wrong with the name.
+    with models._reported_as(UserError, name):
+        folder = path if path.is_dir() else _fetch(name)
+        if not (folder / models._CONFIG).is_file():
+            models._check_layout(models._names_in(folder))
+        models._check_config(models._read_json(folder / models._CONFIG))
+    return folder
+
+
+def _fetch(name: str) -> Path:
+    try:
+        _, names = models._list_files(name, None)
+        models._check_layout(names)
+        folder = models._download(name, None, models._CONFIG)
+        for file_name in names & models._TOKENIZER_AND_GENERATION_FILES:
+            models._download(name, folder.name, file_name)
+    except models._Unavailable as error:
+        cached = hub.try_to_load_from_cache(name, models._CONFIG)
+        if not isinstance(cached, str):
+            raise models._Unusable(f"no such folder, and {error}") from error
+        return Path(cached).parent
+    return folder

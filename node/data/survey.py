@@ -1,0 +1,119 @@
+"""What a job would make of a file, found without a node and without keeping the rows."""
+
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from node.data.census import Census
+from node.data.outline import Outline
+from node.data.prepare import RowStream, TokenRow, resolve_max_length
+from node.data.read import DataFile
+from node.jobs.plan import plan_reward, plan_spec
+from node.jobs.request import JobRequest
+from node.worker.orders import Preparation
+from protocol import pay
+from protocol.adapter import Layout, Tensor
+from protocol.errors import UserError
+from protocol.model import ModelFile, ModelPin
+from protocol.rows import held_out_count
+from protocol.rules import PRODUCTION_RULES, Tariff
+from protocol.task import Dataset, Spec
+
+Json = dict[str, Any]
+
+_NO_HASH = bytes(32)
+# A spec must name files. No price depends on them, unless they are padded far beyond their tensors.
+_NO_PIN = ModelPin(
+    (ModelFile("config.json", 0, _NO_HASH), ModelFile("model.safetensors", 0, _NO_HASH))
+)
+
+
+def survey(request: JobRequest, model: Outline, preview_rows: int, tariff: Tariff | None) -> Json:
+    max_length = resolve_max_length(request.max_length, model.positions)
+    file = DataFile(Path(request.data_file), request.columns)
+    stream = RowStream(file, model.tokenizer, max_length, request.train_on_prompt)
+    census, preview = Census(), []
+    for row in stream.rows(skip_bad_rows=request.skip_bad_rows):
+        census.add(row)
+        if census.rows <= preview_rows:
+            preview.append(_stretches(row, model))
+    obstacle = census.obstacle(request.data_file, model.vocabulary)
+    found: Json = {
+        "shape": stream.shape,
+        "rows": census.rows,
+        "dropped": stream.dropped.total(),
+        "dropped_by_reason": dict(stream.dropped),
+        "first_dropped": stream.first_faults,
+        "truncated": stream.truncated,
+        "prompts": census.prompts,
+        "tokens": census.tokens,
+        "labelled_tokens": census.labelled_tokens,
+        "longest_row": census.longest_row,
+        "max_length": max_length,
+        "content_hash": census.content_hash,
+        "notes": stream.notes + ([] if obstacle else census.notes),
+        "preview": preview,
+        "obstacle": obstacle,
+        "work": None,
+    }
+    if obstacle is None:
+        sizes = _sizes(model, request.rank, found["notes"]) if tariff else None
+        try:
+            found["work"] = _work(request, census, sizes, tariff)
+        except UserError as error:
+            found["obstacle"] = str(error)
+    return found
+
+
+def _stretches(row: TokenRow, model: Outline) -> list[Json]:
+    """Decoded from the row's start each time, as a decoder may drop a space that opens its text."""
+    stretches, count, shown = [], 0, ""
+    for labelled, run in groupby(row.labelled.tolist()):
+        count += len(list(run))
+        tokens = row.tokens[:count].tolist()
+        text = str(model.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+        if count < len(row.tokens):
+            text = text.rstrip("\ufffd")  # The next token may finish this character.
+        stretches.append({"text": text[len(shown) :], "labelled": labelled})
+        shown = text
+    return stretches
+
+
+def _sizes(model: Outline, rank: int, notes: list[str]) -> tuple[int, int] | None:
+    try:
+        return model.sizes(rank)
+    except UserError as error:
+        notes.append(f"There is no price, since the model's size is unknown. {error}")
+        return None
+
+
+def _work(
+    request: JobRequest, census: Census, sizes: tuple[int, int] | None, tariff: Tariff | None
+) -> Json:
+    spec = _spec(request, census, *(sizes or (1, 1)))
+    price_wei = None
+    if sizes and tariff:
+        # The chain holds the size of a group, which is never more than this.
+        reward = plan_reward(request, spec)
+        price_wei = pay.estimate(spec, tariff, PRODUCTION_RULES, reward).total_wei
+    return {
+        "steps": spec.steps,
+        "batch_size": spec.recipe.batch_size,
+        "held_out_rows": held_out_count(census.rows),
+        "training_tokens": pay.training_tokens(spec),
+        "estimate_wei": price_wei,
+    }
+
+
+def _spec(request: JobRequest, census: Census, parameters: int, adapter_parameters: int) -> Spec:
+    """The job's own plan, with blanks for what only a real job has."""
+    prepared = Preparation(
+        data=Dataset(_NO_HASH, _NO_HASH, census.rows, census.tokens, census.longest_row),
+        layout=Layout((Tensor("adapter", (max(adapter_parameters, 1),)),)),
+        model_parameters=parameters,
+        target_modules=("linear",),
+        transposed=False,
+        shape="",
+        notes=(),
+    )
+    return plan_spec(request, _NO_PIN, prepared, max_groups=1)
