@@ -1,0 +1,117 @@
+// What became of a job's work: the votes, the receipt and the money.
+
+import { html } from "./dom.js";
+import * as format from "./format.js";
+import * as ui from "./parts.js";
+
+const PURPOSES = {
+  base: "Winning bid",
+  bonus: "Bonus for quality",
+  bond: "Bond returned",
+  fee: "Fee for checking",
+  refund: "Unspent budget",
+  compensation: "Compensation",
+  appeal_bond: "Appeal bond returned",
+  burn: "Burned",
+};
+
+export const outcomeBadge = (outcome) => {
+  const isNeutral = ["undecided", "cancelled", "expired"].includes(outcome);
+  const tone = outcome === "accepted" ? "good" : isNeutral ? "plain" : "bad";
+  return ui.badge(tone, format.capital(outcome));
+};
+
+export function votesCard(job) {
+  if (!job.votes?.length) return null;
+  const isSharded = job.votes.some((vote) => vote.group > 0);
+  const row = (vote) => [
+    [
+      ui.name(vote.verifier),
+      isSharded && ui.note(`group ${vote.group + 1}`),
+      vote.on_appeal && ui.note("on appeal"),
+    ],
+    vote.vote ? outcomeBadge(vote.vote) : ui.badge("plain", job.verdict ? "No vote" : "Checking"),
+    vote.reason && html("span.prose", vote.reason),
+    vote.distance === null ? null : `${format.rounded(vote.distance)}×`,
+    vote.judgement && format.capital(vote.judgement),
+  ];
+  return ui.card(
+    "votes",
+    "Votes",
+    "A distance above 1× is outside the bound",
+    ui.table(["Verifier", "Vote", "Reason", "Distance>", "Judged>"], job.votes.map(row)),
+  );
+}
+
+export function receiptCard(job, receipt) {
+  if (job.state !== "finished") return null;
+  const card = (...rest) => ui.card("receipt", "Receipt", ...rest);
+  if (!receipt) return card(null, ui.note("Checking it against the files and the chain."));
+  if (!receipt.valid) {
+    return card(ui.badge("bad", "Does not verify"), html("p", `${format.capital(receipt.fault)}.`));
+  }
+  const cast = receipt.votes.filter((vote) => vote.vote);
+  const signed = `${cast.filter((vote) => vote.signed).length} of ${cast.length} votes are signed`;
+  const files = receipt.files.length ? "The files are unchanged, " : "";
+  const chain = receipt.checked_on_chain
+    ? "the chain records the same votes and payments"
+    : `it was checked offline only, as ${receipt.why_offline}`;
+  return card(
+    receipt.checked_on_chain ? ui.badge("good", "Verified") : ui.badge("warn", "Verified offline"),
+    html("p", `${files}${signed}, and ${chain}.`),
+    receipt.checked && assurance(receipt),
+    ui.command(`peertune download ${job.job}`),
+  );
+}
+
+function assurance(receipt) {
+  const points = (tone, symbol, title, lines) =>
+    html(
+      "div",
+      html("h3", title),
+      html("ul.points", { "data-tone": tone }, lines.map((x) => html("li", ui.icon(symbol), x))),
+    );
+  const chance = ([share, caught]) =>
+    html(
+      "div",
+      // Rounded down, so that nothing short of certain reads as 100%.
+      html("div.row.apart", ui.note(`${share} of steps`), format.percent(Math.floor(1000 * caught) / 1000)),
+      ui.meter(caught, `The chance of catching ${share} of steps forged`),
+    );
+  return [
+    html(
+      "div.halves",
+      points("good", "tick", "What the audit saw", receipt.checked),
+      points("warn", "dash", "What it could not see", receipt.not_seen),
+    ),
+    html(
+      "div",
+      html("h3", "The chance of catching a trainer who forged"),
+      html("div.chances", Object.entries(receipt.catch_chance).map(chance)),
+    ),
+  ];
+}
+
+export function paymentsCard(job) {
+  if (!job.deposits?.length) return null;
+  const party = (address, role) => [format.capital(role), " ", ui.name(address)];
+  const paidIn = job.deposits.map((each) => [
+    party(each.from, each.role),
+    format.capital(format.words(each.kind)),
+    ui.money(each.amount),
+  ]);
+  const paidOut = job.payments.map((each) => [
+    party(each.to, each.role),
+    PURPOSES[each.purpose],
+    ui.money(each.amount),
+  ]);
+  const failure = (task) => ui.note(`An earlier task, ${format.taskName(task.task)}: ${task.reason}.`);
+  return ui.card(
+    "payments",
+    "Payments",
+    job.gas_used ? `${format.count(job.gas_used)} gas, by all parties` : null,
+    job.earlier_tasks.map(failure),
+    html("div.even", ui.table(["Paid in by", "As", "Amount>"], paidIn)),
+    paidOut.length > 0 && html("div.even", ui.table(["Paid out to", "For", "Amount>"], paidOut)),
+  );
+}

@@ -1,0 +1,185 @@
+// Follows the node, and draws the view that the address names.
+
+import { Trouble, get, takeToken } from "./api.js";
+import { html, patch } from "./dom.js";
+import * as format from "./format.js";
+import { chosenJob, jobsView } from "./jobs.js";
+import * as ui from "./parts.js";
+import { peersView } from "./peers.js";
+import { Story } from "./story.js";
+import { walletView } from "./wallet.js";
+
+const POLL_MS = 2000;
+const BETWEEN_LINES_MS = 200;
+const VIEWS = new Map([
+  ["jobs", { draw: jobsView, needs: ["node", "jobs"] }],
+  ["peers", { draw: peersView, needs: ["node", "reputation", "peers"] }],
+  ["wallet", { draw: walletView, needs: ["node", "wallet"] }],
+]);
+
+const state = {
+  view: "jobs",
+  item: "", // The job or the trainer that the address names.
+  data: {}, // The latest answers, by route.
+  troubles: new Map(), // By what ran into them.
+  story: null,
+  receipt: null,
+  cursor: null,
+  point(cursor) {
+    if (cursor === state.cursor) return;
+    state.cursor = cursor;
+    draw();
+  },
+};
+let visit = new AbortController();
+
+function navigate() {
+  takeToken();
+  const [, view, item = ""] = location.hash.split("/");
+  Object.assign(state, { view: VIEWS.has(view) ? view : "jobs", item });
+  visit.abort();
+  visit = new AbortController();
+  state.data.trainer = null;
+  state.troubles.clear();
+  forgetJob();
+  watch(visit.signal);
+  draw();
+}
+
+function forgetJob() {
+  Object.assign(state, { story: null, receipt: null, cursor: null });
+  state.troubles.delete("story");
+  state.troubles.delete("receipt");
+}
+
+function watch(signal) {
+  const { view, item } = state;
+  let followed = null;
+  let following = new AbortController();
+
+  function follow(job) {
+    if (job && job.job !== followed) {
+      following.abort();
+      following = new AbortController();
+      followed = job.job;
+      forgetJob();
+      followJob(job, AbortSignal.any([signal, following.signal]));
+    }
+  }
+
+  repeat("view", POLL_MS, signal, async () => {
+    const { needs } = VIEWS.get(view);
+    const answers = await Promise.all(needs.map((route) => get(`/${route}`, signal)));
+    signal.throwIfAborted();
+    needs.forEach((route, at) => (state.data[route] = answers[at]));
+    if (view === "jobs") follow(chosenJob(state.data.jobs.jobs, item));
+    if (view === "peers" && item) {
+      const isFirst = !state.data.trainer;
+      state.data.trainer = await get(`/reputation?peer=${encodeURIComponent(item)}`, signal);
+      if (isFirst) scrollTo(0, 0);
+    }
+  });
+}
+
+async function followJob(job, signal) {
+  const route = `/jobs/${encodeURIComponent(job.job)}`;
+  const story = (state.story = new Story(job.steps));
+  await repeat("story", BETWEEN_LINES_MS, signal, async () => {
+    story.add(await get(`${route}/lines?start=${story.seen}`, signal));
+    return story.ended;
+  });
+  await repeat("receipt", POLL_MS, signal, async () => {
+    const { state: latest } = chosenJob(state.data.jobs.jobs, job.job);
+    if (latest === "finished") state.receipt = await get(`${route}/receipt`, signal);
+    return latest === "finished" || latest === "abandoned";
+  });
+}
+
+/** Run `step` until it returns true or `signal` aborts. A hidden page asks the node nothing. */
+async function repeat(name, pauseMs, signal, step) {
+  while (!signal.aborted) {
+    let isDone = false;
+    try {
+      isDone = await step();
+      state.troubles.delete(name);
+    } catch (error) {
+      if (signal.aborted) return;
+      if (!(error instanceof Trouble)) throw error;
+      state.troubles.set(name, error);
+      isDone = error.kind === "locked" || error.kind === "refused"; // Only a new link helps.
+    }
+    draw();
+    if (isDone) return;
+    await new Promise((wake) => setTimeout(wake, state.troubles.has(name) ? POLL_MS : pauseMs));
+    while (document.hidden) {
+      await new Promise((wake) => document.addEventListener("visibilitychange", wake, { once: true }));
+    }
+  }
+}
+
+function draw() {
+  const trouble = state.troubles.get("view") ?? [...state.troubles.values()][0];
+  const skip = html("button.skip", { onclick: () => document.querySelector("main").focus() }, "Skip to content");
+  const main = html("main", { tabindex: -1 }, content(trouble));
+  document.title = `${format.capital(state.view)} · peertune`;
+  patch(document.getElementById("app"), [skip, topBar(trouble), main]);
+}
+
+function topBar(trouble) {
+  const { node } = state.data;
+  const link = (view) =>
+    html("a", { href: `#/${view}`, "aria-current": view === state.view && "page" }, format.capital(view));
+  const pulse = () => {
+    if (trouble?.kind === "stopped") return ui.badge("bad", "Not answering");
+    if (!node || isLockedOut(trouble)) return null;
+    return [
+      html("span.wide", html("span.note", "Block "), format.count(node.block)),
+      html("span.wide", html("span.note", "Balance "), ui.money(node.balance)),
+      ui.badge(node.peers ? "good" : "warn", format.counted(node.peers, "peer")),
+    ];
+  };
+  return html(
+    "header.top",
+    html("div.brand", html("img", { src: "/assets/icon.svg", alt: "" }), html("span", "peertune")),
+    html("nav", { "aria-label": "Views" }, [...VIEWS.keys()].map(link)),
+    html("div.pulse", pulse()),
+  );
+}
+
+const isLockedOut = (trouble) => trouble?.kind === "locked" || trouble?.kind === "refused";
+
+function content(trouble) {
+  if (isLockedOut(trouble)) return lockedOut(trouble);
+  const view = VIEWS.get(state.view);
+  const isLoaded = view.needs.every((route) => state.data[route]);
+  if (trouble?.kind === "stopped" && !isLoaded) {
+    return ui.empty("power", "The node is not answering", ui.note(restartAdvice()));
+  }
+  const stale = () => ["The node is not answering, so this is what it last said. ", restartAdvice()];
+  const alert = trouble && html("p.alert", trouble.kind === "stopped" ? stale() : trouble.message);
+  return [
+    html("div", { role: "status" }, alert),
+    html("div", { id: `${state.view}-view` }, isLoaded && view.draw(state)),
+  ];
+}
+
+const restartAdvice = () => [
+  "If it has stopped, its jobs and funds are kept: start it with ",
+  html("code", "peertune node"),
+  ", then run ",
+  html("code", "peertune dashboard"),
+  ".",
+];
+
+function lockedOut({ kind }) {
+  return ui.empty(
+    "lock",
+    kind === "locked" ? "This page needs the node's token" : "The node refused this token",
+    ui.note("The token keeps other users and sites out. This prints a link that carries it:"),
+    ui.command("peertune dashboard"),
+    ui.note("Add ", html("code", "--home DIR"), " if the node has a home of its own."),
+  );
+}
+
+addEventListener("hashchange", navigate);
+navigate();
