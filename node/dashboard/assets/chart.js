@@ -4,10 +4,12 @@ import { html, svg } from "./dom.js";
 import { count, loss } from "./format.js";
 
 const MAX_DRAWN = 1200;
+const SMOOTHING_SHARE = 0.06; // Of the points, on each side.
 const KEYS = { ArrowLeft: -1, ArrowRight: 1, PageUp: -10, PageDown: 10, Home: -1e9, End: 1e9 };
 
 /** `cursor` is the index of the point being read, or null. `point` moves it. */
-export function lossChart(points, steps, { isLive, cursor, point }) {
+export function lossChart(reported, steps, { isLive, cursor, point }) {
+  const points = smoothed(reported);
   const drawn = thinned(points);
   const losses = drawn.flatMap((each) => [each.loss, each.mean]);
   const levels = ticks(Math.min(...losses), Math.max(...losses));
@@ -86,6 +88,18 @@ export function lossChart(points, steps, { isLive, cursor, point }) {
 function level(value, y) {
   const label = value < 1e4 ? String(Number(value.toPrecision(5))) : value.toExponential(0);
   return [svg("line", { x2: "100%", y1: y, y2: y }), svg("text", { x: -10, y, dy: 4 }, label)];
+}
+
+/** A centred mean, which does not lag behind the fall at the start. */
+function smoothed(points) {
+  const sums = [0];
+  for (const { loss } of points) sums.push(sums.at(-1) + loss);
+  const widest = Math.ceil(SMOOTHING_SHARE * points.length);
+  return points.map(({ step, loss }, at) => {
+    const reach = Math.min(widest, at);
+    const [from, to] = [at - reach, Math.min(points.length, at + reach + 1)];
+    return { step, loss, mean: (sums[to] - sums[from]) / (to - from) };
+  });
 }
 
 /** Keeps each stretch's lowest and highest loss, so that no spike is lost. */

@@ -83,7 +83,7 @@ function watch(signal) {
 
 async function followJob(job, signal) {
   const route = `/jobs/${encodeURIComponent(job.job)}`;
-  const story = (state.story = new Story(job.steps));
+  const story = (state.story = new Story());
   await repeat("story", BETWEEN_LINES_MS, signal, async () => {
     story.add(await get(`${route}/lines?start=${story.seen}`, signal));
     return story.ended;

@@ -58,7 +58,7 @@ export function table(headings, rows) {
   const labels = headings.map((each) => each.replace(/>$/, ""));
   const kind = (at) => (headings[at].endsWith(">") ? ".number" : "");
   const cell = (value, at) =>
-    html(`td${kind(at)}`, { "data-label": labels[at] }, html("div", value ?? "–"));
+    html(`td${kind(at)}`, { "data-label": labels[at], "data-empty": value === null }, html("div", value ?? "–"));
   return html(
     "table",
     html("thead", html("tr", labels.map((label, at) => html(`th${kind(at)}`, label)))),

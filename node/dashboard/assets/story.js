@@ -1,16 +1,12 @@
 // A job's lines, sorted into its loss curve and the events around it.
 
-const SMOOTHING_SHARE = 0.1; // The mean looks back over about this much of the planned steps.
-
 export class Story {
-  constructor(steps) {
+  constructor() {
     this.seen = 0;
     this.ended = false;
     this.events = []; // Each run of steps is one event.
     this.points = []; // The present trainer's.
     this.reached = new Map(); // By the kind of line, when the present task last wrote one.
-    this.decay = 1 - 1 / Math.max(2, SMOOTHING_SHARE * steps);
-    this.sum = this.weight = 0;
   }
 
   add({ lines, ended }) {
@@ -26,22 +22,15 @@ export class Story {
     // A task's lines have keys such as "0 drawn 0 3", and the job's own have no leading number.
     const kind = key.replace(/^\d+ /, "").split(" ")[0].toLowerCase();
     if (kind === "posted") this.reached.clear();
-    if (kind === "posted" || kind === "lapse") this.startOver();
+    if (kind === "posted" || kind === "lapse") this.points = [];
     this.reached.set(kind, time);
     this.events.push({ kind, text, time });
-  }
-
-  startOver() {
-    this.points = [];
-    this.sum = this.weight = 0;
   }
 
   addStep({ steps_done: step, loss, text, time }) {
     if (this.events.at(-1)?.kind === "step") this.events.pop();
     this.events.push({ kind: "step", text, time });
     if (step <= this.points.at(-1)?.step) return; // A trainer may report in any order.
-    this.sum = this.decay * this.sum + loss;
-    this.weight = this.decay * this.weight + 1;
-    this.points.push({ step, loss, mean: this.sum / this.weight });
+    this.points.push({ step, loss });
   }
 }
