@@ -42,7 +42,7 @@ def list_data_files(folder: Path, notes: list[str]) -> list[Path]:
             files.append(name)
     files.sort(key=lambda name: name.parts)
     held_out = [name for name in files if _has_word(name, _HELD_OUT)]
-    training = {name for name in files if _has_word(name, _TRAINING)}
+    training = {name for name in files if _is_training(name)}
     if training and (left_out := [name for name in held_out if name not in training]):
         skipped["a test or validation split (pass one as --eval-file to report on it)"] = left_out
         files = sorted(set(files) - set(left_out), key=lambda name: name.parts)
@@ -92,6 +92,14 @@ def _why_skipped(path: Path) -> str | None:
 def _size_bytes(path: Path) -> int:
     """A broken link is left for the reader, which names it."""
     return path.stat().st_size if path.exists() else 0
+
+
+def _is_training(name: Path) -> bool:
+    """The nearest name that tells a split decides, as in `train_test_split/test.csv`."""
+    for part in map(Path, reversed(name.parts)):
+        if _has_word(part, _TRAINING) or _has_word(part, _HELD_OUT):
+            return _has_word(part, _TRAINING)
+    return False
 
 
 def _has_word(name: Path, pattern: re.Pattern[str]) -> bool:

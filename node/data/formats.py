@@ -53,7 +53,6 @@ _BY_OPENING = {
     "<!doctype html": "an HTML file",
     "<html": "an HTML file",
     "version https://git-lfs": "a Git LFS pointer (run `git lfs pull`)",
-    "```json": JSONL,
 }
 _COLUMN_NAMES = frozenset(
     {"text", "prompt", "completion", "question", "answer", "instruction", "output", "response"}
@@ -90,7 +89,7 @@ def detect_format(file: TextFile, columns: Columns) -> str:
         return TABLE
     if any(_is_table(lines, delimiter) for delimiter in "\t,;"):
         return TABLE
-    if suffix == ".json":
+    if suffix == ".json" or head.startswith("```json"):
         return JSON
     return JSONL if suffix in _JSONL_SUFFIXES else PLAIN_TEXT
 

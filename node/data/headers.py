@@ -49,10 +49,12 @@ def declares_delimiter(file: TextFile) -> bool:
 
 def find_known_header(file: TextFile, columns: Columns) -> Header | None:
     """The first row whose names make a shape, under whichever delimiter."""
+    samples = _samples(file)
+    titles = {line for rows in samples.values() if (line := _title_line(rows, columns))}
     found = [
         header
-        for delimiter, rows in _samples(file).items()
-        if (header := _known_header(rows, delimiter, columns))
+        for delimiter, rows in samples.items()
+        if (header := _known_header(rows, delimiter, columns, titles))
     ]
     if not found:
         return None
@@ -100,20 +102,28 @@ def _samples(file: TextFile) -> dict[str, _Rows]:
     return samples
 
 
-def _known_header(rows: _Rows, delimiter: str, columns: Columns) -> Header | None:
+def _title_line(rows: _Rows, columns: Columns) -> int | None:
+    """Just over a wider header, a lone word such as "Text" is a title."""
+    if len(rows) < 2 or len(names_of(rows[0][1])) > 1:
+        return None
+    below = names_of(rows[1][1])
+    is_wider = is_header(below, columns) and not _needs_one_name(below, columns)
+    return rows[0][0] if is_wider else None
+
+
+def _needs_one_name(names: list[str], columns: Columns) -> bool:
+    return any(is_header([name], columns) for name in names)
+
+
+def _known_header(rows: _Rows, delimiter: str, columns: Columns, titles: set[int]) -> Header | None:
     for index, (number, cells) in enumerate(rows):
         names = names_of(cells)
-        if not is_header(names, columns):
+        if number in titles or not is_header(names, columns):
             continue
         # Under a row as wide as itself, a row that merely holds the word "text" is data.
-        if index and any(is_header([name], columns) for name in names) and columns == Columns():
+        if index and _needs_one_name(names, columns) and columns == Columns():
             above_number, above = rows[index - 1]
             if above_number == number - 1 and len(names_of(above)) >= len(names) > 1:
-                continue
-        # Over a wider header, a lone word such as "Text" is a title.
-        if len(names) == 1 and index + 1 < len(rows):
-            below = names_of(rows[index + 1][1])
-            if len(below) > 1 and is_header(below, columns):
                 continue
         return Header(number, cells, delimiter, rows[0][0] if index else None)
     return None

@@ -19,7 +19,6 @@ _CHUNK_CHARS = 4 * MAX_ROW_CHARS
 _SPACE = re.compile(r"[ \t\n\ufeff\x1a]*")
 _SCALAR = re.compile(r'"(?:[^"\\]++|\\.)*+"|[^\s,:"\]}]++')
 _LIST_OF_OBJECTS = re.compile(r"\[\s*\{")
-_MESSAGE_KEYS = frozenset({"role", "from"})
 # Checks the syntax alone: it leaves keys as they are, and takes numbers of any length.
 _PLAIN = json.JSONDecoder(parse_int=str)
 
@@ -42,8 +41,8 @@ def read_json(file: TextFile, columns: Columns, notes: list[str]) -> Records:
 
 
 def _array_rows(cursor: "_Cursor") -> Records:
-    for _ in cursor.items("[", "]"):
-        yield cursor.record()
+    for row, _ in enumerate(cursor.items("[", "]"), 1):
+        yield cursor.record(row)
 
 
 def _wraps_rows(cursor: "_Cursor", columns: Columns) -> bool:
@@ -54,17 +53,19 @@ def _wraps_rows(cursor: "_Cursor", columns: Columns) -> bool:
     if not cursor.is_last(end):
         return False
     outer = cursor.decode(end)
-    return not is_header(_names(outer), columns) and any(map(_holds_rows, outer.values()))
+    firsts = (value[0] for value in outer.values() if isinstance(value, list) and value)
+    rows = [first for first in firsts if _may_be_row(first)]
+    if any(is_header(row, columns) for row in rows):
+        return True
+    return bool(rows) and not is_header(outer, columns)
 
 
-def _holds_rows(value: Any) -> bool:
-    if not (isinstance(value, list) and value and isinstance(value[0], dict)):
+def _may_be_row(item: Any) -> bool:
+    """An object, but not a message or a part of one."""
+    if not isinstance(item, dict):
         return False
-    return _MESSAGE_KEYS.isdisjoint(_names(value[0]))
-
-
-def _names(record: dict[str, Any]) -> list[str]:
-    return [key.strip().lower() for key in record]
+    keys = {key.strip().lower() for key in item}
+    return keys.isdisjoint(("role", "from")) and keys != {"type", "text"}
 
 
 def _wrapped_rows(cursor: "_Cursor", notes: list[str]) -> Records:
@@ -74,7 +75,7 @@ def _wrapped_rows(cursor: "_Cursor", notes: list[str]) -> Records:
             cursor.fail("expected a key in double quotes")
         key = cursor.value()
         cursor.expect(":")
-        if not cursor.is_at(_LIST_OF_OBJECTS):
+        if not _may_be_row(cursor.first_object()):
             cursor.value()
         elif rows_key is None:
             rows_key = key
@@ -99,7 +100,6 @@ class _Cursor:
         self._at = 0
         self._line = 1
         self._column = 1  # Of the start of `_text`.
-        self._rows = 0
         self._has_ended = False
 
     def place(self) -> Place:
@@ -114,9 +114,18 @@ class _Cursor:
                 return self._text[end : end + 1]
             self._move_to(end)
 
-    def is_at(self, pattern: re.Pattern[str]) -> bool:
+    def first_object(self) -> Any:
+        """Without moving, the object that opens the array here, if there is one."""
         self.peek()
-        return pattern.match(self._text, self._at) is not None
+        match = _LIST_OF_OBJECTS.match(self._text, self._at)
+        if match is None:
+            return None
+        at, line = self._at, self._line
+        self._move_to(match.end() - 1)
+        end = self.value_end()
+        first = {} if end is None else self.decode(end)
+        self._at, self._line = at, line
+        return first
 
     def is_last(self, end: int) -> bool:
         return self._has_ended and _match_end(_SPACE, self._text, end) == len(self._text)
@@ -142,10 +151,9 @@ class _Cursor:
             if self.peek() == closing:
                 raise UserError(f"{line}: not valid JSON (a trailing comma). Remove it.")
 
-    def record(self) -> tuple[Place, dict[str, Any] | BadRow]:
+    def record(self, row: int = 0) -> tuple[Place, dict[str, Any] | BadRow]:
         end = self._require_value()
-        self._rows += 1
-        place = Place(self._path, self._line, self._rows)
+        place = Place(self._path, self._line, row)
         record = read_record(self._text[self._at : end])
         if isinstance(record, BadRow):
             self.decode(end)
@@ -189,6 +197,8 @@ class _Cursor:
             )
         if self._text.startswith(("//", "/*", "#"), self._at):
             cause = "a comment"
+        elif self._text.startswith("```", self._at):
+            cause = "a Markdown fence"
         raise UserError(
             f"{self.place()}: not valid JSON at column {self._column_here()} ({cause}). "
             "Fix the file there."

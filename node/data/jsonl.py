@@ -18,7 +18,7 @@ _NOT_JSON = "not valid JSON"
 def read_jsonl(file: TextFile) -> Records:
     for number, line in file.filled_lines():
         place, record = Place(file.path, number), read_record(line)
-        if isinstance(record, BadRow) and (joined := _joined_records(line)):
+        if _is_broken(record) and (joined := _joined_records(line)):
             yield from ((place, each) for each in joined)
         else:
             yield place, record
@@ -55,8 +55,11 @@ def _joined_records(line: str) -> list[dict[str, Any] | BadRow]:
         return []
     texts = (line[start:end] for start, end in zip([0, *ends], ends, strict=False))
     records = [read_record(text.lstrip("\ufeff")) for text in texts]
-    is_broken = any(isinstance(each, BadRow) and each.reason == _NOT_JSON for each in records)
-    return [] if is_broken else records
+    return [] if any(map(_is_broken, records)) else records
+
+
+def _is_broken(record: dict[str, Any] | BadRow) -> bool:
+    return isinstance(record, BadRow) and record.reason == _NOT_JSON
 
 
 def syntax_cause(error: json.JSONDecodeError) -> str:

@@ -24,7 +24,7 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16-be"),
     (codecs.BOM_UTF8, "utf-8"),
 )
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
+_CONTROLS = bytes([*range(0x09), *range(0x0E, 0x1A), *range(0x1C, 0x20)])
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _DECODED_NON_ASCII = re.compile(r"[^\x00-\x7f\udc80-\udcff]")
 # Western text has a few accents in a word. A run of them is Cyrillic, Greek or East Asian.
@@ -104,7 +104,7 @@ def find_damage(text: str) -> BadRow | None:
             "holds bytes that are not UTF-8, so the file has another encoding or mixes two",
             "Save the file as UTF-8",
         )
-    if _CONTROL.search(text):
+    if count_controls(text):
         return BadRow("damaged text", "holds binary control characters", "Remove them")
     return None
 
@@ -116,4 +116,5 @@ def is_damaged(text: str) -> bool:
 
 def count_controls(text: str) -> int:
     """Control characters that typed text never has."""
-    return len(_CONTROL.findall(text))
+    encoded = text.encode("utf-8", "surrogatepass")
+    return len(encoded) - len(encoded.translate(None, _CONTROLS))

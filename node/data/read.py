@@ -38,7 +38,7 @@ def check_readable(
 def no_usable_rows(path: Path, first_fault: tuple[Place, BadRow] | None) -> UserError:
     if first_fault is None:
         what = "the folder's files are" if path.is_dir() else "the file is"
-        return UserError(f"{path}: {what} empty, with no rows to train on. Add some.")
+        return UserError(f"{path}: {what} empty, or only a header. Add the rows to train on.")
     place, fault = first_fault
     fix = fault.fix.rstrip(",")
     return UserError(f"{path}: no row can be used. The first is {place}: {fault}. {fix}.")

@@ -28,7 +28,7 @@ class Source:
         self.path = path
         with path.open("rb") as file:
             self.is_gzip = file.read(len(GZIP_MAGIC)) == GZIP_MAGIC
-        self.size_bytes = self._unpacked_bytes(status.st_size) if self.is_gzip else status.st_size
+        self.size_bytes = self._unpacked_bytes() if self.is_gzip else status.st_size
         with self.open() as stream:
             self.head = stream.read(_HEAD_BYTES)
 
@@ -40,17 +40,18 @@ class Source:
             while chunk := file.read(_CHUNK_BYTES):
                 yield chunk
 
-    def _unpacked_bytes(self, packed_bytes: int) -> int:
+    def _unpacked_bytes(self) -> int:
         size_bytes = 0
-        most_bytes = max(limits.MAX_GZIP_RATIO * packed_bytes, limits.GZIP_RATIO_FROM_BYTES)
-        for chunk in self.chunks():
-            size_bytes += len(chunk)
-            limits.require_size(self.path, size_bytes)
-            if size_bytes > most_bytes:
-                raise UserError(
-                    f"{self.path}: unpacks to more than {limits.MAX_GZIP_RATIO} times its size, "
-                    "which is the limit. If it really holds rows, unpack it first."
-                )
+        with self.path.open("rb") as packed, gzip.open(packed) as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                size_bytes += len(chunk)
+                limits.require_size(self.path, size_bytes)
+                most_bytes = limits.MAX_GZIP_RATIO * packed.tell()
+                if size_bytes > max(most_bytes, limits.GZIP_RATIO_FROM_BYTES):
+                    raise UserError(
+                        f"{self.path}: unpacks to more than {limits.MAX_GZIP_RATIO} times its "
+                        "size, which is the limit. If it really holds rows, unpack it first."
+                    )
         return size_bytes
 
 

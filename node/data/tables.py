@@ -69,6 +69,8 @@ class _Table:
         self._is_padded = bool(later_cells) and all(cell[:1] == " " for cell in later_cells)
 
     def record(self, place: Place, cells: list[str]) -> dict[str, str] | BadRow:
+        if cells == ["```"]:
+            return BadRow("Markdown fence", "is a Markdown fence", "Remove the line")
         if fault := find_damage("".join(cells)) or self._find_raggedness(cells):
             return fault
         if cells[0].strip().lower() in self._name_set and (fault := self._repeat(place, cells)):

@@ -6,12 +6,15 @@ import sys
 
 import pytest
 
-from node.data.examples import BadRow, Conversation, Message, Text
-from node.data.lines import MAX_LINE_CHARS
+from node.data import limits
+from node.data.columns import Columns
+from node.data.examples import BadRow, Text
+from node.data.limits import MAX_ROW_CHARS
 from node.data.nesting import MAX_DEPTH, is_too_deep
 from node.data.read import DataFile, check_readable
 from node.data.shapes import MAX_MESSAGES
 from protocol.errors import UserError
+from tests.node.data.reading import SAVED_AS, examples, first_error, notes, pair, refusal
 
 CLEAN = (
     '{"prompt": "Café?", "completion": "It\u2019s “open”."}\n{"prompt": "b", "completion": "c"}\n'
@@ -19,45 +22,6 @@ CLEAN = (
 PROSE = "The café is open today.\nIt\u2019s “busy”, so book ahead.\n"
 USER = {"role": "user", "content": "a"}
 ANSWER = {"role": "assistant", "content": "b"}
-SAVED_AS = {
-    "plain": lambda text: text.encode(),
-    "bom": lambda text: text.encode("utf-8-sig"),
-    "joined files": lambda text: b"".join(x.encode("utf-8-sig") for x in text.splitlines(True)),
-    "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16-le, no mark": lambda text: text.encode("utf-16-le"),
-    "utf-16-be, no mark": lambda text: text.encode("utf-16-be"),
-    "utf-32": lambda text: text.encode("utf-32"),
-    "windows-1252": lambda text: text.encode("cp1252"),
-    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
-    "cr": lambda text: text.replace("\n", "\r").encode(),
-    "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n\n")).encode(),
-    "no final newline": lambda text: text.rstrip().encode(),
-    "ctrl-z": lambda text: text.encode() + b"\x1a",
-}
-
-
-@pytest.fixture
-def save(tmp_path):
-    def save(content, name="train.jsonl"):
-        path = tmp_path / name
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return path
-
-    return save
-
-
-def examples(path):
-    return [row for _, row in DataFile(path).rows()]
-
-
-def pair(prompt, answer):
-    return Conversation((Message("user", prompt), Message("assistant", answer, labelled=True)))
-
-
-def refusal(path, **options):
-    with pytest.raises(UserError) as caught:
-        check_readable(path, **options)
-    return str(caught.value).removeprefix(str(path))
 
 
 @pytest.mark.parametrize("encode", SAVED_AS.values(), ids=SAVED_AS)
@@ -67,13 +31,14 @@ def test_a_file_as_people_save_it_gives_the_same_rows(save, encode):
 
 
 def test_the_user_is_told_of_a_guessed_encoding(save):
-    assert "Windows-1252" in DataFile(save(CLEAN.encode("cp1252"))).notes[0]
+    assert "Windows-1252" in notes(save(CLEAN.encode("cp1252")))
 
 
 def test_one_damaged_line_does_not_garble_a_utf8_file(save):
     first, _, damaged = examples(save(CLEAN.encode() + b'{"prompt": "\xe9", "completion": "c"}'))
     assert first == pair("Café?", "It\u2019s “open”.")
     assert damaged.reason == "damaged text"
+    assert "mixes two" in str(damaged)
 
 
 @pytest.mark.parametrize(("text", "encoding"), [("Привет", "cp1251"), ("こんにちは", "shift_jis")])
@@ -127,28 +92,27 @@ def test_a_bad_row_names_the_file_the_line_the_cause_and_the_fix(save):
         ({"text": "\ud83d"}, "half of a Unicode character"),
         ({"text": "a\0"}, "NUL"),
         ({"text": "a", "image": "a.png"}, "image data"),
-        ({"instruction": "a", "output": "b"}, "Alpaca"),
-        ({"conversations": []}, "ShareGPT"),
         ({"\x1b[2J": "a"}, r'found the keys "\u001b[2j"'),
         ({"messages": "a"}, "expected a list"),
         ({"messages": ["a"]}, "message 1 is text"),
         ({"messages": [USER]}, "no assistant answer"),
         ({"messages": [USER, ANSWER | {"content": None}]}, 'message 2: "content" is null'),
-        ({"messages": [USER, ANSWER | {"role": "tool"}]}, 'the role is "tool"'),
-        ({"messages": [USER, ANSWER | {"tool_calls": [{}]}]}, "tool use"),
+        ({"messages": [USER, ANSWER | {"role": "cook"}]}, 'the role is "cook"'),
         ({"messages": [USER, ANSWER | {"weight": 0.5}]}, "must be 0 or 1"),
         ({"messages": [USER] * MAX_MESSAGES + [ANSWER]}, f"more than {MAX_MESSAGES} messages"),
         ('{"text": "a",}', "a trailing comma"),
         ('{"text": "a"},', "a trailing comma"),
         ('{"text": "a', "unterminated string"),
-        ('{"text": "a"} {"text": "b"}', "extra data"),
+        ('{"text": "a"} b', "extra data"),
+        ("{'text': 'a'}", "Python's notation"),
         ('# rows\n{"text": "a"}', "a comment"),
         ('```json\n{"text": "a"}\n```', "a Markdown fence"),
         ('"a"', "not a JSON object"),
     ],
 )
 def test_each_fault_in_a_row_is_named(save, row, cause):
-    assert cause in refusal(save(row if isinstance(row, str) else json.dumps(row)))
+    line = row if isinstance(row, str) else json.dumps(row)
+    assert cause in refusal(save(line + '\n{"text": "a"}'))
 
 
 def test_the_first_good_row_sets_the_shape(save):
@@ -165,16 +129,8 @@ def test_the_early_check_can_look_past_bad_rows(save):
 @pytest.mark.parametrize(
     ("name", "content", "format_name"),
     [
-        ("a.csv", "one column\nof text\n", "CSV"),
-        ("a.txt", "Prompt, Completion\nHi, Hello\n", "CSV"),
-        ("a.txt", "My rows\nquestion;answer\nHi;Hello\n", "CSV"),
-        ("a.jsonl", 'mr,ref\n"a, b",c\nd,e\n', "CSV"),
-        ("a.txt", "in\tout\nHi\tHello\nBye\tSo long\n".encode("utf-16"), "TSV"),
-        ("a.txt", '[\n  {"text": "a"}\n]', "JSON array"),
-        ("a.json", '["a", "b"]', "JSON array"),
-        ("a.json", '{\n  "text": "a"\n}', "JSON spread over several lines"),
-        ("a.jsonl", gzip.compress(CLEAN.encode(), mtime=0), "gzip"),
-        ("a.txt", b"PAR1\x15\x04", "Parquet"),
+        ("a.gz", gzip.compress(gzip.compress(b"a", mtime=0), mtime=0), "inside another"),
+        ("a.tar.gz", gzip.compress(bytes(257) + b"ustar\0" + bytes(300), mtime=0), "tar archive"),
         ("a.xlsx", b"PK\x03\x04", "Office"),
         ("a.txt", "%PDF-1.7\n", "PDF"),
         ("a.txt", "{\\rtf1 Hello}", "RTF"),
@@ -188,7 +144,7 @@ def test_the_early_check_can_look_past_bad_rows(save):
 def test_other_formats_are_refused_by_name(save, name, content, format_name):
     message = refusal(save(content, name))
     assert format_name in message
-    assert "Convert it to JSONL" in message
+    assert "Save it as JSONL" in message
 
 
 @pytest.mark.parametrize(
@@ -197,6 +153,7 @@ def test_other_formats_are_refused_by_name(save, name, content, format_name):
         "Well, this is a line.\nYes, so is this one.\nNo, it is not a table.\n",
         "[Chapter 1] It was a dark night.\n",
         "{Aside} It was a dark night.\n",
+        "Read it all, text, and then stop.\n",
         "\tAn indented paragraph.\n\tAnother indented one.\n\tAnd here is a third.\n",
     ],
 )
@@ -211,7 +168,7 @@ def test_jsonl_is_known_by_its_content(save):
 
 def test_headings_and_wrapped_lines_stay_with_their_paragraph(save):
     text = "= Crabs =\n\n= = Diet = =\n\nThey eat\nalgae.\nII.\nThey walk sideways.\nThe end"
-    assert list(DataFile(save(text, "a.txt")).rows()) == [
+    assert [(place.line, row) for place, row in DataFile(save(text, "a.txt")).rows()] == [
         (1, Text("= Crabs =\n= = Diet = =\nThey eat\nalgae.")),
         (7, Text("II.\nThey walk sideways.")),
         (9, Text("The end")),
@@ -234,14 +191,13 @@ def test_what_is_not_a_file_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     (tmp_path / "loop").symlink_to("loop")
     assert "no such file" in refusal(tmp_path / "missing.jsonl")
-    assert "a folder" in refusal(tmp_path)
     assert "a pipe" in refusal(tmp_path / "pipe")
     assert "cannot be read" in refusal(tmp_path / "loop")
 
 
 def test_the_line_limit_and_one_more(save):
-    check_readable(save("a" * MAX_LINE_CHARS + "\r\n", "a.txt"))
-    assert "line 1: longer than" in refusal(save("a" * (MAX_LINE_CHARS + 1), "a.txt"))
+    check_readable(save("a" * MAX_ROW_CHARS + "\r\n", "a.txt"))
+    assert "line 1: longer than" in refusal(save("a" * (MAX_ROW_CHARS + 1), "a.txt"))
 
 
 def test_the_depth_limit_and_one_more():
@@ -255,5 +211,50 @@ def test_deep_nesting_is_refused_whatever_the_recursion_limit(save):
     sys.setrecursionlimit(1_000_000)
     try:
         assert "nested more than" in refusal(save('{"text": ' + "[" * 500_000))
+        assert "nested more than" in refusal(save('[{"text": ' + "[" * 500_000, "a.json"))
     finally:
         sys.setrecursionlimit(limit)
+
+
+def test_other_kinds_of_data_cannot_be_skipped(save):
+    path = save('{"text": "a", "image": "a.png"}\n{"text": "b"}')
+    assert "image data" in refusal(path, skip_bad_rows=True)
+
+
+def test_named_columns_are_not_ignored_for_plain_text(save):
+    message = refusal(save(PROSE, "a.txt"), columns=Columns(prompt="in", completion="out"))
+    assert "reads as plain text" in message
+
+
+def test_a_tool_call_keeps_its_keys_and_numbers(save):
+    call = {"function": {"name": "find", "arguments": {"userId": 7, "zip": "007"}}}
+    answer = {"role": "assistant", "tool_calls": [call]}
+    (row,) = examples(save(json.dumps({"messages": [USER, answer]})))
+    assert row.messages[1].calls[0].arguments == {"userId": 7, "zip": "007"}
+
+
+def test_gzip_parts_that_were_joined_are_all_read(save):
+    assert examples(save(gzip.compress(CLEAN.encode()) * 2, "a.gz")) == examples(save(CLEAN * 2))
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-8] + bytes(8)])
+def test_damaged_gzip_is_refused_before_any_row(save, damage):
+    assert "damaged or cut short" in refusal(save(damage(gzip.compress(CLEAN.encode())), "a.gz"))
+
+
+def test_gzip_that_is_one_long_run_is_refused(save):
+    run = gzip.compress(b"\n" * 2**20)
+    assert "more than 500 times its size" in refusal(save(run * 1000, "a.jsonl.gz"))
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_the_size_limit_and_one_more(save, monkeypatch, pack):
+    monkeypatch.setattr(limits, "MAX_DATA_BYTES", 1000)
+    check_readable(save(pack(b"a" * 1000), "a.txt"))
+    assert "GiB of data, which is the limit" in refusal(save(pack(b"a" * 1001), "a.txt"))
+
+
+def test_the_row_limit_and_one_more(save, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ROWS", 2)
+    assert len(examples(save(CLEAN))) == 2
+    assert "more than 2 rows" in first_error(save(CLEAN + '{"prompt": "a", "completion": "b"}'))
