@@ -1,5 +1,6 @@
 """peertune check."""
 
+import gc
 import os
 import sys
 import textwrap
@@ -51,7 +52,12 @@ def check(data: str, model: str, preview: int, home: Path, as_json: bool, **sett
     check_readable(
         Path(request.data_file), skip_bad_rows=request.skip_bad_rows, columns=request.columns
     )
-    found = survey(request, load_outline(request.model), preview, tariff)
+    outline = load_outline(request.model)
+    gc.freeze()  # Or each collection would walk all of transformers again.
+    try:
+        found = survey(request, outline, preview, tariff)
+    finally:
+        gc.unfreeze()
     if as_json:
         show_json(found)
         return

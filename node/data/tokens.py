@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -84,20 +84,15 @@ class Encoder:
             ]
 
     def _whole(self, texts: Sequence[str]) -> Iterator[Placed]:
-        if texts:
-            encoded = self._tokenizer(
-                list(texts),
-                add_special_tokens=False,
-                split_special_tokens=False,
-                return_offsets_mapping=True,
-                return_attention_mask=False,
-                verbose=False,
-            )
-            for ids, offsets in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
-                placed = np.empty((len(ids), 3), np.int32)
-                placed[:, 0] = ids
-                placed[:, 1:] = np.fromiter(chain.from_iterable(offsets), np.int32).reshape(-1, 2)
-                yield placed
+        # Calling the tokenizer would set the same, and then copy each result several times.
+        backend = self._tokenizer.backend_tokenizer
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = False
+        for each in backend.encode_batch(list(texts), add_special_tokens=False):
+            pairs = zip(each.ids, each.offsets, strict=True)
+            flat = [value for token, (start, end) in pairs for value in (token, start, end)]
+            yield np.array(flat, np.int32).reshape(-1, 3)
 
     def _missing_start(self, ids: NDArray[np.int32]) -> list[int]:
         return [] if ids[: len(self._start_ids)].tolist() == self._start_ids else self._start_ids

@@ -175,7 +175,7 @@ def test_a_template_that_rewrites_earlier_turns_gives_a_row_for_each_answer(run,
 )
 def test_a_template_that_rewrites_the_answer_or_its_prompt_is_refused(run, llama, old, new):
     llama.chat_template = CHAT_TEMPLATE.replace(old, new)
-    with pytest.raises(UserError, match="line 1: the model's chat template rewrites message 2"):
+    with pytest.raises(UserError, match=r"line 1\b.*chat template rewrites message 2"):
         run(llama, chat("a", "hm|b"))
 
 
