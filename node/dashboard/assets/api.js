@@ -14,7 +14,7 @@ export class Trouble extends Error {
 
 let token = null;
 
-/** Move a token from the address bar, and so from the history, into this tab's own storage. */
+/** Move a token from the address bar into this tab's own storage. */
 export function takeToken() {
   const given = new URLSearchParams(location.hash.slice(1)).get(TOKEN);
   if (given !== null) {

@@ -48,17 +48,20 @@ export function receiptCard(job, receipt) {
   const card = (...rest) => ui.card("receipt", "Receipt", ...rest);
   if (!receipt) return card(null, ui.note("Checking it against the files and the chain."));
   if (!receipt.valid) {
-    return card(ui.badge("bad", "Does not verify"), html("p", `${format.capital(receipt.fault)}.`));
+    return card(ui.badge("bad", "Does not verify"), html("p", `The fault: ${receipt.fault}.`));
   }
   const cast = receipt.votes.filter((vote) => vote.vote);
-  const signed = `${cast.filter((vote) => vote.signed).length} of ${cast.length} votes are signed`;
-  const files = receipt.files.length ? "The files are unchanged, " : "";
-  const chain = receipt.checked_on_chain
-    ? "the chain records the same votes and payments"
-    : `it was checked offline only, as ${receipt.why_offline}`;
+  const signed = cast.filter((vote) => vote.signed).length;
+  const findings = [
+    receipt.files.length > 0 && "The files are unchanged. ",
+    cast.length > 0 && `${signed} of ${cast.length} votes are signed. `,
+    receipt.checked_on_chain
+      ? "The chain records the same outcome and payments."
+      : `It was checked offline only, as ${receipt.why_offline}.`,
+  ];
   return card(
     receipt.checked_on_chain ? ui.badge("good", "Verified") : ui.badge("warn", "Verified offline"),
-    html("p", `${files}${signed}, and ${chain}.`),
+    html("p", findings),
     receipt.checked && assurance(receipt),
     ui.command(`peertune download ${job.job}`),
   );
@@ -69,13 +72,21 @@ function assurance(receipt) {
     html(
       "div",
       html("h3", title),
-      html("ul.points", { "data-tone": tone }, lines.map((x) => html("li", ui.icon(symbol), x))),
+      html(
+        "ul.points",
+        { "data-tone": tone },
+        lines.map((x) => html("li", ui.icon(symbol), x)),
+      ),
     );
   const chance = ([share, caught]) =>
     html(
       "div",
       // Rounded down, so that nothing short of certain reads as 100%.
-      html("div.row.apart", ui.note(`${share} of steps`), format.percent(Math.floor(1000 * caught) / 1000)),
+      html(
+        "div.row.apart",
+        ui.note(`${share} of steps`),
+        format.percent(Math.floor(1000 * caught) / 1000),
+      ),
       ui.meter(caught, `The chance of catching ${share} of steps forged`),
     );
   return [
@@ -98,19 +109,25 @@ export function paymentsCard(job) {
   const paidIn = job.deposits.map((each) => [
     party(each.from, each.role),
     format.capital(format.words(each.kind)),
-    ui.money(each.amount),
+    ui.money(each.amount, format.evenCoins),
   ]);
   const paidOut = job.payments.map((each) => [
     party(each.to, each.role),
     PURPOSES[each.purpose],
-    ui.money(each.amount),
+    ui.money(each.amount, format.evenCoins),
   ]);
-  const failure = (task) => ui.note(`An earlier task, ${format.taskName(task.task)}: ${task.reason}.`);
+  const failure = (task) =>
+    ui.note(`An earlier task, ${format.taskName(task.task)}: ${task.reason}.`);
   return ui.card(
     "payments",
     "Payments",
     job.gas_used ? `${format.count(job.gas_used)} gas, by all parties` : null,
     job.earlier_tasks.map(failure),
+    job.quality === 0 &&
+      ui.note(
+        "The loss fell by less than the minimum gain. The agreed training was done, ",
+        "so the bid is paid, without a bonus.",
+      ),
     html("div.even", ui.table(["Paid in by", "As", "Amount>"], paidIn)),
     paidOut.length > 0 && html("div.even", ui.table(["Paid out to", "For", "Amount>"], paidOut)),
   );

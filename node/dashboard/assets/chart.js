@@ -5,6 +5,7 @@ import { count, loss } from "./format.js";
 
 const MAX_DRAWN = 1200;
 const SMOOTHING_SHARE = 0.06; // Of the points, on each side.
+const MAX_AVERAGED = 1e6; // One absurd report would round every later loss out of the sums.
 const KEYS = { ArrowLeft: -1, ArrowRight: 1, PageUp: -10, PageDown: 10, Home: -1e9, End: 1e9 };
 
 /** `cursor` is the index of the point being read, or null. `point` moves it. */
@@ -48,7 +49,10 @@ export function lossChart(reported, steps, { isLive, cursor, point }) {
   const plot = svg(
     "svg.plot",
     { ...slider, ...handlers },
-    svg("g.levels", levels.map((value) => level(value, `${y(value)}%`))),
+    svg(
+      "g.levels",
+      levels.map((value) => level(value, `${y(value)}%`)),
+    ),
     svg(
       "g.steps",
       ticks(0, span, 1)
@@ -86,14 +90,14 @@ export function lossChart(reported, steps, { isLive, cursor, point }) {
 }
 
 function level(value, y) {
-  const label = value < 1e4 ? String(Number(value.toPrecision(5))) : value.toExponential(0);
+  const label = value < 1e4 ? String(Number(value.toPrecision(5))) : value.toExponential(1);
   return [svg("line", { x2: "100%", y1: y, y2: y }), svg("text", { x: -10, y, dy: 4 }, label)];
 }
 
 /** A centred mean, which does not lag behind the fall at the start. */
 function smoothed(points) {
   const sums = [0];
-  for (const { loss } of points) sums.push(sums.at(-1) + loss);
+  for (const { loss } of points) sums.push(sums.at(-1) + Math.min(loss, MAX_AVERAGED));
   const widest = Math.ceil(SMOOTHING_SHARE * points.length);
   return points.map(({ step, loss }, at) => {
     const reach = Math.min(widest, at);

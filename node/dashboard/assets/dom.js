@@ -9,7 +9,8 @@ const printable = (text) => String(text).replace(UNPRINTABLE, "\ufffd");
 
 /** `html("p.note", {title}, "text", child)`. The attributes may be left out. */
 export const html = (name, ...rest) => build((tag) => document.createElement(tag), name, rest);
-export const svg = (name, ...rest) => build((tag) => document.createElementNS(SVG, tag), name, rest);
+export const svg = (name, ...rest) =>
+  build((tag) => document.createElementNS(SVG, tag), name, rest);
 
 function build(create, name, rest) {
   const [tag, ...classes] = name.split(".");

@@ -20,6 +20,9 @@ export const change = (before, after) =>
 
 export const coins = (decimal) => COINS.format(Number(decimal)).replace("-", "−");
 
+/** For a column, whose points should line up. */
+export const evenCoins = (decimal) => Number(decimal).toFixed(6).replace("-", "−");
+
 /** The sum of decimal amounts, exactly. The `_wei` fields are too large for a JSON number. */
 export function total(decimals) {
   const wei = decimals.map((decimal) => {

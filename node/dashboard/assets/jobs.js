@@ -44,7 +44,11 @@ function noJobs(node) {
     ui.note("Submit one, and watch it here from the first bid to the last payment."),
     ui.command("peertune submit FILE --model MODEL"),
     node.roles.length > 1 &&
-      ui.note("This node's work for others is in its ", html("a", { href: "#/wallet" }, "wallet"), "."),
+      ui.note(
+        "This node's work for others is in its ",
+        html("a", { href: "#/wallet" }, "wallet"),
+        ".",
+      ),
   );
 }
 
@@ -107,7 +111,8 @@ function stages(job, story) {
   const stage = ([label, kind, happened], at) => {
     let progress = happened ? "done" : "skipped";
     if (now !== null) progress = at < now ? progress : at === now ? "now" : "ahead";
-    if (kind === "verdict" && progress === "done" && job.verdict !== "accepted") progress = "failed";
+    if (kind === "verdict" && progress === "done" && job.verdict !== "accepted")
+      progress = "failed";
     const time = progress === "done" && story?.reached.get(kind);
     return html(
       "li",
@@ -141,7 +146,7 @@ function figures(job, story) {
     [
       "Votes to accept",
       votes.length ? [accepting, html("small", ` of ${votes.length}`)] : null,
-      job.verdict ? `${job.audit.mode} audit` : audits[job.audit.mode],
+      isLive(job) ? audits[job.audit.mode] : `audit: ${job.audit.mode}`,
     ],
     costFigure(job),
   );
@@ -157,15 +162,19 @@ function lossFigure({ loss_before: before, loss_after: after }, otherwise) {
 }
 
 function costFigure(job) {
-  const budget = `of a budget of ${format.coins(job.budget)}`;
-  if (isLive(job)) return ["Estimate", ui.money(job.estimate), budget];
+  const budget = format.coins(job.budget);
+  if (isLive(job)) return ["Estimate", ui.money(job.estimate), `of a budget of ${budget}`];
   const own = (key) =>
     [...job.earlier_tasks, job]
       .flatMap((task) => task[key] ?? [])
       .filter((each) => each.role === "requester")
       .map((each) => each.amount);
   const cost = format.total([...own("deposits"), ...own("payments").map((each) => `-${each}`)]);
-  return [cost < 0 ? "Compensation" : "Cost", format.coins(Math.abs(cost)), `${budget}, before gas`];
+  return [
+    cost < 0 ? "Compensation" : "Cost",
+    format.coins(Math.abs(cost)),
+    `plus gas; budget ${budget}`,
+  ];
 }
 
 function curveCard(job, { story, cursor, point }) {

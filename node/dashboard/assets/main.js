@@ -112,14 +112,20 @@ async function repeat(name, pauseMs, signal, step) {
     if (isDone) return;
     await new Promise((wake) => setTimeout(wake, state.troubles.has(name) ? POLL_MS : pauseMs));
     while (document.hidden) {
-      await new Promise((wake) => document.addEventListener("visibilitychange", wake, { once: true }));
+      await new Promise((wake) =>
+        document.addEventListener("visibilitychange", wake, { once: true }),
+      );
     }
   }
 }
 
 function draw() {
   const trouble = state.troubles.get("view") ?? [...state.troubles.values()][0];
-  const skip = html("button.skip", { onclick: () => document.querySelector("main").focus() }, "Skip to content");
+  const skip = html(
+    "button.skip",
+    { onclick: () => document.querySelector("main").focus() },
+    "Skip to content",
+  );
   const main = html("main", { tabindex: -1 }, content(trouble));
   document.title = `${format.capital(state.view)} · peertune`;
   patch(document.getElementById("app"), [skip, topBar(trouble), main]);
@@ -128,7 +134,11 @@ function draw() {
 function topBar(trouble) {
   const { node } = state.data;
   const link = (view) =>
-    html("a", { href: `#/${view}`, "aria-current": view === state.view && "page" }, format.capital(view));
+    html(
+      "a",
+      { href: `#/${view}`, "aria-current": view === state.view && "page" },
+      format.capital(view),
+    );
   const pulse = () => {
     if (trouble?.kind === "stopped") return ui.badge("bad", "Not answering");
     if (!node || isLockedOut(trouble)) return null;
@@ -155,7 +165,10 @@ function content(trouble) {
   if (trouble?.kind === "stopped" && !isLoaded) {
     return ui.empty("power", "The node is not answering", ui.note(restartAdvice()));
   }
-  const stale = () => ["The node is not answering, so this is what it last said. ", restartAdvice()];
+  const stale = () => [
+    "The node is not answering, so this is what it last said. ",
+    restartAdvice(),
+  ];
   const alert = trouble && html("p.alert", trouble.kind === "stopped" ? stale() : trouble.message);
   return [
     html("div", { role: "status" }, alert),

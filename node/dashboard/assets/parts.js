@@ -20,10 +20,15 @@ export const badge = (tone, text) => html("span.badge", { "data-tone": tone }, t
 export const note = (...text) => html("p.note", text);
 export const command = (text) => html("code.command", text);
 export const name = (whole) => html("span.name", { title: whole }, short(whole));
-export const money = (decimal) => html("span.money", { title: decimal }, coins(decimal));
+export const money = (decimal, form = coins) =>
+  html("span.money", { title: decimal }, form(decimal));
 
 export const trainerLink = (address) =>
-  html("a.name", { href: `#/peers/${encodeURIComponent(address)}`, title: address }, short(address));
+  html(
+    "a.name",
+    { href: `#/peers/${encodeURIComponent(address)}`, title: address },
+    short(address),
+  );
 
 export const card = (id, title, aside, ...body) =>
   html(
@@ -50,7 +55,9 @@ export const tiles = (...each) =>
 export const facts = (...pairs) =>
   html(
     "dl.facts",
-    pairs.filter(Boolean).map(([label, value]) => html("div", html("dt", label), html("dd", value))),
+    pairs
+      .filter(Boolean)
+      .map(([label, value]) => html("div", html("dt", label), html("dd", value))),
   );
 
 /** A heading that ends in ">" is a column of numbers. On a narrow screen, rows become lists. */
@@ -58,11 +65,24 @@ export function table(headings, rows) {
   const labels = headings.map((each) => each.replace(/>$/, ""));
   const kind = (at) => (headings[at].endsWith(">") ? ".number" : "");
   const cell = (value, at) =>
-    html(`td${kind(at)}`, { "data-label": labels[at], "data-empty": value === null }, html("div", value ?? "–"));
+    html(
+      `td${kind(at)}`,
+      { "data-label": labels[at], "data-empty": value === null },
+      html("div", value ?? "–"),
+    );
   return html(
     "table",
-    html("thead", html("tr", labels.map((label, at) => html(`th${kind(at)}`, label)))),
-    html("tbody", rows.map((row) => html("tr", row.map(cell)))),
+    html(
+      "thead",
+      html(
+        "tr",
+        labels.map((label, at) => html(`th${kind(at)}`, label)),
+      ),
+    ),
+    html(
+      "tbody",
+      rows.map((row) => html("tr", row.map(cell))),
+    ),
   );
 }
 

@@ -11,7 +11,10 @@ const CONDUCT_TONES = { delivered: "good", vanished: "bad", rejected: "bad" };
 export function peersView({ data }) {
   return html(
     "div.stack",
-    ui.heading("Peers", "Each node forms its own view, from its own tasks and from peers it trusts."),
+    ui.heading(
+      "Peers",
+      "Each node forms its own view, from its own tasks and from peers it trusts.",
+    ),
     data.trainer && evidenceCard(data.trainer),
     trainersCard(data.reputation),
     connectedCard(data.peers.peers),

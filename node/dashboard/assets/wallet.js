@@ -8,8 +8,10 @@ import * as ui from "./parts.js";
 const SHOWN_TASKS = 100;
 
 export function walletView({ data: { wallet } }) {
-  const owed = wallet.withdrawable_wei > 0 && `and ${format.coins(wallet.withdrawable)} to withdraw`;
-  const entry = wallet.entry_fee_wei > 0 && `after an entry fee of ${format.coins(wallet.entry_fee)}`;
+  const owed =
+    wallet.withdrawable_wei > 0 && `and ${format.coins(wallet.withdrawable)} to withdraw`;
+  const entry =
+    wallet.entry_fee_wei > 0 && `after an entry fee of ${format.coins(wallet.entry_fee)}`;
   return html(
     "div.stack",
     ui.heading("Wallet", html("span.name.whole", wallet.address)),
@@ -17,7 +19,11 @@ export function walletView({ data: { wallet } }) {
       ["Balance", ui.money(wallet.balance), owed || "in the chain's coin"],
       ["Earned", ui.money(wallet.earned), "from others' tasks, before gas"],
       ["Spent", ui.money(wallet.spent), "on its own jobs, before gas"],
-      ["Staked", ui.money(wallet.staked), entry || `in ${format.counted(wallet.stakes.length, "pool")}`],
+      [
+        "Staked",
+        ui.money(wallet.staked),
+        entry || `in ${format.counted(wallet.stakes.length, "pool")}`,
+      ],
       ["In open tasks", ui.money(wallet.in_open_tasks), "escrows and bonds"],
     ),
     tasksCard(wallet.tasks),
@@ -27,12 +33,18 @@ export function walletView({ data: { wallet } }) {
 
 function signed(decimal) {
   const tone = Number(decimal) > 0 ? "good" : "plain";
-  return html("b.signed", { "data-tone": tone }, tone === "good" && "+", ui.money(decimal));
+  return html(
+    "b.signed",
+    { "data-tone": tone },
+    tone === "good" && "+",
+    ui.money(decimal, format.evenCoins),
+  );
 }
 
 function tasksCard(tasks) {
   const shown = tasks.slice(-SHOWN_TASKS).reverse();
-  const item = (each) => html("span", html("span.note", `${format.words(each.kind)} `), ui.money(each.amount));
+  const item = (each) =>
+    html("span", html("span.note", `${format.words(each.kind)} `), ui.money(each.amount));
   const row = (task) => [
     html("span.name", { title: task.task }, format.taskName(task.task)),
     format.capital(task.role),
