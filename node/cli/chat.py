@@ -1,6 +1,7 @@
 """peertune chat."""
 
 import importlib
+import math
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -50,6 +51,8 @@ def chat(
     """Try an adapter beside its base: on PROMPT, or else on each line that you type."""
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
         raise click.BadParameter("expected auto, cpu, cuda or cuda:N", param_hint="--device")
+    if math.isnan(temperature):
+        raise click.BadParameter("expected a number", param_hint="--temperature")
     if as_json and prompt is None:
         raise click.UsageError("--json needs a PROMPT.")
     for name, text in (("prompt", prompt), ("system message", system)):

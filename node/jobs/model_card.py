@@ -109,7 +109,10 @@ def _how_to_prompt(prompting: Prompting) -> str:
         else "The base model has no chat template."
     )
     example = _fenced([f"{prompting.before}{{prompt}}{prompting.after}"], "text")
-    return f"## How to prompt it\n\n{how} Each answer followed a prompt in this form:\n\n{example}"
+    return (
+        f"## How to prompt it\n\n{how} A prompt by itself takes this form:\n\n{example}\n\n"
+        "If the training rows had a system message or tools, give it the same ones."
+    )
 
 
 def _losses(job: Job, metrics: Json) -> str:

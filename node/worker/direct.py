@@ -11,7 +11,7 @@ from node.files import frame, read_frame
 from node.worker.client import answer_in, cause_of_death, worker_command, worker_environment
 from node.worker.orders import Packet, R
 from protocol.codec import Record, encode
-from protocol.errors import LocalError, PeerError
+from protocol.errors import LocalError, PeerError, UserError
 
 _MAX_ANSWER_BYTES = 2**26
 _LAST_WORDS_BYTES = 1000
@@ -29,6 +29,8 @@ class DirectWorker:
             process.stdin.write(frame(Packet(type(order).__name__, encode(order))))
             process.stdin.flush()
             packet = read_frame(process.stdout, Packet, _MAX_ANSWER_BYTES)
+        except UnicodeEncodeError as error:
+            raise UserError(f"The name {error.object!a} is not UTF-8. Rename it.") from None
         except (BrokenPipeError, PeerError):
             _close_input(process)
             cause = cause_of_death(process.wait())
