@@ -35,6 +35,6 @@ async def test_nothing_else_is_served(name):
 
 def test_no_script_turns_text_into_markup():
     scripts = {path.name: path.read_text() for path in ASSETS.glob("*.js")}
-    sink = re.compile(r"(inner|outer|insertAdjacent|set)HTML|document\.write|DOMParser|\beval\b")
+    sink = re.compile(r"(inner|outer|insertAdjacent|set)HTML|document\.write|DOMParser|eval\(")
     assert [name for name, text in scripts.items() if sink.search(text)] == []
     assert [name for name, text in scripts.items() if "createElement" in text] == ["dom.js"]

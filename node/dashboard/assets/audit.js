@@ -67,6 +67,10 @@ export function receiptCard(job, receipt) {
   );
 }
 
+/** So that no line breaks after a flag's dashes. */
+const withFlags = (text) =>
+  text.split(/(--[a-z]+)/).map((part, at) => (at % 2 ? html("span.name", part) : part));
+
 function assurance(receipt) {
   const points = (tone, symbol, title, lines) =>
     html(
@@ -75,7 +79,7 @@ function assurance(receipt) {
       html(
         "ul.points",
         { "data-tone": tone },
-        lines.map((x) => html("li", ui.icon(symbol), x)),
+        lines.map((x) => html("li", ui.icon(symbol), html("span", withFlags(x)))),
       ),
     );
   const chance = ([share, caught]) =>
