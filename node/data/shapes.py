@@ -202,7 +202,10 @@ def _pair(record: Fields, shape: _Shape, ignored_keys: set[str]) -> list[Message
     # After a plain prompt, text that looks like messages may be just what the model should write.
     may_be_list = has_lists or isinstance(record.get(answer_key), list)
     if may_be_list and _holds_messages(record, answer_key):
-        return prompt + read_messages(list_field(record, answer_key), ignored_keys)
+        answer = read_messages(list_field(record, answer_key), ignored_keys)
+        # Some data sets give the whole conversation as the answer, prompt and all.
+        opening = [replace(message, labelled=False) for message in answer[: len(prompt)]]
+        return prompt + (answer[len(prompt) :] if opening == prompt else answer)
     return [*prompt, Message("assistant", text_field(record, answer_key), labelled=True)]
 
 

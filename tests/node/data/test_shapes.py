@@ -31,6 +31,7 @@ def exact(value):
     [
         ({"prompt": "a", "completion": "b"}, "prompt/completion"),
         ({"prompt": "a", "completion": [ANSWER]}, "prompt/completion"),
+        ({"prompt": "a", "completion": [USER, ANSWER]}, "prompt/completion"),
         ({"prompt": [USER], "completion": [ANSWER]}, "prompt/completion messages"),
         ({"prompt": [USER], "completion": "b"}, "prompt/completion messages"),
         (
