@@ -81,6 +81,7 @@ def whole_folder(out: Path) -> Iterator[Path]:
             draft.mkdir()
             yield draft
             for path in draft.iterdir():
+                path.chmod(draft.stat().st_mode & 0o666)  # safetensors writes for its owner alone.
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
             target.parent.mkdir(parents=True, exist_ok=True)

@@ -104,6 +104,7 @@ class Requesting:
             sample.TASK,
             id=task_id(sample.CHAIN.chain_id, sample.CHAIN.market, terms),
             terms=terms,
+            deadline=100 + terms.train_s,
             commitment=Commitment(b"l" * 32, content_hash(self.adapter.read_bytes()), 10),
             **task_changes,
         )
