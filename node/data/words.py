@@ -5,6 +5,7 @@ Cutting text into words is most of a byte-level tokenizer's time, and a file rep
 
 import json
 import re
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 Placed = NDArray[np.int32]  # A row for each token: its id, and where it starts and ends.
 
-_TOKEN_BYTES = 3 * 4
+_NO_TOKEN = -1
 _MAX_REMEMBERED_CHARS = 2_000_000
 # GPT-2's rule never lets a token run on from a visible character into a space or a line end.
 _WORD = re.compile(r"(?=.)\s*+\S*+(?:[^\S \n]\s*+\S*+)*+", re.DOTALL)
@@ -59,18 +60,35 @@ class WordCache:
         self._encode = encode
         self._known: dict[str, bytes] = {}
         self._known_chars = 0
+        self._has_empty_words = False
 
     def encode(self, texts: Sequence[str]) -> Iterator[Placed]:
         if self._known_chars > _MAX_REMEMBERED_CHARS:
             self._known, self._known_chars = {}, 0
         rows = [self._pattern.findall(text) for text in texts]
-        new = list(set(chain.from_iterable(rows)).difference(self._known))
-        self._known.update(zip(new, (each.tobytes() for each in self._encode(new)), strict=True))
-        self._known_chars += sum(map(len, new))
-        for words in rows:
-            found = list(map(self._known.__getitem__, words))
-            placed = np.frombuffer(bytearray().join(found), np.int32).reshape(-1, 3)
-            chars = np.fromiter(map(len, words), np.int32, len(words))
-            counts = np.fromiter(map(len, found), np.int32, len(words)) // _TOKEN_BYTES
-            placed[:, 1:] += (chars.cumsum() - chars).repeat(counts)[:, None]
-            yield placed
+        found = [self._recall(words) for words in rows]
+        unmet = (words for words, entries in zip(rows, found, strict=True) if entries is None)
+        self._learn(list(set(chain.from_iterable(unmet)).difference(self._known)))
+        for words, entries in zip(rows, found, strict=True):
+            table = np.frombuffer(entries or self._recall(words) or b"", np.int32).reshape(-1, 4)
+            placed = table[:, :3].copy()
+            placed[:, 1:] += table[:, 3:].cumsum(0, np.int32)
+            yield placed[placed[:, 0] != _NO_TOKEN] if self._has_empty_words else placed
+
+    def _recall(self, words: list[str]) -> bytes | None:
+        try:
+            return b"".join(map(self._known.__getitem__, words))
+        except KeyError:
+            return None
+
+    def _learn(self, words: list[str]) -> None:
+        """Places count back from the word's end. A fourth column adds up to where that is."""
+        for word, placed in zip(words, self._encode(words), strict=True):
+            # A vocabulary may lack some bytes, but their word still takes up room in the text.
+            self._has_empty_words |= not len(placed)
+            entry, length = array("i"), len(word)
+            for token, start, end in placed.tolist() or [(_NO_TOKEN, 0, 0)]:
+                entry.extend((token, start - length, end - length, 0))
+            entry[3] = length
+            self._known[word] = entry.tobytes()
+            self._known_chars += length
