@@ -75,7 +75,8 @@ class Events:
 
 
 def _priced(job: Job) -> str:
-    budget = format_coins((job.earlier[0] if job.earlier else job).terms.budget_wei, 6)
+    first_terms = job.earlier[0].terms if job.earlier else job.terms
+    budget = format_coins(first_terms.budget_wei, 6)
     return (
         f"Read {job.spec.data.rows:,} rows ({job.shape}). Starting job {job.id}: "
         f"{job.spec.steps:,} steps, with a budget of {budget}."

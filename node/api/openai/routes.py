@@ -1,7 +1,9 @@
 """OpenAI's routes, under /v1 and at the root, so that either is a client's base URL."""
 
+from collections.abc import Awaitable, Callable
+
 from starlette.requests import Request
-from starlette.responses import FileResponse, JSONResponse
+from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from node.api.errors import RefusalError
@@ -25,7 +27,7 @@ class OpenAiRoutes:
         self._events = Events(desk)
 
     def table(self) -> list[Route]:
-        routes = [
+        routes: list[tuple[str, str, Callable[[Request], Awaitable[Response]]]] = [
             ("POST", "/files", self._upload),
             ("GET", "/files", self._files),
             ("GET", "/files/{file}", self._file),

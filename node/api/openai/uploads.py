@@ -77,7 +77,7 @@ class Uploads:
                 shutil.rmtree(self._folder / file_id, ignore_errors=True)
 
     async def _store(self, file_id: str, content_type: str, chunks: AsyncIterable[bytes]) -> str:
-        filename = ""
+        filename, stack = "", ExitStack()
         file: IO[bytes]
 
         def open_file(name: str) -> Write:
@@ -91,7 +91,7 @@ class Uploads:
             self._require_room(file_id)
             file.write(data)
 
-        with ExitStack() as stack:
+        with stack:
             form = Form(content_type, open_file)
             async for chunk in chunks:
                 form.feed(chunk)
