@@ -15,7 +15,7 @@ from node.api.client import PREFIX
 from node.concurrency import in_thread
 from node.dashboard.page import page_routes
 from node.jobs.book import Job, JobState
-from node.jobs.progress import progress_of
+from node.jobs.progress import PACE_LINES, progress_of
 from node.jobs.request import JobRequest
 from node.jobs.retrying import tasks_of
 from node.jobs.summary import Json, Reports, amount, summarise_job
@@ -164,7 +164,8 @@ class Routes:
         choices = [choice for task in tasks for choice in self._book.choices(job.id, task)]
         summary = summarise_job(job, tasks, choices, reports, peer.network_file.tariff, peer.rules)
         if summary["phase"] is not None:
-            summary["progress"] = progress_of(self._book.lines(job.id), summary["steps"])
+            lines = self._book.latest_lines(job.id, PACE_LINES)
+            summary["progress"] = progress_of(lines, summary["steps"])
         result = str(folder) if job.state == JobState.FINISHED else None
         return summary | {"created_at": job.created_at, "result": result}
 

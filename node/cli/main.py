@@ -7,7 +7,20 @@ from pathlib import Path
 
 import click
 
-from node.cli import demo, devnet, jobs, node, receipts, reputation, submit, wallet
+from node.cli import (
+    chat,
+    check,
+    dashboard,
+    demo,
+    devnet,
+    jobs,
+    merge,
+    node,
+    receipts,
+    reputation,
+    submit,
+    wallet,
+)
 from node.cli.options import home_option
 from node.cli.output import complain
 from protocol.errors import PeertuneError
@@ -30,6 +43,10 @@ for command in (
     jobs.logs,
     jobs.cancel,
     jobs.download,
+    dashboard.dashboard,
+    chat.chat,
+    merge.merge,
+    check.check,
     receipts.verify,
     receipts.ledger,
     reputation.reputation,

@@ -115,8 +115,9 @@ def _show_quality(task: Json) -> None:
     before, after = task["loss_before"], task["loss_after"]
     if before is not None:
         show(f"Held-out loss: {before:.4f} before, {after:.4f} after ({after / before - 1:+.1%}).")
-    own = task.get("evaluation")
-    if own and own["loss_before"] is not None:
+    if why := task.get("why_not_evaluated"):
+        show(f"Your evaluation rows were not measured. {why}")
+    if own := task.get("evaluation"):
         show(
             f"On your {own['rows']:,} evaluation rows: {own['loss_before']:.4f} before, "
             f"{own['loss_after']:.4f} after."

@@ -114,9 +114,7 @@ class JobBook:
         return matches[0]
 
     def write(self, job_id: str, line: Line) -> None:
-        if job_id not in self._keys:
-            self._keys[job_id] = {earlier.key for earlier in self.lines(job_id)}
-        keys = self._keys[job_id]
+        keys = self._written(job_id)
         if line.key not in keys:
             self._database.put(f"{job_id}/{len(keys):09}", replace(line, time=time.time()))
             keys.add(line.key)
@@ -133,6 +131,14 @@ class JobBook:
 
     def lines(self, job_id: str, start: int = 0) -> list[Line]:
         return self._database.all(Line, f"{job_id}/", f"{start:09}")
+
+    def latest_lines(self, job_id: str, count: int) -> list[Line]:
+        return self.lines(job_id, max(len(self._written(job_id)) - count, 0))
+
+    def _written(self, job_id: str) -> set[str]:
+        if job_id not in self._keys:
+            self._keys[job_id] = {earlier.key for earlier in self.lines(job_id)}
+        return self._keys[job_id]
 
     async def changed(self, job_id: str) -> None:
         await self._changed[job_id].wait()

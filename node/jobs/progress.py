@@ -5,6 +5,8 @@ from typing import Any
 
 from node.jobs.book import Line
 
+PACE_LINES = 50  # The latest lines, from which the pace is taken.
+
 
 def progress_of(lines: Sequence[Line], steps: int) -> dict[str, Any]:
     """`eta_s` is for training alone, from the latest step on, at the present trainer's pace."""

@@ -73,6 +73,7 @@ def summarise_job(
         "train_deadline_s": job.terms.train_s,
         "progress": None,
         "evaluation": to_json(job.evaluation),
+        "why_not_evaluated": job.why_not_evaluated,
         "bounds": _bounds(job.spec),
         "bonus": reward.bonus_ppm / PPM,
         "min_gain": reward.min_gain_ppm / PPM,
