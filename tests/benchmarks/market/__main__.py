@@ -31,9 +31,9 @@ from tests.benchmarks.market.books import errors_wei, read_state
 from tests.chains import ROOT, wait_until
 
 MODEL = "distilbert/distilgpt2"
-ROWS = 40
+ROWS = 20
 JOBS_AT_ONCE = 2  # For each requester.
-SETTINGS = {"steps": 3, "batch_size": 3, "max_length": 32, "rank": 4, "learning_rate": 2e-3}
+SETTINGS = {"steps": 3, "batch_size": 1, "rank": 4, "learning_rate": 2e-3}
 # The unreliable trainers undercut the others, so price alone would always pick them.
 NODES = {
     "requester-a": ["--verifier"],
@@ -51,12 +51,17 @@ RULES = replace(DEVNET_RULES, appeal_size=0)
 
 
 def write_data(folder, count):
-    """Each job has rows of its own."""
+    """Each job has rows of its own, of about 64 tokens."""
     with data_file("e2e_devset.csv").open(newline="", encoding="utf-8") as file:
-        texts = sorted({row["ref"] for row in csv.DictReader(file) if len(row["ref"]) > 150})
+        answers = {row["mr"]: row["ref"] for row in csv.DictReader(file)}
+    rows = [
+        json.dumps({"prompt": prompt, "completion": answer}) + "\n"
+        for prompt, answer in answers.items()
+        if 200 <= len(prompt) + len(answer) <= 270
+    ]
     chance, paths = random.Random(0), [folder / f"job-{n}.jsonl" for n in range(count)]
     for path in paths:
-        path.write_text("".join(json.dumps({"text": x}) + "\n" for x in chance.sample(texts, ROWS)))
+        path.write_text("".join(chance.sample(rows, ROWS)))
     return paths
 
 

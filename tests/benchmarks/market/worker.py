@@ -21,7 +21,7 @@ def turn():
         with suppress(Timeout):
             lock.acquire(timeout=0)
             break
-        time.sleep(0.02)
+        time.sleep(0.1)
     try:
         yield
     finally:
