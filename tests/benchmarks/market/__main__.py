@@ -30,7 +30,7 @@ from tests.benchmarks.common import data_file, finish, say
 from tests.benchmarks.market.books import errors_wei, read_state
 from tests.chains import ROOT, wait_until
 
-MODEL = "distilbert/distilgpt2"
+MODEL = "EleutherAI/pythia-14m"
 ROWS = 20
 JOBS_AT_ONCE = 2  # For each requester.
 SETTINGS = {"steps": 3, "batch_size": 1, "rank": 4, "learning_rate": 2e-3}
