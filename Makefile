@@ -1,4 +1,6 @@
 BIN := .venv/bin
+# The end-to-end tests mostly wait for their processes, so the others run beside them.
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 ANVIL_VERSION := 1.7.1
 ANVIL_STAMP := .tools/anvil-$(ANVIL_VERSION).installed
 
@@ -27,10 +29,10 @@ test: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-full: setup anvil
-	$(BIN)/pytest -m full $(ARGS)
+	$(PYTEST) -m full $(ARGS)
 
 # make puts DATA, like every variable on its command line, in the environment.
 bench-%: setup

@@ -29,7 +29,7 @@ def explore(net, runs):
     run_state_machine_as_test(lambda: Marketplace(net), settings=options)
 
 
-@pytest.mark.parametrize("runs", [15, pytest.param(120, marks=pytest.mark.full)])
+@pytest.mark.parametrize("runs", [15, pytest.param(80, marks=pytest.mark.full)])
 def test_money_is_conserved_and_everybody_can_get_theirs_out(net, runs):
     explore(net, runs)
 

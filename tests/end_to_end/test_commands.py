@@ -93,12 +93,14 @@ def test_by_hand_a_new_node_funds_itself_stakes_and_trains_and_the_devnet_resume
             wait_until((home / "running.json").exists, PATIENCE_S)
             mine = run_json("status", "--home", home)
             flags = ["--model", gpt2, "--budget", 1, "--wait", "--out", out, *QUICK]
+            flags += ["--allow-trainer", mine["address"]]
             job = run_json("--home", where["requester_home"], "submit", examples, *flags)
             history = run_json("ledger", "--home", home)["movements"]
 
     assert (job["verdict"], job["trainer"]) == ("accepted", mine["address"])
     assert mine["address"] not in [vote["verifier"] for vote in job["votes"]]
-    assert [move["kind"] for move in history] == ["stake", "bond", "base", "bonus", "bond"]
+    kinds = ["stake", "stake", "entry fee", "bond", "base", "bonus", "bond"]
+    assert [move["kind"] for move in history] == kinds
     PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(gpt2), out)
 
     with started(*devnet, stdout=subprocess.PIPE) as second:
