@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from contracts.bounded_json import parse_json
-from node.models import MAX_JSON_BYTES, LocalModel, fetch_pinned, resolve_model
+from node.models import LocalModel, fetch_pinned, resolve_model
+from node.models.layout import MAX_JSON_BYTES
 from node.result_files import check_nothing_added, read_covered_files, read_receipt
 from node.worker.orders import AdapterOnBase
 from protocol.errors import PeerError, UserError
@@ -34,8 +35,8 @@ def open_adapter(folder: Path, model: str | None) -> tuple[AdapterOnBase, ModelP
     else:
         base = _pinned_base(receipt.tasks[-1].spec.model, config, model)
     tokenizer = folder if (folder / "tokenizer_config.json").is_file() else base.folder
-    folders = (str(each.absolute()) for each in (folder, base.folder, tokenizer))
-    return AdapterOnBase(*folders, shape=_shape(folder)), base.pin
+    adapter, weights, words = (str(each.absolute()) for each in (folder, base.folder, tokenizer))
+    return AdapterOnBase(adapter, weights, words, _shape(folder)), base.pin
 
 
 def _checked_receipt(folder: Path) -> Receipt:

@@ -34,7 +34,7 @@ from protocol.errors import UserError
 @home_option
 @json_option
 @click.pass_context
-def submit(context: click.Context, job_file: Path | None, **given: Any) -> int:
+def submit(context: click.Context, /, job_file: Path | None, **given: Any) -> int:
     """Price a fine-tuning job, and post it.
 
     FILE is a data file, a folder of them, a Hub dataset's name, or a TOML file of settings.

@@ -1,7 +1,6 @@
 """The steps of a job as a command sees them: ask, follow, and take the result home."""
 
 import os
-import re
 import shlex
 import shutil
 from collections.abc import Sequence
@@ -24,7 +23,6 @@ _RESULT_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
 )
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt", ".md", ".gz")
 
 
 def client_for(home: Path) -> "NodeClient":
@@ -37,12 +35,12 @@ def client_for(home: Path) -> "NodeClient":
 def data_argument(text: str | Path, split: str | None = None, config: str | None = None) -> Path:
     """A file or folder, or else a Hub dataset, which is fetched: workers cannot reach the Hub."""
     path = Path(text).expanduser()
-    is_name = re.fullmatch(r"[\w.-]+/[\w.-]+", str(text)) and path.suffix.lower() not in _SUFFIXES
-    if is_name and not path.exists() and not path.parent.exists():
-        from node.data.hub import fetch_dataset
+    if not path.parent.exists():
+        from node.data.hub import fetch_dataset, is_dataset_name
 
-        say(f"There is no file {text}, so fetching the Hub dataset of that name.")
-        return fetch_dataset(str(text), split=split, config=config)
+        if is_dataset_name(str(text)):
+            say(f"There is no file {text}, so fetching the Hub dataset of that name.")
+            return fetch_dataset(str(text), split=split, config=config)
     if split or config:
         raise UserError(f"--split and --subset go with a Hub dataset, and {text} is a path.")
     return path

@@ -22,13 +22,17 @@ _NAME = re.compile(
 )
 
 
+def is_dataset_name(text: str) -> bool:
+    return bool(_NAME.fullmatch(text)) and suffix_of(Path(text)) not in DATA_SUFFIXES
+
+
 def fetch_dataset(name: str, *, split: str | None = None, config: str | None = None) -> Path:
     """Download one split, by default `train`. No code of the data set's is run.
 
     The file's folder is named by its content, so a later fetch never changes a job's data.
     """
     match = _NAME.fullmatch(name)
-    if match is None or suffix_of(Path(name)) in DATA_SUFFIXES:
+    if match is None or not is_dataset_name(name):
         raise UserError(
             f"{name}: no such file. Check the path, or name a Hub data set as OWNER/NAME."
         )

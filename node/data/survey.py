@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from node.data.census import Census
-from node.data.outline import Outline
 from node.data.prepare import RowStream, TokenRow, resolve_max_length
 from node.data.read import DataFile
 from node.jobs.plan import plan_reward, plan_spec
 from node.jobs.request import JobRequest
+from node.models.outline import Outline
 from node.worker.orders import Preparation
 from protocol import pay
 from protocol.adapter import Layout, Tensor

@@ -22,7 +22,7 @@ def model_card(job: Job, task: Task, metrics: Json, rules: Rules) -> str:
         "`peertune verify .` checks the files here against `receipt.json`.",
         _base(spec.model),
         _how_to_load(spec.model, job.prompting),
-        job.prompting and _how_to_prompt(job.prompting),
+        _how_to_prompt(job.prompting) if job.prompting else None,
         _losses(job, metrics),
         _recipe(spec, metrics),
         _audit(spec, task, metrics["steps"], rules),
@@ -38,7 +38,7 @@ def merged_card(base: ModelPin, prompting: Prompting | None) -> str:
         "`AutoModelForCausalLM.from_pretrained`, and needs no PEFT. An adapter's receipt does not "
         "cover these files.",
         _base(base),
-        prompting and _how_to_prompt(prompting),
+        _how_to_prompt(prompting) if prompting else None,
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
 

@@ -131,8 +131,10 @@ def test_a_model_that_is_not_there_is_named(run, examples, model, cause):
 
 def test_only_the_tokenizer_and_the_config_are_fetched(llama, monkeypatch):
     fetched, names = [], {path.name for path in llama.iterdir()}
-    monkeypatch.setattr("node.models._list_files", lambda name, revision: ("0" * 40, names))
-    monkeypatch.setattr("node.models._download", lambda *asked: fetched.append(asked[2]) or llama)
+    monkeypatch.setattr("node.models.hub._list_files", lambda name, revision: ("0" * 40, names))
+    monkeypatch.setattr(
+        "node.models.hub._download", lambda *asked: fetched.append(asked[2]) or llama
+    )
     assert outline.load_outline("some/model").positions == 256
     assert set(fetched) == names - {"model.safetensors"}
 

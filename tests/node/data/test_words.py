@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 
-from node.data.outline import load_outline
 from node.data.tokens import Encoder
 from node.data.words import word_pattern
+from node.models.outline import load_outline
 from tests.tiny import make_llama_tokenizer
 
 _BITS = [

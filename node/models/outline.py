@@ -14,7 +14,10 @@ import huggingface_hub as hub
 from huggingface_hub.errors import NotASafetensorsRepoError, SafetensorsParsingError
 from safetensors import SafetensorError, safe_open
 
-from node import models
+from node.models import resolve_model
+from node.models.faults import Unusable, reported_as
+from node.models.hub import asking_hub, download_without_weights, find_cached, is_hub_name
+from node.models.layout import CONFIG, check_config, check_layout, loaded_files, names_in, read_json
 from protocol.errors import UserError
 
 if TYPE_CHECKING:
@@ -40,19 +43,19 @@ class Outline:
 
     def _shapes(self) -> dict[str, list[int]]:
         shapes: dict[str, list[int]] = {}
-        with models._reported_as(UserError, self.name):
+        with reported_as(UserError, self.name):
             try:
-                if Path(self.name).expanduser().is_dir() or models._find_cached(self.name):
-                    for name in models._loaded_files(self.folder, models._names_in(self.folder)):
+                if Path(self.name).expanduser().is_dir() or find_cached(self.name):
+                    for name in loaded_files(self.folder, names_in(self.folder)):
                         if name.endswith(".safetensors"):
                             file: Any = safe_open(self.folder / name, framework="numpy")
                             keys = file.keys()
                             shapes |= {key: file.get_slice(key).get_shape() for key in keys}
                     return shapes
-                with models._asking_hub():
+                with asking_hub():
                     found = hub.get_safetensors_metadata(self.name, revision=self.folder.name)
             except (SafetensorError, SafetensorsParsingError, NotASafetensorsRepoError) as error:
-                raise models._Unusable("its weights are cut short or damaged.") from error
+                raise Unusable("its weights are cut short or damaged.") from error
         for metadata in found.files_metadata.values():
             shapes |= {name: tensor.shape for name, tensor in metadata.tensors.items()}
         return shapes
@@ -81,26 +84,11 @@ def load_outline(name: str) -> Outline:
 
 def _find_folder(name: str) -> Path:
     path = Path(os.path.expanduser(name))  # noqa: PTH111  # Leaves an unknown user's name alone.
-    if not (name.strip() and (path.is_dir() or (models._is_hub_name(name) and not path.exists()))):
-        return models.resolve_model(name).folder  # Says what is wrong with the name.
-    with models._reported_as(UserError, name):
-        folder = path if path.is_dir() else _fetch(name)
-        if not (folder / models._CONFIG).is_file():
-            models._check_layout(models._names_in(folder))
-        models._check_config(models._read_json(folder / models._CONFIG))
-    return folder
-
-
-def _fetch(name: str) -> Path:
-    try:
-        _, names = models._list_files(name, None)
-        models._check_layout(names)
-        folder = models._download(name, None, models._CONFIG)
-        for file_name in names & models._TOKENIZER_AND_GENERATION_FILES:
-            models._download(name, folder.name, file_name)
-    except models._Unavailable as error:
-        cached = hub.try_to_load_from_cache(name, models._CONFIG)
-        if not isinstance(cached, str):
-            raise models._Unusable(f"no such folder, and {error}") from error
-        return Path(cached).parent
+    if not (name.strip() and (path.is_dir() or (is_hub_name(name) and not path.exists()))):
+        return resolve_model(name).folder  # Says what is wrong with the name.
+    with reported_as(UserError, name):
+        folder = path if path.is_dir() else download_without_weights(name)
+        if not (folder / CONFIG).is_file():
+            check_layout(names_in(folder))
+        check_config(read_json(folder / CONFIG))
     return folder

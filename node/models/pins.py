@@ -1,0 +1,71 @@
+"""A model's files by size and hash."""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+
+import huggingface_hub as hub
+from filelock import FileLock
+from safetensors import SafetensorError, safe_open
+
+from node.models.faults import Unusable
+from node.models.layout import loaded_files, names_in
+from protocol.codec import decode, encode
+from protocol.errors import PeerError
+from protocol.model import ModelFile, ModelPin
+
+_REMEMBER_HASH_ABOVE_BYTES = 16 * 2**20
+
+
+def pin_folder(folder: Path, hub_name: str | None = None, revision: str | None = None) -> ModelPin:
+    files = tuple(_describe(folder / name) for name in loaded_files(folder, names_in(folder)))
+    pin = ModelPin(files, hub_name, revision)
+    try:
+        return decode(encode(pin), ModelPin)
+    except PeerError as error:
+        raise Unusable(
+            f"its {len(files)} files are more than a pin can hold. Save it in larger shards."
+        ) from error
+
+
+def _describe(path: Path) -> ModelFile:
+    if path.suffix == ".safetensors":
+        try:
+            safe_open(path, framework="numpy")
+        except SafetensorError as error:
+            raise Unusable(
+                f"{path.name} is cut short or is not a safetensors file. "
+                "Download it again (in a git clone: git lfs pull)."
+            ) from error
+    size_bytes = path.stat().st_size
+    if size_bytes > _REMEMBER_HASH_ABOVE_BYTES:
+        with suppress(OSError):  # A read-only cache only costs time.
+            return ModelFile(path.name, size_bytes, _remembered_sha256(path))
+    return ModelFile(path.name, size_bytes, _sha256(path))
+
+
+def _sha256(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def _remembered_sha256(path: Path) -> bytes:
+    """Hash each version of a large file once, however many nodes on this machine ask at once."""
+    stat = path.stat()
+    version = (str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    folder = hub.cached_assets_path("peertune", "sha256")
+    memo = folder / hashlib.sha256(ascii(version).encode()).hexdigest()
+    with FileLock(memo.with_suffix(".lock")):
+        if not memo.exists() or memo.stat().st_size != hashlib.sha256().digest_size:
+            memo.write_bytes(_sha256(path))
+        return memo.read_bytes()
+
+
+def check_same_files(pin: ModelPin, loaded: list[str]) -> None:
+    if [file.name for file in pin.files] != loaded:
+        raise Unusable("the pin does not list exactly the files that would be loaded.")
+
+
+def check_same_content(file: ModelFile, folder: Path) -> None:
+    if _describe(folder / file.name) != file:
+        raise Unusable(f"{file.name} does not match its pinned size and hash.")
