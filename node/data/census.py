@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from node.data.prepare import TokenRow
 from protocol.rows import largest_group
-from protocol.task import MAX_ROWS
 
 
 class Census:
@@ -58,11 +57,8 @@ class Census:
         """Why no job could be made of these rows, if there is a reason."""
         if vocabulary is not None and self._highest_token >= vocabulary:
             return "The model's tokenizer gives tokens that the model has no embedding for."
-        if not 2 <= self.rows <= MAX_ROWS:
-            return (
-                f"{name} gives {self.rows:,} rows. A job needs from 2 to {MAX_ROWS:,}, since some "
-                "are held out to measure the result."
-            )
+        if self.rows < 2:
+            return f"{name} gives only 1 row. A job needs at least 2, since some are held out."
         if (copies := int(_counts(self._prompts_and_tokens).max())) > largest_group(self.rows):
             return (
                 f"{name}: {copies:,} of its {self.rows:,} rows are the same row, so no fair set "

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -49,15 +50,15 @@ def declares_delimiter(file: TextFile) -> bool:
 
 def find_known_header(file: TextFile, columns: Columns) -> Header | None:
     """The first row whose names make a shape, under whichever delimiter."""
-    samples = _samples(file)
-    titles = {line for rows in samples.values() if (line := _title_line(rows, columns))}
     found = [
         header
-        for delimiter, rows in samples.items()
-        if (header := _known_header(rows, delimiter, columns, titles))
+        for delimiter, rows in _samples(file).items()
+        for header in _known_headers(rows, delimiter, columns)
     ]
     if not found:
         return None
+    # Above a header with a pair of known names, a lone word such as "Text" is part of a title.
+    found = [header for header in found if _has_a_pair(header.names, columns)] or found
     line = min(header.line for header in found)
     first = [header for header in found if header.line == line]
     split = [header for header in first if len(header.cells) > 1]
@@ -102,31 +103,23 @@ def _samples(file: TextFile) -> dict[str, _Rows]:
     return samples
 
 
-def _title_line(rows: _Rows, columns: Columns) -> int | None:
-    """Just over a wider header, a lone word such as "Text" is a title."""
-    if len(rows) < 2 or len(names_of(rows[0][1])) > 1:
-        return None
-    below = names_of(rows[1][1])
-    is_wider = is_header(below, columns) and not _needs_one_name(below, columns)
-    return rows[0][0] if is_wider else None
+def _has_a_pair(names: list[str], columns: Columns) -> bool:
+    """Whether they make a shape without any name, such as "text", that is one by itself."""
+    return is_header([name for name in names if not is_header([name], columns)], columns)
 
 
-def _needs_one_name(names: list[str], columns: Columns) -> bool:
-    return any(is_header([name], columns) for name in names)
-
-
-def _known_header(rows: _Rows, delimiter: str, columns: Columns, titles: set[int]) -> Header | None:
+def _known_headers(rows: _Rows, delimiter: str, columns: Columns) -> Iterator[Header]:
     for index, (number, cells) in enumerate(rows):
         names = names_of(cells)
-        if number in titles or not is_header(names, columns):
+        if not is_header(names, columns):
             continue
         # Under a row as wide as itself, a row that merely holds the word "text" is data.
-        if index and _needs_one_name(names, columns) and columns == Columns():
+        if index and not _has_a_pair(names, columns) and columns == Columns():
             above_number, above = rows[index - 1]
-            if above_number == number - 1 and len(names_of(above)) >= len(names) > 1:
+            is_next = above_number + "".join(above).count("\n") == number - 1
+            if is_next and len(names_of(above)) >= len(names) > 1:
                 continue
-        return Header(number, cells, delimiter, rows[0][0] if index else None)
-    return None
+        yield Header(number, cells, delimiter, rows[0][0] if index else None)
 
 
 def _grid(rows: _Rows, delimiter: str) -> tuple[int, Header] | None:

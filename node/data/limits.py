@@ -1,11 +1,13 @@
 """How much data a job may be given. The limit on nesting is in `nesting`."""
 
+from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 
 from protocol.errors import UserError
+from protocol.task import MAX_ROWS
 
 MAX_DATA_BYTES = 2 * 2**30
-MAX_ROWS = 10_000_000
 MAX_ROW_CHARS = 1_000_000
 MAX_COLUMNS = 1000
 MAX_FILES = 10_000
@@ -27,3 +29,9 @@ def require_rows(data: Path | str, rows: int) -> None:
         raise UserError(
             f"{data}: holds more than {MAX_ROWS:,} rows, which is the limit. Train on a part of it."
         )
+
+
+def require_few_lines(data: Path, lines: Iterable[object], size_bytes: int) -> None:
+    """Where a line is a row, counting them is far quicker than tokenising up to the limit."""
+    if size_bytes > MAX_ROWS * len('{"text":1}'):
+        require_rows(data, sum(1 for _ in islice(lines, MAX_ROWS + 1)))

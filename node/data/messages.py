@@ -8,8 +8,18 @@ from node.data.fields import Fields, is_blank, object_of, optional_text, text_fi
 from node.data.jsonl import quoted
 
 MAX_MESSAGES = 256
+_WEIGHT_KEYS = ("weight", "train", "training")  # OpenAI's, and Axolotl's two.
 USED_KEYS = frozenset(
-    {"role", "content", "from", "value", "weight", "tool_calls", "function_call", "tool_call_id"}
+    {
+        "role",
+        "content",
+        "from",
+        "value",
+        "tool_calls",
+        "function_call",
+        "tool_call_id",
+        *_WEIGHT_KEYS,
+    }
 )
 
 _CALL_TURN = "function_call"  # ShareGPT gives a call a turn of its own, with JSON as its text.
@@ -57,7 +67,7 @@ def _message(item: Fields, where: str) -> Message:
             "unknown role",
             f"{where}the role is {quoted(name)}, expected system, user, assistant or tool",
         )
-    labelled = _has_weight(item, where) and role == "assistant"
+    labelled = _is_to_be_learned(item, where) and role == "assistant"
     if role == "tool":
         call_id, tool_name = (optional_text(item, each, where) for each in ("tool_call_id", "name"))
         return Message(role, _result(item, key, where), call_id=call_id, tool_name=tool_name)
@@ -72,13 +82,16 @@ def _message(item: Fields, where: str) -> Message:
     return Message(role, content, labelled, calls)
 
 
-def _has_weight(item: Fields, where: str) -> bool:
-    weight = item.get("weight")
-    if weight is None or isinstance(weight, bool):
-        return weight is not False
-    if not isinstance(weight, str) or weight not in _WEIGHTS:
-        raise BadRow("wrong type", f'{where}"weight" must be 0 or 1')
-    return _WEIGHTS[weight]
+def _is_to_be_learned(item: Fields, where: str) -> bool:
+    is_learned = True
+    for key in _WEIGHT_KEYS:
+        weight = item.get(key)
+        if isinstance(weight, str):
+            weight = _WEIGHTS.get(weight, weight)
+        if not (weight is None or isinstance(weight, bool)):
+            raise BadRow("wrong type", f'{where}"{key}" must be 0 or 1')
+        is_learned &= weight is not False
+    return is_learned
 
 
 def _content(item: Fields, key: str, where: str, *, may_be_empty: bool) -> str:

@@ -1,7 +1,7 @@
 """From a user's file to the token rows that are trained on and audited."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from node.data.columns import Columns
 from node.data.examples import BadRow, Conversation, Example, Message, Text
 from node.data.jsonl import quoted
+from node.data.limits import require_rows
 from node.data.read import DataFile, no_usable_rows
 from node.data.render import ChatFormat, PlainFormat, Rendered
 from node.data.tokens import Encoder
@@ -52,6 +53,13 @@ class Prepared:
     dropped: dict[str, int]  # How many rows were left out, by reason.
     truncated: int  # How many of `rows` lost their end.
     notes: list[str]  # For the user.
+
+    def report(self, max_length: int) -> list[str]:
+        """The notes, and what was lost."""
+        lost = [f"Rows dropped: {count:,} ({reason})." for reason, count in self.dropped.items()]
+        if self.truncated:
+            lost.append(f"Rows cut short at {max_length} tokens: {self.truncated:,}.")
+        return self.notes + lost
 
 
 def resolve_max_length(asked: int | None, positions: int | None) -> int:
@@ -100,6 +108,7 @@ class RowStream:
         self._waiting_answers: list[tuple[Rendered, bytes]] = []
         self._waiting_chars = 0
         self._has_conversations = False
+        self._count = 0
         self.truncated = 0
         self._cut_texts = 0
         self._unanswered = 0
@@ -114,7 +123,7 @@ class RowStream:
 
     def rows(self, *, skip_bad_rows: bool) -> Iterator[TokenRow]:
         """To be read once. Raises `UserError` rather than give no rows."""
-        first_fault, count = None, 0
+        first_fault = None
         for place, example in self._file.rows():
             try:
                 self._add(example)
@@ -125,11 +134,9 @@ class RowStream:
                 self.first_faults.setdefault(fault.reason, f"{place}: {fault}")
                 first_fault = first_fault or (place, fault)
             if self._waiting_chars >= _BATCH_CHARS:
-                count += len(batch := self._flush())
-                yield from batch
-        count += len(batch := self._flush())
-        yield from batch
-        if count:
+                yield from self._flush()
+        yield from self._flush()
+        if self._count:
             return
         if NO_ROOM_FOR_ANSWER in self.dropped:
             raise UserError(
@@ -158,6 +165,8 @@ class RowStream:
         if not self._encoder.special.sub("", text).strip():
             self.dropped[EMPTY_TEXT] += 1
             return
+        if text.rstrip().endswith(self._encoder.end_token):
+            text = text.rstrip()  # As a template leaves it, with a line end after the end token.
         self._count_surprises(text)
         self._waiting_texts.append(text)
         self._waiting_chars += len(text)
@@ -166,7 +175,7 @@ class RowStream:
         messages = conversation.messages
         last = max(index for index, message in enumerate(messages) if message.labelled)
         kept = [self._without_end_token(message) for message in messages[: last + 1]]
-        key = _prompt_key(kept)
+        key = prompt_key(conversation)
         for rendered in self._format.render(Conversation(tuple(kept), conversation.tools)):
             self._waiting_answers.append((rendered, key))
             self._waiting_chars += len(rendered.text)
@@ -203,6 +212,8 @@ class RowStream:
                 if row := self._what_fits(tokens, labelled, key):
                     batch.append(row)
         self._waiting_texts, self._waiting_answers, self._waiting_chars = [], [], 0
+        self._count += len(batch)
+        require_rows(self._file.path, self._count)  # A long text is several rows.
         return batch
 
     def _what_fits(
@@ -245,7 +256,11 @@ class RowStream:
         return notes
 
 
-def _prompt_key(messages: Sequence[Message]) -> bytes:
-    """The first question, whatever its case, spacing or system message."""
-    question = next((message for message in messages if message.role == "user"), messages[0])
-    return digest("prompt", " ".join(question.content.casefold().split()).encode())
+def prompt_key(example: Example) -> bytes:
+    """The first question, or a whole text, whatever its case, spacing or system message."""
+    if isinstance(example, Text):
+        prompt = example.content
+    else:
+        questions = (message for message in example.messages if message.role == "user")
+        prompt = next(questions, example.messages[0]).content
+    return digest("prompt", " ".join(prompt.casefold().split()).encode())

@@ -106,6 +106,7 @@ class DataFile:
                 notes.append("The file is not UTF-8, so it was read as Windows-1252.")
         match format_name:
             case formats.JSONL:
+                limits.require_few_lines(self.path, file.filled_lines(), source.size_bytes)
                 return self._examples(read_jsonl(file))
             case formats.JSON:
                 return self._examples(read_json(file, self._columns, notes))

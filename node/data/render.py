@@ -136,8 +136,10 @@ class ChatFormat:
         self._arguments_as_text = False
         try:
             probe = self._apply([Message("user", "Hello"), Message("assistant", _PROBE)], ())
+            asked = self._apply([Message("user", _PROBE)], (), add_generation_prompt=True)
         except BadRow as fault:
             raise UserError(f"Even on a plain question, {fault}. {_OTHER_MODEL}") from fault
+        self._after_prompt = asked.partition(_PROBE)[2].strip()
         _, found, self._closing = probe.rpartition(_PROBE)
         if not found:
             raise UserError(f"The model's chat template leaves out the answers. {_OTHER_MODEL}")
@@ -164,6 +166,15 @@ class ChatFormat:
         return notes
 
     def render(self, conversation: Conversation) -> list[Rendered]:
+        if self._after_prompt and any(
+            message.role == "user" and message.content.rstrip().endswith(self._after_prompt)
+            for message in conversation.messages
+        ):
+            raise BadRow(
+                "already in the chat template",
+                "the prompt already holds the model's chat template, which would be applied twice",
+                "Give the bare prompt, or give prompt and answer together as text,",
+            )
         is_plain = conversation.uses_tools and not self._shows_tools
         rows = self._rows(in_plain_form(conversation) if is_plain else conversation)
         self._plain_tools_count += is_plain

@@ -51,7 +51,7 @@ _SHAPES = (
     _Shape(SHAREGPT, ("conversations",), _CHAT_KEYS),
     _Shape(SHAREGPT, ("conversation",), _CHAT_KEYS),
     _Shape(PROMPT_COMPLETION, ("prompt", "completion"), _CHAT_KEYS),
-    _Shape(QUESTION_ANSWER, ("question", "answer"), _CHAT_KEYS),
+    _Shape(QUESTION_ANSWER, ("question", "answer"), ("context", *_CHAT_KEYS)),
     _Shape(ALPACA, ("instruction", "output"), (*_CONTEXT_KEYS, "history", *_CHAT_KEYS)),
     _Shape(DOLLY, ("instruction", "response"), (*_CONTEXT_KEYS, "history", *_CHAT_KEYS)),
     _Shape(
@@ -151,14 +151,18 @@ def _refuse_other_kinds(record: Fields) -> None:
             raise OtherKindOfData("preference data", f'"{key}"', fix)
     # Unpaired preference data marks the answers to avoid.
     for key in ("label", "kto_tag"):
-        if key in record and str(record[key]).strip().lower() == "false" and not _is_text(record):
-            fix = "Keep only the rows to imitate"
+        if key in record and _marks_an_answer_to_avoid(record, key):
+            fix = "Keep only the rows to imitate, or name the answers with --completion-column"
             raise OtherKindOfData("preference data", f'a false "{key}"', fix)
     refuse_media(record)
 
 
-def _is_text(record: Fields) -> bool:
-    return _detect(record).name == TEXT
+def _marks_an_answer_to_avoid(record: Fields, key: str) -> bool:
+    """In other shapes a 0 is more likely a class, and beside a bare text so is false."""
+    mark = str(record[key]).strip().lower()
+    if mark in ("0", "0.0"):
+        return _detect(record).name == PROMPT_COMPLETION
+    return mark == "false" and _detect(record).name != TEXT
 
 
 def _conversation(record: Fields, shape: _Shape, ignored_keys: set[str]) -> Conversation:
@@ -168,16 +172,24 @@ def _conversation(record: Fields, shape: _Shape, ignored_keys: set[str]) -> Conv
         messages = _instruction(record, shape.keys[1])
     else:
         messages = _pair(record, shape, ignored_keys)
-    # A greeting that opens the conversation answers nothing.
-    if messages and messages[0].labelled:
-        messages[0] = replace(messages[0], labelled=False)
+    has_extras = bool(shape.optional_keys) and not record.keys().isdisjoint(_CHAT_KEYS)
+    if has_extras and messages:
+        messages = _with_system(record, messages)
+    _unlabel_greeting(messages)
     if not any(message.labelled for message in messages):
         raise BadRow(
             "no answer", f"{listed(shape.keys[-1:])} has no assistant answer to learn from"
         )
-    if not shape.optional_keys or record.keys().isdisjoint(_CHAT_KEYS):
-        return Conversation(tuple(messages))
-    return Conversation(tuple(_with_system(record, messages)), read_tools(record))
+    return Conversation(tuple(messages), read_tools(record) if has_extras else ())
+
+
+def _unlabel_greeting(messages: list[Message]) -> None:
+    """An opening line answers nothing, unless a system message is all that was asked."""
+    first = next((at for at, message in enumerate(messages) if message.role != "system"), None)
+    if first is None or not messages[first].labelled:
+        return
+    if first == 0 or any(message.role == "user" for message in messages):
+        messages[first] = replace(messages[first], labelled=False)
 
 
 def _with_system(record: Fields, messages: list[Message]) -> list[Message]:
@@ -198,15 +210,31 @@ def _pair(record: Fields, shape: _Shape, ignored_keys: set[str]) -> list[Message
             raise BadRow("empty value", f"{listed([prompt_key])} is empty")
         prompt = [replace(message, labelled=False) for message in context]
     else:
-        prompt = [Message("user", text_field(record, prompt_key))]
+        passage = optional_text(record, "context") if shape.name == QUESTION_ANSWER else ""
+        question = text_field(record, prompt_key)
+        prompt = [Message("user", f"{question}\n\n{passage}" if passage else question)]
     # After a plain prompt, text that looks like messages may be just what the model should write.
     may_be_list = has_lists or isinstance(record.get(answer_key), list)
     if may_be_list and _holds_messages(record, answer_key):
         answer = read_messages(list_field(record, answer_key), ignored_keys)
-        # Some data sets give the whole conversation as the answer, prompt and all.
-        opening = [replace(message, labelled=False) for message in answer[: len(prompt)]]
-        return prompt + (answer[len(prompt) :] if opening == prompt else answer)
+        if answer and answer[0].role in ("system", "user"):
+            return _whole_conversation(prompt, answer, answer_key)
+        return prompt + answer
     return [*prompt, Message("assistant", text_field(record, answer_key), labelled=True)]
+
+
+def _whole_conversation(prompt: list[Message], whole: list[Message], key: str) -> list[Message]:
+    """Some data sets give the whole conversation as the answer, with the prompt somewhere in it."""
+    asked, said = ([(m.role, m.content.split()) for m in each] for each in (prompt, whole))
+    for end in range(len(prompt), len(whole) + 1):
+        if said[end - len(prompt) : end] == asked:
+            return [replace(message, labelled=False) for message in whole[:end]] + whole[end:]
+    if whole[0].role == "user" and prompt[-1].role != "user":
+        return prompt + whole
+    raise BadRow(
+        "another prompt",
+        f"{listed([key])} opens a conversation of its own, which does not hold the prompt",
+    )
 
 
 def _holds_messages(record: Fields, key: str) -> bool:

@@ -127,13 +127,21 @@ def _has_literal_quotes(file: TextFile, header: Header) -> bool:
     tabs = len(header.cells) - 1
     if any(line.count("\t") != tabs for _, line in _body(file, header) if line.strip()):
         return False
+    first_joined = None
     try:
-        return any(
-            isinstance(cells, BadRow) or (len(cells) != tabs + 1 and not _is_blank(cells))
-            for _, cells in split_rows(file.path, _body(file, header), Dialect("\t"))
-        )
+        for number, cells in split_rows(file.path, _body(file, header), Dialect("\t")):
+            if isinstance(cells, BadRow) or (len(cells) != tabs + 1 and not _is_blank(cells)):
+                return True
+            if first_joined is None and any("\n" in cell for cell in cells):
+                first_joined = number
     except UnclosedQuoteError:
         return True
+    if first_joined is not None:
+        raise UserError(
+            f"{Place(file.path, first_joined)}: a quote here could be text, or could open a cell "
+            "that runs over the next lines. Save the file as CSV or JSONL."
+        )
+    return False
 
 
 def _refuse_unknown_header(file: TextFile, columns: Columns) -> None:

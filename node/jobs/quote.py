@@ -92,11 +92,11 @@ async def _quote(
         target_modules=request.target_modules,
         columns=request.columns,
     )
-    prepared = await worker.run(order, Preparation)
-    own_rows = EvalPreparation(0, ())
+    own_rows = EvalPreparation(0, ())  # First, since they are few and their faults soon found.
     if request.eval_file is not None:
         eval_order = PrepareEval(order, request.eval_file, str(folder / EVAL_FOLDER))
         own_rows = await worker.run(eval_order, EvalPreparation)
+    prepared = await worker.run(order, Preparation)
     # Saved now, so that the result gets the very tokenizer that made the rows.
     saving = SaveTokenizer(order.model_folder, prepared.shape, str(folder / TOKENIZER_FOLDER))
     prompting = await worker.run(saving, Prompting)

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from node.data.examples import BadRow, Example, Text
-from node.data.prepare import TokenRow, prepare, resolve_max_length
+from node.data.examples import BadRow
+from node.data.prepare import TokenRow, prepare, prompt_key, resolve_max_length
 from node.data.read import DataFile
 from node.files import write_whole
 from node.worker.adapters import delivered_weights, start_weights
@@ -14,7 +14,6 @@ from node.worker.lora import max_positions
 from node.worker.orders import EvalPreparation, Evaluate, PrepareEval, SummedLosses
 from protocol.codec import Record, decode, encode
 from protocol.errors import UserError
-from protocol.hashing import digest
 from protocol.rows import SALT_BYTES, Row
 
 MAX_EVAL_ROWS = 10_000
@@ -47,10 +46,7 @@ def prepare_eval(order: PrepareEval) -> EvalPreparation:
         rows += len(part)
 
     notes = [f"Eval file: {rows:,} rows ({prepared.shape}), measured here at the end and not sent."]
-    for reason, count in prepared.dropped.items():
-        notes.append(f"Eval rows dropped: {count:,} ({reason}).")
-    if prepared.truncated:
-        notes.append(f"Eval rows cut short at {max_length} tokens: {prepared.truncated:,}.")
+    notes += [f"Eval file: {note}" for note in prepared.report(max_length)]
     training_file = DataFile(Path(training.data_file), training.columns)
     trained = set(prompts).intersection(_prompts(training_file))
     if training_file.shape != prepared.shape:
@@ -85,17 +81,7 @@ def _prompts_to_report_on(file: DataFile) -> list[bytes]:
 
 
 def _prompts(file: DataFile) -> Iterator[bytes]:
-    return (_prompt_key(row) for _, row in file.rows() if not isinstance(row, BadRow))
-
-
-def _prompt_key(example: Example) -> bytes:
-    """The first question, or a whole text, whatever its case and spacing."""
-    if isinstance(example, Text):
-        prompt = example.content
-    else:
-        questions = (each for each in example.messages if each.role == "user")
-        prompt = next(questions, example.messages[0]).content
-    return digest("prompt", " ".join(prompt.casefold().split()).encode())
+    return (prompt_key(row) for _, row in file.rows() if not isinstance(row, BadRow))
 
 
 def _parts(rows: Iterable[TokenRow]) -> Iterator[tuple[Row, ...]]:

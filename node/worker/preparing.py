@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from node.data.census import Census, group_rows
-from node.data.prepare import Prepared, TokenRow, prepare, resolve_max_length
+from node.data.prepare import TokenRow, prepare, resolve_max_length
 from node.files import write_whole
 from node.worker import lora
 from node.worker.orders import Preparation, Prepare
@@ -38,7 +38,7 @@ def prepare_job(order: Prepare) -> Preparation:
     if obstacle := census.obstacle(order.data_file, len(model.get_input_embeddings().weight)):
         raise UserError(obstacle)
 
-    notes = _notes(prepared, max_length) + census.notes
+    notes = prepared.report(max_length) + census.notes
     groups = group_rows(prepared.rows)
     data, bundle = commit_rows([[_salted(row) for row in group] for group in groups])
     write_whole(Path(order.rows_file), encode(bundle))
@@ -82,11 +82,3 @@ def _targets(model: Any, asked: tuple[str, ...]) -> tuple[str, ...]:
 def _salted(row: TokenRow) -> Row:
     tokens = row.tokens.astype("<u4").tobytes()
     return Row(tokens, row.labelled.tobytes(), secrets.token_bytes(SALT_BYTES))
-
-
-def _notes(prepared: Prepared, max_length: int) -> list[str]:
-    notes = list(prepared.notes)
-    notes += [f"Rows dropped: {count:,} ({reason})." for reason, count in prepared.dropped.items()]
-    if prepared.truncated:
-        notes.append(f"Rows cut short at {max_length} tokens: {prepared.truncated:,}.")
-    return notes

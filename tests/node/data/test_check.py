@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from bootstrap.network_file import VERSION, NetworkFile
 from node.cli.check import check
-from node.data import outline
+from node.models import outline
 from protocol import pay
 from protocol.errors import UserError
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
@@ -111,7 +111,7 @@ def test_the_preview_marks_the_labels_and_the_files_text_stays_text(run, tmp_pat
     assert "\x1b[2J" not in coloured
 
 
-@pytest.mark.parametrize(("copies", "cause"), [(1, "gives 1 rows"), (8, "are the same row")])
+@pytest.mark.parametrize(("copies", "cause"), [(1, "gives only 1 row"), (8, "are the same row")])
 def test_rows_that_make_no_job_are_shown_with_the_jobs_refusal(run, llama, tmp_path, copies, cause):
     path = save(tmp_path / "a.jsonl", pairs()[:1] * copies)
     found = run(path, "--json")

@@ -100,6 +100,24 @@ def test_a_model_with_no_template_gets_the_plain_format(run, gpt2, row, expected
     assert "no chat template" in prepared.notes[0]
 
 
+def test_rows_that_hold_the_template_get_neither_it_nor_its_tokens_twice(run, llama):
+    turns = chat("a", "b")["messages"]
+    text = llama.apply_chat_template(turns, tokenize=False)
+    assert shown(llama, run(llama, {"text": text})) == [f"<s>«{text[3:].rstrip()}»"]
+
+    prompt = llama.apply_chat_template(turns[:1], tokenize=False, add_generation_prompt=True)
+    with pytest.raises(UserError, match=r"line 1: .* would be applied twice"):
+        run(llama, {"prompt": prompt, "completion": "b"})
+
+
+def test_too_many_rows_are_refused_before_or_while_they_are_tokenised(run, gpt2, monkeypatch):
+    monkeypatch.setattr("node.data.limits.MAX_ROWS", 3)
+    with pytest.raises(UserError, match="more than 3 rows"):
+        run(gpt2, {"text": "x y z " * 20}, max_length=8)
+    with pytest.raises(UserError, match="more than 3 rows"):
+        run(gpt2, {"text": None}, PAIR, PAIR, PAIR)  # Reading it would stop at its first row.
+
+
 def test_the_first_answer_token_is_labelled_when_it_merges_with_the_prompt(run, gpt2):
     prepared = run(gpt2, {"prompt": "It is the ", "completion": "cat"})
     assert gpt2.tokenize("the cat")[-1] == "Ġcat"

@@ -67,10 +67,10 @@ def test_a_unicode_line_separator_does_not_end_a_row(save):
 
 
 def test_the_user_is_told_of_unused_keys(save):
-    file = DataFile(save('{"question": "a", "answer": "b", "context": "c", "text": "d"}'))
+    file = DataFile(save('{"question": "a", "answer": "b", "source": "c", "text": "d"}'))
     assert [row for _, row in file.rows()] == [pair("a", "b")]
     assert file.shape == "question/answer"
-    assert file.notes == ['Not trained on: the keys "context", "text".']
+    assert file.notes == ['Not trained on: the keys "source", "text".']
 
 
 def test_a_bad_row_names_the_file_the_line_the_cause_and_the_fix(save):

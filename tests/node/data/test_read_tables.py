@@ -34,6 +34,8 @@ LAYOUTS = {
     "title": "My rows, from May\n\n" + SEMICOLONS,
     "title in a cell": "Text,\n,\n" + CLEAN,
     "title that names a shape": "Text\n" + CLEAN,
+    "title of two lines that names a shape": "Text\n\nexported 2024\n" + CLEAN,
+    "facts that name a shape": "Type,Text\nSource,Shop\n\n" + CLEAN,
     "facts above the header": "Exported,2026\nRows,4\n" + CLEAN,
     "blank rows": table([HEADER, ["", ""], *ROWS[:2], [" "], ["---", "---"], *ROWS[2:], ["", ""]]),
     "trailing delimiters": table([*row, ""] for row in [HEADER, *ROWS]),
@@ -71,6 +73,16 @@ def test_a_tsv_file_with_no_quoting_keeps_its_quotes(save):
     path = save('prompt\tcompletion\n"Hi"\t"Hi" back\n"Open\t5" nails\n', "a.tsv")
     assert examples(path) == [pair('"Hi"', '"Hi" back'), pair('"Open', '5" nails')]
     assert "quotes were kept" in notes(path)
+
+
+def test_a_quote_that_could_join_whole_rows_is_ambiguous(save):
+    path = save('prompt\tcompletion\na\t"It began\nb\tplain\nc\tabout 5"\n', "a.tsv")
+    assert refusal(path).startswith(" line 2: a quote here could be text")
+
+
+def test_a_value_below_a_cell_of_several_lines_is_no_header(save):
+    path = save('id,type,body\n1,code,"a\nb"\n2,text,c\n3,text,d\n', "a.csv")
+    assert refusal(path).startswith(' line 1: found the columns "id", "type", "body"')
 
 
 def test_one_column_needs_no_quotes(save):

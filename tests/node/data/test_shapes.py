@@ -93,6 +93,53 @@ def test_a_weight_of_zero_makes_an_answer_context(weight, labelled):
     assert example.messages[1].labelled == labelled
 
 
+@pytest.mark.parametrize("key", ["train", "training"])
+def test_a_turn_that_is_not_to_be_trained_on_is_context(key):
+    example, reader = read({"messages": [USER, ANSWER | {key: False}, USER, ANSWER | {key: True}]})
+    assert [message.labelled for message in example.messages] == [False, False, False, True]
+    assert reader.notes == []
+
+
+SYSTEM = {"role": "system", "content": "s"}
+LATER = {"role": "user", "content": "and then?"}
+
+
+@pytest.mark.parametrize(
+    ("prompt", "whole"),
+    [
+        ("a", [SYSTEM, USER, ANSWER]),
+        ("a ", [USER, ANSWER]),
+        ("and then?", [USER, ANSWER, LATER, ANSWER]),
+        ([USER, ANSWER, LATER], [USER, ANSWER, LATER, ANSWER]),
+    ],
+)
+def test_an_answer_that_holds_its_prompt_does_not_double_it(prompt, whole):
+    example, _ = read({"prompt": prompt, "chosen": whole}, completion="chosen")
+    assert [message.content for message in example.messages] == [turn["content"] for turn in whole]
+    assert [message for message in example.messages if message.labelled] == [example.messages[-1]]
+
+
+def test_an_answer_to_another_prompt_is_refused():
+    with pytest.raises(BadRow, match="does not hold the prompt"):
+        read({"prompt": "c", "completion": [USER, ANSWER]})
+    assert read({"prompt": [SYSTEM], "completion": [USER, ANSWER]})[0].messages[1:] == PAIR
+
+
+@pytest.mark.parametrize(
+    ("turns", "labels"), [([ANSWER, USER, ANSWER], [False, False, True]), ([ANSWER], [True])]
+)
+def test_a_greeting_is_context_wherever_the_system_text_stands(turns, labels):
+    example, _ = read({"messages": [SYSTEM, *turns]})
+    assert example == read({"system": "s", "messages": turns})[0]
+    assert [message.labelled for message in example.messages[1:]] == labels
+
+
+def test_a_question_keeps_its_context():
+    example, reader = read({"question": "a", "context": "c", "answer": "b", "label": 0})
+    assert example.messages[0].content == "a\n\nc"
+    assert reader.notes == ['Not trained on: the keys "label".']
+
+
 def test_text_parts_are_joined():
     parts = [{"type": "text", "text": "It "}, {"type": "text", "text": "is", "image_url": None}]
     example, _ = read({"messages": [USER, ANSWER | {"content": parts}]})
@@ -181,6 +228,7 @@ def test_a_bad_row_names_its_cause(row, cause):
         ),
         ({"prompt": "a", "completion": "b", "label": False}, "preference"),
         ({"prompt": "a", "completion": "b", "label": "FALSE"}, "preference"),
+        ({"prompt": "a", "completion": "b", "label": 0}, "preference"),
         ({"text": "a", "image": "a.png"}, "image"),
         ({"messages": [USER | {"images": ["a.png"]}, ANSWER]}, "image"),
         ({"messages": [USER | {"content": [{"type": "image"}]}, ANSWER]}, "image"),
