@@ -1,6 +1,7 @@
 """An adapter folded into its base, as a model that needs no PEFT."""
 
 import gc
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +27,10 @@ def merge_adapter(order: Merge) -> Merged:
     tokenizer = load_tokenizer(source.tokenizer_folder)
     Encoder(tokenizer)  # Refuses the empty one that a folder with no tokenizer gives.
     prompting = Prompter(tokenizer, source.shape).describe() if source.shape else None
+    stop_tokens = prompting.stop_tokens if prompting else ()
     try:
         save_tokenizer(tokenizer, Path(order.out_folder))
-        probe, expected, parameters, untied = _write_weights(order)
+        probe, expected, parameters, untied = _write_weights(order, stop_tokens)
     except (OSError, SafetensorError) as error:
         raise LocalError(f"Cannot write the merged model: {error}") from error
     gc.collect()  # Two models may not fit at once.
@@ -45,7 +47,9 @@ def merge_adapter(order: Merge) -> Merged:
     return Merged(parameters, untied, error_size, prompting)
 
 
-def _write_weights(order: Merge) -> tuple[torch.Tensor, torch.Tensor, int, bool]:
+def _write_weights(
+    order: Merge, stop_tokens: Sequence[int]
+) -> tuple[torch.Tensor, torch.Tensor, int, bool]:
     base = load_base(order.source.model_folder)
     head, embeddings = base.get_output_embeddings(), base.get_input_embeddings()
     was_tied = head.weight is embeddings.weight
@@ -61,8 +65,18 @@ def _write_weights(order: Merge) -> tuple[torch.Tensor, torch.Tensor, int, bool]
     with blaming("This adapter cannot be merged"):
         merged = adapted.merge_and_unload(safe_merge=True)
     untied = was_tied and not _tie_if_equal(merged)
+    _stop_at(merged.generation_config, stop_tokens)
     merged.to(getattr(torch, order.dtype)).save_pretrained(order.out_folder)
     return probe, expected, sum(value.numel() for value in merged.parameters()), untied
+
+
+def _stop_at(generation: Any, tokens: Sequence[int]) -> None:
+    """A template may end an answer with a token that the base model does not stop at."""
+    known = generation.eos_token_id
+    known = [known] if isinstance(known, int) else list(known or ())
+    if added := [token for token in tokens if token not in known]:
+        generation.eos_token_id = known + added
+        generation._from_model_config = False  # Or loading would derive it from config.json again.
 
 
 def _tie_if_equal(model: Any) -> bool:

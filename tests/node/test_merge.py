@@ -118,6 +118,17 @@ def test_a_stock_adapter_merges_to_the_same_logits(model, settings, untied, requ
     assert merged.config.tie_word_embeddings == (model != "llama" and not untied)
 
 
+def test_a_merged_model_stops_where_the_template_ends_an_answer(llama, tmp_path):
+    adapter = stock_adapter(tmp_path / "adapter", llama, target_modules=["q_proj"])
+    (adapter / "metrics.json").write_text('{"shape": "messages"}')
+    tokenizer = AutoTokenizer.from_pretrained(llama)
+    tokenizer.chat_template = tokenizer.chat_template.replace("{{ eos_token }}", "<|system|>")
+    tokenizer.save_pretrained(adapter)
+    run(adapter, tmp_path / "merged")
+    generation = AutoModelForCausalLM.from_pretrained(tmp_path / "merged").generation_config
+    assert generation.eos_token_id == tokenizer.convert_tokens_to_ids(["</s>", "<|system|>"])
+
+
 def test_a_narrower_type_reports_what_it_costs(result, tmp_path):
     assert 1e-4 < run(result, tmp_path / "half", "--dtype", "bfloat16")["max_logit_error"] < 0.2
     tensors = load_file(tmp_path / "half" / "model.safetensors").values()
@@ -130,7 +141,7 @@ def test_a_merge_that_changes_the_logits_is_not_kept(copy, monkeypatch):
 
 
 def test_a_full_disk_leaves_nothing(copy, monkeypatch):
-    def fail(_order):
+    def fail(*_):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(merging, "_write_weights", fail)
