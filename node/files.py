@@ -58,3 +58,8 @@ def read_frame(file: IO[bytes], kind: type[R], max_bytes: int) -> R:
     if size == 0 or len(data) < size:
         raise PeerError(f"the data ends before its {kind.__name__}")
     return decode(data, kind)
+
+
+def user_path(text: str | Path) -> Path:
+    """Unlike `Path.expanduser`, this leaves a name such as ~train.csv alone."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111

@@ -11,6 +11,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from contracts.bounded_json import parse_json
+from node.api.bodies import read_body
 from node.api.client import PREFIX
 from node.concurrency import in_thread
 from node.dashboard.page import page_routes
@@ -32,7 +33,6 @@ from protocol.receipt import RECEIPT_FILE, Receipt, ReceiptError, signed_votes
 from protocol.reputation import Reputation
 from protocol.rules import TRAINERS
 
-MAX_BODY_BYTES = 64 * 1024
 LONG_POLL_S = 10
 R = TypeVar("R", bound=Record)
 
@@ -183,11 +183,7 @@ class Routes:
 
 
 async def _read(request: Request, kind: type[R]) -> R:
-    body = b""
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise UserError(f"The request is over {MAX_BODY_BYTES} bytes.")
+    body = await read_body(request)
     try:
         return from_json(parse_json(body or b"{}"), kind)
     except ValueError as error:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import click
 
 from node.cli.merge import base_option
-from node.cli.options import PATH, json_option
+from node.cli.options import PATH, Number, json_option
 from node.cli.output import complain, say, show, show_json
 from protocol.errors import UserError
 
@@ -32,7 +32,7 @@ _AskSide = Callable[[str, tuple[str, ...]], "Reply"]
 @click.option("--system", metavar="TEXT", help="A system message, if the training rows had one.")
 @click.option("--max-tokens", type=click.IntRange(1, 2**20), default=128, help="For each answer.")
 @click.option(
-    "--temperature", type=click.FloatRange(0, 100), default=0.0, help="0 takes the likeliest token."
+    "--temperature", type=Number(0, 100), default=0.0, help="0 takes the likeliest token."
 )
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0, help="For a temperature above 0.")
 @click.option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")

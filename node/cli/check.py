@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from node.cli.options import data_options, home_option, json_option
+from node.cli.options import check_options, home_option, json_option
 from node.cli.output import Json, printable, show, show_json
 from node.cli.watching import job_request
 from protocol.money import format_coins
@@ -23,16 +23,7 @@ _STRETCH_CHARS = 600
 @click.command()
 @click.argument("data", metavar="FILE")
 @click.option("--model", required=True, help="A Hugging Face name, or a folder.")
-@data_options
-@click.option("--steps", type=click.IntRange(1, 1_000_000), help="In place of --epochs.")
-@click.option(
-    "--epochs",
-    type=click.FloatRange(0, 1000, min_open=True),
-    help="Passes over the rows. [default: 1]",
-)
-@click.option(
-    "--batch-size", "--batch", type=click.IntRange(1, 4096), help="Rows a step. [default: 8]"
-)
+@check_options
 @click.option("--preview", type=click.IntRange(0, 1000), default=3, help="How many rows to show.")
 @home_option
 @json_option

@@ -105,7 +105,7 @@ def launched(
         "devnet": (rules.DEVNET_RULES, rules.DEVNET_TARIFF),
         "production": (rules.PRODUCTION_RULES, rules.PRODUCTION_TARIFF),
     }[preset]
-    folder = folder.expanduser().absolute()
+    folder = folder.absolute()
     members = plan_members(folder, nodes, [model_argument(model) for model in models])
     fitted = fitted_rules(preset_rules, verifiers_among(nodes))
     with run_devnet(folder, members, fitted, tariff, choice, say) as running:

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from node.files import user_path
 from protocol.errors import UserError
 
 # Consent to spend, and whose money it is, are never a shared file's to give.
@@ -75,7 +76,7 @@ def _as_typed(parameter: click.Parameter, value: Any, folder: Path) -> Any:
         raise click.BadParameter("expected one value, not a list.")
     text = ",".join(texts)
     # A path is relative to the file. A name that is no path there may be the Hub's.
-    beside = folder / Path(text).expanduser()
+    beside = folder / user_path(text)
     is_path = parameter.name in ("out", "eval_file") or (
         parameter.name in _MAY_BE_NAMES and beside.exists()
     )

@@ -1,25 +1,38 @@
 """Flags that several commands share."""
 
-import os
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
+from node.files import user_path
 from protocol.errors import UserError
 from protocol.money import parse_coins
 
 F = TypeVar("F", bound=Callable[..., Any])
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-POSITIVE = click.FloatRange(0, min_open=True)
+
+
+class Number(click.FloatRange):
+    """Click's own range lets NaN through."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
+POSITIVE = Number(0, min_open=True)
 
 
 class _UserPath(click.Path):
     """A shell leaves the tilde in --out=~/adapter alone."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        return super().convert(os.path.expanduser(value), param, ctx)  # noqa: PTH111
+        return super().convert(user_path(value), param, ctx)
 
 
 PATH = _UserPath(path_type=Path)
@@ -82,8 +95,8 @@ class _Share(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         return share
 
 
-def _up_to(most: int) -> click.FloatRange:
-    return click.FloatRange(0, most, min_open=True)
+def _up_to(most: int) -> Number:
+    return Number(0, most, min_open=True)
 
 
 # A flag that is left out is not sent, so the defaults live in one place: `JobRequest`.
@@ -103,6 +116,17 @@ _DATA_OPTIONS = [
     click.option("--split", help="Of a Hub dataset. [default: train]"),
     click.option("--subset", "config", help="Of a Hub dataset that has several."),
 ]
+_WORK_OPTIONS = [
+    click.option(
+        "--steps",
+        type=click.IntRange(1, 1_000_000),
+        help="Train this many steps, in place of --epochs.",
+    ),
+    click.option("--epochs", type=_up_to(1000), help="Passes over the rows. [default: 1]"),
+    click.option(
+        "--batch-size", "--batch", type=click.IntRange(1, 4096), help="Rows a step. [default: 8]"
+    ),
+]
 _JOB_OPTIONS = [
     click.option(
         "--budget",
@@ -111,12 +135,7 @@ _JOB_OPTIONS = [
         metavar="COINS",
         help="The most to spend. [default: the estimate plus a margin]",
     ),
-    click.option(
-        "--steps",
-        type=click.IntRange(1, 1_000_000),
-        help="Train this many steps, in place of --epochs.",
-    ),
-    click.option("--epochs", type=_up_to(1000), help="Passes over the rows. [default: 1]"),
+    *_WORK_OPTIONS,
     click.option("--rank", type=click.IntRange(1, 512), help="LoRA rank. [default: 16]"),
     click.option("--alpha", type=_up_to(10_000), help="LoRA alpha. [default: 32]"),
     click.option(
@@ -141,12 +160,9 @@ _JOB_OPTIONS = [
         "--warmup-steps", type=click.IntRange(0, 1_000_000), help="[default: 5% of the steps]"
     ),
     click.option(
-        "--batch-size", "--batch", type=click.IntRange(1, 4096), help="Rows a step. [default: 8]"
-    ),
-    click.option(
         "--clip", "clip_norm", type=_up_to(1_000_000), help="Largest gradient norm. [default: 1.0]"
     ),
-    click.option("--weight-decay", type=click.FloatRange(0, 0.1), help="[default: 0]"),
+    click.option("--weight-decay", type=Number(0, 0.1), help="[default: 0]"),
     click.option(
         "--precision", type=click.Choice(["float32", "bfloat16"]), help="[default: float32]"
     ),
@@ -187,13 +203,13 @@ _JOB_OPTIONS = [
     click.option(
         "--min-lr",
         "min_learning_rate",
-        type=click.FloatRange(1e-9, 10),
+        type=Number(1e-9, 10),
         help="Opens the recipe. [default: half of --lr]",
     ),
     click.option(
         "--max-lr",
         "max_learning_rate",
-        type=click.FloatRange(1e-9, 10),
+        type=Number(1e-9, 10),
         help="Opens the recipe. [default: 5 × --lr]",
     ),
     click.option(
@@ -233,8 +249,8 @@ def job_options(command: F) -> F:
     return _with(_JOB_OPTIONS, command)
 
 
-def data_options(command: F) -> F:
-    return _with(_DATA_OPTIONS, command)
+def check_options(command: F) -> F:
+    return _with([*_DATA_OPTIONS, *_WORK_OPTIONS], command)
 
 
 def _with(options: list[Any], command: F) -> F:

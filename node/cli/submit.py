@@ -18,6 +18,7 @@ from node.cli.watching import (
     job_request,
     require_room,
 )
+from node.files import user_path
 from protocol.errors import UserError
 
 
@@ -40,7 +41,9 @@ def submit(context: click.Context, /, job_file: Path | None, **given: Any) -> in
     FILE is a data file, a folder of them, a Hub dataset's name, or a TOML file of settings.
     """
     if job_file is None and (given["data"] or "").lower().endswith(".toml"):
-        job_file, given["data"] = Path(given["data"]).expanduser(), None
+        job_file, given["data"] = user_path(given["data"]), None
+    # With no terminal to ask at, a typed budget is the consent to spend it. A file's is not.
+    given["yes"] |= given["budget_wei"] is not None and not sys.stdin.isatty()
     if job_file is not None:
         given = with_job_file(context, job_file, given)
     for name, flag in (("data", "FILE"), ("model", "--model")):
@@ -63,15 +66,13 @@ def _submit(
     if out is not None:
         require_room(out)
     request = job_request(data, model, settings)
-    # A budget is itself the consent to spend it, where there is no terminal to ask at.
-    ask = not yes and sys.stdin.isatty()
-    if not (yes or ask or "budget_wei" in request):
+    if not (yes or sys.stdin.isatty()):
         raise UserError("There is no terminal to confirm the price at. Pass -y or --budget.")
 
     say(f"Preparing {data} for {model}.")
     job = client.post("/jobs", request)
     say_quote(job, client.get("/reputation")["peers"])
-    if ask and not click.confirm("Post it?", default=True, err=True):
+    if not (yes or click.confirm("Post it?", err=True)):
         client.post(f"/jobs/{job['job']}/cancel")
         raise UserError("Not posted. Nothing was spent.")
     job = client.post(f"/jobs/{job['job']}/start")

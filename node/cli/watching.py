@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from node.cli.output import Json, printable, say
+from node.files import user_path
 from protocol.errors import UserError
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def client_for(home: Path) -> "NodeClient":
 
 def data_argument(text: str | Path, split: str | None = None, config: str | None = None) -> Path:
     """A file or folder, or else a Hub dataset, which is fetched: workers cannot reach the Hub."""
-    path = Path(text).expanduser()
+    path = user_path(text)
     if not path.parent.exists():
         from node.data.hub import fetch_dataset, is_dataset_name
 
@@ -119,10 +120,14 @@ def require_room(out: Path, names: Sequence[str] = _RESULT_FILES) -> None:
 
 
 def copy_result(job: Json, out: Path) -> Json:
-    require_room(out, sorted(file.name for file in Path(job["result"]).iterdir()))
+    try:
+        files = sorted(Path(job["result"]).iterdir())
+    except OSError as error:
+        raise UserError(f"Cannot read the result in {job['result']}: {error.strerror}.") from error
+    require_room(out, [file.name for file in files])
     try:
         out.mkdir(parents=True, exist_ok=True)
-        for file in sorted(Path(job["result"]).iterdir()):
+        for file in files:
             shutil.copyfile(file, out / file.name)
     except OSError as error:
         raise UserError(

@@ -178,7 +178,7 @@ def _votes(task: Task, reports: Reports) -> list[Json]:
                     "group": group,
                     "on_appeal": seat.on_appeal,
                     "vote": ballot and to_json(ballot.verdict),
-                    "reason": report.detail if report else stated,
+                    "reason": " ".join(report.detail.split()) if report else stated,
                     "distance": ballot.distance / BOUND if ballot and ballot.is_measured else None,
                     **_losses(ballot),
                     "judgement": to_json(seat.judgement),

@@ -3,10 +3,10 @@
 These functions block on the disk and the network: call them in a thread.
 """
 
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from node.files import user_path
 from node.models.faults import Unavailable, Unusable, reported_as
 from node.models.hub import download_latest, download_pinned, find_cached, is_hub_name
 from node.models.layout import CONFIG, loaded_files, names_in
@@ -27,9 +27,7 @@ def resolve_model(name_or_folder: str) -> LocalModel:
     if not name_or_folder.strip():
         raise UserError("No model was named. Give a Hugging Face model name or a folder.")
     with reported_as(UserError, name_or_folder):
-        path = Path(name_or_folder)
-        with suppress(RuntimeError):  # No such home folder.
-            path = path.expanduser()
+        path = user_path(name_or_folder)
         if path.is_dir():
             return LocalModel(pin_folder(path), path.resolve())
         if path.exists():

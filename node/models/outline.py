@@ -4,7 +4,6 @@ No weights are fetched, read or hashed, and torch is not needed.
 """
 
 import math
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ import huggingface_hub as hub
 from huggingface_hub.errors import NotASafetensorsRepoError, SafetensorsParsingError
 from safetensors import SafetensorError, safe_open
 
+from node.files import user_path
 from node.models import resolve_model
 from node.models.faults import Unusable, reported_as
 from node.models.hub import asking_hub, download_without_weights, find_cached, is_hub_name
@@ -45,7 +45,7 @@ class Outline:
         shapes: dict[str, list[int]] = {}
         with reported_as(UserError, self.name):
             try:
-                if Path(self.name).expanduser().is_dir() or find_cached(self.name):
+                if user_path(self.name).is_dir() or find_cached(self.name):
                     for name in loaded_files(self.folder, names_in(self.folder)):
                         if name.endswith(".safetensors"):
                             file: Any = safe_open(self.folder / name, framework="numpy")
@@ -83,7 +83,7 @@ def load_outline(name: str) -> Outline:
 
 
 def _find_folder(name: str) -> Path:
-    path = Path(os.path.expanduser(name))  # noqa: PTH111  # Leaves an unknown user's name alone.
+    path = user_path(name)
     if not (name.strip() and (path.is_dir() or (is_hub_name(name) and not path.exists()))):
         return resolve_model(name).folder  # Says what is wrong with the name.
     with reported_as(UserError, name):

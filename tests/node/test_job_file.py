@@ -5,7 +5,7 @@ from click.testing import CliRunner
 
 from node.cli import submit as submit_module
 from node.cli.main import peertune
-from node.cli.watching import data_argument, job_request
+from node.cli.watching import copy_result, data_argument, job_request
 from node.jobs.book import Line
 from node.jobs.progress import progress_of
 from protocol.errors import UserError
@@ -79,6 +79,26 @@ def test_flags_override_the_file(request_for, tmp_path):
 def test_a_bad_setting_is_named(request_for, line, complaint):
     with pytest.raises(UserError, match=complaint):
         request_for(JOB + line + "\n")
+
+
+@pytest.mark.parametrize(("flags", "consents"), [((), False), (("--budget", "1"), True)])
+def test_only_a_typed_budget_is_consent_to_spend(tmp_path, monkeypatch, flags, consents):
+    given = {}
+    monkeypatch.setattr(submit_module, "_submit", lambda **settings: given.update(settings))
+    (tmp_path / "job.toml").write_text(JOB)
+    CliRunner().invoke(peertune, ["submit", str(tmp_path / "job.toml"), *flags])
+    assert given["yes"] is consents
+
+
+def test_a_tilde_that_names_nobody_is_part_of_the_name(request_for):
+    request = request_for('data = "~train.csv"\nmodel = "m"\nprompt_column = "~q"')
+    assert request["data_file"].endswith("/~train.csv")
+    assert request["prompt_column"] == "~q"
+
+
+def test_a_result_that_was_deleted_is_named(tmp_path):
+    with pytest.raises(UserError, match=r"Cannot read the result in .*gone"):
+        copy_result({"result": str(tmp_path / "gone")}, tmp_path / "out")
 
 
 def test_only_what_cannot_be_a_path_is_asked_of_the_hub(tmp_path, monkeypatch):

@@ -28,3 +28,12 @@ def test_a_home_on_the_command_line_beats_the_environments(tmp_path, position):
 def test_an_unclear_share_is_refused(share, complaint):
     result = CliRunner().invoke(peertune, ["submit", "file", "--model", "m", "--bonus", share])
     assert complaint in result.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["check", "--epochs", "nan"], ["submit", "--lr", "nan"], ["submit", "--clip", "NaN"]],
+)
+def test_a_number_must_be_finite(arguments):
+    result = CliRunner().invoke(peertune, [*arguments, "file", "--model", "m"])
+    assert "is not a finite number" in result.stderr

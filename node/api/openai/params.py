@@ -72,6 +72,8 @@ def job_request(params: JobParams, training: Path, validation: Path | None) -> J
     if taken := sorted(_NOT_SETTINGS & (params.peertune or {}).keys()):
         raise RefusalError(f"peertune.{taken[0]} cannot be set.", param=f"peertune.{taken[0]}")
     chosen = _chosen(params)
+    if "n_epochs" in chosen and (params.peertune or {}).get("steps") is not None:
+        raise RefusalError("Give n_epochs or peertune.steps, not both.", param="peertune.steps")
     multiplier = chosen.get("learning_rate_multiplier", 1)
     fields = {
         "data_file": str(training),

@@ -6,6 +6,7 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Route
 
+from node.api.bodies import read_body
 from node.api.errors import RefusalError
 from node.api.openai.desk import Desk
 from node.api.openai.events import Events, event_object, event_prefix
@@ -16,7 +17,6 @@ from node.api.openai.params import read_params
 from node.api.openai.repeats import Try
 from node.api.openai.uploads import FILE_PREFIX
 
-MAX_BODY_BYTES = 64 * 1024
 _JOBS = "/fine_tuning/jobs"
 _DEFAULT_PAGE = 20
 
@@ -81,11 +81,7 @@ class OpenAiRoutes:
         return JSONResponse({"object": "file", "id": file.id, "deleted": True})
 
     async def _create(self, request: Request) -> JSONResponse:
-        this, body = Try.beginning(request.headers), b""
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise RefusalError(f"The request is over {MAX_BODY_BYTES:,} bytes.", status=413)
+        this, body = Try.beginning(request.headers), await read_body(request)
         return JSONResponse(job_object(self._desk, self._desk.accept(read_params(body), this)))
 
     async def _jobs(self, request: Request) -> JSONResponse:

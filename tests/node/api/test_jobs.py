@@ -81,6 +81,7 @@ async def test_auto_is_the_command_lines_default(api):
 async def test_bad_parameters_are_refused_by_name(api):
     file_id = (await api.upload()).id
     clash = {"type": "supervised", "supervised": {"hyperparameters": {"n_epochs": 1}}}
+    steps = {"peertune": {"steps": 2}}
     for params, param, cause in [
         ({"method": {"type": "dpo", "dpo": {}}}, "method.type", '"dpo" is not supported'),
         ({"method": {"type": "reinforcement"}}, "method.type", '"reinforcement" is not'),
@@ -88,6 +89,7 @@ async def test_bad_parameters_are_refused_by_name(api):
         ({"hyperparameters": {"n_epochs": 0}}, "hyperparameters.n_epochs", ">= 1"),
         ({"hyperparameters": {"beta": 1}}, "hyperparameters.beta", "unknown field"),
         ({"hyperparameters": CHOSEN, "method": clash}, "hyperparameters.n_epochs", "different"),
+        ({"hyperparameters": CHOSEN, "extra_body": steps}, "peertune.steps", "not both"),
         ({"seed": -1}, "seed", ">= 0"),
         ({"suffix": "x" * 65}, "suffix", "<= 64"),
         ({"metadata": {str(at): "" for at in range(17)}}, "metadata", "<= 16"),
