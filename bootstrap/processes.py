@@ -1,5 +1,6 @@
 """Child processes that cannot outlive their parent, however it ends."""
 
+import os
 import subprocess
 import sys
 import time
@@ -29,6 +30,15 @@ class Child:
             raise LocalError(f"{self.name} has failed: {last_words} (from {self.log})")
 
 
+def _without_settings() -> dict[str, str]:
+    """An operator's PEERTUNE_ variables are for their own node, and not for each of these."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("PEERTUNE_") or name == "PEERTUNE_PASSPHRASE_FILE"
+    }
+
+
 class Children:
     """Each child is run `--supervised`: it exits when its standard input closes."""
 
@@ -44,6 +54,7 @@ class Children:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
+                env=_without_settings(),
                 start_new_session=True,
             )
         self.all.append(Child(name, process, log))

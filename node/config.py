@@ -44,3 +44,5 @@ class NodeConfig:
     api_caps: Caps = Caps()
     device: str = "auto"
     threads: int = field(default_factory=available_cores)
+    log_format: str = "text"
+    log_level: str = "info"

@@ -10,7 +10,6 @@ from node.chain.state import ChainState
 from node.jobs.summary import Json, amount, summarise_task
 from node.store.home import Home
 from protocol.errors import UserError
-from protocol.identity import Keys
 from protocol.jsonform import to_json
 from protocol.ledger import Event, Task
 
@@ -22,7 +21,7 @@ def read_history(home: Home, network_file: Path | None, *, everyone: bool) -> Js
     if network_file is None and not home.network_file.exists():
         raise UserError(f"{home.path} has not joined a network. Pass --home or --join.")
     network = read_network_file(network_file or home.network_file)
-    address = None if everyone or network_file else Keys(home.seed()).address
+    address = None if everyone or network_file else home.key().address
     reader, state = reader_for(network), ChainState(network.id)
     movements = []
     for log in reader.logs(network.deploy_block, reader.head().block):

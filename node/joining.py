@@ -2,6 +2,7 @@
 
 import logging
 import re
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 import trio
@@ -24,12 +25,18 @@ from protocol.money import COIN, format_coins
 
 NETWORK_SERVICE = "NetworkFile"
 FAUCET_WEI = 1000 * COIN
+MAX_ACQUAINTANCES = 64
+NOTE_PEERS_EVERY_S = 10
 _PATIENCE_S = 15
 logger = logging.getLogger(__name__)
 
 
 class Listening(Record, frozen=True):
     port: int
+
+
+class Acquaintances(Record, frozen=True):
+    multiaddrs: tuple[str, ...]
 
 
 def listen_addresses(config: NodeConfig, database: Database) -> list[str]:
@@ -112,6 +119,29 @@ async def meet_peers(network: Network, found: NetworkFile, keys: Keys) -> None:
             await trio.sleep(1)
         else:
             return
+
+
+async def keep_acquaintances(network: Network, database: Database, met: trio.Event) -> None:
+    """Dial the last run's peers, so that a restart needs no bootstrap peer, and note this run's."""
+    known = database.get(Acquaintances, "") or Acquaintances(())
+    with suppress(UnreachableError, UserError):
+        if await network.join(list(known.multiaddrs)):
+            met.set()
+
+    async def note() -> None:
+        nonlocal known
+        # Those of before fill what room is left, or a spell offline would erase them all.
+        fresh = network.peer_addresses()
+        current = {peer_key_of(address) for address in fresh}
+        old = (address for address in known.multiaddrs if peer_key_of(address) not in current)
+        latest = Acquaintances((*sorted(fresh), *old)[:MAX_ACQUAINTANCES])
+        if latest != known:
+            database.put("", latest)
+            known = latest
+
+    while True:
+        await persist(note)
+        await trio.sleep(NOTE_PEERS_EVERY_S)
 
 
 async def fund_and_register(chain: ChainFollower, found: NetworkFile, keys: Keys) -> None:

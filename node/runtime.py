@@ -10,6 +10,7 @@ from typing import Protocol
 
 import trio
 
+from node.api.metrics import MetricsRoute
 from node.api.openai.desk import Desk
 from node.api.openai.routes import OpenAiRoutes
 from node.api.routes import Routes
@@ -24,6 +25,7 @@ from node.files import write_whole
 from node.joining import (
     find_network,
     fund_and_register,
+    keep_acquaintances,
     listen_addresses,
     meet_peers,
     remember_network,
@@ -68,12 +70,11 @@ class Cast:
     worker_module: str = "node.worker"
 
 
-async def run_node(config: NodeConfig, cast: Cast) -> None:
+async def run_node(config: NodeConfig, keys: Keys, cast: Cast) -> None:
     home = Home(config.home)
     with home.locked(), closing(Database(home.database_file)) as database:
         home.runtime_file.unlink(missing_ok=True)
         choose_api_port(config.api_port, database)  # A taken port is refused before any staking.
-        keys = Keys(home.seed())
         await _require_device(config, cast, home)
         shelf = await in_thread(lambda: Shelf(config))
         async with (
@@ -95,6 +96,7 @@ async def run_node(config: NodeConfig, cast: Cast) -> None:
                 met.set()
 
             nursery.start_soon(meet)
+            nursery.start_soon(keep_acquaintances, network, database, met)
             await fund_and_register(chain, found, keys)
             await _play_roles(peer, config, cast, shelf, met)
 
@@ -131,8 +133,9 @@ async def _play_roles(
         routes = Routes(requester, wallet, attestations.view, list(roles))
         desk = Desk(requester, config.api_caps)
         nursery.start_soon(desk.run)
+        others = (OpenAiRoutes(desk), MetricsRoute(peer))
         port = choose_api_port(config.api_port, peer.database)
-        api_url = await start_api(routes, peer.home, nursery, OpenAiRoutes(desk), port=port)
+        api_url = await start_api(routes, peer.home, nursery, *others, port=port)
         remember_api_port(api_url, peer.database)
 
         async def take_seats() -> None:

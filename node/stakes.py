@@ -12,6 +12,8 @@ from protocol.rules import TRAINERS
 
 logger = logging.getLogger(__name__)
 
+DUTY_GAS = 1_000_000  # Enough for all that one task or one stake asks of a node.
+
 
 class Stakes:
     """The home keeps the pin of every model's pool that this node has ever staked in."""

@@ -13,7 +13,7 @@ from node.jobs.summary import Json, amount, role_in
 from node.models import resolve_model
 from node.names import parse_address
 from node.seats import Seats
-from node.stakes import Stakes
+from node.stakes import DUTY_GAS, Stakes
 from node.store.database import Database
 from node.store.home import Home
 from protocol.codec import Record, Wei
@@ -27,7 +27,6 @@ from protocol.rules import TRAINERS
 from protocol.settlement import NOBODY
 
 _SEND_GAS = 30_000
-_DUTY_GAS = 1_000_000
 
 
 class WalletRequest(Record, frozen=True):
@@ -145,7 +144,7 @@ class Wallet:
         """Without this a node could not vote, answer a challenge, appeal or get its stake back."""
         rules, address = self._chain.contracts.rules, self._address
         tasks = [task for task in self._chain.state.open_tasks.values() if task.involves(address)]
-        gas = _SEND_GAS + _DUTY_GAS * (len(tasks) + len(self._stakes.pools()))
+        gas = _SEND_GAS + DUTY_GAS * (len(tasks) + len(self._stakes.pools()))
         appeals_wei = sum(t.terms.groups * rules.appeal_size * t.terms.fee_wei for t in tasks)
         # A transaction must cover twice the base fee, though it pays less.
         return appeals_wei + 2 * gas * await self._chain.gas_price_wei()
@@ -194,8 +193,8 @@ async def stopped_wallet(home: Home) -> AsyncIterator[Wallet]:
     """Holds the home's lock, so that the key still has one sender."""
     if not home.network_file.exists():
         raise UserError(f"{home.path} has not joined a network. Start `peertune node` in it once.")
+    network, keys = read_network_file(home.network_file), Keys(home.seed())
     with home.locked(), closing(Database(home.database_file)) as database:
-        network, keys = read_network_file(home.network_file), Keys(home.seed())
         chain = ChainFollower(await in_thread(lambda: reader_for(network)), network, keys, database)
         await chain.catch_up()
         async with alongside(chain.follow):

@@ -48,5 +48,5 @@ class Guard:
 
 
 def _is_public(method: str, path: str) -> bool:
-    """The dashboard's own files, which hold nothing of this node's."""
-    return method in ("GET", "HEAD") and (path == "/" or path.startswith("/assets/"))
+    """The dashboard's own files, and metrics: a scraper must not hold a token that spends."""
+    return method in ("GET", "HEAD") and (path in ("/", "/metrics") or path.startswith("/assets/"))

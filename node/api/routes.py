@@ -84,7 +84,8 @@ class Routes:
 
     async def _peers(self, _request: Request) -> JSONResponse:
         keys = sorted(set(self._peer.network.connected_peers()))
-        return JSONResponse({"peers": [self._connected(key) for key in keys]})
+        own = self._peer.network.addresses()
+        return JSONResponse({"peers": [self._connected(key) for key in keys], "multiaddrs": own})
 
     def _connected(self, peer_key: bytes) -> Json:
         """Its roles are those that it has staked for, and not those that it claims."""

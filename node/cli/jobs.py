@@ -1,4 +1,4 @@
-"""Commands about the jobs of a running node."""
+"""Commands about a running node and its jobs."""
 
 from pathlib import Path
 from urllib.parse import quote
@@ -58,6 +58,21 @@ def status(job_id: str | None, home: Path, as_json: bool) -> None:
     show(f"Balance  {format_coins(node['balance_wei'], 6)}")
     show(f"Peers    {node['peers']}")
     return show(f"Join at  {' or '.join(node['multiaddrs'])}")
+
+
+@click.command()
+@home_option
+@json_option
+def peers(home: Path, as_json: bool) -> None:
+    """List the connected peers, with the roles that they have staked for."""
+    listing = client_for(home).get("/peers")
+    if as_json:
+        return show_json(listing)
+    rows = (
+        [peer["peer_id"], peer["address"], ", ".join(peer["roles"]) or None, peer["staked"]]
+        for peer in listing["peers"]
+    )
+    return show_table(["peer", "address", "roles", "staked"], rows)
 
 
 @click.command()

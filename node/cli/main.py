@@ -13,7 +13,9 @@ from node.cli import (
     dashboard,
     demo,
     devnet,
+    doctor,
     jobs,
+    key,
     merge,
     node,
     receipts,
@@ -40,6 +42,7 @@ for command in (
     submit.submit,
     jobs.jobs,
     jobs.status,
+    jobs.peers,
     jobs.logs,
     jobs.cancel,
     jobs.download,
@@ -51,6 +54,8 @@ for command in (
     receipts.ledger,
     reputation.reputation,
     wallet.wallet,
+    key.key,
+    doctor.doctor,
 ):
     peertune.add_command(command)
 

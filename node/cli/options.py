@@ -246,14 +246,14 @@ _JOB_OPTIONS = [
 
 
 def job_options(command: F) -> F:
-    return _with(_JOB_OPTIONS, command)
+    return with_options(_JOB_OPTIONS, command)
 
 
 def check_options(command: F) -> F:
-    return _with([*_DATA_OPTIONS, *_WORK_OPTIONS], command)
+    return with_options([*_DATA_OPTIONS, *_WORK_OPTIONS], command)
 
 
-def _with(options: list[Any], command: F) -> F:
+def with_options(options: list[Any], command: F) -> F:
     for option in reversed(options):
         command = option(command)
     return command

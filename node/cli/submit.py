@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
-from node.cli.job_file import with_job_file
 from node.cli.options import PATH, home_option, job_options, json_option
 from node.cli.output import say, show, show_json
 from node.cli.report import say_quote, show_outcome
+from node.cli.settings_file import with_settings_file
 from node.cli.watching import (
     client_for,
     command_for,
@@ -26,7 +26,7 @@ from protocol.errors import UserError
 @click.argument("data", metavar="FILE", required=False)
 @click.option("--model", help="A Hugging Face name, or a folder. [required]")
 @click.option(
-    "--config", "job_file", type=PATH, metavar="TOML", help="Settings that flags override."
+    "--config", "config_file", type=PATH, metavar="TOML", help="Settings that flags override."
 )
 @click.option("--wait", is_flag=True, help="Follow the job to its end.")
 @click.option("--out", type=PATH, metavar="DIR", help="Wait, and put the adapter and receipt here.")
@@ -35,17 +35,17 @@ from protocol.errors import UserError
 @home_option
 @json_option
 @click.pass_context
-def submit(context: click.Context, /, job_file: Path | None, **given: Any) -> int:
+def submit(context: click.Context, /, config_file: Path | None, **given: Any) -> int:
     """Price a fine-tuning job, and post it.
 
     FILE is a data file, a folder of them, a Hub dataset's name, or a TOML file of settings.
     """
-    if job_file is None and (given["data"] or "").lower().endswith(".toml"):
-        job_file, given["data"] = user_path(given["data"]), None
+    if config_file is None and (given["data"] or "").lower().endswith(".toml"):
+        config_file, given["data"] = user_path(given["data"]), None
     # With no terminal to ask at, a typed budget is the consent to spend it. A file's is not.
     given["yes"] |= given["budget_wei"] is not None and not sys.stdin.isatty()
-    if job_file is not None:
-        given = with_job_file(context, job_file, given)
+    if config_file is not None:
+        given = with_settings_file(context, config_file, given)
     for name, flag in (("data", "FILE"), ("model", "--model")):
         if given[name] is None:
             raise click.UsageError(f"Give {flag}, or set `{name}` in a TOML file.")

@@ -49,9 +49,8 @@ def wallet(context: click.Context, every_task: bool, home: Path, as_json: bool) 
 def address(home: Path, as_json: bool) -> None:
     """Print the address that funds this node. A new home is given one."""
     from node.store.home import Home
-    from protocol.identity import Keys
 
-    found = Keys(Home(home).seed()).address
+    found = Home(home).key().address
     show_json({"address": found}) if as_json else show(found)
 
 

@@ -55,6 +55,14 @@ def dialable_addresses(ip: str, port: int) -> list[Multiaddr]:
     return found or [Multiaddr(f"{family}{loopback}/tcp/{port}")]
 
 
+def worth_keeping(peer: ID, addresses: list[Multiaddr]) -> list[str]:
+    """At most two of what a peer claims, and loopback last, since it is right only here."""
+    places = {str(address).partition("/p2p/")[0] for address in addresses}
+    usable = sorted(place for place in places if key_of(peer) and _is_tcp(place, _IP_PROTOCOLS))
+    usable.sort(key=lambda place: ipaddress.ip_address(place.split("/")[2]).is_loopback)
+    return [f"{place}/p2p/{peer}" for place in usable[:2]]
+
+
 def _is_tcp(text: str, host_protocols: tuple[str, ...]) -> bool:
     try:
         names = [protocol.name for protocol in Multiaddr(text).protocols()]

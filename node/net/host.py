@@ -18,7 +18,7 @@ from libp2p.transport.tcp.tcp import TCP
 from multiaddr import Multiaddr
 
 from node.net import workarounds
-from node.net.addresses import dialable_addresses, key_of, parse_listen_address
+from node.net.addresses import dialable_addresses, key_of, parse_listen_address, worth_keeping
 from node.net.blob_receiver import Download
 from node.net.discovery import Discovery
 from node.net.exchange import Exchange
@@ -81,6 +81,11 @@ class Libp2pNetwork:
 
     def connected_peers(self) -> list[bytes]:
         return [key for peer in self.host.get_connected_peers() if (key := key_of(peer))]
+
+    def peer_addresses(self) -> list[str]:
+        store = self.host.get_peerstore()
+        peers = set(self.host.get_connected_peers()) & set(store.peers_with_addrs())
+        return [text for peer in peers for text in worth_keeping(peer, store.addrs(peer))]
 
     async def join(self, multiaddrs: list[str]) -> list[bytes]:
         return await self.discovery.join(multiaddrs)

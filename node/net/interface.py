@@ -41,6 +41,9 @@ class Network(Protocol):
 
     def connected_peers(self) -> list[bytes]: ...
 
+    def peer_addresses(self) -> list[str]:
+        """Where the connected peers say that they listen, as `join` takes it. Two for each."""
+
     async def join(self, multiaddrs: list[str]) -> list[bytes]:
         """Dial bootstrap peers and discover others through them. Returns those that answered.
 

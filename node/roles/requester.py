@@ -28,6 +28,7 @@ from node.jobs.request import JobRequest
 from node.jobs.result import adapter_files, fetch_accepted_adapter, signed_parts, write_result
 from node.jobs.retrying import is_worth_repeating, reposted, tasks_of, why_give_up, without_repost
 from node.jobs.story import tell
+from node.logs import current_task
 from node.peer import Peer
 from node.worker.orders import Answers, Try, Worker
 from protocol.access import is_bought
@@ -115,6 +116,7 @@ class Requester:
         peer, chain = self.peer, self.peer.chain
         while True:
             job = self.book.find(job_id)
+            current_task.set(job.task)
             if job.task not in chain.state.tasks and not await self._post(job):
                 if not job.earlier:
                     return

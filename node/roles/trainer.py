@@ -19,6 +19,7 @@ from node.concurrency import alongside, in_thread
 from node.config import Asking
 from node.duties import attend
 from node.files import write_whole
+from node.logs import current_task
 from node.opener import write_opening
 from node.peer import Peer
 from node.shelf import Shelf
@@ -82,6 +83,7 @@ class Trainer:
 
     async def _bid(self, task: Task, spec: Spec, announcement: bytes) -> None:
         chain = self.peer.chain
+        current_task.set(task.id)
         try:
             await wait_for(chain, lambda: not self._machine.locked())
             if (task := chain.state.tasks[task.id]).phase != Phase.OPEN:
@@ -153,6 +155,7 @@ class Trainer:
             await chain.send(chain.contracts.answer(chain.state.tasks[challenge[0]].terms))
 
     async def _work(self, duty: tuple[bytes, int]) -> None:
+        current_task.set(duty[0])
         peer, tasks, task_id = self.peer, self.peer.chain.state.tasks, duty[0]
         task = tasks[task_id]
         spec = await peer.spec_of(task, [task.terms.requester], task.deadline)

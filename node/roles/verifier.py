@@ -8,6 +8,7 @@ from node.chain.interface import task_when
 from node.duties import attend
 from node.files import write_whole
 from node.inspection import Inspection
+from node.logs import current_task
 from node.peer import Peer
 from node.shelf import Shelf
 from node.worker.orders import Finding, Worker
@@ -58,6 +59,7 @@ class Verifier:
 
     async def _serve(self, duty: tuple[bytes, int, int]) -> None:
         task_id, group, seat = duty
+        current_task.set(task_id)
         peer, chain, key = self.peer, self.peer.chain, f"{task_id.hex()}/{group}"
         task = chain.state.tasks[task_id]
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from node.files import write_whole
+from node.store.seed import SEED_BYTES, DamagedSeedError, SeedFile, read_seed_file, seed_text
 from protocol.errors import UserError
 
 VERSION = 1
@@ -20,6 +21,7 @@ class Home:
             self.path = path.expanduser().resolve()
         except RuntimeError as error:
             raise UserError(f"Cannot use {path} as a home: {error}") from error
+        self.seed_file = self.path / "seed"
         self.network_file = self.path / "network.toml"
         self.database_file = self.path / "state.sqlite"
         self.blobs = self.path / "blobs"
@@ -28,28 +30,53 @@ class Home:
         self.api_token_file = self.path / "api.token"
         self.worker_log = self.path / "worker.log"
         self._version_file = self.path / "home.json"
-        self._seed_file = self.path / "seed"
 
     def job_folder(self, job_id: str) -> Path:
         return self.path / "jobs" / job_id
 
     def seed(self) -> bytes:
-        """The secret behind both of the node's keys. A new home is given one."""
+        """The secret behind both of the node's keys. Asks for its passphrase, if it has one."""
+        return self.key().seed()
+
+    def key(self) -> SeedFile:
+        """A new home is given one. A home that has lost its own never is."""
         self._create()
-        try:
-            if not self._seed_file.exists():
-                self._make_seed()
-            seed = bytes.fromhex(self._seed_file.read_text("utf-8-sig"))
-        except OSError as error:
-            raise UserError(f"Cannot use {self._seed_file}: {error.strerror}.") from error
-        except ValueError:
-            seed = b""
-        if len(seed) != 32:
+        if not self.seed_file.exists():
+            with self._changing_key():
+                if not (self.seed_file.exists() or self.database_file.exists()):
+                    write_whole(self.seed_file, seed_text(secrets.token_bytes(SEED_BYTES)))
+        return self.existing_key()
+
+    def existing_key(self) -> SeedFile:
+        if self.seed_file.exists():
+            return read_seed_file(self.seed_file)
+        if self.database_file.exists():
             raise UserError(
-                f"{self._seed_file} is damaged: it should hold 64 hex digits. Restore it from a "
-                "backup, as it is the only key to this node's funds."
+                f"{self.seed_file} is missing, though a node has run here. Bring it back with "
+                "`peertune key restore FILE`, or start afresh in another --home."
             )
-        return seed
+        raise UserError(f"{self.path} has no key yet. Check --home, or run `peertune node` there.")
+
+    def restore_key(self, backup: SeedFile) -> None:
+        backup.seed()  # A backup that cannot be opened must not replace anything.
+        self._create()
+        with self._changing_key():
+            if self.seed_file.exists():
+                try:
+                    present = read_seed_file(self.seed_file).address
+                except DamagedSeedError:
+                    self.seed_file.rename(self.path / f"seed.damaged-{secrets.token_hex(4)}")
+                else:
+                    if present != backup.address:
+                        raise UserError(
+                            f"{self.path} has the key of {present}, which would be lost. Restore "
+                            "into a new --home."
+                        )
+            write_whole(self.seed_file, backup.to_bytes())
+
+    def set_passphrase(self, seed: bytes, passphrase: str | None) -> None:
+        with self._changing_key():
+            write_whole(self.seed_file, seed_text(seed, passphrase))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -65,11 +92,14 @@ class Home:
         with lock:
             yield
 
-    def _make_seed(self) -> None:
-        # Two commands in a new home must not each make one, and fund the one that is lost.
-        with FileLock(self.path / "seed.lock"):
-            if not self._seed_file.exists():
-                write_whole(self._seed_file, secrets.token_hex(32).encode() + b"\n")
+    @contextmanager
+    def _changing_key(self) -> Iterator[None]:
+        """Two commands in a new home must not each make one, and fund the one that is lost."""
+        try:
+            with FileLock(self.path / "seed.lock"):
+                yield
+        except OSError as error:
+            raise UserError(f"Cannot use {self.seed_file}: {error.strerror}.") from error
 
     def _create(self) -> None:
         try:

@@ -41,6 +41,8 @@ class Desk:
         if isinstance(order, orders.Prepare):
             return prepare_job(order)
         match order:
+            case orders.FindDevice():
+                return self._describe_device()
             case orders.PrepareEval():
                 return prepare_eval(order)
             case orders.SaveTokenizer():
@@ -71,6 +73,13 @@ class Desk:
         return try_adapter(engine, order)
 
     training = Training
+
+    def _describe_device(self) -> orders.Device:
+        torch.ones(2, device=self._device).sum().item()  # A driver can list a GPU, yet fail on it.
+        if self._device.type != "cuda":
+            return orders.Device("the CPU", None)
+        found = torch.cuda.get_device_properties(self._device)
+        return orders.Device(found.name, found.total_memory)
 
     def _chatting_with(self, source: orders.AdapterOnBase) -> Chatting:
         if self._chatting is None or self._chatting.source != source:

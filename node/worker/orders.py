@@ -17,6 +17,15 @@ class Ping(Record, frozen=True):
     """Answered with itself, once the worker has found its device."""
 
 
+class FindDevice(Record, frozen=True):
+    """Answered with a `Device`."""
+
+
+class Device(Record, frozen=True):
+    name: str
+    memory_bytes: int | None  # None for the CPU.
+
+
 class Prepare(Record, frozen=True):
     model_folder: str
     data_file: str

@@ -1,6 +1,10 @@
 """An operator's own node on the network: restarts, seats and stakes."""
 
+import json
+
+import httpx
 import pytest
+import tomli_w
 
 from node.models import resolve_model
 from protocol.ledger import Phase
@@ -50,3 +54,29 @@ def test_a_verifier_that_stops_leaves_the_draw_and_can_get_its_stake_back(networ
             return len(listed) == 2 and [move["amount_wei"] for move in listed]
 
         assert wait_until(movements) == [-network.rules.stake_wei, network.rules.stake_wei]
+
+
+def test_a_node_runs_from_its_config_and_a_locked_key_and_can_be_watched(
+    network, gpt2, tmp_path, monkeypatch
+):
+    home, log = tmp_path / "home", tmp_path / "log"
+    (tmp_path / "phrase").write_text("open sesame\n")
+    address = run_json("key", "passphrase", "--from-file", tmp_path / "phrase", "--home", home)
+    settings = {"bootstrap": network.file.bootstrap, "verifier": True, "model": str(gpt2)}
+    (home / "config.toml").write_text(tomli_w.dumps(settings))
+    assert "has a passphrase" in run("node", "--home", home).stderr
+
+    monkeypatch.setenv("PEERTUNE_PASSPHRASE_FILE", str(tmp_path / "phrase"))
+    monkeypatch.setenv("PEERTUNE_LOG_FORMAT", "json")
+    with log.open("w") as errors, started("node", "--home", home, stderr=errors):
+        status = wait_until_ready(home)
+        metrics = httpx.get(f"{status['api_url']}/metrics", trust_env=False).text
+        examined, peers = (run_json(command, "--home", home) for command in ("doctor", "peers"))
+
+    assert (status["address"], status["roles"]) == (address["address"], ["requester", "verifier"])
+    assert "\npeertune_seats 1.0\n" in metrics and "\npeertune_chain_up 1.0\n" in metrics
+    health = {each["check"]: each["health"] for each in examined["checks"]}
+    assert {health[name] for name in ("key", "peers", "reachability", "chain", "funds")} == {"ok"}
+    assert network.ask("status")["address"] in {peer["address"] for peer in peers["peers"]}
+    entries = [json.loads(line) for line in log.read_text().splitlines()]
+    assert any(entry["message"].startswith("Ready as") for entry in entries)

@@ -66,7 +66,7 @@ def test_flags_override_the_file(request_for, tmp_path):
     ("line", "complaint"),
     [
         ("ranks = 8", "Did you mean rank"),
-        ("yes = true", "not a job's setting"),
+        ("yes = true", "not a setting"),
         ("rank = 0", "rank: 0 is not in the range"),
         ("rank = 1.5", "not a valid integer"),
         ("rank = [1, 2]", "expected one value"),

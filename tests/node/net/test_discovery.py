@@ -1,9 +1,17 @@
-import pytest
+from functools import partial
 
+import pytest
+import trio.testing
+from multiaddr import Multiaddr
+
+from node import joining
+from node.concurrency import alongside
+from node.net.addresses import worth_keeping
 from node.net.interface import UnreachableError
-from node.net.peer_id import peer_id
+from node.net.peer_id import peer_id, peer_key_of
+from node.store.database import Database
 from protocol.errors import UserError
-from tests.node.net.peers import inbox, key, listen_address, until
+from tests.node.net.peers import inbox, key, libp2p_id, listen_address, until
 
 
 async def test_joining_nobody_or_oneself_does_nothing(peers):
@@ -88,3 +96,36 @@ async def test_a_restarted_bootstrap_peer_is_redialled(peers, quick_upkeep):
     await peers.stop(0)
     restarted = await peers.start(0, listen=listen_address(first))
     await until(lambda: restarted.connected_peers() == [key(1)])
+
+
+async def test_a_restarted_node_finds_its_peers_with_no_bootstrap_peer(
+    peers, no_upkeep, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(joining, "NOTE_PEERS_EVERY_S", 0.01)
+    database = Database(tmp_path / "state.sqlite")
+
+    def noted():
+        known = database.get(joining.Acquaintances, "")
+        return {peer_key_of(address) for address in known.multiaddrs} if known else set()
+
+    first, _ = await peers.pair()
+    node = await peers.start(2, join=first)
+    async with alongside(partial(joining.keep_acquaintances, node, database, trio.Event())):
+        await until(lambda: noted() == {key(0), key(1)})
+    await peers.stop(0)
+    await peers.stop(2)
+
+    node, met = await peers.start(2), trio.Event()
+    async with alongside(partial(joining.keep_acquaintances, node, database, met)):
+        await until(met.is_set)
+        await trio.testing.wait_all_tasks_blocked()
+    assert node.connected_peers() == [key(1)]
+    assert noted() == {key(0), key(1)}
+    database.close()
+
+
+def test_only_two_plain_addresses_of_a_peer_are_kept():
+    places = ["/ip4/127.0.0.1/tcp/1", "/dns4/a.invalid/tcp/1", "/ip4/192.0.2.1/udp/1"]
+    places += [f"/ip4/192.0.2.{number}/tcp/1" for number in (1, 2, 3)]
+    kept = worth_keeping(libp2p_id(1), list(map(Multiaddr, places)))
+    assert kept == [f"{place}/p2p/{peer_id(key(1))}" for place in places[3:5]]

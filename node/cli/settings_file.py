@@ -1,6 +1,7 @@
-"""A job's settings in a TOML file. Its keys are the flags' names, and flags override them."""
+"""A command's settings in a TOML file. Its keys are the flags' names, and flags override them."""
 
 import difflib
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,15 @@ import click
 from node.files import user_path
 from protocol.errors import UserError
 
+VERSION = 1
 # Consent to spend, and whose money it is, are never a shared file's to give.
-_COMMAND_LINE_ONLY = ("yes", "home", "as_json", "job_file")
-_MAY_BE_NAMES = ("data", "model")
+_COMMAND_LINE_ONLY = ("yes", "home", "as_json", "config_file", "supervised")
+_MAY_BE_NAMES = ("data", "model", "models")
 _EITHER_OR = {"steps": "epochs", "epochs": "steps"}
 
 
-def with_job_file(context: click.Context, path: Path, given: dict[str, Any]) -> dict[str, Any]:
-    """`given` holds every parameter, as parsed from the command line."""
+def with_settings_file(context: click.Context, path: Path, given: dict[str, Any]) -> dict[str, Any]:
+    """`given` holds every parameter, as parsed from the command line and the environment."""
     known = {
         name.lstrip("-").replace("-", "_"): parameter
         for parameter in context.command.params
@@ -29,8 +31,8 @@ def with_job_file(context: click.Context, path: Path, given: dict[str, Any]) -> 
         parameter = known.get(key.lower().replace("-", "_"))
         if parameter is None:
             close = difflib.get_close_matches(key.lower(), known, 1)
-            hint = f"Did you mean {close[0]}?" if close else "`peertune submit --help` lists them."
-            raise UserError(f"{path}: {key!r} is not a job's setting. {hint}")
+            hint = f"Did you mean {close[0]}?" if close else "The command's --help lists them."
+            raise UserError(f"{path}: {key!r} is not a setting. {hint}")
         name = str(parameter.name)
         if name in seen:
             raise UserError(f"{path}: {key!r} sets what another key has already set.")
@@ -46,18 +48,22 @@ def with_job_file(context: click.Context, path: Path, given: dict[str, Any]) -> 
 
 
 def _is_given(context: click.Context, name: str) -> bool:
-    return context.get_parameter_source(name) == click.core.ParameterSource.COMMANDLINE
+    sources = click.core.ParameterSource
+    return context.get_parameter_source(name) in (sources.COMMANDLINE, sources.ENVIRONMENT)
 
 
 def _read(path: Path) -> dict[str, Any]:
     from bootstrap.bounded_toml import parse_toml, read_bounded
 
     try:
-        return parse_toml(read_bounded(path), exact=True)
+        settings = parse_toml(read_bounded(path), exact=True)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except ValueError as error:
         raise UserError(f"{path} is not a usable TOML file: {error}.") from error
+    if (version := settings.pop("version", VERSION)) != VERSION:
+        raise UserError(f"{path} has version {version!r}, and this peertune reads {VERSION}.")
+    return settings
 
 
 def _as_typed(parameter: click.Parameter, value: Any, folder: Path) -> Any:
@@ -71,13 +77,16 @@ def _as_typed(parameter: click.Parameter, value: Any, folder: Path) -> Any:
         raise click.BadParameter("expected text or a number.")
     texts = list(map(str, items))
     if parameter.multiple:
-        return texts
+        return [_placed(parameter, text, folder) for text in texts]
     if len(texts) != 1 and parameter.name != "target_modules":
         raise click.BadParameter("expected one value, not a list.")
-    text = ",".join(texts)
-    # A path is relative to the file. A name that is no path there may be the Hub's.
+    return _placed(parameter, ",".join(texts), folder)
+
+
+def _placed(parameter: click.Parameter, text: str, folder: Path) -> str:
+    """A path is relative to the file. A name that is no path there may be the Hub's."""
     beside = folder / user_path(text)
-    is_path = parameter.name in ("out", "eval_file") or (
-        parameter.name in _MAY_BE_NAMES and beside.exists()
+    is_path = isinstance(parameter.type, click.Path) or (
+        parameter.name in _MAY_BE_NAMES and os.path.exists(beside)  # noqa: PTH110  # Never raises.
     )
     return str(beside) if is_path else text

@@ -1,0 +1,79 @@
+"""The node's figures, for Prometheus. They must still come when the chain is down."""
+
+import shutil
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+
+import trio
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from contracts.rpc import ChainError
+from node.jobs.summary import role_in
+from node.peer import Peer
+from protocol.jsonform import to_json
+from protocol.money import COIN
+
+_ROLES = ("requester", "trainer", "verifier")
+_BALANCE_PATIENCE_S = 3
+
+
+class MetricsRoute:
+    def __init__(self, peer: Peer) -> None:
+        self._peer = peer
+        self._process = ProcessCollector(registry=None)
+        self._balance_wei: int | None = None
+
+    def table(self) -> list[Route]:
+        return [Route("/metrics", self._scrape)]
+
+    async def _scrape(self, _request: Request) -> Response:
+        balance_wei = None
+        with trio.move_on_after(_BALANCE_PATIENCE_S), suppress(ChainError):
+            balance_wei = await self._peer.chain.balance_wei()
+        self._balance_wei = balance_wei
+        return Response(generate_latest(self), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    def collect(self) -> Iterator[Metric]:
+        peer, state = self._peer, self._peer.chain.state
+        stakes = state.stakes(peer.address).values()
+        gauges = {
+            "peers": ("Connected peers.", len(set(peer.network.connected_peers()))),
+            "chain_up": ("Whether the chain answered.", self._balance_wei is not None),
+            "chain_block": ("The newest block seen.", state.head.block),
+            "chain_lag_seconds": ("That block's age.", time.time() - state.head.time),
+            "seats": ("Pools with a seat.", sum(stake.free_at is None for stake in stakes)),
+            "staked_coins": ("Seated or unbonding.", sum(x.amount_wei for x in stakes) / COIN),
+            "withdrawable_coins": ("Not yet collected.", state.owed_wei(peer.address) / COIN),
+            "disk_free_bytes": ("On the home's disk.", shutil.disk_usage(peer.home.path).free),
+        }
+        if self._balance_wei is not None:
+            gauges["balance_coins"] = ("For gas, bonds and jobs.", self._balance_wei / COIN)
+        for name, (meaning, value) in gauges.items():
+            yield GaugeMetricFamily(f"peertune_{name}", meaning, float(value))
+        yield from self._tasks()
+        yield from self._process.collect()
+
+    def _tasks(self) -> Iterator[Metric]:
+        address = self._peer.address
+        counts: Counter[tuple[str, str | None]] = Counter()
+        net_wei: Counter[str] = Counter()
+        for task in self._peer.chain.state.tasks.values():
+            if (role := role_in(task, address)) in _ROLES:
+                counts[role, to_json(task.outcome)] += 1
+                net_wei[role] += 0 if task.outcome is None else task.net_wei(address)
+        running = GaugeMetricFamily("peertune_open_tasks", "Not yet settled.", labels=["role"])
+        net = GaugeMetricFamily("peertune_net_coins", "Gained in settled tasks.", labels=["role"])
+        for role in _ROLES:
+            running.add_metric([role], counts[role, None])
+            net.add_metric([role], net_wei[role] / COIN)
+        settled = CounterMetricFamily("peertune_tasks", "Settled.", labels=["role", "outcome"])
+        for (role, outcome), count in counts.items():
+            if outcome is not None:
+                settled.add_metric([role, outcome], count)
+        yield from (running, net, settled)

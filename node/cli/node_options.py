@@ -1,0 +1,128 @@
+"""A node's settings. A flag beats its PEERTUNE_ variable, which beats the config file."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from node.cli.options import PATH, POSITIVE, F, home_option, to_wei, with_options
+from node.cli.settings_file import with_settings_file
+from node.config import Asking, Caps, NodeConfig, available_cores
+
+CONFIG_FILE = "config.toml"
+_TRAINER_ONLY = ("price", "min_bid", "max_tokens", "max_row_tokens", "max_log_gb")
+
+
+def _setting(flag: str, *names: str, **how: Any) -> Callable[[F], F]:
+    variable = "PEERTUNE" + flag.partition("/")[0][1:].replace("-", "_").upper()
+    return click.option(flag, *names, envvar=variable, **how)
+
+
+def _checked_device(_context: click.Context, _option: click.Parameter, device: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
+        raise click.BadParameter("expected auto, cpu, cuda or cuda:N")
+    return device
+
+
+_OPTIONS: list[Any] = [
+    _setting("--bootstrap", multiple=True, metavar="MULTIADDR", help="A peer to join through."),
+    _setting("--join", type=PATH, metavar="NETWORK_FILE", help="Join by a network file."),
+    _setting("--trainer/--no-trainer", help="Bid on tasks, and train them."),
+    _setting("--verifier/--no-verifier", help="Stake in pools, and check others' work."),
+    _setting("--model", "models", multiple=True, help="Serve this Hub name or folder; repeatable."),
+    _setting(
+        "--any-model/--no-any-model", help="Also fetch Hub models on demand, as without --model."
+    ),
+    _setting("--max-model-gb", type=POSITIVE, default=4.0, help="The largest to fetch on demand."),
+    _setting(
+        "--price",
+        callback=to_wei,
+        metavar="COINS",
+        help="For a million tokens through a billion parameters. [default: the network's]",
+    ),
+    _setting("--min-bid", callback=to_wei, metavar="COINS", help="A price floor for any one task."),
+    _setting("--max-tokens", type=click.IntRange(1), help="The longest task to bid on."),
+    _setting("--max-row-tokens", type=click.IntRange(1), help="The longest row to train on."),
+    _setting("--max-log-gb", type=POSITIVE, help="The most disk for one task. [default: all free]"),
+    _setting(
+        "--listen",
+        multiple=True,
+        metavar="MULTIADDR",
+        help="Where peers reach this node. [default: loopback]",
+    ),
+    _setting(
+        "--api-port",
+        type=click.IntRange(1, 65535),
+        help="For the HTTP API, on loopback. [default: the last run's, if it is free]",
+    ),
+    _setting(
+        "--api-job-cap",
+        callback=to_wei,
+        metavar="COINS",
+        help="The largest budget of a job from an OpenAI client. [default: the network's stake]",
+    ),
+    _setting(
+        "--api-day-cap",
+        callback=to_wei,
+        metavar="COINS",
+        help="The most that such jobs spend in 24 hours. [default: three stakes]",
+    ),
+    _setting(
+        "--device", default="auto", callback=_checked_device, help="auto, cpu, cuda or cuda:N."
+    ),
+    _setting("--threads", type=click.IntRange(1), help="For each worker. [default: every core]"),
+    _setting("--log-format", type=click.Choice(["text", "json"]), default="text"),
+    _setting("--log-level", type=click.Choice(["debug", "info", "warning"]), default="info"),
+    _setting(
+        "--config",
+        "config_file",
+        type=PATH,
+        metavar="TOML",
+        help=f"[default: {CONFIG_FILE} in the home]",
+    ),
+    home_option,
+]
+
+
+def node_options(command: F) -> F:
+    return with_options(_OPTIONS, command)
+
+
+def read_config(context: click.Context, given: dict[str, Any]) -> NodeConfig:
+    path = given["config_file"] or given["home"] / CONFIG_FILE
+    if given["config_file"] or os.path.lexists(path):
+        given = with_settings_file(context, path, given)
+    # In a file they may wait for the day that the node trains again.
+    typed = click.core.ParameterSource.COMMANDLINE
+    if not given["trainer"] and typed in map(context.get_parameter_source, _TRAINER_ONLY):
+        raise click.UsageError("--price, --min-bid and a trainer's limits go with --trainer.")
+    return NodeConfig(
+        home=given["home"],
+        bootstrap=given["bootstrap"],
+        network_file=given["join"],
+        listen=given["listen"],
+        trainer=given["trainer"],
+        verifier=given["verifier"],
+        models=given["models"],
+        any_model=given["any_model"] or not given["models"],
+        max_model_bytes=_in_bytes(given["max_model_gb"]),
+        asking=Asking(
+            given["price"],
+            given["min_bid"] or 0,
+            given["max_tokens"],
+            given["max_row_tokens"],
+            None if given["max_log_gb"] is None else _in_bytes(given["max_log_gb"]),
+        ),
+        api_port=given["api_port"],
+        api_caps=Caps(given["api_job_cap"], given["api_day_cap"]),
+        device=given["device"],
+        threads=given["threads"] or available_cores(),
+        log_format=given["log_format"],
+        log_level=given["log_level"],
+    )
+
+
+def _in_bytes(gigabytes: float) -> int:
+    return int(min(1e6, gigabytes) * 1e9)

@@ -1,0 +1,220 @@
+"""What could keep a node from working, and how to fix each. Changes nothing, and spends nothing."""
+
+import ipaddress
+import shutil
+import socket
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import partial
+
+import psutil
+
+from bootstrap.network_file import NetworkFile, read_network_file
+from contracts.binding import decode_event
+from node.api.client import NodeClient, NodeNotRunningError
+from node.chain.follower import reader_for
+from node.chain.reader import ChainReader
+from node.chain.state import ChainState
+from node.config import NodeConfig
+from node.jobs.summary import Json
+from node.stakes import DUTY_GAS
+from node.store.home import Home
+from node.worker import direct
+from node.worker.orders import Device, FindDevice
+from protocol.errors import PeertuneError, UserError
+from protocol.money import format_coins
+from protocol.rules import TRAINERS
+
+DIAL_TIMEOUT_S = 5
+BLOCK_PATIENCE_S = 30
+MAX_SKEW_S = 60
+_GB = 10**9
+_LEAST_DISK_BYTES = _GB
+_TRAINER_DISK_BYTES = 20 * _GB
+
+
+class Health(StrEnum):
+    OK = "ok"
+    WARNING = "warning"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    health: Health
+    detail: str
+    fix: str | None = None
+
+
+def examine(config: NodeConfig) -> Iterator[Finding]:
+    """A check that needs what an earlier one found missing is left out."""
+    home = Home(config.home)
+    address = None
+    try:
+        address = home.existing_key().address
+        yield _key(home, address)
+    except UserError as error:
+        yield Finding("key", Health.FAILED, str(error))
+    try:
+        network = _network_of(config, home)
+    except UserError as error:
+        yield Finding("network", Health.FAILED, str(error))
+    else:
+        node = _running_node(home)
+        yield _peers(node, (*config.bootstrap, *network.bootstrap))
+        if node is not None:
+            yield _reachability(node["multiaddrs"], network.bootstrap)
+        try:
+            reader = reader_for(network)
+            yield from _chain_and_clock(reader)
+            if address is not None:
+                yield _funds(reader, network, address, config)
+        except PeertuneError as error:
+            fix = f"The endpoint is `rpc` in {config.network_file or home.network_file}."
+            yield Finding("chain", Health.FAILED, str(error), fix)
+    yield _disk(home, config)
+    yield _device(config)
+
+
+def _key(home: Home, address: str) -> Finding:
+    secrets = (path for path in (home.seed_file, home.api_token_file) if path.exists())
+    if exposed := [str(path) for path in secrets if path.stat().st_mode & 0o077]:
+        detail = "Other users of this machine may read what spends this node's funds."
+        return Finding("key", Health.FAILED, detail, f"Run `chmod 600 {' '.join(exposed)}`.")
+    return Finding("key", Health.OK, f"The node's address is {address}.")
+
+
+def _network_of(config: NodeConfig, home: Home) -> NetworkFile:
+    if config.network_file is None and not home.network_file.exists():
+        raise UserError(
+            "This home has not joined a network. Run `peertune node --bootstrap MULTIADDR` once."
+        )
+    return read_network_file(config.network_file or home.network_file)
+
+
+def _running_node(home: Home) -> Json | None:
+    try:
+        node: Json = NodeClient(home).get("/peers")
+    except NodeNotRunningError:
+        return None
+    return node
+
+
+def _peers(node: Json | None, bootstrap: tuple[str, ...]) -> Finding:
+    if node is not None and node["peers"]:
+        return Finding("peers", Health.OK, f"The node is running. Peers: {len(node['peers'])}.")
+    others = set(bootstrap) - set(node["multiaddrs"] if node else ())
+    with ThreadPoolExecutor(max(1, len(others))) as pool:
+        answering = sum(pool.map(_answers, others))
+    state = "The node is not running" if node is None else "The node has no peers"
+    detail = f"{state}. Bootstrap addresses that answer: {answering} of {len(others)}."
+    if others and not answering:
+        fix = "Check that outgoing TCP is allowed, or pass a live peer's address as --bootstrap."
+        return Finding("peers", Health.FAILED, detail, fix)
+    fix = "Start it with `peertune node`." if node is None else "Have another node join it."
+    return Finding("peers", Health.WARNING, detail, fix)
+
+
+def _answers(multiaddr: str) -> bool:
+    try:
+        _, _, host, _, port, *_ = multiaddr.split("/")
+        socket.create_connection((host, int(port)), DIAL_TIMEOUT_S).close()
+    except (OSError, ValueError, OverflowError):
+        return False
+    return True
+
+
+def _reach(multiaddr: str) -> int:
+    """From how far it can be dialled: 0 for this machine, 1 for its network, 2 for anywhere."""
+    host = [*multiaddr.split("/"), "", ""][2]
+    try:
+        ip = ipaddress.ip_address(host)
+    except ValueError:
+        return 0 if host == "localhost" else 2
+    return 0 if ip.is_loopback else 2 if ip.is_global else 1
+
+
+def _reachability(own: list[str], bootstrap: tuple[str, ...]) -> Finding:
+    found = partial(Finding, "reachability")
+    ours, theirs = (max(map(_reach, each), default=0) for each in (own, bootstrap))
+    where = ("this machine", "its local network", "anywhere, if no firewall is in the way")[ours]
+    detail = f"The node can be dialled from {where}."
+    if ours >= theirs:
+        return found(Health.OK, detail)
+    if ours == 0:
+        fix = "Pass --listen /ip4/0.0.0.0/tcp/4001, and open that port."
+        return found(Health.FAILED, f"{detail} Its peers are on other machines.", fix)
+    fix = "A trainer or verifier needs a public address. It can only request from here."
+    return found(Health.WARNING, f"{detail} Its peers are on the internet.", fix)
+
+
+def _chain_and_clock(reader: ChainReader) -> Iterator[Finding]:
+    head = first = reader.head()
+    # An old block means a stalled chain or a fast clock. Only the next block tells which.
+    if time.time() - head.time > MAX_SKEW_S:
+        deadline = time.monotonic() + BLOCK_PATIENCE_S
+        while (head := reader.head()) == first:
+            if time.monotonic() > deadline:
+                detail = f"Block {head.block:,} is {time.time() - head.time:,.0f} s old."
+                fix = "The chain has stalled, or its endpoint is behind. Try another endpoint."
+                yield Finding("chain", Health.FAILED, detail, fix)
+                return
+            time.sleep(0.5)
+    yield Finding("chain", Health.OK, f"It answers, and is at block {head.block:,}.")
+    skew_s = time.time() - head.time
+    if abs(skew_s) <= MAX_SKEW_S:
+        yield Finding("clock", Health.OK, f"It is within {MAX_SKEW_S} s of the chain's.")
+    else:
+        side = "ahead of" if skew_s > 0 else "behind"
+        detail = f"It is {abs(skew_s):,.0f} s {side} the chain's, by which deadlines are judged."
+        yield Finding("clock", Health.WARNING, detail, "Run `timedatectl set-ntp true`.")
+
+
+def _funds(reader: ChainReader, network: NetworkFile, address: str, config: NodeConfig) -> Finding:
+    state, rules = ChainState(network.id), reader.contracts.rules
+    for log in reader.logs(network.deploy_block, reader.head().block):
+        state.apply(decode_event(log))
+    staked = state.stakes(address).keys()
+    pools = max(1, len(config.models)) if config.verifier else 0
+    stakes = (config.trainer and TRAINERS not in staked) + max(0, pools - len(staked - {TRAINERS}))
+    entry_wei = rules.entry_wei if config.trainer and address not in state.entered else 0
+    needed_wei = stakes * rules.stake_wei + entry_wei + 2 * DUTY_GAS * reader.gas_price_wei()
+    balance_wei = reader.balance_wei(address)
+    detail = f"The balance is {format_coins(balance_wei, 6)}."
+    if balance_wei >= needed_wei:
+        return Finding("funds", Health.OK, detail)
+    if network.faucet and not balance_wei:
+        return Finding("funds", Health.OK, f"{detail} A starting node takes some from the faucet.")
+    detail += f" Stakes and gas for its roles need {format_coins(needed_wei, 6)}."
+    return Finding("funds", Health.FAILED, detail, f"Send funds to {address}.")
+
+
+def _disk(home: Home, config: NodeConfig) -> Finding:
+    nearest = next(path for path in (home.path, *home.path.parents) if path.exists())
+    free_bytes = shutil.disk_usage(nearest).free
+    detail = f"{free_bytes / _GB:,.1f} GB are free for {home.path}."
+    fix = "Free some space, or move the home. Finished jobs stay in its jobs/ until deleted."
+    if free_bytes < _LEAST_DISK_BYTES:
+        return Finding("disk", Health.FAILED, detail, fix)
+    if config.trainer and free_bytes < _TRAINER_DISK_BYTES:
+        return Finding("disk", Health.WARNING, f"{detail} Long tasks will be passed over.", fix)
+    return Finding("disk", Health.OK, detail)
+
+
+def _device(config: NodeConfig) -> Finding:
+    try:
+        with direct.direct_worker(config.device) as worker:
+            device = worker.run(FindDevice(), Device)
+    except PeertuneError as error:
+        fix = "Check the driver with `nvidia-smi`, or pass --device cpu."
+        return Finding("device", Health.FAILED, str(error), fix)
+    memory_bytes = device.memory_bytes or psutil.virtual_memory().total
+    detail = f"Workers run on {device.name}, with {memory_bytes / _GB:,.1f} GB of memory."
+    if config.device == "auto" and device.memory_bytes is None and shutil.which("nvidia-smi"):
+        fix = "Check the driver with `nvidia-smi`, and that torch is a CUDA build."
+        return Finding("device", Health.WARNING, f"{detail} torch finds no GPU.", fix)
+    return Finding("device", Health.OK, detail)

@@ -1,0 +1,45 @@
+from types import SimpleNamespace
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from contracts.rpc import ChainError
+from node.api.metrics import MetricsRoute
+from node.store.home import Home
+from protocol.money import COIN
+from protocol.votes import Verdict
+from tests.node.markets import add_task, address, state_with
+
+
+@pytest.mark.parametrize("is_up", [True, False])
+async def test_metrics_count_this_nodes_tasks_whether_or_not_the_chain_answers(tmp_path, is_up):
+    state = state_with("us", "other")
+    for outcome in (Verdict.ACCEPTED, Verdict.ACCEPTED, Verdict.FORGED):
+        add_task(state, "other", "us", outcome=outcome)
+    add_task(state, "us")
+    add_task(state, "other")
+
+    async def balance_wei():
+        if not is_up:
+            raise ChainError("It is down.")
+        return 3 * COIN // 2
+
+    peer = SimpleNamespace(
+        address=address("us"),
+        home=Home(tmp_path),
+        chain=SimpleNamespace(state=state, balance_wei=balance_wei),
+        network=SimpleNamespace(connected_peers=lambda: [b"a", b"b", b"a"]),
+    )
+    (route,) = MetricsRoute(peer).table()
+    families = text_string_to_metric_families((await route.endpoint(None)).body.decode())
+    found = {
+        (sample.name.removeprefix("peertune_"), *sorted(sample.labels.values())): sample.value
+        for family in families
+        for sample in family.samples
+    }
+    assert (found["chain_up",], found.get(("balance_coins",))) == (is_up, 1.5 if is_up else None)
+    assert (found["peers",], found["seats",], found["chain_block",]) == (2, 1, 10)
+    assert (found["open_tasks", "requester"], found["open_tasks", "trainer"]) == (1, 0)
+    assert found["tasks_total", "accepted", "trainer"] == 2
+    assert found["tasks_total", "forged", "trainer"] == 1
+    assert found["process_resident_memory_bytes",] > 0
