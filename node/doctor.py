@@ -1,6 +1,7 @@
 """What could keep a node from working, and how to fix each. Changes nothing, and spends nothing."""
 
 import ipaddress
+import os
 import shutil
 import socket
 import time
@@ -14,7 +15,7 @@ import psutil
 
 from bootstrap.network_file import NetworkFile, read_network_file
 from contracts.binding import decode_event
-from node.api.client import NodeClient, NodeNotRunningError
+from node.api.client import NodeClient
 from node.chain.follower import reader_for
 from node.chain.reader import ChainReader
 from node.chain.state import ChainState
@@ -89,7 +90,7 @@ def _key(home: Home, address: str) -> Finding:
 
 
 def _network_of(config: NodeConfig, home: Home) -> NetworkFile:
-    if config.network_file is None and not home.network_file.exists():
+    if config.network_file is None and not os.path.exists(home.network_file):  # noqa: PTH110
         raise UserError(
             "This home has not joined a network. Run `peertune node --bootstrap MULTIADDR` once."
         )
@@ -98,8 +99,8 @@ def _network_of(config: NodeConfig, home: Home) -> NetworkFile:
 
 def _running_node(home: Home) -> Json | None:
     try:
-        node: Json = NodeClient(home).get("/peers")
-    except NodeNotRunningError:
+        node: Json = NodeClient(home).get("/peers", DIAL_TIMEOUT_S)
+    except PeertuneError:
         return None
     return node
 
@@ -110,12 +111,14 @@ def _peers(node: Json | None, bootstrap: tuple[str, ...]) -> Finding:
     others = set(bootstrap) - set(node["multiaddrs"] if node else ())
     with ThreadPoolExecutor(max(1, len(others))) as pool:
         answering = sum(pool.map(_answers, others))
-    state = "The node is not running" if node is None else "The node has no peers"
+    state = "No node answers in this home" if node is None else "The node has no peers"
     detail = f"{state}. Bootstrap addresses that answer: {answering} of {len(others)}."
     if others and not answering:
         fix = "Check that outgoing TCP is allowed, or pass a live peer's address as --bootstrap."
         return Finding("peers", Health.FAILED, detail, fix)
-    fix = "Start it with `peertune node`." if node is None else "Have another node join it."
+    fix = (
+        "Start `peertune node`, or read its log." if node is None else "Have another node join it."
+    )
     return Finding("peers", Health.WARNING, detail, fix)
 
 
@@ -194,7 +197,7 @@ def _funds(reader: ChainReader, network: NetworkFile, address: str, config: Node
 
 
 def _disk(home: Home, config: NodeConfig) -> Finding:
-    nearest = next(path for path in (home.path, *home.path.parents) if path.exists())
+    nearest = next(path for path in (home.path, *home.path.parents) if os.path.exists(path))  # noqa: PTH110
     free_bytes = shutil.disk_usage(nearest).free
     detail = f"{free_bytes / _GB:,.1f} GB are free for {home.path}."
     fix = "Free some space, or move the home. Finished jobs stay in its jobs/ until deleted."

@@ -29,30 +29,34 @@ class NodeClient:
             raise NodeNotRunningError(home) from None
         self._headers = {"Authorization": f"Bearer {token}"}
 
-    def get(self, path: str) -> Any:
-        return self._call("GET", path, None)
+    def get(self, path: str, timeout_s: float | None = None) -> Any:
+        return self._call("GET", path, None, timeout_s)
 
     def post(self, path: str, body: object = None) -> Any:
-        return self._call("POST", path, body)
+        return self._call("POST", path, body, None)
 
-    def _call(self, method: str, path: str, body: object) -> Any:
+    def _call(self, method: str, path: str, body: object, timeout_s: float | None) -> Any:
         try:
-            # No time limit: preparing a job can mean downloading a model.
+            # Usually no time limit: preparing a job can mean downloading a model.
             response = httpx.request(
                 method,
                 self.url + PREFIX + path,
                 content=None if body is None else json.dumps(body),
                 headers=self._headers,
-                timeout=None,
+                timeout=timeout_s,
                 trust_env=False,
                 verify=False,  # Plain HTTP on loopback; loading certificates only costs time.
             )
         except httpx.TransportError:
             raise NodeNotRunningError(self.home) from None
+        try:
+            answer = response.json()
+        except ValueError:  # A node that was killed has left its port to another program.
+            raise NodeNotRunningError(self.home) from None
         if response.is_success:
-            return response.json()
-        if response.status_code == 400:
-            raise UserError(response.json()["error"])
+            return answer
+        if response.status_code in (400, 413):
+            raise UserError(answer["error"])
         if response.status_code == 503:
-            raise LocalError(response.json()["error"])
+            raise LocalError(answer["error"])
         raise LocalError(f"The node answered with status {response.status_code}. See its log.")

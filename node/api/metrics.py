@@ -1,5 +1,6 @@
 """The node's figures, for Prometheus. They must still come when the chain is down."""
 
+import math
 import shutil
 import time
 from collections import Counter
@@ -21,6 +22,7 @@ from protocol.money import COIN
 
 _ROLES = ("requester", "trainer", "verifier")
 _BALANCE_PATIENCE_S = 3
+_BALANCE_EVERY_S = 10
 
 
 class MetricsRoute:
@@ -28,15 +30,19 @@ class MetricsRoute:
         self._peer = peer
         self._process = ProcessCollector(registry=None)
         self._balance_wei: int | None = None
+        self._asking = trio.Lock()
+        self._next_ask = -math.inf
 
     def table(self) -> list[Route]:
         return [Route("/metrics", self._scrape)]
 
     async def _scrape(self, _request: Request) -> Response:
-        balance_wei = None
-        with trio.move_on_after(_BALANCE_PATIENCE_S), suppress(ChainError):
-            balance_wei = await self._peer.chain.balance_wei()
-        self._balance_wei = balance_wei
+        # Anyone on this machine may ask, and must not use up the threads that votes need.
+        async with self._asking:
+            if trio.current_time() >= self._next_ask:
+                self._next_ask, self._balance_wei = trio.current_time() + _BALANCE_EVERY_S, None
+                with trio.move_on_after(_BALANCE_PATIENCE_S), suppress(ChainError):
+                    self._balance_wei = await self._peer.chain.balance_wei()
         return Response(generate_latest(self), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     def collect(self) -> Iterator[Metric]:

@@ -49,7 +49,13 @@ def restore(file: Path, home: Path, as_json: bool) -> None:
     found = read_seed_file(file)
     Home(home).restore_key(found)
     say("Never run two nodes with one key: they would miss votes and spoil each other's payments.")
-    _report(f"{home} now has the key of {found.address}.", found.address, found.is_locked, as_json)
+    lock = "the backup's" if found.is_locked else "no"
+    _report(
+        f"{home} now has the key of {found.address}, with {lock} passphrase.",
+        found.address,
+        found.is_locked,
+        as_json,
+    )
 
 
 @key.command()
@@ -64,11 +70,16 @@ def passphrase(from_file: Path | None, remove: bool, home: Path, as_json: bool) 
     if remove and from_file:
         raise click.UsageError("Give --from-file or --remove, not both.")
     opened = Home(home)
-    seed = opened.seed()
+    seed = opened.existing_key().seed()
     opened.set_passphrase(seed, None if remove else _new_passphrase(from_file))
     say("Earlier backups stay as they were.")
-    text = "The key has no passphrase now." if remove else "The key is locked with the passphrase."
-    _report(text, opened.key().address, not remove, as_json)
+    address = opened.key().address
+    _report(
+        f"The key of {address} has {'no' if remove else 'the new'} passphrase.",
+        address,
+        not remove,
+        as_json,
+    )
 
 
 def _new_passphrase(file: Path | None) -> str:

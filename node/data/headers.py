@@ -50,15 +50,18 @@ def declares_delimiter(file: TextFile) -> bool:
 
 def find_known_header(file: TextFile, columns: Columns) -> Header | None:
     """The first row whose names make a shape, under whichever delimiter."""
+    samples = _samples(file)
     found = [
         header
-        for delimiter, rows in _samples(file).items()
+        for delimiter, rows in samples.items()
         for header in _known_headers(rows, delimiter, columns)
     ]
     if not found:
         return None
-    # Above a header with a pair of known names, a lone word such as "Text" is part of a title.
-    found = [header for header in found if _has_a_pair(header.names, columns)] or found
+    top = min(found, key=lambda header: header.line)
+    if not any(_has_a_pair(header.names, columns) for header in found if header.line == top.line):
+        pairs = (header for header in found if _has_a_pair(header.names, columns))
+        found = [pair for pair in pairs if _is_title(top, pair, samples[pair.delimiter])] or found
     line = min(header.line for header in found)
     first = [header for header in found if header.line == line]
     split = [header for header in first if len(header.cells) > 1]
@@ -106,6 +109,15 @@ def _samples(file: TextFile) -> dict[str, _Rows]:
 def _has_a_pair(names: list[str], columns: Columns) -> bool:
     """Whether they make a shape without any name, such as "text", that is one by itself."""
     return is_header([name for name in names if not is_header([name], columns)], columns)
+
+
+def _is_title(top: Header, pair: Header, rows: _Rows) -> bool:
+    """Whether a word such as "Text" is a title over `pair`, or else `pair` is one of its rows."""
+    above = [cells for number, cells in rows if number < pair.line]
+    if len(above) == 1 and len(names_of(above[0])) == len(top.names) == 1:
+        return True
+    fits = [len(cells) == len(pair.cells) for number, cells in rows if number > pair.line]
+    return len(fits) > 1 and sum(fits) > 0.8 * len(fits)
 
 
 def _known_headers(rows: _Rows, delimiter: str, columns: Columns) -> Iterator[Header]:

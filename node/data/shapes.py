@@ -210,7 +210,7 @@ def _pair(record: Fields, shape: _Shape, ignored_keys: set[str]) -> list[Message
             raise BadRow("empty value", f"{listed([prompt_key])} is empty")
         prompt = [replace(message, labelled=False) for message in context]
     else:
-        passage = optional_text(record, "context") if shape.name == QUESTION_ANSWER else ""
+        passage = _passage(record) if shape.name == QUESTION_ANSWER else ""
         question = text_field(record, prompt_key)
         prompt = [Message("user", f"{question}\n\n{passage}" if passage else question)]
     # After a plain prompt, text that looks like messages may be just what the model should write.
@@ -221,6 +221,17 @@ def _pair(record: Fields, shape: _Shape, ignored_keys: set[str]) -> list[Message
             return _whole_conversation(prompt, answer, answer_key)
         return prompt + answer
     return [*prompt, Message("assistant", text_field(record, answer_key), labelled=True)]
+
+
+def _passage(record: Fields) -> str:
+    """Retrieval data sets give a list of passages."""
+    value = record.get("context")
+    try:
+        parts = value if isinstance(value, list) else [value]
+        return "\n\n".join(filter(None, (optional_text({"context": x}, "context") for x in parts)))
+    except BadRow as fault:
+        fix = "To leave it out, pass --prompt-column question --completion-column answer,"
+        raise BadRow(fault.reason, str(fault), fix) from None
 
 
 def _whole_conversation(prompt: list[Message], whole: list[Message], key: str) -> list[Message]:

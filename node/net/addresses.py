@@ -1,6 +1,7 @@
 """Multiaddrs and libp2p's peer IDs, parsed at the edge."""
 
 import ipaddress
+from contextlib import suppress
 
 from libp2p.peer.id import ID
 from libp2p.utils.address_validation import get_available_interfaces
@@ -56,10 +57,14 @@ def dialable_addresses(ip: str, port: int) -> list[Multiaddr]:
 
 
 def worth_keeping(peer: ID, addresses: list[Multiaddr]) -> list[str]:
-    """At most two of what a peer claims, and loopback last, since it is right only here."""
-    places = {str(address).partition("/p2p/")[0] for address in addresses}
+    """At most two of what a peer claims, and first those that are right from furthest away."""
+    places = set()
+    for address in addresses:
+        with suppress(ValueError, LookupError):  # The DHT stores whatever bytes it is given.
+            places.add(str(address).partition("/p2p/")[0])
     usable = sorted(place for place in places if key_of(peer) and _is_tcp(place, _IP_PROTOCOLS))
-    usable.sort(key=lambda place: ipaddress.ip_address(place.split("/")[2]).is_loopback)
+    ips = {place: ipaddress.ip_address(place.split("/")[2]) for place in usable}
+    usable.sort(key=lambda place: (not ips[place].is_global, ips[place].is_loopback))
     return [f"{place}/p2p/{peer}" for place in usable[:2]]
 
 

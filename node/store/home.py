@@ -1,6 +1,7 @@
 """A node's home folder, and what lives where in it."""
 
 import json
+import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,42 +42,47 @@ class Home:
     def key(self) -> SeedFile:
         """A new home is given one. A home that has lost its own never is."""
         self._create()
-        if not self.seed_file.exists():
+        if self._address() is None:
             with self._changing_key():
-                if not (self.seed_file.exists() or self.database_file.exists()):
+                if not os.path.lexists(self.seed_file):
                     write_whole(self.seed_file, seed_text(secrets.token_bytes(SEED_BYTES)))
+                self._note_address(read_seed_file(self.seed_file).address)
         return self.existing_key()
 
     def existing_key(self) -> SeedFile:
-        if self.seed_file.exists():
+        address = self._address()
+        if os.path.lexists(self.seed_file):
             return read_seed_file(self.seed_file)
-        if self.database_file.exists():
-            raise UserError(
-                f"{self.seed_file} is missing, though a node has run here. Bring it back with "
-                "`peertune key restore FILE`, or start afresh in another --home."
-            )
-        raise UserError(f"{self.path} has no key yet. Check --home, or run `peertune node` there.")
+        if address is None:
+            raise UserError(f"{self.path} has no key yet. `peertune wallet address` makes one.")
+        raise UserError(
+            f"{self.seed_file}, the key of {address}, is missing. Bring it back with "
+            "`peertune key restore FILE`, or start afresh in another --home."
+        )
 
     def restore_key(self, backup: SeedFile) -> None:
         backup.seed()  # A backup that cannot be opened must not replace anything.
         self._create()
         with self._changing_key():
-            if self.seed_file.exists():
+            owner, is_damaged = self._address(), False
+            if os.path.lexists(self.seed_file):
                 try:
-                    present = read_seed_file(self.seed_file).address
+                    owner = read_seed_file(self.seed_file).address
                 except DamagedSeedError:
-                    self.seed_file.rename(self.path / f"seed.damaged-{secrets.token_hex(4)}")
-                else:
-                    if present != backup.address:
-                        raise UserError(
-                            f"{self.path} has the key of {present}, which would be lost. Restore "
-                            "into a new --home."
-                        )
-            write_whole(self.seed_file, backup.to_bytes())
+                    is_damaged = True
+            if owner not in (None, backup.address):
+                raise UserError(
+                    f"{self.path} belongs to the key of {owner}, which would be lost. Restore "
+                    "into a new --home."
+                )
+            if is_damaged:
+                self.seed_file.rename(self.path / f"seed.damaged-{secrets.token_hex(4)}")
+            write_whole(self.seed_file.resolve(), backup.to_bytes())
+            self._note_address(backup.address)
 
     def set_passphrase(self, seed: bytes, passphrase: str | None) -> None:
-        with self._changing_key():
-            write_whole(self.seed_file, seed_text(seed, passphrase))
+        with self._changing_key():  # Through a link, or its target would stay unlocked.
+            write_whole(self.seed_file.resolve(), seed_text(seed, passphrase))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -107,8 +113,24 @@ class Home:
             if not any(self.path.iterdir()):  # A folder in use for other things keeps its mode.
                 self.path.chmod(0o700)
             if not self._version_file.exists():
-                write_whole(self._version_file, json.dumps({"version": VERSION}).encode())
-            version = json.loads(self._version_file.read_text())["version"]
+                with self._changing_key():
+                    if not self._version_file.exists():
+                        self._note_address(None)
+        except OSError as error:
+            raise UserError(f"Cannot use {self.path} as a home: {error.strerror}.") from error
+        self._address()
+
+    def _note_address(self, address: str | None) -> None:
+        facts = {"version": VERSION, "address": address}
+        write_whole(self._version_file, json.dumps(facts).encode())
+
+    def _address(self) -> str | None:
+        """Whose home this is, if it has ever had a key. Refuses a home of another version."""
+        try:
+            facts = json.loads(self._version_file.read_text())
+            version = facts["version"]
+        except FileNotFoundError:
+            return None
         except OSError as error:
             raise UserError(f"Cannot use {self.path} as a home: {error.strerror}.") from error
         except (ValueError, KeyError, TypeError):
@@ -118,3 +140,5 @@ class Home:
                 f"{self.path} is a version {version} home, and this peertune reads version "
                 f"{VERSION}. Upgrade peertune."
             )
+        address: str | None = facts.get("address")
+        return address

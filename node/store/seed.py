@@ -14,7 +14,7 @@ from nacl.secret import SecretBox
 
 from node.store.passphrase import passphrase_for
 from protocol.codec import Address, Record
-from protocol.errors import UserError
+from protocol.errors import LocalError, UserError
 from protocol.identity import Keys
 
 SEED_BYTES = 32
@@ -105,4 +105,7 @@ def read_seed_file(path: Path) -> SeedFile:
 def _box(passphrase: str, salt: bytes) -> SecretBox:
     # Keyboards differ in how they compose an accent.
     words = normalize("NFKC", passphrase).encode(errors="surrogateescape")
-    return SecretBox(argon2id.kdf(SecretBox.KEY_SIZE, words, salt, _PASSES, _MEMORY_BYTES))
+    try:
+        return SecretBox(argon2id.kdf(SecretBox.KEY_SIZE, words, salt, _PASSES, _MEMORY_BYTES))
+    except CryptoError as error:  # It must not be taken for a wrong passphrase.
+        raise LocalError("A passphrase needs 256 MiB of free memory. Free some.") from error

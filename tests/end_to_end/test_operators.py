@@ -61,7 +61,8 @@ def test_a_node_runs_from_its_config_and_a_locked_key_and_can_be_watched(
 ):
     home, log = tmp_path / "home", tmp_path / "log"
     (tmp_path / "phrase").write_text("open sesame\n")
-    address = run_json("key", "passphrase", "--from-file", tmp_path / "phrase", "--home", home)
+    address = run_json("wallet", "address", "--home", home)
+    run_json("key", "passphrase", "--from-file", tmp_path / "phrase", "--home", home)
     settings = {"bootstrap": network.file.bootstrap, "verifier": True, "model": str(gpt2)}
     (home / "config.toml").write_text(tomli_w.dumps(settings))
     assert "has a passphrase" in run("node", "--home", home).stderr

@@ -85,6 +85,19 @@ def test_a_value_below_a_cell_of_several_lines_is_no_header(save):
     assert refusal(path).startswith(' line 1: found the columns "id", "type", "body"')
 
 
+@pytest.mark.parametrize("delimiter", ",\t")
+@pytest.mark.parametrize(
+    "text",
+    ["| Question | Answer |\n|---|---|\n| a | b |", "It has a topic, question, answer, hint."],
+)
+def test_a_text_that_looks_like_a_header_stays_a_row(save, text, delimiter):
+    texts = ["First.", "Then,\n" + text, "Mix, stir, bake, eat.", "Last."]
+    path = save(table([["id", "text"], *enumerate(texts)], delimiter=delimiter), "a.csv")
+    assert examples(path) == list(map(Text, texts))
+    lines = "\n".join(texts).split("\n")
+    assert examples(save("\n".join(["text", *lines]), "b.csv")) == list(map(Text, lines))
+
+
 def test_one_column_needs_no_quotes(save):
     path = save('text\nWell, yes; no\n"Two\nlines"\n', "a.csv")
     assert examples(path) == [Text("Well, yes; no"), Text("Two\nlines")]

@@ -138,6 +138,11 @@ def test_a_question_keeps_its_context():
     example, reader = read({"question": "a", "context": "c", "answer": "b", "label": 0})
     assert example.messages[0].content == "a\n\nc"
     assert reader.notes == ['Not trained on: the keys "label".']
+    example, _ = read({"question": "a", "context": ["c", "d"], "answer": "b"})
+    assert example.messages[0].content == "a\n\nc\n\nd"
+    with pytest.raises(BadRow, match='"context"') as caught:
+        read({"question": "a", "context": {"title": "c"}, "answer": "b"})
+    assert "--prompt-column question" in caught.value.fix
 
 
 def test_text_parts_are_joined():

@@ -127,5 +127,5 @@ async def test_a_restarted_node_finds_its_peers_with_no_bootstrap_peer(
 def test_only_two_plain_addresses_of_a_peer_are_kept():
     places = ["/ip4/127.0.0.1/tcp/1", "/dns4/a.invalid/tcp/1", "/ip4/192.0.2.1/udp/1"]
     places += [f"/ip4/192.0.2.{number}/tcp/1" for number in (1, 2, 3)]
-    kept = worth_keeping(libp2p_id(1), list(map(Multiaddr, places)))
+    kept = worth_keeping(libp2p_id(1), list(map(Multiaddr, [*places, b"\xff\xff\xff\x01"])))
     assert kept == [f"{place}/p2p/{peer_id(key(1))}" for place in places[3:5]]

@@ -2,6 +2,7 @@
 
 import json
 
+import nacl.exceptions
 import pytest
 from click.testing import CliRunner
 
@@ -9,7 +10,7 @@ from node.cli.main import peertune
 from node.store import seed as seed_module
 from node.store.home import Home
 from node.store.passphrase import VARIABLE
-from protocol.errors import UserError
+from protocol.errors import LocalError, UserError
 from protocol.identity import Keys
 
 LOCKED_BY_VERSION_1 = (
@@ -128,9 +129,33 @@ def test_a_damaged_key_is_kept_beside_the_restored_one(home, tmp_path):
     assert [path.read_text() for path in home.path.glob("seed.damaged-*")] == ["abc"]
 
 
-def test_a_used_home_that_lost_its_key_takes_no_new_name(home):
-    home.database_file.touch()
+def test_a_home_that_lost_its_key_takes_no_other(home, tmp_path):
+    address = run(home, "key", "backup", tmp_path / "backup")["address"]
     home.seed_file.unlink()
-    with pytest.raises(UserError, match="is missing, though a node has run here"):
+    with pytest.raises(UserError, match=f"the key of {address}, is missing"):
         home.seed()
-    assert not home.seed_file.exists()
+    (tmp_path / "another").write_text("11" * 32)
+    with pytest.raises(UserError, match=f"belongs to the key of {address}"):
+        run(home, "key", "restore", tmp_path / "another")
+    run(home, "key", "restore", tmp_path / "backup")
+    assert home.key().address == address
+
+
+def test_the_passphrase_goes_on_the_real_key(home, phrase, tmp_path):
+    with pytest.raises(UserError, match="no key yet"):
+        run(Home(tmp_path / "typo"), "key", "passphrase", "--from-file", phrase)
+    seed = home.seed()
+    home.seed_file.symlink_to(home.seed_file.rename(tmp_path / "elsewhere"))
+    run(home, "key", "passphrase", "--from-file", phrase)
+    assert home.seed_file.is_symlink() and home.seed() == seed
+    assert seed.hex() not in (tmp_path / "elsewhere").read_text()
+
+
+def test_a_lack_of_memory_is_no_wrong_passphrase(home, phrase, monkeypatch):
+    def fail(*_):
+        raise nacl.exceptions.RuntimeError("Unexpected failure in key derivation")
+
+    run(home, "key", "passphrase", "--from-file", phrase)
+    monkeypatch.setattr(seed_module.argon2id, "kdf", fail)
+    with pytest.raises(LocalError, match="free memory"):
+        home.seed()
