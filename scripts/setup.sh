@@ -72,7 +72,7 @@ explain_failure() {
 
 pip_install() {
     "$venv/bin/python" -m pip install --disable-pip-version-check --no-input --progress-bar off \
-        "$@" >>"$log" 2>&1 || explain_failure
+        --no-compile "$@" >>"$log" 2>&1 || explain_failure
 }
 
 if venv_is_usable; then
@@ -98,6 +98,8 @@ say "[2/3] the other pinned packages"
 pip_install --no-deps --requirement requirements.lock
 say "[3/3] peertune"
 pip_install --no-deps --no-build-isolation --editable .
+# pip would do this on one core. Some packages ship files that are not meant to compile.
+"$venv/bin/python" -m compileall -qq -j 0 "$venv/lib" bootstrap contracts node protocol || true
 
 printf '%s\n' "$wanted" >"$finished"
 rm "$unfinished"
