@@ -32,5 +32,21 @@ class Template:
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         program = _compile_jinja_template(self._tokenizer.get_chat_template())
+        _remember_verdicts(program.environment)
         unused = {"tools": None, "documents": None}
         return program, {**program.globals, **self._tokenizer.special_tokens_map, **unused}
+
+
+def _remember_verdicts(sandbox: Any) -> None:
+    """Whether an attribute is safe depends only on its name and its owner's type, and asking the
+    sandbox afresh takes a third of the time that a template runs.
+    """
+    judge = type(sandbox).is_safe_attribute
+    verdicts: dict[tuple[type, str], bool] = {}
+
+    def is_safe_attribute(owner: object, name: str, value: object) -> bool:
+        if (key := (type(owner), name)) not in verdicts:
+            verdicts[key] = judge(sandbox, owner, name, value)
+        return verdicts[key]
+
+    sandbox.is_safe_attribute = is_safe_attribute

@@ -7,7 +7,7 @@ import json
 import re
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,10 +19,18 @@ if TYPE_CHECKING:
 Placed = NDArray[np.int32]  # A row for each token: its id, and where it starts and ends.
 
 _NO_TOKEN = -1
+_ENTRY_BYTES = 16
 _MAX_REMEMBERED_CHARS = 2_000_000
 # GPT-2's rule never lets a token run on from a visible character into a space or a line end.
 _WORD = re.compile(r"(?=.)\s*+\S*+(?:[^\S \n]\s*+\S*+)*+", re.DOTALL)
-_WORD_OR_NUMBER = re.compile(r"[0-9]++|(?=.)\s*+[^\s0-9]*+(?:[^\S \n]\s*+[^\s0-9]*+)*+", re.DOTALL)
+# Nor from an ASCII digit into another ASCII character, or back. So "<<6*7=42>>" is no new word.
+_WORD_OR_DIGITS = re.compile(
+    r" ?(?:[!-/:-~]++(?=[0-9 \n])|[0-9]++(?=[ -~\n]))|" + _WORD.pattern, re.DOTALL
+)
+# Where each digit is a token, a number can be cut anywhere, and few short ones exist.
+_WORD_OR_NUMBER = re.compile(
+    r"[0-9]{1,3}+|(?=.)\s*+[^\s0-9]*+(?:[^\S \n]\s*+[^\s0-9]*+)*+", re.DOTALL
+)
 _GPT2_RULE = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
 _EACH_DIGIT = {"type": "Digits", "individual_digits": True}
 
@@ -32,7 +40,11 @@ def word_pattern(tokenizer: "PreTrainedTokenizerBase") -> re.Pattern[str] | None
     backend = tokenizer.backend_tokenizer
     splitting = _settings(backend.pre_tokenizer)
     steps = splitting.get("pretokenizers", [splitting])
-    for rules, pattern in (([_GPT2_RULE], _WORD), ([_EACH_DIGIT, _GPT2_RULE], _WORD_OR_NUMBER)):
+    for rules, pattern in (
+        ([_GPT2_RULE], _WORD_OR_DIGITS),
+        ([_GPT2_RULE], _WORD),
+        ([_EACH_DIGIT, _GPT2_RULE], _WORD_OR_NUMBER),
+    ):
         if (
             len(steps) == len(rules)
             and all(rule.items() <= step.items() for rule, step in zip(rules, steps, strict=True))
@@ -69,11 +81,19 @@ class WordCache:
         found = [self._recall(words) for words in rows]
         unmet = (words for words, entries in zip(rows, found, strict=True) if entries is None)
         self._learn(list(set(chain.from_iterable(unmet)).difference(self._known)))
-        for words, entries in zip(rows, found, strict=True):
-            table = np.frombuffer(entries or self._recall(words) or b"", np.int32).reshape(-1, 4)
-            placed = table[:, :3].copy()
-            placed[:, 1:] += table[:, 3:].cumsum(0, np.int32)
-            yield placed[placed[:, 0] != _NO_TOKEN] if self._has_empty_words else placed
+        entries = [
+            each or self._recall(words) or b"" for words, each in zip(rows, found, strict=True)
+        ]
+        table = np.frombuffer(b"".join(entries), np.int32).reshape(-1, 4)
+        counts = np.array([len(each) // _ENTRY_BYTES for each in entries], np.intp)
+        ends = counts.cumsum()
+        # One sum runs through the whole batch, so each text takes off what came before it.
+        reached = np.concatenate([[0], table[:, 3].cumsum()])
+        placed = table[:, :3].copy()
+        placed[:, 1:] += (reached[1:] - reached[ends - counts].repeat(counts))[:, None]
+        for start, end in pairwise([0, *ends.tolist()]):
+            own = placed[start:end]
+            yield own[own[:, 0] != _NO_TOKEN] if self._has_empty_words else own
 
     def _recall(self, words: list[str]) -> bytes | None:
         try:

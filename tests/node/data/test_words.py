@@ -12,6 +12,7 @@ from tests.tiny import make_llama_tokenizer
 _BITS = [
     *"   \n\n\t\r\x04\x1c\x85\xa0\u2028\u200b'!.<|>=019\u0663²é\u0301語🙂",
     *["the", "The", "cat", "'s", "'ll", "<|im_end|>", "<|endoftext|>", "</s>", "  ", " \n"],
+    *["2024", "100", " 42", "3.5", "<<6*7=", ">>", "1st", "'90s"],
 ]
 
 
@@ -19,12 +20,25 @@ def smol():
     return load_outline("HuggingFaceTB/SmolLM2-135M-Instruct").tokenizer
 
 
+def each_digit():
+    tokenizer = gpt2()
+    backend = tokenizer.backend_tokenizer
+    digits = pre_tokenizers.Digits(individual_digits=True)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
+    return tokenizer
+
+
 def gpt2():
     return load_outline("distilbert/distilgpt2").tokenizer
 
 
 @pytest.mark.parametrize(
-    "make_tokenizer", [smol, pytest.param(gpt2, marks=pytest.mark.full), make_llama_tokenizer]
+    "make_tokenizer",
+    [
+        smol,
+        make_llama_tokenizer,
+        *(pytest.param(x, marks=pytest.mark.full) for x in (gpt2, each_digit)),
+    ],
 )
 def test_word_by_word_gives_the_tokens_and_places_of_the_whole_text(make_tokenizer, monkeypatch):
     monkeypatch.setattr("node.data.words._MAX_REMEMBERED_CHARS", 3000)
