@@ -30,7 +30,7 @@ def test_a_bad_row_is_named_by_its_line(refusal, llama, examples, tmp_path):
 
 def test_too_few_rows_to_hold_any_out(refusal, llama, examples, tmp_path):
     (tmp_path / "one.jsonl").write_text(examples.read_text().splitlines()[0])
-    assert "A job needs from 2" in refusal(tmp_path / "one.jsonl", llama, "-y")
+    assert "A job needs at least 2" in refusal(tmp_path / "one.jsonl", llama, "-y")
 
 
 def test_an_unknown_model(refusal, examples):
