@@ -7,7 +7,8 @@ from eth_utils.address import to_checksum_address
 from eth_utils.crypto import keccak
 
 from contracts.binding import deployment_data
-from contracts.rpc import ChainError, Sender
+from contracts.rpc import ChainError
+from contracts.sender import Sender
 from protocol.rules import Rules
 
 
@@ -18,12 +19,13 @@ class Deployment:
     block_hash: bytes
 
 
-def deploy(sender: Sender, rules: Rules) -> Deployment:
+def deploy(sender: Sender, rules: Rules, confirmations: int = 0) -> Deployment:
     """The contracts name each other by addresses worked out in advance, so none needs an owner."""
     nonce = sender.next_nonce()
     registry, court, market = (contract_address(sender.address, nonce + n) for n in range(3))
     receipts = [
-        sender.send(None, deployment_data("Registry", rules, court, market)),
+        # Its block's hash names the network, so no reorg may replace that block.
+        sender.send(None, deployment_data("Registry", rules, court, market), 0, confirmations),
         sender.send(None, deployment_data("Court", rules, registry, market)),
         sender.send(None, deployment_data("Market", rules, registry, court)),
     ]

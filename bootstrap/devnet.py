@@ -1,4 +1,4 @@
-"""A whole network on one machine: a chain, the contracts, and nodes in processes of their own."""
+"""Starting a network: a chain, the contracts, and its first nodes, in processes of their own."""
 
 import dataclasses
 import json
@@ -14,14 +14,16 @@ from msgspec.structs import replace
 
 from bootstrap.deploy import deploy
 from bootstrap.network_file import VERSION, NetworkFile, read_network_file
-from bootstrap.ports import free_port
 from bootstrap.processes import Children
-from contracts.rpc import Sender, chain_errors, connect, take_from_faucet
+from bootstrap.site import Site, site_of
+from contracts.rpc import chain_errors, connect, is_loopback, take_from_faucet
+from contracts.sender import Sender
 from protocol.errors import LocalError, UserError
 from protocol.money import COIN
 from protocol.rules import Rules, Tariff
 
 START_PATIENCE_S = 600
+TREASURY_WEI = 10**6 * COIN
 _DEPLOYER_WEI = 10 * COIN
 
 
@@ -41,6 +43,9 @@ class ChainChoice:
     funder_key: bytes | None = None  # For a chain with no unlocked account.
     funds_wei: int = 0  # What the funder gives each node.
     embedded_flags: tuple[str, ...] = ()
+    site: Site | None = None  # None for loopback, or for wherever a used folder listened.
+    faucet: bool | None = None  # Of the embedded chain. None for one on loopback only.
+    confirmations: int | None = None
 
 
 @dataclass(frozen=True)
@@ -88,29 +93,65 @@ def run_devnet(
     path = folder / "network.toml"
     network = read_network_file(path) if path.exists() else None
     embedded = (folder / "chain").exists() if network else choice.rpc is None
-    if network and choice.rpc and (embedded or choice.rpc != network.rpc):
-        raise UserError(f"{folder} holds a devnet on another chain. Pass a new --dir.")
+    if network is None:
+        site = choice.site or Site()
+        site.require_room(len(members), for_chain=embedded)
+        faucet = choice.funder_key is None
+        if embedded:
+            faucet = site.is_local if choice.faucet is None else choice.faucet
+        elif choice.rpc and is_loopback(choice.rpc) and not site.is_local:
+            raise UserError(f"Other machines cannot reach {choice.rpc}. Give --rpc as they see it.")
+    else:
+        site, faucet = site_of(next(iter(network.bootstrap), "")), network.faucet
+        _require_the_same(folder, network, site, choice, embedded=embedded)
 
     with Children() as chain, Children() as nodes:
         rpc = network.rpc if network else choice.rpc
         if embedded or rpc is None:
-            rpc = _start_chain(chain, folder, rpc, choice.embedded_flags)
+            port = urlsplit(rpc).port if rpc else site.port
+            flags = ["--host", site.host, "--port", str(port or 0), *choice.embedded_flags]
+            rpc = _start_chain(chain, folder, [*flags, "--faucet"] if faucet else flags)
         if network is None:
             say("Deploying the contracts.")
-            network = _create(rpc, members, rules, tariff, choice)
+            if embedded and not faucet:
+                choice = dataclasses.replace(choice, funder_key=_supply_key(folder))
+            network = _create(rpc, site, members, rules, tariff, choice)
             path.write_text(network.to_toml())
 
         say(f"Starting {len(members)} nodes.")
-        listen = ("--listen", network.bootstrap[0].partition("/p2p/")[0])
-        first = dataclasses.replace(members[0], arguments=members[0].arguments + listen)
+        locations = {0: network.bootstrap[0].partition("/p2p/")[0]}
+        if choice.site or not site.is_local:
+            locations |= {index: site.location(index) for index in range(1, len(members))}
         devnet = Devnet(network, path, nodes)
-        devnet.start([first, *members[1:]])
+        devnet.start([_at(locations.get(index), each) for index, each in enumerate(members)])
         yield devnet
 
 
-def _start_chain(children: Children, folder: Path, url: str | None, flags: Sequence[str]) -> str:
-    port = urlsplit(url).port if url else 0
-    arguments = ["--dir", str(folder / "chain"), "--port", str(port), "--faucet", *flags]
+def _at(location: str | None, member: Member) -> Member:
+    listen = ("--listen", location) if location else ()
+    return dataclasses.replace(member, arguments=member.arguments + listen)
+
+
+def _require_the_same(
+    folder: Path, network: NetworkFile, site: Site, choice: ChainChoice, *, embedded: bool
+) -> None:
+    """Nodes that have joined hold a copy of the network file, so its facts cannot change."""
+    if choice.rpc and (embedded or choice.rpc != network.rpc):
+        raise UserError(f"{folder} holds a devnet on another chain. Pass a new --dir.")
+    for flags, asked, held in (
+        ("--host or --port", choice.site, site),
+        ("--faucet", choice.faucet, network.faucet),
+        ("--confirmations", choice.confirmations, network.confirmations),
+    ):
+        if asked not in (None, held):
+            raise UserError(
+                f"The network in {folder} was started with another {flags}. Leave that out to "
+                "resume it, or pass a new --dir."
+            )
+
+
+def _start_chain(children: Children, folder: Path, flags: Sequence[str]) -> str:
+    arguments = ["--dir", str(folder / "chain"), *flags]
     child = children.start("The chain", "bootstrap.chain", arguments, folder / "chain.log")
     assert child.process.stdout
     line = child.process.stdout.readline()
@@ -120,20 +161,33 @@ def _start_chain(children: Children, folder: Path, url: str | None, flags: Seque
     return str(json.loads(line)["url"])
 
 
+def _supply_key(folder: Path) -> bytes:
+    from bootstrap.chain.folder import read_faucet_key  # Importing py-evm takes a second.
+
+    return read_faucet_key(folder / "chain").to_bytes()
+
+
 def _create(
-    rpc: str, members: Sequence[Member], rules: Rules, tariff: Tariff, choice: ChainChoice
+    rpc: str,
+    site: Site,
+    members: Sequence[Member],
+    rules: Rules,
+    tariff: Tariff,
+    choice: ChainChoice,
 ) -> NetworkFile:
-    w3 = connect(rpc)
+    w3, confirmations = connect(rpc), choice.confirmations or 0
     deployer = Sender(w3, choice.funder_key or secrets.token_bytes(32))
     if choice.funder_key is None:
         with chain_errors(w3):
             if not w3.provider.make_request("eth_accounts", []).get("result"):  # type: ignore[arg-type]
                 raise UserError("That chain has no unlocked account. Pass --funder-key-file.")
         take_from_faucet(w3, deployer.address, _DEPLOYER_WEI)
-    deployment = deploy(deployer, rules)
+    deployment = deploy(deployer, rules, confirmations)
     if choice.funder_key is not None:
         for member in members:
-            deployer.send(member.address, value_wei=choice.funds_wei)
+            # With no faucet, the embedded chain's newcomers are funded from the first node.
+            is_treasurer = choice.rpc is None and member == members[0]
+            deployer.send(member.address, value_wei=choice.funds_wei + is_treasurer * TREASURY_WEI)
     with chain_errors(w3):
         chain_id = w3.eth.chain_id
     return NetworkFile(
@@ -144,6 +198,7 @@ def _create(
         deploy_block=deployment.block,
         deploy_block_hash=deployment.block_hash,
         faucet=choice.funder_key is None,
-        bootstrap=(f"/ip4/127.0.0.1/tcp/{free_port()}/p2p/{members[0].peer_id}",),
+        bootstrap=(f"{site.location(0)}/p2p/{members[0].peer_id}",),
         tariff=tariff,
+        confirmations=confirmations,
     )

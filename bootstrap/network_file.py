@@ -17,6 +17,8 @@ from protocol.money import format_coins, parse_coins
 from protocol.rules import Tariff
 
 VERSION = 1
+# Well inside the 256 blocks for which a contract can read the hash that seeds a draw.
+MAX_CONFIRMATIONS = 64
 # TOML's integers stop at 64 bits, so the file holds these as decimal coins.
 _AMOUNTS = {"price_wei": "price", "flat_fee_wei": "flat_fee"}
 
@@ -33,6 +35,8 @@ class NetworkFile(Record, frozen=True):
     tariff: Tariff
     # Whose attestations a new node believes, beside the bootstrap peers'.
     trusted: Annotated[tuple[Address, ...], Meta(max_length=64)] = ()
+    # How many blocks must follow one before a node acts on it.
+    confirmations: Annotated[int, Meta(ge=0, le=MAX_CONFIRMATIONS)] = 0
 
     @property
     def id(self) -> bytes:

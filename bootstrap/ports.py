@@ -1,4 +1,4 @@
-"""Loopback ports that can be named before anything listens on them."""
+"""Ports that can be named before anything listens on them."""
 
 import secrets
 import socket
@@ -6,15 +6,19 @@ import socket
 from protocol.errors import LocalError
 
 
+def why_unavailable(host: str, port: int) -> str | None:
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            # The last run's closed connections linger, and are no obstacle.
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((host, port))
+    except OSError as error:
+        return error.strerror or str(error)
+    return None
+
+
 def is_free(port: int) -> bool:
-    with socket.socket() as probe:
-        # The last run's closed connections linger, and are no obstacle.
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("127.0.0.1", port))
-        except OSError:
-            return False
-    return True
+    return why_unavailable("127.0.0.1", port) is None
 
 
 def free_port() -> int:

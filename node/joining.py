@@ -146,15 +146,11 @@ async def keep_acquaintances(network: Network, database: Database, met: trio.Eve
 
 async def fund_and_register(chain: ChainFollower, found: NetworkFile, keys: Keys) -> None:
     if await chain.balance_wei() == 0 and found.faucet:
-        await persist(lambda: chain.take_from_faucet(FAUCET_WEI))
+        await chain.take_from_faucet(FAUCET_WEI)
         logger.info("Took %s from the network's faucet.", format_coins(FAUCET_WEI))
     if await chain.balance_wei() == 0:
         logger.info("This node has no funds. Waiting for some at %s.", keys.address)
         while await chain.balance_wei() == 0:
             await chain.changed()
-
-    async def register() -> None:
-        if keys.address not in chain.state.identities:
-            await chain.send(chain.contracts.register(keys.identity(found.id)))
-
-    await persist(register)
+    if keys.address not in chain.state.identities:
+        await chain.send(chain.contracts.register(keys.identity(found.id)))

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,7 @@ from node.api.openai.desk import Desk
 from node.api.openai.routes import OpenAiRoutes
 from node.api.routes import Routes
 from node.api.server import choose_api_port, remember_api_port, start_api
-from node.chain.follower import ChainFollower, reader_for
+from node.chain.follower import ReorganisedError, open_chain
 from node.chain.keeper import Keeper
 from node.concurrency import alongside, in_thread
 from node.config import NodeConfig
@@ -77,32 +78,48 @@ async def run_node(config: NodeConfig, keys: Keys, cast: Cast) -> None:
         choose_api_port(config.api_port, database)  # A taken port is refused before any staking.
         await _require_device(config, cast, home)
         shelf = await in_thread(lambda: Shelf(config))
-        async with (
-            open_network(keys.peer_seed, listen_addresses(config, database)) as network,
-            alongside() as nursery,
-        ):
-            remember_port(network, database)
-            found = await find_network(config, home, network)
-            chain = ChainFollower(await in_thread(lambda: reader_for(found)), found, keys, database)
-            remember_network(home, found, network)
-            await chain.catch_up()
-            nursery.start_soon(chain.follow)
-            custody = Custody(home.blobs, chain, network, keys.address)
-            peer = Peer(keys, found, network, chain, custody, home, database)
-            met = trio.Event()
+        while True:
+            try:
+                return await _take_part(config, keys, cast, home, database, shelf)
+            except ReorganisedError as error:
+                # Every role can resume from the chain and the home, and none can step back.
+                logger.warning("%s Starting again from what the chain now says.", error)
 
-            async def meet() -> None:
-                await meet_peers(network, found, keys)
-                met.set()
 
-            nursery.start_soon(meet)
-            nursery.start_soon(keep_acquaintances, network, database, met)
-            await fund_and_register(chain, found, keys)
-            await _play_roles(peer, config, cast, shelf, met)
+async def _take_part(
+    config: NodeConfig, keys: Keys, cast: Cast, home: Home, database: Database, shelf: Shelf
+) -> None:
+    async with (
+        open_network(keys.peer_seed, listen_addresses(config, database)) as network,
+        alongside() as nursery,
+    ):
+        remember_port(network, database)
+        found = await find_network(config, home, network)
+        chain = await open_chain(found, keys, database)
+        remember_network(home, found, network)
+        nursery.start_soon(chain.follow)
+        custody = Custody(home.blobs, chain, network, keys.address)
+        peer = Peer(keys, found, network, chain, custody, home, database)
+        met = trio.Event()
+
+        async def meet() -> None:
+            await meet_peers(network, found, keys)
+            met.set()
+
+        nursery.start_soon(meet)
+        nursery.start_soon(keep_acquaintances, network, database, met)
+        await persist(chain.settle)
+        await persist(lambda: fund_and_register(chain, found, keys))
+        await _play_roles(peer, config, cast, shelf, met, lambda: chain.is_undone)
 
 
 async def _play_roles(
-    peer: Peer, config: NodeConfig, cast: Cast, shelf: Shelf, met: trio.Event
+    peer: Peer,
+    config: NodeConfig,
+    cast: Cast,
+    shelf: Shelf,
+    met: trio.Event,
+    will_resume: Callable[[], bool],
 ) -> None:
     keeper = Keeper(peer.chain, peer.address)
     async with alongside(keeper.run, partial(persist, peer.custody.keep_swept)) as nursery:
@@ -158,10 +175,11 @@ async def _play_roles(
             await persist(seats.keep_reclaiming)
         finally:
             peer.home.runtime_file.unlink(missing_ok=True)
-            for role in roles.values():
-                for warning in role.unfinished():
-                    logger.warning("%s", warning)
-            await seats.leave(_LEAVING_PATIENCE_S)
+            if not will_resume():
+                for role in roles.values():
+                    for warning in role.unfinished():
+                        logger.warning("%s", warning)
+                await seats.leave(_LEAVING_PATIENCE_S)
 
 
 async def _require_device(config: NodeConfig, cast: Cast, home: Home) -> None:

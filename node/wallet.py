@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, closing, suppress
 from bootstrap.network_file import read_network_file
 from contracts.binding import Call
 from contracts.rpc import ChainError, RevertedError
-from node.chain.follower import ChainFollower, reader_for
+from node.chain.follower import open_chain
 from node.chain.interface import Chain
 from node.concurrency import alongside, in_thread
 from node.jobs.summary import Json, amount, role_in
@@ -195,7 +195,7 @@ async def stopped_wallet(home: Home) -> AsyncIterator[Wallet]:
         raise UserError(f"{home.path} has not joined a network. Start `peertune node` in it once.")
     network, keys = read_network_file(home.network_file), Keys(home.seed())
     with home.locked(), closing(Database(home.database_file)) as database:
-        chain = ChainFollower(await in_thread(lambda: reader_for(network)), network, keys, database)
-        await chain.catch_up()
+        chain = await open_chain(network, keys, database)
         async with alongside(chain.follow):
+            await chain.settle()
             yield Wallet(chain, database, keys.address, None)

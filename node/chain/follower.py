@@ -1,17 +1,21 @@
 """The `Chain` of a real node: it polls the endpoint, and keeps the events in the home."""
 
 import logging
+from contextlib import suppress
 
 import trio
 
 from bootstrap.network_file import NetworkFile
 from contracts.binding import Call, decode_event
-from contracts.rpc import ChainError, Sender, take_from_faucet
+from contracts.rpc import ChainError, take_from_faucet
+from contracts.sender import Sender
 from node.chain.interface import wait_for
-from node.chain.reader import ChainReader
+from node.chain.reader import BLOCKS_PER_QUERY, Block, ChainReader
 from node.chain.state import ChainState
 from node.concurrency import in_thread
-from node.store.database import Database
+from node.store.database import Anchor, Database
+from protocol.deadlines import Head
+from protocol.errors import LocalError
 from protocol.identity import Keys
 from protocol.ledger import Task
 
@@ -29,51 +33,121 @@ def reader_for(network: NetworkFile) -> ChainReader:
     )
 
 
+class ReorganisedError(LocalError):
+    """The chain has undone events that are in `state`. The home is put right, but not `state`."""
+
+
+async def open_chain(network: NetworkFile, keys: Keys, database: Database) -> "ChainFollower":
+    """A follower that has caught up."""
+    reader = await in_thread(lambda: reader_for(network))
+    while True:
+        chain = ChainFollower(reader, network, keys, database)
+        with suppress(ReorganisedError):
+            await chain.catch_up()
+            return chain
+
+
 class ChainFollower:
     def __init__(
         self, reader: ChainReader, network: NetworkFile, keys: Keys, database: Database
     ) -> None:
         self.contracts = reader.contracts
         self.state = ChainState(network.id)
+        self.is_undone = False
         self._reader = reader
+        self._confirmations = network.confirmations
         self._sender = Sender(reader.w3, keys.chain_secret)
         self._database = database
         self._changed = trio.Event()
-        self._next_block = network.deploy_block
+        self._origin = Anchor(network.deploy_block - 1, b"")  # Before every event, on any branch.
+        self._anchor = next(iter(database.anchors()), self._origin)
+        database.drop_logs_after(self._anchor.block)
         for log in database.logs():
             self.state.apply(decode_event(log))
-            self._next_block = log.block + 1
 
     async def follow(self) -> None:
-        reachable = True
+        trouble = None
         while True:
             await trio.sleep(POLL_S)
             try:
                 await self.catch_up()
-                reachable = True
-            except ChainError as error:
-                if reachable:
+            except ReorganisedError:
+                raise
+            except LocalError as error:  # The endpoint is down, or the disk is full.
+                if type(error) is not trouble:
                     logger.warning("%s Retrying.", error)
-                reachable = False
+                trouble = type(error)
+            else:
+                if trouble:
+                    logger.info("Following the chain again.")
+                trouble = None
 
     async def catch_up(self) -> None:
-        head = await in_thread(self._reader.head)
-        if head.block <= self.state.head.block:
-            return
-        logs = await in_thread(lambda: list(self._reader.logs(self._next_block, head.block)))
-        self._database.add_logs(logs)
+        newest = await in_thread(self._reader.block)
+        confirmed = newest.number - self._confirmations
+        # An endpoint that lags behind this home must not make it act on an old time.
+        while self.state.head.block < confirmed >= self._anchor.block:
+            number = min(confirmed, self._anchor.block + BLOCKS_PER_QUERY)
+            block = newest if number == newest.number else await self._block(number)
+            if not await self._take_in(block):
+                await self._rewind()
+            elif number == confirmed:
+                self.state.head = Head(block.number, block.time)
+                self._changed.set()
+                self._changed = trio.Event()
+
+    async def _take_in(self, block: Block) -> bool:
+        """Apply the events up to `block`, unless it is on another branch than those before."""
+        anchor = self._anchor
+        logs = await in_thread(lambda: list(self._reader.logs(anchor.block + 1, block.number)))
+        is_child = block.number == anchor.block + 1 and block.parent_hash == anchor.hash
+        if not is_child and not await self._stands(anchor):
+            return False
+        reached = Anchor(block.number, block.hash)
+        # Most blocks are empty, and not worth a write.
+        if logs or block.number - anchor.block == BLOCKS_PER_QUERY:
+            self._database.add_logs(logs, reached)
         for log in logs:
             self.state.apply(decode_event(log))
-        self._next_block = head.block + 1
-        self.state.head = head
-        self._changed.set()
-        self._changed = trio.Event()
+        self._anchor = reached
+        return True
+
+    async def _stands(self, anchor: Anchor) -> bool:
+        return anchor == self._origin or (await self._block(anchor.block)).hash == anchor.hash
+
+    async def _rewind(self) -> None:
+        for anchor in [*self._database.anchors(), self._origin]:
+            if await self._stands(anchor):
+                break
+        if anchor == self._anchor:
+            raise ChainError("The chain's endpoint gave blocks of two branches.")
+        dropped = self._database.drop_logs_after(anchor.block)
+        self._anchor = anchor
+        if dropped:
+            self.is_undone = True
+            self._sender.retire()
+            raise ReorganisedError(
+                f"The chain has replaced blocks after {anchor.block:,}, which held {dropped:,} of "
+                "this network's events. If this recurs, raise `confirmations` in network.toml."
+            )
+
+    async def _block(self, number: int) -> Block:
+        return await in_thread(lambda: self._reader.block(number))
 
     async def changed(self) -> None:
         await self._changed.wait()
 
+    async def settle(self) -> None:
+        """Wait until `state` shows all that this key has ever sent, so that none is sent again."""
+        sent = await in_thread(self._sender.settle)
+        await wait_for(self, lambda: self.state.head.block)
+        while await in_thread(lambda: self._sender.count(self.state.head.block)) < sent:
+            await self.changed()
+
     async def send(self, call: Call) -> bytes:
-        receipt = await in_thread(lambda: self._sender.send(call.to, call.data, call.value_wei))
+        receipt = await in_thread(
+            lambda: self._sender.send(call.to, call.data, call.value_wei, self._confirmations)
+        )
         await wait_for(self, lambda: self.state.head.block >= receipt["blockNumber"])
         return bytes(receipt["transactionHash"])
 

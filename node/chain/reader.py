@@ -1,16 +1,26 @@
 """Blocking reads of a network's chain, shared by the node and by commands that need no node."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from eth_utils.address import to_checksum_address
 from hexbytes import HexBytes
 from web3.exceptions import BlockNotFound
 
 from contracts.binding import Contracts, Log
-from contracts.rpc import ChainError, chain_errors, connect
+from contracts.rpc import ChainError, RefusedError, UnusableReplyError, chain_errors, connect
 from protocol.deadlines import Head
 
-_BLOCKS_PER_QUERY = 5000
+BLOCKS_PER_QUERY = 5000
+_WIDEN_AFTER_QUERIES = 16
+
+
+@dataclass(frozen=True)
+class Block:
+    number: int
+    time: int
+    hash: bytes
+    parent_hash: bytes
 
 
 class ChainReader:
@@ -18,6 +28,7 @@ class ChainReader:
         self, rpc: str, chain_id: int, market: str, deploy_block: int, deploy_block_hash: bytes
     ) -> None:
         self.w3 = connect(rpc)
+        self._span, self._full_queries = BLOCKS_PER_QUERY, 0
         with chain_errors(self.w3):
             same_id = self.w3.eth.chain_id == chain_id
         if not same_id or self.block_hash(deploy_block) != deploy_block_hash:
@@ -25,9 +36,15 @@ class ChainReader:
         self.contracts = Contracts(self.w3, market)
 
     def head(self) -> Head:
+        block = self.block()
+        return Head(block.number, block.time)
+
+    def block(self, number: int | None = None) -> Block:
+        """The newest, if none is named."""
         with chain_errors(self.w3):
-            block = self.w3.eth.get_block("latest")
-        return Head(block["number"], block["timestamp"])
+            found = self.w3.eth.get_block("latest" if number is None else number)
+        hashes = bytes(found["hash"]), bytes(found["parentHash"])
+        return Block(found["number"], found["timestamp"], *hashes)
 
     def block_hash(self, number: int) -> bytes | None:
         with chain_errors(self.w3):
@@ -37,9 +54,27 @@ class ChainReader:
                 return None
 
     def logs(self, first_block: int, last_block: int, task: bytes | None = None) -> Iterator[Log]:
-        for start in range(first_block, last_block + 1, _BLOCKS_PER_QUERY):
-            end = min(start + _BLOCKS_PER_QUERY - 1, last_block)
-            yield from self.contracts.logs(start, end, task)
+        while first_block <= last_block:
+            blocks, logs = self._some_logs(first_block, last_block - first_block + 1, task)
+            first_block += blocks
+            yield from logs
+
+    def _some_logs(self, first: int, wanted: int, task: bytes | None) -> tuple[int, list[Log]]:
+        """Endpoints cap a query's blocks or results, each in its own words, so any no halves it."""
+        blocks = min(wanted, span := self._span)
+        while True:
+            try:
+                logs = self.contracts.logs(first, first + blocks - 1, task)
+                break
+            except (RefusedError, UnusableReplyError):
+                if blocks == 1:
+                    raise
+                span = blocks = blocks // 2
+        self._full_queries += blocks == span
+        if self._full_queries >= _WIDEN_AFTER_QUERIES:
+            span, self._full_queries = min(2 * span, BLOCKS_PER_QUERY), 0
+        self._span = span
+        return blocks, logs
 
     def balance_wei(self, address: str) -> int:
         with chain_errors(self.w3):

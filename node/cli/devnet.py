@@ -17,6 +17,8 @@ from protocol.errors import LocalError, UserError
 if TYPE_CHECKING:
     from bootstrap.devnet import ChainChoice, Devnet
 
+_REAL_CHAIN_CONFIRMATIONS = 3
+
 nodes_option = click.option(
     "--nodes", type=click.IntRange(3, 64), default=9, help="Nine are the fewest for a whole appeal."
 )
@@ -35,7 +37,23 @@ rpc_option = click.option(
     default=[DEFAULT_MODEL],
     help="Its pool is ready from the start; repeatable.",
 )
+@click.option("--host", metavar="IP", help="This machine's address, for others to join at.")
+@click.option(
+    "--port",
+    type=click.IntRange(1, 65_400),
+    help="The chain's, with each node on one after it. [default: 4000 with --host]",
+)
+@click.option(
+    "--faucet/--no-faucet",
+    default=None,
+    help="Anyone who reaches the embedded chain can take coins. [default: on loopback only]",
+)
 @rpc_option
+@click.option(
+    "--confirmations",
+    type=click.IntRange(0, 64),
+    help="Blocks that must follow one before nodes act on it. [default: 0; 3 with a funder's key]",
+)
 @click.option(
     "--funder-key-file",
     type=PATH,
@@ -46,7 +64,7 @@ rpc_option = click.option(
     callback=to_wei,
     default="25",
     metavar="COINS",
-    help="What the funder gives each node.",
+    help="What each node is given, where there is no faucet.",
 )
 @click.option(
     "--preset",
@@ -59,34 +77,58 @@ def devnet(
     folder: Path,
     nodes: int,
     models: tuple[str, ...],
+    host: str | None,
+    port: int | None,
+    faucet: bool | None,
     rpc: str | None,
+    confirmations: int | None,
     funder_key_file: Path | None,
     funds: int,
     preset: str,
     as_json: bool,
 ) -> None:
-    """Run a whole network on this machine until Ctrl-C. A used --dir resumes."""
+    """Run a network until Ctrl-C. Other machines can join with --host. A used --dir resumes."""
     from bootstrap.devnet import ChainChoice
+    from bootstrap.site import chosen_site
     from node.devnet_plan import REQUESTER
 
     if funder_key_file is not None and rpc is None:
-        raise UserError("--funder-key-file goes with --rpc. The embedded chain has a faucet.")
-    choice = ChainChoice(rpc, _read_key(funder_key_file) if funder_key_file else None, funds)
+        raise UserError("--funder-key-file goes with --rpc. The embedded chain has its own coins.")
+    if faucet is not None and rpc is not None:
+        raise UserError("--faucet and --no-faucet are for the embedded chain, and not for --rpc.")
+    key = _read_key(funder_key_file) if funder_key_file else None
+    if key and confirmations is None and not (folder / "network.toml").exists():
+        confirmations = _REAL_CHAIN_CONFIRMATIONS
+    site = chosen_site(host, port)
+    choice = ChainChoice(rpc, key, funds, site=site, faucet=faucet, confirmations=confirmations)
     with suppress(KeyboardInterrupt), launched(folder, nodes, models, choice, preset) as running:
         network, home = running.network, (folder / REQUESTER).absolute()
         if as_json:
             where = {"network_file": str(running.network_path), "requester_home": str(home)}
             show_json({"bootstrap": network.bootstrap[0], "rpc": network.rpc, **where})
         else:
-            show(f"The devnet is running, and {running.network_path} describes it.", bold=True)
-            model = shlex.join(["--model", model_argument(models[0])])
-            show("\nAdd a trainer, in another terminal:")
-            joining = f"--bootstrap {network.bootstrap[0]}"
-            show(f"  peertune node --home my-trainer --trainer {model} {joining}")
-            show("\nSubmit a job:")
-            show(f"  peertune submit FILE --home {shlex.quote(str(home))} {model} --out adapter")
-            show("\nCtrl-C stops it.")
+            _show_next_steps(running, home, models[0])
         _mind(running)
+
+
+def _show_next_steps(running: "Devnet", home: Path, model_name: str) -> None:
+    from bootstrap.site import site_of
+
+    network, site = running.network, site_of(running.network.bootstrap[0])
+    model = shlex.join(["--model", model_argument(model_name)])
+    at_home = shlex.join(["--home", str(home)])
+    joining = f"--bootstrap {network.bootstrap[0]}"
+    if not site.is_local:
+        joining += " --listen " + ("/ip6/::" if ":" in site.host else "/ip4/0.0.0.0") + "/tcp/4100"
+    show(f"The devnet is running, and {running.network_path} describes it.", bold=True)
+    show(f"\nAdd a trainer, {'in another terminal' if site.is_local else 'on another machine'}:")
+    show(f"  peertune node --home my-trainer --trainer {model} {joining}")
+    if not network.faucet:
+        show("\nIt shows its address, and waits for funds:")
+        show(f"  peertune wallet send ADDRESS COINS {at_home}")
+    show("\nSubmit a job:")
+    show(f"  peertune submit FILE {at_home} {model} --out adapter")
+    show("\nCtrl-C stops it.")
 
 
 @contextmanager

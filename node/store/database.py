@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from contracts.binding import Log
 from protocol.codec import Record, decode, encode
 from protocol.errors import LocalError, PeerError
 
 R = TypeVar("R", bound=Record)
+MAX_ANCHORS = 128
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -20,8 +21,16 @@ CREATE TABLE IF NOT EXISTS logs (
     block INTEGER, position INTEGER, transaction_hash BLOB, topics BLOB, data BLOB,
     PRIMARY KEY (block, position)
 );
+CREATE TABLE IF NOT EXISTS anchors (block INTEGER PRIMARY KEY, hash BLOB);
 CREATE TABLE IF NOT EXISTS records (kind TEXT, key TEXT, body BLOB, PRIMARY KEY (kind, key));
 """
+
+
+class Anchor(NamedTuple):
+    """A block up to which every event is stored. While the chain has it, those events stand."""
+
+    block: int
+    hash: bytes
 
 
 class Database:
@@ -37,9 +46,24 @@ class Database:
     def close(self) -> None:
         self._connection.close()
 
-    def add_logs(self, logs: Sequence[Log]) -> None:
-        with self._own_fault(), self._connection:
-            self._connection.executemany("INSERT INTO logs VALUES (?,?,?,?,?)", map(astuple, logs))
+    def add_logs(self, logs: Sequence[Log], through: Anchor) -> None:
+        with self._own_fault(), self._connection as connection:
+            connection.executemany("INSERT INTO logs VALUES (?,?,?,?,?)", map(astuple, logs))
+            connection.execute("INSERT INTO anchors VALUES (?,?)", through)
+            newest = "SELECT block FROM anchors ORDER BY block DESC LIMIT ?"
+            connection.execute(f"DELETE FROM anchors WHERE block NOT IN ({newest})", [MAX_ANCHORS])
+
+    def anchors(self) -> list[Anchor]:
+        """The newest first."""
+        with self._own_fault():
+            rows = self._connection.execute("SELECT * FROM anchors ORDER BY block DESC")
+            return [Anchor(*row) for row in rows]
+
+    def drop_logs_after(self, block: int) -> int:
+        """Returns how many there were."""
+        with self._own_fault(), self._connection as connection:
+            connection.execute("DELETE FROM anchors WHERE block > ?", [block])
+            return connection.execute("DELETE FROM logs WHERE block > ?", [block]).rowcount
 
     def logs(self) -> Iterator[Log]:
         with self._own_fault():

@@ -12,7 +12,8 @@ from eth_abi import decode
 from eth_utils import keccak, to_checksum_address
 
 from contracts.binding import Log
-from contracts.rpc import RevertedError, Sender, take_from_faucet
+from contracts.rpc import RevertedError, take_from_faucet
+from contracts.sender import Sender
 from protocol.deadlines import Head
 from protocol.money import COIN
 

@@ -14,11 +14,11 @@ from contracts.rpc import (
     ChainError,
     InsufficientFundsError,
     RevertedError,
-    Sender,
     chain_errors,
     connect,
     take_from_faucet,
 )
+from contracts.sender import Sender
 from protocol.errors import UserError
 from tests.bootstrap.chain.probe import bytecode, calldata
 from tests.chains import anvil_chain, embedded_chain
@@ -113,7 +113,7 @@ def test_an_empty_account_cannot_send(w3, value_wei):
 
 
 def test_a_chain_without_a_base_fee_gets_a_legacy_transaction(monkeypatch, w3, sender, probe):
-    monkeypatch.setattr(w3.eth, "get_block", lambda _: {"gasLimit": 30_000_000})
+    monkeypatch.setattr(w3.eth, "get_block", lambda _: {"gasLimit": 30_000_000, "number": 1})
     assert sender.send(probe, calldata("height"))["type"] == 0
 
 

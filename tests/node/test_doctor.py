@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 from bootstrap.deploy import deploy
 from bootstrap.network_file import NetworkFile
-from contracts.rpc import Sender, connect, take_from_faucet
+from contracts.rpc import connect, take_from_faucet
+from contracts.sender import Sender
 from node import doctor
 from node.cli.main import peertune
 from node.store.home import Home

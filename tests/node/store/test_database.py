@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 
 from contracts.binding import Log
-from node.store.database import Database
+from node.store.database import MAX_ANCHORS, Anchor, Database
 from protocol.codec import Record
 from protocol.errors import LocalError
 
@@ -32,9 +32,13 @@ def log(block, index):
     return Log(block, index, b"t" * 32, b"topics", b"data")
 
 
+def anchor(block):
+    return Anchor(block, bytes([block]) * 32)
+
+
 def test_what_is_stored_is_there_for_the_next_process(database, path):
     database.put("a", Note("kept"))
-    database.add_logs([log(1, 0)])
+    database.add_logs([log(1, 0)], anchor(1))
     with closing(Database(path)) as again:
         assert (again.get(Note, "a"), list(again.logs())) == (Note("kept"), [log(1, 0)])
 
@@ -72,15 +76,26 @@ def test_records_are_listed_by_literal_prefix_in_key_order(database, prefix, sta
 
 
 def test_logs_come_back_in_the_chains_order(database):
-    database.add_logs([log(10, 0), log(9, 11), log(9, 2)])
+    database.add_logs([log(10, 0), log(9, 11), log(9, 2)], anchor(10))
     assert list(database.logs()) == [log(9, 2), log(9, 11), log(10, 0)]
 
 
 def test_a_batch_of_logs_is_stored_whole_or_not_at_all(database):
-    database.add_logs([log(1, 0)])
+    database.add_logs([log(1, 0)], anchor(1))
     with pytest.raises(LocalError):
-        database.add_logs([log(2, 0), log(1, 0)])
-    assert list(database.logs()) == [log(1, 0)]
+        database.add_logs([log(2, 0), log(1, 0)], anchor(2))
+    assert (list(database.logs()), database.anchors()) == ([log(1, 0)], [anchor(1)])
+
+
+def test_only_the_newest_anchors_are_kept_and_they_go_with_their_logs(database):
+    for block in range(MAX_ANCHORS + 2):
+        database.add_logs([log(block, 0)], anchor(block))
+    assert database.anchors() == [anchor(block) for block in range(MAX_ANCHORS + 1, 1, -1)]
+    assert database.drop_logs_after(2) == MAX_ANCHORS - 1
+    assert ([each.block for each in database.logs()], database.anchors()) == (
+        [0, 1, 2],
+        [anchor(2)],
+    )
 
 
 def test_a_file_that_is_no_database_is_named_and_left_alone(path):

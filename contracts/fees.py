@@ -1,0 +1,29 @@
+"""What a transaction offers for gas, at first and once it is stuck."""
+
+from web3 import Web3
+from web3.exceptions import MethodUnavailable
+from web3.types import BlockData, RPCEndpoint
+
+Fees = dict[str, int]
+
+MAX_TIMES_THE_QUOTE = 10
+# Asked for directly: web3 answers a missing method with a warning and a guess of 1 gwei or more.
+_SUGGEST_TIP = RPCEndpoint("eth_maxPriorityFeePerGas")
+
+
+def quote_fees(w3: Web3, head: BlockData) -> Fees:
+    base_fee = head.get("baseFeePerGas")
+    if base_fee is None:
+        return {"gasPrice": w3.eth.gas_price * 5 // 4}
+    try:
+        tip = int(w3.manager.request_blocking(_SUGGEST_TIP, []), 16)
+    except MethodUnavailable:
+        tip = max(w3.eth.gas_price - base_fee, 0)
+    # The base fee rises by at most 12.5% a block, so doubling it outlasts five full blocks.
+    return {"maxFeePerGas": 2 * base_fee + tip, "maxPriorityFeePerGas": tip}
+
+
+def raised_fees(offered: Fees, quote: Fees) -> Fees:
+    """A replacement must offer 10% more in every field. At the ceiling, the offer stands."""
+    raised = {name: max(offered.get(name, 0) * 5 // 4 + 1, wei) for name, wei in quote.items()}
+    return raised if max(raised.values()) <= MAX_TIMES_THE_QUOTE * max(quote.values()) else offered

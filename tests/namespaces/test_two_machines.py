@@ -1,0 +1,54 @@
+"""A network started on one machine, and joined from another, as the manual says."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.end_to_end.network import PEERTUNE
+from tests.namespaces.machines import two_machines
+
+pytestmark = pytest.mark.full
+
+ASK = """
+import sys
+from contracts.rpc import connect
+reply = connect(sys.argv[1]).provider.make_request(sys.argv[2], [])
+print(reply.get("result", reply.get("error", {}).get("code")))
+"""
+NO_SUCH_METHOD = "-32601\n"
+
+
+def test_a_newcomer_waits_for_funds_and_then_trains_a_job(gpt2, examples, tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    home, model = tmp_path / "newcomer", ["--model", gpt2]
+    devnet = [PEERTUNE, "devnet", "--dir", tmp_path / "net", "--nodes", 3, *model, "--json"]
+
+    with (
+        two_machines() as (founder, newcomer),
+        founder.started(*devnet, "--host", founder.ip, stdout=subprocess.PIPE) as network,
+    ):
+        where = json.loads(network.stdout.readline())
+        assert where["rpc"] == f"http://{founder.ip}:4000"
+        assert where["bootstrap"].startswith(f"/ip4/{founder.ip}/tcp/4001/")
+        methods = ("eth_accounts", "eth_sendTransaction", "evm_increaseTime")
+        answers = [newcomer.run(sys.executable, "-c", ASK, where["rpc"], each) for each in methods]
+        assert answers == ["[]\n", NO_SUCH_METHOD, NO_SUCH_METHOD]
+
+        node = [PEERTUNE, "node", "--home", home, "--trainer", *model]
+        node += ["--bootstrap", where["bootstrap"], "--listen", "/ip4/0.0.0.0/tcp/4100"]
+        with newcomer.started(*node, stderr=subprocess.PIPE) as trainer:
+            waiting = next(line for line in trainer.stderr if "has no funds" in line)
+            address = waiting.split()[-1].removesuffix(".")
+            at_home = ["--home", where["requester_home"], "-y", "--json"]
+            founder.run(PEERTUNE, "wallet", "send", address, 50, *at_home)
+            assert any("Ready as" in line for line in trainer.stderr)
+
+            flags = [*model, "--steps", 4, "--seed", 0, "--allow-trainer", address, "--wait"]
+            job = json.loads(founder.run(PEERTUNE, "submit", examples, *flags, *at_home))
+
+    assert (job["verdict"], job["trainer"]) == ("accepted", address)
