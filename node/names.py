@@ -6,12 +6,12 @@ from eth_utils.address import to_checksum_address
 
 from node.chain.state import ChainState
 from node.net.peer_id import peer_key_of
-from protocol.errors import UserError
+from protocol.errors import UserError, excerpt
 
 
 def parse_address(text: str) -> str:
     if not re.fullmatch(r"0x[0-9a-fA-F]{40}", text):
-        raise UserError(f"{text!r} is not an address. One is 0x and then 40 hex digits.")
+        raise UserError(f"{excerpt(text)!r} is not an address. One is 0x and then 40 hex digits.")
     address, digits = to_checksum_address(text), text[2:]
     if digits not in (address[2:], digits.lower(), digits.upper()):
         raise UserError(f"{text} is mistyped: its capital letters, a checksum, do not match.")
@@ -35,5 +35,5 @@ def find_peer(state: ChainState, text: str) -> str:
         found = [state.addresses[key]] if key in state.addresses else []
     if len(found) != 1:
         problem = "Several peers match" if found else "No peer on this network is"
-        raise UserError(f"{problem} {text}. `peertune reputation` lists the trainers.")
+        raise UserError(f"{problem} {excerpt(text)}. `peertune reputation` lists the trainers.")
     return found[0]

@@ -7,7 +7,7 @@ import msgpack
 import msgspec
 from msgspec import Meta
 
-from protocol.errors import PeerError
+from protocol.errors import PeerError, excerpt
 
 MAX_DEPTH = 12
 MAX_ARRAY_ITEMS = 2**21
@@ -41,17 +41,18 @@ def decode(data: bytes, kind: type[R]) -> R:
     try:
         plain = _canonical(_unpack(data), packing=False)
         record = msgspec.convert(plain, kind, builtin_types=(bytes,))
+        # A field of any type lets through values that have no encoding, such as timestamps.
+        is_canonical = encode(record) == data
     except (ValueError, TypeError, msgpack.UnpackException, msgspec.ValidationError) as error:
         raise PeerError(f"malformed {kind.__name__}: {printable(error)}") from error
-    if encode(record) != data:
+    if not is_canonical:
         raise PeerError(f"malformed {kind.__name__}: not in canonical form")
     return record
 
 
 def printable(error: Exception) -> str:
-    """A parser's complaint can quote its input, so it is cut short and made safe for a terminal."""
-    text = str(error)[:200] or type(error).__name__
-    return "".join(each if each.isprintable() else "?" for each in text)
+    """A parser's complaint can quote its input."""
+    return excerpt(str(error)) or type(error).__name__
 
 
 def max_items(size_bytes: int) -> int:

@@ -15,3 +15,8 @@ class PeerError(PeertuneError):
 
 class LocalError(PeertuneError):
     """This machine, or a service that it relies on, failed."""
+
+
+def excerpt(text: str) -> str:
+    """Outside text for a message to quote: cut short, and safe for a terminal."""
+    return "".join(each if each.isprintable() else "?" for each in text[:200])

@@ -2,7 +2,7 @@
 
 import re
 
-from protocol.errors import UserError
+from protocol.errors import UserError, excerpt
 
 COIN = 10**18
 PPM = 1_000_000
@@ -12,7 +12,8 @@ def parse_coins(text: str) -> int:
     match = re.fullmatch(r"([0-9]{0,20})(?:\.([0-9]{0,18}))?", text.strip())
     if match is None or not any(match.groups()):
         raise UserError(
-            f'"{text}" is not an amount. Write a decimal such as 0.25, with at most 18 places.'
+            f'"{excerpt(text)}" is not an amount. '
+            "Write a decimal such as 0.25, with at most 18 places."
         )
     whole, fraction = match.groups("")
     return int(whole or "0") * COIN + int(fraction.ljust(18, "0"))

@@ -1,6 +1,6 @@
 """Refusals that are sent back to a JSON-RPC caller, worded as geth words them."""
 
-from protocol.errors import PeerError
+from protocol.errors import PeerError, excerpt
 
 
 class RpcError(PeerError):
@@ -46,4 +46,4 @@ def _reason(output: bytes) -> str:
     if output[:4] != bytes.fromhex("08c379a0"):
         return ""
     length = int.from_bytes(output[36:68])
-    return output[68 : 68 + length].decode(errors="replace")
+    return excerpt(output[68 : 68 + length].decode(errors="replace"))

@@ -16,6 +16,7 @@ from bootstrap.chain.errors import (
 )
 from bootstrap.chain.methods import Methods
 from contracts.bounded_json import parse_json
+from protocol.errors import excerpt
 
 MAX_BATCH = 100
 MAX_BATCH_REPLY_BYTES = 16 * 2**20
@@ -67,7 +68,9 @@ class Dispatcher:
     def _invoke(self, request: Json) -> object:
         name, arguments = request["method"], request.get("params") or []
         if name not in self._methods:
-            raise UnknownMethodError(f"the method {name:.80} does not exist/is not available")
+            raise UnknownMethodError(
+                f"the method {excerpt(name):.80} does not exist/is not available"
+            )
         if not isinstance(arguments, list):
             raise InvalidParamsError("non-array args")
         while arguments and arguments[-1] is None:

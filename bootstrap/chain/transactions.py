@@ -12,6 +12,7 @@ MAX_INITCODE_BYTES = 49_152
 # The transaction, its access list, an entry of that, and the entry's storage keys.
 _MAX_RLP_DEPTH = 4
 _RLP_LIST = 0xC0
+_OUT_OF_RANGE = "invalid transaction: a field or the signature is out of range"
 
 
 def decode_transaction(raw: bytes, chain_id: int) -> SignedTransactionAPI:
@@ -32,6 +33,8 @@ def decode_transaction(raw: bytes, chain_id: int) -> SignedTransactionAPI:
 
     if signed_for is None:
         raise RpcError("only replay-protected (EIP-155) transactions allowed over RPC")
+    if signed_for >= 2**256:  # RLP has no limit, and Python refuses to print a huge number.
+        raise RpcError(_OUT_OF_RANGE)
     if signed_for != chain_id:
         raise RpcError(f"invalid chain id for signer: have {signed_for} want {chain_id}")
     if transaction.gas > BLOCK_GAS_LIMIT:
@@ -46,7 +49,7 @@ def decode_transaction(raw: bytes, chain_id: int) -> SignedTransactionAPI:
     try:
         transaction.validate()
     except Exception as error:
-        raise RpcError("invalid transaction: a field or the signature is out of range") from error
+        raise RpcError(_OUT_OF_RANGE) from error
     return transaction
 
 

@@ -8,7 +8,7 @@ from libp2p.utils.address_validation import get_available_interfaces
 from multiaddr import Multiaddr
 
 from node.net.peer_id import ED25519_PREFIX, peer_key_of
-from protocol.errors import UserError
+from protocol.errors import UserError, excerpt
 
 _IP_PROTOCOLS = ("ip4", "ip6")
 _HOST_PROTOCOLS = (*_IP_PROTOCOLS, "dns", "dns4", "dns6")
@@ -28,7 +28,7 @@ def parse_listen_address(text: str) -> tuple[str, int]:
     """The IP address and port to bind."""
     if not _is_tcp(text, _IP_PROTOCOLS):
         raise UserError(
-            f"Cannot listen on {text!r}. Give an address such as /ip4/0.0.0.0/tcp/4001."
+            f"Cannot listen on {excerpt(text)!r}. Give an address such as /ip4/0.0.0.0/tcp/4001."
         )
     _, _, ip, _, port = str(Multiaddr(text)).split("/")
     return ip, int(port)
@@ -39,7 +39,7 @@ def parse_peer_address(text: str) -> tuple[bytes, Multiaddr]:
     location, separator, _ = text.rpartition("/p2p/")
     if not separator or not _is_tcp(location, _HOST_PROTOCOLS):
         raise UserError(
-            f"{text!r} is not a peer's address. "
+            f"{excerpt(text)!r} is not a peer's address. "
             "Give one such as /ip4/192.0.2.7/tcp/4001/p2p/12D3Koo…."
         )
     return peer_key_of(text), Multiaddr(location)

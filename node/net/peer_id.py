@@ -1,6 +1,6 @@
 """A peer's key and its libp2p name, converted without the cost of importing libp2p."""
 
-from protocol.errors import UserError
+from protocol.errors import UserError, excerpt
 
 # An identity multihash of the protobuf `PublicKey{type: Ed25519, data: the next 32 bytes}`.
 ED25519_PREFIX = bytes.fromhex("002408011220")
@@ -26,6 +26,6 @@ def peer_key_of(multiaddr_or_id: str) -> bytes:
         if peer_id(key) == text:
             return key
     raise UserError(
-        f"{multiaddr_or_id!r} does not name a peer. "
+        f"{excerpt(multiaddr_or_id)!r} does not name a peer. "
         "Give an ID such as 12D3Koo…, or an address that ends in /p2p/12D3Koo…."
     )

@@ -100,7 +100,7 @@ class Channel:
     async def receive_answer(self) -> Answer:
         answer = await self.receive_header(Answer)
         if answer.refusal is not None:
-            raise RefusedError(_printable(answer.refusal))
+            raise RefusedError(_printable(answer.refusal).strip() or "the peer gave no reason")
         return answer
 
     async def _receive_exactly(self, size: int) -> bytes:

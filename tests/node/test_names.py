@@ -36,3 +36,8 @@ def test_a_mistyped_address_is_caught_by_its_checksum():
     typo = ADDRESS[:-1] + ("0" if ADDRESS[-1] != "0" else "1")
     with pytest.raises(UserError, match="mistyped"):
         parse_address(typo)
+
+
+def test_a_refusal_quotes_only_the_start_of_a_long_name():
+    with pytest.raises(UserError, match=r"^'x{200}' is not an address"):
+        parse_address("x" * 5000)

@@ -1,6 +1,7 @@
 import struct
 import tracemalloc
 from contextlib import suppress
+from typing import Any
 
 import msgpack
 import pytest
@@ -177,3 +178,11 @@ def test_a_damaged_spec_is_refused_or_is_another_spec():
     for data in mutations(encode(SPEC), 3000):
         with suppress(PeerError):
             assert decode(data, Spec).hash != SPEC.hash
+
+
+def test_a_timestamp_is_refused_even_where_any_type_is_allowed():
+    class Open(Record, frozen=True):
+        value: Any
+
+    with pytest.raises(PeerError, match="malformed Open"):
+        decode(msgpack.packb({"value": msgpack.Timestamp(1)}), Open)

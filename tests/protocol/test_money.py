@@ -57,3 +57,8 @@ def test_an_amount_is_written_without_spare_zeros(wei, places, text):
 @given(st.integers(0, 10**37), st.integers(0, 18))
 def test_a_written_amount_is_enough_and_no_more_than_its_last_place_over(wei, places):
     assert 0 <= parse_coins(format_coins(wei, places)) - wei < 10 ** (18 - places)
+
+
+def test_a_refusal_quotes_little_and_nothing_unprintable():
+    with pytest.raises(UserError, match=r'^"\?x{199}" is not an amount'):
+        parse_coins("\x1b" + "x" * 5000)

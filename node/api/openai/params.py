@@ -11,6 +11,7 @@ from contracts.bounded_json import parse_json
 from node.api.errors import RefusalError
 from node.jobs.request import JobRequest
 from protocol.codec import Count, Record
+from protocol.errors import excerpt
 from protocol.jsonform import from_json
 
 DEFAULTS = JobRequest("", "")
@@ -60,7 +61,7 @@ def read_params(body: bytes) -> JobParams:
         raise RefusalError(f"The body is not valid JSON: {error}.") from error
     match given:
         case {"method": {"type": str(name)}} if name != "supervised":
-            message = f'The method "{name}" is not supported. Only "supervised" is.'
+            message = f'The method "{excerpt(name)}" is not supported. Only "supervised" is.'
             raise RefusalError(message, param="method.type", code="unsupported_value")
         case {"integrations": [_, *_]}:
             message = "integrations are not supported. The job's events hold its metrics."

@@ -101,3 +101,11 @@ def test_a_stuck_transaction_expires(local):
     local.mine()
     assert local.ask("eth_getTransactionByHash", stuck) is None
     assert local.chain.store.pending() == []
+
+
+def test_a_chain_id_too_long_to_print_is_refused(local):
+    fields = rlp.decode(bytes.fromhex(local.sign()[4:]))
+    unsigned = [b"\xff" * 3000, *fields[1:-3]]
+    signature = local.rich.unsafe_sign_hash(keccak(b"\2" + rlp.encode(unsigned)))
+    raw = b"\2" + rlp.encode([*unsigned, signature.v - 27, signature.r, signature.s])
+    assert "out of range" in local.refusal(SEND, "0x" + raw.hex())

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from bootstrap.chain import evm, jsonrpc, store
+from bootstrap.chain.errors import ExecutionRevertedError
 from bootstrap.chain.methods import method_table
 from tests.bootstrap.chain.probe import calldata
 
@@ -135,3 +136,9 @@ def test_a_batch_is_answered_until_the_reply_is_too_large(monkeypatch, local):
     first, second = json.loads(local.dispatcher.answer(json.dumps(batch).encode()))
     assert (first["id"], first["result"]) == (1, "0x0")
     assert second["error"]["message"] == "response too large"
+
+
+def test_a_refusal_quotes_little_and_nothing_unprintable(local):
+    assert local.refusal("eth_\x1b").startswith("the method eth_? does not exist")
+    output = bytes.fromhex("08c379a0") + (32).to_bytes(32) + (999).to_bytes(32) + b"\x1b" * 999
+    assert str(ExecutionRevertedError(output)) == "execution reverted: " + "?" * 200

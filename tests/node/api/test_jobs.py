@@ -85,6 +85,7 @@ async def test_bad_parameters_are_refused_by_name(api):
     for params, param, cause in [
         ({"method": {"type": "dpo", "dpo": {}}}, "method.type", '"dpo" is not supported'),
         ({"method": {"type": "reinforcement"}}, "method.type", '"reinforcement" is not'),
+        ({"method": {"type": "\x1b" * 999}}, "method.type", f'"{"?" * 200}" is not'),
         ({"integrations": [{"type": "wandb"}]}, "integrations", "not supported"),
         ({"hyperparameters": {"n_epochs": 0}}, "hyperparameters.n_epochs", ">= 1"),
         ({"hyperparameters": {"beta": 1}}, "hyperparameters.beta", "unknown field"),

@@ -71,6 +71,13 @@ async def test_other_errors_are_logged_and_not_leaked(peers, caplog):
     assert "secret" in caplog.text
 
 
+async def test_a_blank_refusal_still_says_something(peers):
+    first, second = await peers.pair()
+    first.serve("no", raising(PeerError("")))
+    with pytest.raises(RefusedError, match="gave no reason"):
+        await second.request(key(0), "no", b"")
+
+
 async def test_a_refusal_is_cut_short_and_made_printable(peers):
     first, second = await peers.pair()
 

@@ -5,6 +5,7 @@ import pytest
 from libp2p.crypto.ed25519 import create_new_key_pair
 from libp2p.peer.id import ID
 
+from node.net.addresses import parse_listen_address, parse_peer_address
 from node.net.peer_id import peer_id, peer_key_of
 from protocol.errors import UserError
 from tests.node.net.peers import key, seed
@@ -32,3 +33,9 @@ def test_other_text_is_a_user_error(text):
 def test_does_not_import_libp2p():
     code = "import sys, node.net.peer_id; sys.exit('libp2p' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("parse", [peer_key_of, parse_peer_address, parse_listen_address])
+def test_a_refusal_quotes_only_the_start_of_a_long_text(parse):
+    with pytest.raises(UserError, match=r"'x{200}'"):
+        parse("x" * 5000)
