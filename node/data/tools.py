@@ -42,7 +42,7 @@ def read_tools(record: Fields) -> tuple[dict[str, Any], ...]:
             if "parameters" in parts:
                 parts["parameters"] = unpacked(parts["parameters"], "parameters")
             parts.pop("type", None)
-            tools.append({name: as_written(value, key) for name, value in parts.items()})
+            tools.append(as_written(parts, key))
     return tuple(tools)
 
 

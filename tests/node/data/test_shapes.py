@@ -265,3 +265,9 @@ def test_named_columns_win_over_any_shape():
 def test_columns_that_clash_are_refused(columns):
     with pytest.raises(UserError, match="--text-column"):
         ShapeReader(columns)
+
+
+@pytest.mark.parametrize("key", ["\ud800", "\0"])
+def test_a_damaged_key_of_a_tool_is_a_bad_row(key):
+    with pytest.raises(BadRow, match='"tools" holds'):
+        read({"messages": [USER, ANSWER], "tools": [FUNCTION | {key: "a"}]})
