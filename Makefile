@@ -7,12 +7,13 @@ ANVIL_STAMP := .tools/anvil-$(ANVIL_VERSION).installed
 # A benchmark's JSON must stay the last line of output.
 MAKEFLAGS += --no-print-directory
 
-.PHONY: help setup demo test test-full contracts anvil chromium lock
+.PHONY: help setup demo test test-full fuzz contracts anvil chromium lock
 
 help:
 	@echo 'make demo [ARGS="..."]       run one job on a private network on this machine'
 	@echo 'make test                    lint, check types and run the default tests'
 	@echo 'make test-full               run the slow tests (needs npm and Chromium)'
+	@echo 'make fuzz [MINUTES=10]       feed damaged input to every decoder; SEED=n replays a run'
 	@echo 'make bench-NAME [DATA=DIR]   run tests/benchmarks/NAME'
 	@echo 'make contracts               compile the contracts again'
 	@echo 'make setup [PYTHON=PATH]     build .venv; the targets above do this when needed'
@@ -33,6 +34,9 @@ test: setup
 
 test-full: setup anvil chromium
 	$(PYTEST) -m full $(ARGS)
+
+fuzz: setup
+	@exec $(BIN)/python -m tests.fuzz $(if $(MINUTES),--minutes $(MINUTES)) $(if $(SEED),--seed $(SEED)) $(ARGS)
 
 # make puts DATA, like every variable on its command line, in the environment.
 bench-%: setup

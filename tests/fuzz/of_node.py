@@ -1,0 +1,209 @@
+"""Targets in what a node reads: its own files, addresses, streams and requests to its API."""
+
+import json
+import tomllib
+from contextlib import suppress
+from types import SimpleNamespace
+
+import tomli_w
+import trio
+from multiaddr import Multiaddr
+
+from bootstrap.network_file import parse_network_file
+from contracts.bounded_json import parse_json
+from node.api.errors import RefusalError
+from node.api.openai.params import JobParams, job_request, read_params
+from node.names import parse_address
+from node.net.addresses import id_of, parse_listen_address, parse_peer_address, worth_keeping
+from node.net.peer_id import peer_id, peer_key_of
+from node.net.wire import Answer, BlobOffered, Channel, Opening
+from node.store.seed import read_seed_file, seed_text
+from protocol.codec import encode
+from protocol.errors import PeerError, UserError
+from protocol.jsonform import to_json
+from tests.bootstrap.test_network_file import TEXT as NETWORK_TEXT
+from tests.fuzz.cases import Case, Target
+from tests.fuzz.damage import damage_bytes, damage_json, damage_msgpack, damage_text, damage_value
+from tests.fuzz.records import make_record
+from tests.node.store.test_seed import LOCKED_BY_VERSION_1
+from tests.protocol.samples import keys_of
+
+_IP_HOSTS = ("/ip4/192.0.2.7", "/ip6/2001:db8::1")
+_OTHER_PARTS = ("", "..", "unix", "p2p", "ipfs", "ip6zone", "dnsaddr", "onion3", "certhash", "udp")
+
+
+def network_file(chance, folder):
+    def damage(chance, data):
+        if chance.random() < 0.7:
+            with suppress(TypeError, AttributeError, UnicodeError):  # TOML cannot hold it.
+                return tomli_w.dumps(damage_value(chance, tomllib.loads(NETWORK_TEXT))).encode()
+        return damage_bytes(chance, data)
+
+    def read(data):
+        return parse_network_file(data, "network.toml")
+
+    def holds(data, network):
+        return read(network.to_toml().encode()) == network
+
+    data = NETWORK_TEXT.encode(chance.choice(("utf-8", "utf-8-sig", "utf-16")))
+    yield Case(data, damage, read, UserError, holds)
+
+
+def seed_file(chance, folder):
+    def read(data):
+        (folder / "seed").write_bytes(data)
+        return read_seed_file(folder / "seed")
+
+    def holds(data, file):
+        return read(file.to_bytes()) == file and len(file.address) == 42
+
+    if chance.random() < 0.7:
+        yield Case(LOCKED_BY_VERSION_1.encode(), damage_json, read, UserError, holds)
+    else:
+        yield Case(seed_text(chance.randbytes(32)), damage_bytes, read, UserError, holds)
+
+
+class _Stream:
+    """Gives its bytes a few at a time, and then ends."""
+
+    muxed_conn = SimpleNamespace(peer_id="someone")
+
+    def __init__(self, data, piece_bytes):
+        self._data, self._piece_bytes = data, piece_bytes
+
+    async def read(self, max_bytes):
+        size = min(max_bytes, self._piece_bytes)
+        piece, self._data = self._data[:size], self._data[size:]
+        return piece
+
+
+def wire_frames(chance, folder):
+    answer = Answer(blob=make_record(chance, BlobOffered))
+    bodies = [encode(make_record(chance, Opening)), chance.randbytes(20), encode(answer)]
+    piece_bytes = chance.choice((1, 7, 4096))
+
+    def framed(bodies):
+        return b"".join(len(body).to_bytes(4) + body for body in bodies)
+
+    def damage(chance, data):
+        refusal = encode(
+            Answer(refusal=damage_text(chance, "no").encode(errors="replace").decode())
+        )
+        return chance.choice(
+            (
+                damage_bytes(chance, data),
+                framed([damage_msgpack(chance, bodies[0]), *bodies[1:]]),
+                framed([*bodies[:2], damage_msgpack(chance, bodies[2])]),
+                framed([*bodies[:2], refusal]),
+            )
+        )
+
+    async def receive(data):
+        channel = Channel(_Stream(data, piece_bytes))
+        opening, body = await channel.receive_header(Opening), await channel.receive_frame()
+        return [encode(opening), body, encode(await channel.receive_answer())]
+
+    def holds(data, value):
+        return data.startswith(framed(value))
+
+    yield Case(framed(bodies), damage, lambda data: trio.run(receive, data), PeerError, holds)
+
+
+def _damage_multiaddr(chance, text):
+    if chance.random() < 0.3:
+        return damage_text(chance, text)
+    parts = text.split("/")
+    at = chance.randrange(len(parts))
+    parts[at] = chance.choice((damage_text(chance, parts[at]), chance.choice(_OTHER_PARTS)))
+    return "/".join(parts)
+
+
+def listen_address(chance, folder):
+    def holds(text, value):
+        ip, port = value
+        return parse_listen_address(f"/ip{6 if ':' in ip else 4}/{ip}/tcp/{port}") == value
+
+    text = f"{chance.choice(_IP_HOSTS)}/tcp/{chance.randrange(2**16)}"
+    yield Case(text, _damage_multiaddr, parse_listen_address, UserError, holds)
+
+
+def peer_address(chance, folder):
+    def holds(text, value):
+        key, location = value
+        return parse_peer_address(f"{location}/p2p/{peer_id(key)}") == value
+
+    host = chance.choice((*_IP_HOSTS, "/dns4/peer.example"))
+    text = f"{host}/tcp/4001/p2p/{peer_id(chance.randbytes(32))}"
+    yield Case(text, _damage_multiaddr, parse_peer_address, UserError, holds)
+
+
+def claimed_address(chance, folder):
+    """The DHT hands over whatever bytes a peer gave it."""
+    key = chance.randbytes(32)
+
+    def read(data):
+        if not (kept := worth_keeping(id_of(key), [Multiaddr(data)])):
+            raise PeerError("not kept")
+        return kept[0]
+
+    suffix = chance.choice(("", f"/p2p/{peer_id(key)}"))
+    data = Multiaddr(f"{chance.choice(_IP_HOSTS)}/tcp/4001{suffix}").to_bytes()
+    yield Case(data, damage_bytes, read, PeerError, lambda _, x: parse_peer_address(x)[0] == key)
+
+
+def peer_name(chance, folder):
+    def holds(text, key):
+        return text.endswith(peer_id(key))
+
+    yield Case(peer_id(chance.randbytes(32)), damage_text, peer_key_of, UserError, holds)
+
+
+def account_address(chance, folder):
+    def holds(text, address):
+        return address.lower() == text.lower()
+
+    yield Case(keys_of("someone").address, damage_text, parse_address, UserError, holds)
+
+
+def bounded_json(chance, folder):
+    def depth(value):
+        if not isinstance(value, dict | list):
+            return 0
+        return 1 + max(map(depth, value.values() if isinstance(value, dict) else value), default=0)
+
+    def holds(data, value):
+        return depth(value) <= 16 and json.dumps(value) == json.dumps(json.loads(data))
+
+    value = {'"]\\': ["[" * 20, '\\"{', 1.5], "more": to_json(make_record(chance, JobParams))}
+    yield Case(json.dumps(value).encode(), damage_json, parse_json, ValueError, holds)
+
+
+def openai_job(chance, folder):
+    body = {
+        "model": "someone/tiny",
+        "training_file": "file-1",
+        "seed": 1,
+        "metadata": {"team": "a"},
+        "method": {"type": "supervised", "supervised": {"hyperparameters": {"n_epochs": 2}}},
+        "hyperparameters": {"batch_size": "auto", "learning_rate_multiplier": 0.5},
+        "peertune": {"rank": 4, "alpha": 8.0, "budget_wei": 10**20, "target_modules": ["q"]},
+    }
+
+    def read(data):
+        return job_request(read_params(data), folder / "train.jsonl", None)
+
+    yield Case(json.dumps(body).encode(), damage_json, read, RefusalError)
+
+
+TARGETS = [
+    Target("network-file", network_file, 10),
+    Target("seed-file", seed_file, 10),
+    Target("wire-frames", wire_frames, 6),
+    Target("listen-address", listen_address, 10),
+    Target("peer-address", peer_address, 10),
+    Target("claimed-address", claimed_address, 10),
+    Target("peer-id", peer_name, 5),
+    Target("account-address", account_address, 5),
+    Target("bounded-json", bounded_json, 20),
+    Target("openai-job", openai_job, 20),
+]
