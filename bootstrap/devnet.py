@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
 from bootstrap.deploy import deploy
 from bootstrap.network_file import VERSION, NetworkFile, read_network_file
-from bootstrap.processes import Children
+from bootstrap.ports import free_port
+from bootstrap.processes import Child, Children
 from bootstrap.site import Site, site_of
 from contracts.rpc import chain_errors, connect, is_loopback, take_from_faucet
 from contracts.sender import Sender
@@ -53,6 +55,7 @@ class Devnet:
     network: NetworkFile
     network_path: Path
     nodes: Children
+    chain: Children  # Empty on another chain.
 
     def start(self, members: Sequence[Member]) -> None:
         """Start more nodes, and wait until they are ready."""
@@ -70,6 +73,26 @@ class Devnet:
             if time.monotonic() > deadline:
                 raise LocalError(f"A node did not get ready. See {waiting[0] / 'node.log'}.")
             time.sleep(0.1)
+
+    def mind(self, say: Callable[[str], None]) -> NoReturn:
+        """Start again whatever is killed. A node that stops is reported, and the rest carry on."""
+        stopped: set[Child] = set()
+        while stopped != set(self.nodes.all):
+            time.sleep(0.5)
+            for children in (self.chain, self.nodes):
+                for child in set(children.all) - stopped:
+                    try:
+                        child.require_running()
+                    except LocalError as error:
+                        if child.was_killed:
+                            say(f"{error} Starting it again.")
+                            children.start_again(child)
+                        elif children is self.chain:
+                            raise
+                        else:
+                            say(str(error))
+                            stopped.add(child)
+        raise LocalError("Every node has stopped.")
 
 
 def fitted_rules(rules: Rules, verifiers: int) -> Rules:
@@ -108,8 +131,8 @@ def run_devnet(
     with Children() as chain, Children() as nodes:
         rpc = network.rpc if network else choice.rpc
         if embedded or rpc is None:
-            port = urlsplit(rpc).port if rpc else site.port
-            flags = ["--host", site.host, "--port", str(port or 0), *choice.embedded_flags]
+            port = urlsplit(rpc).port if rpc else site.port or free_port()
+            flags = ["--host", site.host, "--port", str(port), *choice.embedded_flags]
             rpc = _start_chain(chain, folder, [*flags, "--faucet"] if faucet else flags)
         if network is None:
             say("Deploying the contracts.")
@@ -122,7 +145,7 @@ def run_devnet(
         locations = {0: network.bootstrap[0].partition("/p2p/")[0]}
         if choice.site or not site.is_local:
             locations |= {index: site.location(index) for index in range(1, len(members))}
-        devnet = Devnet(network, path, nodes)
+        devnet = Devnet(network, path, nodes, chain)
         devnet.start([_at(locations.get(index), each) for index, each in enumerate(members)])
         yield devnet
 

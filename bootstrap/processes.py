@@ -1,6 +1,7 @@
 """Child processes that cannot outlive their parent, however it ends."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -19,6 +20,12 @@ class Child:
     name: str
     process: "subprocess.Popen[bytes]"
     log: Path
+    command: tuple[str, ...]
+
+    @property
+    def was_killed(self) -> bool:
+        """As the system does when memory runs out. A child stops by itself on other signals."""
+        return self.process.poll() == -signal.SIGKILL
 
     def require_running(self) -> None:
         status = self.process.poll()
@@ -46,18 +53,30 @@ class Children:
         self.all: list[Child] = []
 
     def start(self, name: str, module: str, arguments: Sequence[str], log: Path) -> Child:
+        command = (sys.executable, "-P", "-m", module, *arguments, "--supervised")
+        return self._spawn(name, command, log)
+
+    def start_again(self, child: Child) -> Child:
+        again = self._spawn(child.name, child.command, child.log)
+        self.all.remove(child)
+        for pipe in (child.process.stdin, child.process.stdout):
+            assert pipe
+            pipe.close()
+        return again
+
+    def _spawn(self, name: str, command: tuple[str, ...], log: Path) -> Child:
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as errors:
             # In a session of its own, Ctrl-C reaches only the parent, which stops them in order.
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, *arguments, "--supervised"],
+                command,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 env=_without_settings(),
                 start_new_session=True,
             )
-        self.all.append(Child(name, process, log))
+        self.all.append(Child(name, process, log, command))
         return self.all[-1]
 
     def __enter__(self) -> Self:

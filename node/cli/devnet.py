@@ -1,7 +1,6 @@
 """peertune devnet."""
 
 import shlex
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,7 +11,7 @@ import click
 from node.cli.options import DEFAULT_MODEL, PATH, json_option, to_wei
 from node.cli.output import say, show, show_json
 from node.cli.watching import model_argument
-from protocol.errors import LocalError, UserError
+from protocol.errors import UserError
 
 if TYPE_CHECKING:
     from bootstrap.devnet import ChainChoice, Devnet
@@ -108,7 +107,7 @@ def devnet(
             show_json({"bootstrap": network.bootstrap[0], "rpc": network.rpc, **where})
         else:
             _show_next_steps(running, home, models[0])
-        _mind(running)
+        running.mind(say)
 
 
 def _show_next_steps(running: "Devnet", home: Path, model_name: str) -> None:
@@ -155,20 +154,6 @@ def launched(
             yield running
         finally:
             say("Stopping the devnet.")
-
-
-def _mind(running: "Devnet") -> None:
-    """A node that stops is reported, and the rest carry on, as a real network would."""
-    alive = list(running.nodes.all)
-    while alive:
-        time.sleep(0.5)
-        for child in list(alive):
-            try:
-                child.require_running()
-            except LocalError as error:
-                say(str(error))
-                alive.remove(child)
-    raise LocalError("Every node has stopped.")
 
 
 def _read_key(path: Path) -> bytes:

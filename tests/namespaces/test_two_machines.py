@@ -5,9 +5,11 @@ import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 
-from tests.end_to_end.network import PEERTUNE
+from tests.chains import wait_until
+from tests.end_to_end.network import PATIENCE_S, PEERTUNE
 from tests.namespaces.machines import two_machines
 
 pytestmark = pytest.mark.full
@@ -21,7 +23,14 @@ print(reply.get("result", reply.get("error", {}).get("code")))
 NO_SUCH_METHOD = "-32601\n"
 
 
-def test_a_newcomer_waits_for_funds_and_then_trains_a_job(gpt2, examples, tmp_path, monkeypatch):
+def kill_child(parent, naming):
+    (child,) = (x for x in psutil.Process(parent.pid).children() if naming in " ".join(x.cmdline()))
+    child.kill()
+
+
+def test_a_newcomer_waits_for_funds_and_trains_a_job_that_outlives_the_chain_and_a_verifier(
+    gpt2, examples, tmp_path, monkeypatch
+):
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -49,6 +58,14 @@ def test_a_newcomer_waits_for_funds_and_then_trains_a_job(gpt2, examples, tmp_pa
             assert any("Ready as" in line for line in trainer.stderr)
 
             flags = [*model, "--steps", 4, "--seed", 0, "--allow-trainer", address, "--wait"]
-            job = json.loads(founder.run(PEERTUNE, "submit", examples, *flags, *at_home))
+            submit = [PEERTUNE, "submit", examples, *flags, *at_home]
+            with founder.started(*submit, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as job:
+                assert any(line.startswith("Step") for line in job.stderr)
+                kill_child(network, "bootstrap.chain")
+                log = tmp_path / "net/verifier-1/node.log"
+                wait_until(lambda: "blocks match" in log.read_text(), PATIENCE_S)
+                kill_child(network, "verifier-1")
+                job = json.loads(job.communicate()[0])
 
     assert (job["verdict"], job["trainer"]) == ("accepted", address)
+    assert [vote["judgement"] for vote in job["votes"]] == ["paid"]
