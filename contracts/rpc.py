@@ -55,6 +55,10 @@ class UnusableReplyError(ChainError):
     """The endpoint answered, but not with a reply that says what became of the request."""
 
 
+class SlowReplyError(ChainError):
+    """The endpoint took a request, and did not answer it in time."""
+
+
 class RevertedError(PeertuneError):
     """A contract refused a call. `reason` is the contract's own text, or empty if it gave none."""
 
@@ -163,7 +167,8 @@ def chain_errors(w3: Web3) -> Iterator[None]:
         raise RefusedError(f"The chain at {_endpoint(w3)} refused a request: {message}") from error
     except requests.RequestException as error:
         what = "did not answer in time" if isinstance(error, requests.Timeout) else "is unreachable"
-        raise ChainError(
+        kind = SlowReplyError if isinstance(error, requests.ReadTimeout) else ChainError
+        raise kind(
             f"The chain at {_endpoint(w3)} {what}. Check the URL, and that the chain is running."
         ) from error
     except (Web3Exception, DecodingError) as error:

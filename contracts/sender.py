@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,6 +41,7 @@ class _Flight:
     gas: int
     fees: Fees
     offered_at_block: int
+    confirmations: int = 0
     hashes: list[HexBytes] = field(default_factory=list)
     is_awaited: bool = True
 
@@ -72,19 +74,25 @@ class Sender:
             return max(self.count("pending"), self._nonce_floor, *awaited)
 
     def send(
-        self, to: str | None, data: bytes = b"", value_wei: int = 0, confirmations: int = 0
+        self,
+        to: str | None,
+        data: bytes = b"",
+        value_wei: int = 0,
+        confirmations: int = 0,
+        keep_waiting: Callable[[ChainError], bool] = lambda _: False,
     ) -> TxReceipt:
         """Send a transaction, or deploy `data` if `to` is None, and wait until it is mined.
 
-        A call that would revert raises RevertedError without being sent. After a ChainError the
-        transaction may still be mined. Until it is, repeating the call waits for it again.
+        A call that would revert raises RevertedError without being sent. `keep_waiting` is asked
+        after each outage or long wait. If it says no, the ChainError is raised and the transaction
+        may still be mined. Until that is confirmed, repeating the call waits for it again.
         """
         call: TxParams = {"from": self.address, "data": HexBytes(data), "value": Wei(value_wei)}
         if to is not None:
             call["to"] = Web3.to_checksum_address(to)
-        flight = self._resume(call) or self._launch(call)
+        flight = self._resume(call) or self._launch(call, confirmations)
         try:
-            receipt = self._await(flight, confirmations)
+            receipt = self._await(flight, keep_waiting)
         except ChainError:
             with self._lock:
                 # If it was dropped, its nonce must be used again or all later ones stall.
@@ -103,14 +111,10 @@ class Sender:
         """
         mined, sent = self.count("latest"), self.count("pending")
         if mined < sent:
-            nothing: TxParams = {"from": self.address, "to": self.address, "value": Wei(0)}
             with self._lock, chain_errors(self._w3):
                 head = self._w3.eth.get_block("latest")
-                fees = quote_fees(self._w3, head)
                 for nonce in range(mined, sent):
-                    flight = _Flight(nothing, nonce, TRANSFER_GAS, fees, head["number"])
-                    flight.is_awaited = False
-                    self._flights.setdefault(nonce, flight)
+                    self._plan_empty(nonce, head)
 
             def all_mined() -> bool | None:
                 return self._press(sent - 1) >= sent or None
@@ -122,17 +126,29 @@ class Sender:
         with self._lock:
             for flight in self._flights.values():
                 is_same = not flight.is_awaited and flight.call == call
-                if is_same and flight.nonce >= self.count("latest"):
+                if is_same and not self._is_confirmed(flight):
                     flight.is_awaited = True
                     return flight
         return None
 
-    def _launch(self, call: TxParams) -> _Flight:
+    def _is_confirmed(self, flight: _Flight) -> bool:
+        with chain_errors(self._w3):
+            block = max(self._w3.eth.block_number - flight.confirmations, 0)
+        return flight.nonce < self.count(block)
+
+    def _plan_empty(self, nonce: int, head: BlockData) -> None:
+        """It is offered only if nothing else has used the nonce by the time it is overdue."""
+        nothing: TxParams = {"from": self.address, "to": self.address, "value": Wei(0)}
+        fees = quote_fees(self._w3, head)
+        flight = _Flight(nothing, nonce, TRANSFER_GAS, fees, head["number"], is_awaited=False)
+        self._flights.setdefault(nonce, flight)
+
+    def _launch(self, call: TxParams, confirmations: int) -> _Flight:
         with chain_errors(self._w3):
             head = self._w3.eth.get_block("latest")
             gas, fees = self._gas_limit(call, head), quote_fees(self._w3, head)
         with self._lock:
-            flight = _Flight(call, self.next_nonce(), gas, fees, head["number"])
+            flight = _Flight(call, self.next_nonce(), gas, fees, head["number"], confirmations)
             try:
                 self._offer(flight, fees)
             except RefusedError:
@@ -161,17 +177,20 @@ class Sender:
                 flight.hashes.append(HexBytes(signed.hash))
             self._w3.eth.send_raw_transaction(signed.raw_transaction)
 
-    def _await(self, flight: _Flight, confirmations: int) -> TxReceipt:
+    def _await(self, flight: _Flight, keep_waiting: Callable[[ChainError], bool]) -> TxReceipt:
+        what = f"transaction {flight.hashes[-1].to_0x_hex()}"
+        height: float = 0
         looked_at, passed_over = time.monotonic(), 0
 
-        def confirmed() -> TxReceipt | None:
-            nonlocal looked_at, passed_over
+        def progress() -> TxReceipt | None:
+            """The receipt, when there is one and the chain has grown since it was last given."""
+            nonlocal height, looked_at, passed_over
             # The height first: a receipt from before it could be of a block since replaced.
-            deep_enough = self._w3.eth.block_number - confirmations if confirmations else math.inf
+            now = self._w3.eth.block_number if flight.confirmations else math.inf
             for transaction_hash in flight.hashes[::-1]:
                 if receipt := find_receipt(self._w3, transaction_hash):
-                    passed_over = 0
-                    return receipt if receipt["blockNumber"] <= deep_enough else None
+                    has_grown, height, passed_over = now > height, now, 0
+                    return receipt if has_grown else None
             if time.monotonic() - looked_at >= LOOK_EVERY_S:
                 looked_at = time.monotonic()
                 passed_over = passed_over + 1 if self._press(flight.nonce) > flight.nonce else 0
@@ -179,21 +198,32 @@ class Sender:
                     raise _NonceTakenError
             return None
 
-        try:
-            return poll(self._w3, confirmed, f"transaction {flight.hashes[-1].to_0x_hex()}")
-        except _NonceTakenError:
-            raise ChainError(
-                f"Another transaction from {self.address} took this one's place. Is a second node "
-                "or a wallet using the same key?"
-            ) from None
+        while True:
+            try:
+                receipt = poll(self._w3, progress, what)
+            except ChainError as error:
+                if not keep_waiting(error):
+                    raise
+            except _NonceTakenError:
+                raise ChainError(
+                    f"Another transaction from {self.address} took this one's place. Is a second "
+                    "node or a wallet using the same key?"
+                ) from None
+            else:
+                if height >= receipt["blockNumber"] + flight.confirmations:
+                    return receipt
+                what = f"a block to confirm transaction {receipt['transactionHash'].to_0x_hex()}"
 
     def _press(self, last_nonce: int) -> int:
         """Offer more for each overdue flight up to `last_nonce`. Returns the mined count."""
         with self._lock:
             head, mined = self._w3.eth.get_block("latest"), self.count("latest")
+            # A reorg can drop a transaction that was done with, and all later ones wait for it.
+            if mined < last_nonce and mined not in self._flights and mined == self.count("pending"):
+                self._plan_empty(mined, head)
             for nonce, flight in sorted(self._flights.items()):
                 is_overdue = head["number"] >= flight.offered_at_block + RAISE_AFTER_BLOCKS
-                if nonce < mined and not flight.is_awaited:
+                if nonce < mined and not flight.is_awaited and self._is_confirmed(flight):
                     del self._flights[nonce]
                 elif mined <= nonce <= last_nonce and is_overdue:
                     flight.offered_at_block = head["number"]

@@ -11,17 +11,18 @@ from typing import Protocol
 
 import trio
 
+from bootstrap.network_file import NetworkFile
 from node.api.metrics import MetricsRoute
 from node.api.openai.desk import Desk
 from node.api.openai.routes import OpenAiRoutes
 from node.api.routes import Routes
 from node.api.server import choose_api_port, remember_api_port, start_api
-from node.chain.follower import ReorganisedError, open_chain
+from node.chain.follower import ChainFollower, ReorganisedError, open_chain
 from node.chain.keeper import Keeper
 from node.concurrency import alongside, in_thread
 from node.config import NodeConfig
 from node.custody import Custody
-from node.duties import persist
+from node.duties import RETRY_S, persist
 from node.files import write_whole
 from node.joining import (
     find_network,
@@ -45,7 +46,7 @@ from node.store.home import Home
 from node.wallet import Wallet
 from node.worker.client import WorkerProcess
 from node.worker.orders import Ping
-from protocol.errors import UserError
+from protocol.errors import LocalError, UserError
 from protocol.identity import Keys
 
 _MEETING_PATIENCE_S = 30
@@ -71,6 +72,14 @@ class Cast:
     worker_module: str = "node.worker"
 
 
+@dataclass
+class _Continuity:
+    """What outlives the roles when a reorg makes them start again."""
+
+    seats: Seats | None = None
+    is_resuming: bool = False
+
+
 async def run_node(config: NodeConfig, keys: Keys, cast: Cast) -> None:
     home = Home(config.home)
     with home.locked(), closing(Database(home.database_file)) as database:
@@ -78,16 +87,42 @@ async def run_node(config: NodeConfig, keys: Keys, cast: Cast) -> None:
         choose_api_port(config.api_port, database)  # A taken port is refused before any staking.
         await _require_device(config, cast, home)
         shelf = await in_thread(lambda: Shelf(config))
-        while True:
-            try:
-                return await _take_part(config, keys, cast, home, database, shelf)
-            except ReorganisedError as error:
-                # Every role can resume from the chain and the home, and none can step back.
-                logger.warning("%s Starting again from what the chain now says.", error)
+        kept = _Continuity()
+        try:
+            while True:
+                try:
+                    return await _take_part(config, keys, cast, home, database, shelf, kept)
+                except ReorganisedError as error:
+                    # Every role can resume from the chain and the home, and none can step back.
+                    logger.warning("%s Starting again from what the chain now says.", error)
+                    kept.is_resuming = True
+        finally:
+            if kept.is_resuming and config.verifier:
+                logger.warning("This node may still hold seats. `wallet unstake` gives them up.")
+
+
+async def _open_chain(
+    found: NetworkFile, keys: Keys, database: Database, *, patiently: bool
+) -> ChainFollower:
+    """At the start a wrong endpoint is best reported. Later, the node has seats to look after."""
+    while True:
+        try:
+            return await open_chain(found, keys, database)
+        except LocalError as error:
+            if not patiently:
+                raise
+            logger.warning("%s Retrying.", error)
+        await trio.sleep(RETRY_S)
 
 
 async def _take_part(
-    config: NodeConfig, keys: Keys, cast: Cast, home: Home, database: Database, shelf: Shelf
+    config: NodeConfig,
+    keys: Keys,
+    cast: Cast,
+    home: Home,
+    database: Database,
+    shelf: Shelf,
+    kept: _Continuity,
 ) -> None:
     async with (
         open_network(keys.peer_seed, listen_addresses(config, database)) as network,
@@ -95,7 +130,7 @@ async def _take_part(
     ):
         remember_port(network, database)
         found = await find_network(config, home, network)
-        chain = await open_chain(found, keys, database)
+        chain = await _open_chain(found, keys, database, patiently=kept.is_resuming)
         remember_network(home, found, network)
         nursery.start_soon(chain.follow)
         custody = Custody(home.blobs, chain, network, keys.address)
@@ -110,7 +145,7 @@ async def _take_part(
         nursery.start_soon(keep_acquaintances, network, database, met)
         await persist(chain.settle)
         await persist(lambda: fund_and_register(chain, found, keys))
-        await _play_roles(peer, config, cast, shelf, met, lambda: chain.is_undone)
+        await _play_roles(peer, config, cast, shelf, met, kept, lambda: chain.is_undone)
 
 
 async def _play_roles(
@@ -119,6 +154,7 @@ async def _play_roles(
     cast: Cast,
     shelf: Shelf,
     met: trio.Event,
+    kept: _Continuity,
     will_resume: Callable[[], bool],
 ) -> None:
     keeper = Keeper(peer.chain, peer.address)
@@ -142,6 +178,9 @@ async def _play_roles(
         }
         roles = {name: role for name, role in cast_roles.items() if role}
         seats = cast.seats(peer, shelf, trainer=config.trainer, verifier=config.verifier)
+        if kept.seats is not None:
+            seats.carry_on_from(kept.seats)
+        kept.seats = seats
         wallet = Wallet(peer.chain, peer.database, peer.address, seats)
         for run in (*(role.run for role in roles.values()), seats.join_on_demand, attestations.run):
             nursery.start_soon(run)
@@ -161,6 +200,7 @@ async def _play_roles(
             except UserError:  # Short of funds. The node serves as it can while it waits for more.
                 nursery.start_soon(persist, seats.take)
 
+        kept.is_resuming = False
         try:
             with trio.move_on_after(_MEETING_PATIENCE_S):
                 await met.wait()

@@ -27,7 +27,12 @@ class Seats:
         self._own = {self._remember(model.pin) for model in shelf.own if verifier}
         self._own |= {TRAINERS} if trainer else set()
         self._joined: set[bytes] = set()
+        self._joining: set[bytes] = set()  # Asked for, and perhaps mined but not yet confirmed.
         self._request_in, self._requests = trio.open_memory_channel[ModelPin](4)
+
+    def carry_on_from(self, earlier: "Seats") -> None:
+        """Keep what the operator and requesters chose before the node's roles started again."""
+        self._own, self._joined, self._joining = earlier._own, earlier._joined, earlier._joining
 
     async def take(self) -> None:
         """Sit in the operator's pools. Any other seat that a crash left behind is given up."""
@@ -53,7 +58,7 @@ class Seats:
 
     async def leave(self, patience_s: float) -> None:
         """A node that is not running must not be drawn. Works while being cancelled."""
-        chain, held = self._peer.chain, self._stakes.held()
+        chain, held = self._peer.chain, {*self._stakes.held(), *self._joining}
 
         async def leave_one(pool: bytes) -> None:
             with suppress(PeertuneError):
@@ -65,7 +70,7 @@ class Seats:
             async with trio.open_nursery() as nursery:
                 for pool in list(held):
                     nursery.start_soon(leave_one, pool)
-        for pool in set(held) - {TRAINERS}:
+        for pool in held - {TRAINERS}:
             label = self._stakes.label(pool)
             logger.warning("This node may still hold a seat for %s, and be drawn.", label)
 
@@ -110,5 +115,11 @@ class Seats:
                     f"this node has {format_coins(balance_wei, 6)}. Send funds to "
                     f"{self._peer.address}."
                 )
-            await self._stakes.join(pool)
+            self._joining.add(pool)
+            try:
+                await self._stakes.join(pool)
+            except PeertuneError:
+                self._joining.discard(pool)
+                raise
+        self._joining.discard(pool)
         self._joined.add(pool)

@@ -1,12 +1,15 @@
 """A node's money: what it has, what each task earned or cost it, and moving it."""
 
+import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
+
+import trio
 
 from bootstrap.network_file import read_network_file
 from contracts.binding import Call
 from contracts.rpc import ChainError, RevertedError
-from node.chain.follower import open_chain
+from node.chain.follower import ReorganisedError, open_chain
 from node.chain.interface import Chain
 from node.concurrency import alongside, in_thread
 from node.jobs.summary import Json, amount, role_in
@@ -27,6 +30,8 @@ from protocol.rules import TRAINERS
 from protocol.settlement import NOBODY
 
 _SEND_GAS = 30_000
+_PATIENCE_S = 900
+_MAY_HAVE_GONE = "may have gone through: look at `peertune wallet` before you repeat it."
 
 
 class WalletRequest(Record, frozen=True):
@@ -48,6 +53,14 @@ class Wallet:
         self._stakes = Stakes(chain, database, address)
 
     async def perform(self, action: str, request: WalletRequest) -> Json:
+        # Staking may first have to fetch a model.
+        with trio.move_on_after(math.inf if action == "stake" else _PATIENCE_S):
+            return await self._perform(action, request)
+        raise ChainError(
+            f"The chain confirmed nothing in {_PATIENCE_S} s. The {action} {_MAY_HAVE_GONE}"
+        )
+
+    async def _perform(self, action: str, request: WalletRequest) -> Json:
         """A payment answers with itself alone, so nothing can fail once it is made."""
         if action == "send":
             return await self._send(request)
@@ -134,10 +147,7 @@ class Wallet:
         except RevertedError as error:
             raise UserError(f"{to} does not accept payments. Nothing was sent.") from error
         except ChainError as error:
-            raise ChainError(
-                f"{error} The payment may have gone through: look at `peertune wallet` before you "
-                "repeat it."
-            ) from error
+            raise ChainError(f"{error} The payment {_MAY_HAVE_GONE}") from error
         return {"to": to, "transaction": to_json(transaction), **amount("amount", amount_wei)}
 
     async def _kept_wei(self) -> int:
@@ -196,6 +206,9 @@ async def stopped_wallet(home: Home) -> AsyncIterator[Wallet]:
     network, keys = read_network_file(home.network_file), Keys(home.seed())
     with home.locked(), closing(Database(home.database_file)) as database:
         chain = await open_chain(network, keys, database)
-        async with alongside(chain.follow):
-            await chain.settle()
-            yield Wallet(chain, database, keys.address, None)
+        try:
+            async with alongside(chain.follow):
+                await chain.settle()
+                yield Wallet(chain, database, keys.address, None)
+        except ReorganisedError as error:
+            raise ChainError(f"{error} What you asked for {_MAY_HAVE_GONE}") from error

@@ -145,9 +145,19 @@ class ChainFollower:
             await self.changed()
 
     async def send(self, call: Call) -> bytes:
-        receipt = await in_thread(
-            lambda: self._sender.send(call.to, call.data, call.value_wei, self._confirmations)
-        )
+        is_wanted = True
+
+        def keep_waiting(error: ChainError) -> bool:
+            # A role that was told of a failure would act as if its money had not moved.
+            if is_wanted:
+                logger.warning("%s Still waiting for the %s transaction.", error, call.name)
+            return is_wanted
+
+        arguments = (call.to, call.data, call.value_wei, self._confirmations, keep_waiting)
+        try:
+            receipt = await in_thread(lambda: self._sender.send(*arguments))
+        finally:
+            is_wanted = False
         await wait_for(self, lambda: self.state.head.block >= receipt["blockNumber"])
         return bytes(receipt["transactionHash"])
 

@@ -16,7 +16,10 @@ class Chain(Protocol):
         """Wait until `state` has taken in another block."""
 
     async def send(self, call: Call) -> bytes:
-        """Returns its hash once `state` shows it. Cancelling does not recall a transaction."""
+        """Returns its hash once `state` shows it, and waits out any outage once it is sent.
+
+        Cancelling does not recall a transaction.
+        """
 
     async def send_unseen(self, call: Call) -> None:
         """The same, but only until it is mined: for a node that no longer follows the chain."""

@@ -8,7 +8,14 @@ from hexbytes import HexBytes
 from web3.exceptions import BlockNotFound
 
 from contracts.binding import Contracts, Log
-from contracts.rpc import ChainError, RefusedError, UnusableReplyError, chain_errors, connect
+from contracts.rpc import (
+    ChainError,
+    RefusedError,
+    SlowReplyError,
+    UnusableReplyError,
+    chain_errors,
+    connect,
+)
 from protocol.deadlines import Head
 
 BLOCKS_PER_QUERY = 5000
@@ -66,7 +73,7 @@ class ChainReader:
             try:
                 logs = self.contracts.logs(first, first + blocks - 1, task)
                 break
-            except (RefusedError, UnusableReplyError):
+            except (RefusedError, SlowReplyError, UnusableReplyError):
                 if blocks == 1:
                     raise
                 span = blocks = blocks // 2

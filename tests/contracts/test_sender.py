@@ -55,10 +55,10 @@ def stick(w3, patch):
     return held
 
 
-def give_up_on(sender, payee, patch):
+def give_up_on(sender, payee, patch, confirmations=0):
     with patch.context() as brief, pytest.raises(ChainError, match="did not mine"):
         brief.setattr(rpc, "RECEIPT_TIMEOUT_S", 0)
-        sender.send(payee, value_wei=5)
+        sender.send(payee, value_wei=5, confirmations=confirmations)
 
 
 def test_a_transaction_that_offers_too_little_is_replaced_by_one_that_offers_more(
@@ -152,6 +152,42 @@ def test_a_second_user_of_the_key_is_named(w3, url, key, payee, monkeypatch):
         Sender(connect(url), key).send(payee, value_wei=7)
         with pytest.raises(ChainError, match="same key"):
             sent.result()
+
+
+def test_a_caller_can_wait_out_an_outage(w3, key, payee, monkeypatch):
+    def unreachable(_):
+        raise requests.ConnectionError
+
+    def keep_waiting(error):
+        told.append(str(error))
+        outage.undo()
+        return True
+
+    told = []
+    with monkeypatch.context() as outage:
+        outage.setattr(rpc, "RECEIPT_OUTAGE_S", 0)
+        outage.setattr(w3.eth, "get_transaction_receipt", unreachable)
+        Sender(w3, key).send(payee, value_wei=5, keep_waiting=keep_waiting)
+    assert "unreachable" in told[0]
+    assert w3.eth.get_balance(payee) == 5
+
+
+def test_repeating_a_call_that_is_mined_but_not_confirmed_waits_for_it(w3, key, payee, monkeypatch):
+    sender = Sender(w3, key)
+    give_up_on(sender, payee, monkeypatch, confirmations=10**6)
+    wait_until(lambda: w3.eth.get_balance(payee))
+    give_up_on(sender, payee, monkeypatch, confirmations=10**6)
+    assert sender.count("pending") == 1
+
+
+def test_a_nonce_that_the_chain_has_forgotten_is_filled(w3, key, payee, monkeypatch):
+    sender = Sender(w3, key)
+    with monkeypatch.context() as undone:
+        undone.setattr(w3.eth, "send_raw_transaction", lambda _: None)
+        undone.setattr(sending, "find_receipt", lambda *_: {"status": 1, "blockNumber": 1})
+        sender.send(payee, value_wei=5)
+    sender.send(payee, value_wei=7)
+    assert (sender.count("latest"), w3.eth.get_balance(payee)) == (2, 7)
 
 
 def test_confirmations_are_awaited(w3, key, payee):

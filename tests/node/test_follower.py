@@ -10,7 +10,7 @@ from eth_utils import keccak, to_checksum_address
 from msgspec.structs import replace
 
 from contracts.binding import Log
-from contracts.rpc import ChainError, RefusedError, UnusableReplyError, connect
+from contracts.rpc import ChainError, RefusedError, SlowReplyError, UnusableReplyError, connect
 from node.chain.follower import ChainFollower, ReorganisedError
 from node.chain.reader import BLOCKS_PER_QUERY, Block, ChainReader
 from node.concurrency import alongside
@@ -166,7 +166,7 @@ async def test_through_random_forks_and_restarts_the_state_is_the_chains(chain, 
     assert restarts
 
 
-@pytest.mark.parametrize("error", [RefusedError, UnusableReplyError])
+@pytest.mark.parametrize("error", [RefusedError, SlowReplyError, UnusableReplyError])
 @pytest.mark.parametrize("cap", [1, 5, 1000])
 def test_a_capped_endpoint_is_read_whole_in_few_queries(chain, cap, error):
     chain.mine(*range(1, 3001))

@@ -15,6 +15,7 @@ from protocol.money import COIN
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from tests.chains import anvil_chain, wait_until
 from tests.end_to_end.network import run_json, started
+from tests.protocol.samples import keys_of
 
 pytestmark = pytest.mark.full
 
@@ -47,7 +48,7 @@ def test_a_transaction_that_is_undone_before_it_is_confirmed_is_mined_again(monk
         assert w3.eth.get_balance(payee) == 5
 
 
-def test_a_node_whose_stake_is_undone_stakes_again_and_only_once(gpt2, tmp_path):
+def test_after_a_reorg_a_node_takes_a_lost_seat_again_but_not_one_that_it_gave_up(gpt2, tmp_path):
     home = Home(tmp_path / "home")
     with anvil_chain() as url:
         w3 = connect(url)
@@ -68,6 +69,16 @@ def test_a_node_whose_stake_is_undone_stakes_again_and_only_once(gpt2, tmp_path)
             assert any("Ready as" in line for line in node.stderr)
             (stake,) = run_json("wallet", "--home", home.path)["stakes"]
             assert stake["seated"]
-        wait_until(lambda: w3.eth.get_transaction_count(home.key().address) >= 3)
+
+            run_json("wallet", "unstake", "--home", home.path)
+            before = w3.eth.block_number
+            stranger = keys_of("stranger")
+            take_from_faucet(w3, stranger.address, COIN)
+            call = reader.contracts.register(stranger.identity(network.id))
+            mined = Sender(w3, stranger.chain_secret).send(call.to, call.data)["blockNumber"]
+            wait_until(lambda: run_json("status", "--home", home.path)["block"] >= mined)
+            undo_blocks_after(w3, before)
+            assert any("The chain has replaced blocks" in line for line in node.stderr)
+            assert any("Ready as" in line for line in node.stderr)
         events = [decode_event(log).name for log in reader.logs(at.block, w3.eth.block_number)]
     assert events == ["Registered", "Joined", "Left"]
