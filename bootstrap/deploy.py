@@ -25,7 +25,9 @@ def deploy(sender: Sender, rules: Rules, confirmations: int = 0) -> Deployment:
     registry, court, market = (contract_address(sender.address, nonce + n) for n in range(3))
     receipts = [
         # Its block's hash names the network, so no reorg may replace that block.
-        sender.send(None, deployment_data("Registry", rules, court, market), 0, confirmations),
+        sender.send(
+            None, deployment_data("Registry", rules, court, market), confirmations=confirmations
+        ),
         sender.send(None, deployment_data("Court", rules, registry, market)),
         sender.send(None, deployment_data("Market", rules, registry, court)),
     ]

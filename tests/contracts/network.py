@@ -154,7 +154,7 @@ class Network:
             vars(self).update(saved)
 
     def _deployer(self):
-        def send(to, data):
+        def send(to, data, confirmations=0):
             mined = self.chain.send(self.requester, to, data)
             return {"contractAddress": mined.created, "blockNumber": mined.block, "blockHash": b""}
 

@@ -13,7 +13,7 @@ from bootstrap.chain import evm
 from bootstrap.chain.chain import Chain
 from bootstrap.chain.folder import open_store, read_faucet_key
 from contracts.binding import Log
-from contracts.rpc import GAS_MARGIN
+from contracts.sender import GAS_MARGIN
 from protocol.deadlines import Head
 from protocol.identity import Identity
 from protocol.rules import MAX_GROUPS
