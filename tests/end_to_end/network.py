@@ -1,6 +1,7 @@
 """A devnet of real processes, driven through the command line and watched through the chain."""
 
 import json
+import os
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -107,7 +108,9 @@ class Network:
             home,
         ]
         command += ["--bootstrap", self.file.bootstrap[0], "--model", self.model, *flags]
-        with subprocess.Popen(list(map(str, command)), stdin=subprocess.PIPE, cwd=ROOT):
+        # Workers import nothing from the working directory, and theirs is in `tests` too.
+        environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+        with subprocess.Popen(list(map(str, command)), stdin=subprocess.PIPE, env=environment):
             wait_until((home / "running.json").exists, PATIENCE_S)
             yield run_json("status", "--home", home)
 

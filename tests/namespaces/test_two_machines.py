@@ -36,6 +36,7 @@ def test_a_newcomer_waits_for_funds_and_trains_a_job_that_outlives_the_chain_and
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     home, model = tmp_path / "newcomer", ["--model", gpt2]
     devnet = [PEERTUNE, "devnet", "--dir", tmp_path / "net", "--nodes", 3, *model, "--json"]
+    devnet += ["--confirmations", 2]
 
     with (
         two_machines() as (founder, newcomer),
