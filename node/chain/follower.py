@@ -86,7 +86,7 @@ class ChainFollower:
         newest = await in_thread(self._reader.block)
         confirmed = newest.number - self._confirmations
         # An endpoint that lags behind this home must not make it act on an old time.
-        while self.state.head.block < confirmed >= self._anchor.block:
+        while confirmed > self.state.head.block and confirmed >= self._anchor.block:
             number = min(confirmed, self._anchor.block + BLOCKS_PER_QUERY)
             block = newest if number == newest.number else await self._block(number)
             if not await self._take_in(block):
