@@ -31,7 +31,9 @@ MAX_CONNECTIONS = 300
 
 
 @asynccontextmanager
-async def open_network(peer_seed: bytes, listen: list[str]) -> AsyncIterator[Network]:
+async def open_network(
+    peer_seed: bytes, listen: list[str], *, relay: bool = False
+) -> AsyncIterator[Network]:
     """Run a peer whose Ed25519 key comes from `peer_seed`.
 
     Leaving the block, or cancelling it, cancels every handler and closes every socket at once.
