@@ -34,6 +34,7 @@ class NodeConfig:
     bootstrap: tuple[str, ...] = ()
     network_file: Path | None = None
     listen: tuple[str, ...] = ()  # Empty for loopback, on the port of the last run.
+    relay: bool = False
     trainer: bool = False
     verifier: bool = False
     models: tuple[str, ...] = ()

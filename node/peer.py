@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-import trio
-
 from bootstrap.network_file import NetworkFile
-from node.chain.interface import Chain, wait_for
+from node.chain.interface import Chain
 from node.custody import Custody
 from node.net.interface import Judgement, Network
 from node.store.database import Database
@@ -73,31 +71,14 @@ class Peer:
 
         self.network.serve(kind.__name__, receive)
 
-    async def relay_announcements(self, listener: Callable[[Task, Spec, bytes], None]) -> None:
-        """Forward those that a funded, open task's own requester signed, and pass them on."""
-        tasks = self.chain.state.tasks
-
-        async def judge(sender: str, message: Announcement, data: bytes) -> Judgement:
-            with trio.move_on_after(CHAIN_LAG_S):
-                await wait_for(self.chain, lambda: message.task in tasks)
-            task = tasks.get(message.task)
-            if task is None or task.outcome is not None:
-                return Judgement.IGNORE
-            if sender != task.terms.requester or message.spec.hash != task.terms.spec_hash:
-                return Judgement.REJECT
-            listener(task, message.spec, data)
-            return Judgement.ACCEPT
-
-        await self._relay(Announcement, judge)
-
     async def relay_pool_requests(self, listener: Callable[[PoolRequest], None]) -> None:
         async def judge(_sender: str, message: PoolRequest, _data: bytes) -> Judgement:
             listener(message)
             return Judgement.ACCEPT
 
-        await self._relay(PoolRequest, judge)
+        await self.relay(PoolRequest, judge)
 
-    async def _relay(
+    async def relay(
         self, kind: type[M], judge: Callable[[str, M, bytes], Awaitable[Judgement]]
     ) -> None:
         async def handle(data: bytes) -> Judgement:

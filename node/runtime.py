@@ -6,8 +6,6 @@ import os
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
-from typing import Protocol
 
 import trio
 
@@ -18,9 +16,9 @@ from node.api.openai.routes import OpenAiRoutes
 from node.api.routes import Routes
 from node.api.server import choose_api_port, remember_api_port, start_api
 from node.chain.follower import ChainFollower, ReorganisedError, open_chain
-from node.chain.keeper import Keeper
 from node.concurrency import alongside, in_thread
 from node.config import NodeConfig
+from node.crew import Cast, Crew
 from node.custody import Custody
 from node.duties import RETRY_S, persist
 from node.files import write_whole
@@ -35,10 +33,6 @@ from node.joining import (
 )
 from node.net.host import open_network
 from node.peer import Peer
-from node.reputation.exchange import AttestationExchange
-from node.roles.requester import Requester
-from node.roles.trainer import Trainer
-from node.roles.verifier import Verifier
 from node.seats import Seats
 from node.shelf import Shelf
 from node.store.database import Database
@@ -52,24 +46,6 @@ from protocol.identity import Keys
 _MEETING_PATIENCE_S = 30
 _LEAVING_PATIENCE_S = 10
 logger = logging.getLogger(__name__)
-
-
-class Role(Protocol):
-    async def run(self) -> None: ...
-
-    def unfinished(self) -> list[str]:
-        """What the operator should know if the node stops now."""
-
-
-@dataclass(frozen=True)
-class Cast:
-    """The classes that play the roles, and the module that a worker runs."""
-
-    requester: type[Requester] = Requester
-    trainer: type[Trainer] = Trainer
-    verifier: type[Verifier] = Verifier
-    seats: type[Seats] = Seats
-    worker_module: str = "node.worker"
 
 
 @dataclass
@@ -125,7 +101,9 @@ async def _take_part(
     kept: _Continuity,
 ) -> None:
     async with (
-        open_network(keys.peer_seed, listen_addresses(config, database)) as network,
+        open_network(
+            keys.peer_seed, listen_addresses(config, database), relay=config.relay
+        ) as network,
         alongside() as nursery,
     ):
         remember_port(network, database)
@@ -157,36 +135,22 @@ async def _play_roles(
     kept: _Continuity,
     will_resume: Callable[[], bool],
 ) -> None:
-    keeper = Keeper(peer.chain, peer.address)
-    async with alongside(keeper.run, partial(persist, peer.custody.keep_swept)) as nursery:
+    async with alongside() as nursery:
 
         def worker() -> WorkerProcess:
-            """One for each role, so that a long training never makes a vote late."""
             log = peer.home.worker_log
             process = WorkerProcess(cast.worker_module, config.device, config.threads, log)
             nursery.start_soon(process.mind)
             return process
 
-        attestations = AttestationExchange(peer)
-        requester = cast.requester(peer, worker(), attestations.view)
-        trainer = cast.trainer(peer, worker(), shelf, config.asking) if config.trainer else None
-        verifier = cast.verifier(peer, worker(), shelf) if config.verifier else None
-        cast_roles: dict[str, Role | None] = {
-            "requester": requester,
-            "trainer": trainer,
-            "verifier": verifier,
-        }
-        roles = {name: role for name, role in cast_roles.items() if role}
-        seats = cast.seats(peer, shelf, trainer=config.trainer, verifier=config.verifier)
+        crew = Crew(peer, config, cast, shelf, worker)
+        requester, roles, seats = crew.requester, crew.roles, crew.seats
         if kept.seats is not None:
             seats.carry_on_from(kept.seats)
         kept.seats = seats
+        nursery.start_soon(crew.run)
         wallet = Wallet(peer.chain, peer.database, peer.address, seats)
-        for run in (*(role.run for role in roles.values()), seats.join_on_demand, attestations.run):
-            nursery.start_soon(run)
-        await peer.relay_announcements(trainer.hear if trainer else lambda *_: None)
-        await peer.relay_pool_requests(lambda request: seats.ask(request.model))
-        routes = Routes(requester, wallet, attestations.view, list(roles))
+        routes = Routes(requester, wallet, crew.attestations.view, list(roles))
         desk = Desk(requester, config.api_caps)
         nursery.start_soon(desk.run)
         others = (OpenAiRoutes(desk), MetricsRoute(peer))

@@ -28,7 +28,8 @@ def node(context: click.Context, /, supervised: bool, **given: Any) -> None:
     import trio
 
     from node.concurrency import alongside
-    from node.runtime import Cast, run_node
+    from node.crew import Cast
+    from node.runtime import run_node
     from node.store.home import Home
     from protocol.identity import Keys
 

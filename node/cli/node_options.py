@@ -52,6 +52,7 @@ _OPTIONS: list[Any] = [
         metavar="MULTIADDR",
         help="Where peers reach this node. [default: loopback]",
     ),
+    _setting("--relay/--no-relay", help="Carry traffic for peers that are behind NAT."),
     _setting(
         "--api-port",
         type=click.IntRange(1, 65535),
@@ -103,6 +104,7 @@ def read_config(context: click.Context, given: dict[str, Any]) -> NodeConfig:
         bootstrap=given["bootstrap"],
         network_file=given["join"],
         listen=given["listen"],
+        relay=given["relay"],
         trainer=given["trainer"],
         verifier=given["verifier"],
         models=given["models"],

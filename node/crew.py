@@ -1,0 +1,69 @@
+"""A node's roles and the chores around them, on whatever network, chain and workers it is given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import trio
+
+from node.announcements import Announcements
+from node.chain.keeper import Keeper
+from node.config import NodeConfig
+from node.duties import persist
+from node.peer import Peer
+from node.reputation.exchange import AttestationExchange
+from node.roles.requester import Requester
+from node.roles.trainer import Trainer
+from node.roles.verifier import Verifier
+from node.seats import Seats
+from node.shelf import Shelf
+from node.worker.orders import Worker
+
+
+class Role(Protocol):
+    async def run(self) -> None: ...
+
+    def unfinished(self) -> list[str]:
+        """What the operator should know if the node stops now."""
+
+
+@dataclass(frozen=True)
+class Cast:
+    """The classes that play the roles, and the module that a worker runs."""
+
+    requester: type[Requester] = Requester
+    trainer: type[Trainer] = Trainer
+    verifier: type[Verifier] = Verifier
+    seats: type[Seats] = Seats
+    worker_module: str = "node.worker"
+
+
+class Crew:
+    def __init__(
+        self, peer: Peer, config: NodeConfig, cast: Cast, shelf: Shelf, worker: Callable[[], Worker]
+    ) -> None:
+        """Each role gets a `worker` of its own, so that a long training never makes a vote late."""
+        self._peer = peer
+        self.attestations = AttestationExchange(peer)
+        self.requester = cast.requester(peer, worker(), self.attestations.view)
+        self.roles: dict[str, Role] = {"requester": self.requester}
+        trainer = None
+        if config.trainer:
+            trainer = self.roles["trainer"] = cast.trainer(peer, worker(), shelf, config.asking)
+        if config.verifier:
+            self.roles["verifier"] = cast.verifier(peer, worker(), shelf)
+        self.seats = cast.seats(peer, shelf, trainer=config.trainer, verifier=config.verifier)
+        self._announcements = Announcements(peer, trainer.hear if trainer else None)
+
+    async def run(self) -> None:
+        """Everything but taking and leaving the operator's seats."""
+        peer = self._peer
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(Keeper(peer.chain, peer.address).run)
+            nursery.start_soon(persist, peer.custody.keep_swept)
+            for role in self.roles.values():
+                nursery.start_soon(role.run)
+            nursery.start_soon(self.attestations.run)
+            nursery.start_soon(self._announcements.run)
+            nursery.start_soon(self.seats.join_on_demand)
+            await peer.relay_pool_requests(lambda request: self.seats.ask(request.model))

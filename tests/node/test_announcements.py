@@ -1,0 +1,100 @@
+from types import SimpleNamespace
+
+import pytest
+import trio
+from msgspec.structs import replace
+
+from node.announcements import PULL_AFTER_S, REMIND_AFTER_S, SERVICE, Announcements
+from node.net.interface import Judgement, UnreachableError
+from node.peer import Peer
+from protocol.errors import PeerError
+from protocol.ledger import Phase
+from protocol.messages import Announcement, seal
+from tests.node.fakes import HandChain
+from tests.node.markets import add_task, state_with
+from tests.protocol.samples import NETWORK, SPEC, keys_of
+
+
+class Wires:
+    """A network on which gossip arrives only when a test delivers it."""
+
+    def __init__(self):
+        self.replies, self.asked, self.services = {}, [], {}
+
+    def connected_peers(self):
+        return [keys_of("neighbour").peer_key]
+
+    def serve(self, service, handler):
+        self.services[service] = handler
+
+    async def subscribe(self, _topic, handler):
+        self.gossip = handler
+
+    async def request(self, peer, _service, _data, timeout_s):
+        name = next(n for n in ("neighbour", "requester") if keys_of(n).peer_key == peer)
+        self.asked.append(name)
+        if name not in self.replies:
+            raise UnreachableError("no answer")
+        return self.replies[name]
+
+
+@pytest.fixture
+async def node(nursery, autojump_clock, tmp_path):
+    chain, wires, heard = HandChain(), Wires(), []
+    chain.state = state_with("me", "requester", "neighbour")
+    task = add_task(chain.state, "requester")
+    custody = SimpleNamespace(path=lambda _: tmp_path / "announcement")
+    peer = Peer(keys_of("me"), SimpleNamespace(id=NETWORK), wires, chain, custody, None, None)
+    nursery.start_soon(Announcements(peer, lambda task, *_: heard.append(task.id)).run)
+    await chain.mine()
+    return SimpleNamespace(chain=chain, wires=wires, heard=heard, task=task)
+
+
+def announcement(task, by="requester", spec=SPEC):
+    return seal(Announcement(task.id, spec), keys_of(by), NETWORK)
+
+
+async def test_gossip_that_arrives_leaves_nothing_to_ask(node):
+    assert await node.wires.gossip(announcement(node.task)) == Judgement.ACCEPT
+    await trio.sleep(3 * PULL_AFTER_S)
+
+    assert (node.heard, node.wires.asked) == ([node.task.id], [])
+    assert await node.wires.services[SERVICE](b"", node.task.id) == announcement(node.task)
+
+
+async def test_a_missed_announcement_is_pulled_from_a_neighbour(node):
+    node.wires.replies["neighbour"] = announcement(node.task)
+    await trio.sleep(PULL_AFTER_S + 1)
+
+    assert (node.heard, node.wires.asked) == ([node.task.id], ["neighbour"])
+
+
+@pytest.mark.parametrize(
+    "lie", [{"by": "neighbour"}, {"spec": replace(SPEC, reposts=1)}], ids=["signer", "spec"]
+)
+async def test_a_forged_announcement_counts_for_nothing(node, lie):
+    assert await node.wires.gossip(announcement(node.task, **lie)) == Judgement.REJECT
+    node.wires.replies["neighbour"] = announcement(node.task, **lie)
+    await trio.sleep(PULL_AFTER_S + 1)
+    assert (node.heard, node.wires.asked) == ([], ["neighbour", "requester"])
+
+    node.wires.replies["requester"] = announcement(node.task)
+    await trio.sleep(2 * PULL_AFTER_S)
+    assert node.heard == [node.task.id]
+
+
+async def test_a_trainer_is_reminded_until_the_task_stops_hiring(node):
+    await node.wires.gossip(announcement(node.task))
+    await trio.sleep(2 * REMIND_AFTER_S + 1)
+    assert len(node.heard) == 3
+
+    state = node.chain.state
+    state.tasks[node.task.id] = replace(node.task, phase=Phase.CLOSED)
+    del state.open_tasks[node.task.id]
+    await node.chain.mine()
+    await trio.sleep(2 * REMIND_AFTER_S)
+
+    assert (len(node.heard), node.wires.asked) == (3, [])
+    assert await node.wires.gossip(announcement(node.task)) == Judgement.IGNORE
+    with pytest.raises(PeerError, match="not heard"):
+        await node.wires.services[SERVICE](b"", node.task.id)
