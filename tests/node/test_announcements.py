@@ -39,7 +39,7 @@ class Wires:
 
 
 @pytest.fixture
-async def node(nursery, autojump_clock, tmp_path):
+async def node(nursery, tmp_path):
     chain, wires, heard = HandChain(), Wires(), []
     chain.state = state_with("me", "requester", "neighbour")
     task = add_task(chain.state, "requester")
@@ -54,7 +54,7 @@ def announcement(task, by="requester", spec=SPEC):
     return seal(Announcement(task.id, spec), keys_of(by), NETWORK)
 
 
-async def test_gossip_that_arrives_leaves_nothing_to_ask(node):
+async def test_gossip_that_arrives_leaves_nothing_to_ask(node, autojump_clock):
     assert await node.wires.gossip(announcement(node.task)) == Judgement.ACCEPT
     await trio.sleep(3 * PULL_AFTER_S)
 
@@ -62,7 +62,7 @@ async def test_gossip_that_arrives_leaves_nothing_to_ask(node):
     assert await node.wires.services[SERVICE](b"", node.task.id) == announcement(node.task)
 
 
-async def test_a_missed_announcement_is_pulled_from_a_neighbour(node):
+async def test_a_missed_announcement_is_pulled_from_a_neighbour(node, autojump_clock):
     node.wires.replies["neighbour"] = announcement(node.task)
     await trio.sleep(PULL_AFTER_S + 1)
 
@@ -72,7 +72,7 @@ async def test_a_missed_announcement_is_pulled_from_a_neighbour(node):
 @pytest.mark.parametrize(
     "lie", [{"by": "neighbour"}, {"spec": replace(SPEC, reposts=1)}], ids=["signer", "spec"]
 )
-async def test_a_forged_announcement_counts_for_nothing(node, lie):
+async def test_a_forged_announcement_counts_for_nothing(node, autojump_clock, lie):
     assert await node.wires.gossip(announcement(node.task, **lie)) == Judgement.REJECT
     node.wires.replies["neighbour"] = announcement(node.task, **lie)
     await trio.sleep(PULL_AFTER_S + 1)
@@ -83,7 +83,7 @@ async def test_a_forged_announcement_counts_for_nothing(node, lie):
     assert node.heard == [node.task.id]
 
 
-async def test_a_trainer_is_reminded_until_the_task_stops_hiring(node):
+async def test_a_trainer_is_reminded_until_the_task_stops_hiring(node, autojump_clock):
     await node.wires.gossip(announcement(node.task))
     await trio.sleep(2 * REMIND_AFTER_S + 1)
     assert len(node.heard) == 3
