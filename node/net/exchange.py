@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
+from pathlib import Path
 from typing import NoReturn
 from weakref import WeakValueDictionary
 
@@ -16,12 +17,16 @@ from node.net.addresses import id_of, key_of
 from node.net.blob_sender import send_blob
 from node.net.discovery import Discovery
 from node.net.interface import MAX_MESSAGE_BYTES, BlobProvider, RequestHandler, UnreachableError
+from node.net.rates import Allowances, Rate
 from node.net.wire import Answer, Channel, Opening
 from protocol.errors import LocalError, PeerError
 
 # Further calls queue here, well short of the number of streams at which a peer resets them.
 MAX_REQUESTS_PER_PEER = 32
 MAX_FETCHES_PER_PEER = 8
+REQUESTS = Rate(per_s=50, burst=400)
+REQUEST_BYTES = Rate(per_s=2 * 2**20, burst=64 * 2**20)  # Of requests and their replies.
+FETCHES = Rate(per_s=20, burst=128)
 
 
 class Exchange:
@@ -32,12 +37,19 @@ class Exchange:
         self._discovery = discovery
         self._request_turns: WeakValueDictionary[bytes, trio.Semaphore] = WeakValueDictionary()
         self._fetch_turns: WeakValueDictionary[bytes, trio.Semaphore] = WeakValueDictionary()
+        self._requests: Allowances[bytes] = Allowances(REQUESTS)
+        self._request_bytes: Allowances[bytes] = Allowances(REQUEST_BYTES)
+        self._fetches: Allowances[bytes] = Allowances(FETCHES)
+        # This node waits rather than be refused.
+        self._own_requests: Allowances[bytes] = Allowances(REQUESTS.with_margin())
+        self._own_fetches: Allowances[bytes] = Allowances(FETCHES.with_margin())
         host.set_stream_handler(wire.PROTOCOL_ID, self._answer)
 
     async def request(self, peer: bytes, service: str, data: bytes, timeout_s: float) -> bytes:
         _check_size(data, f"a request to {service}")
         turns = self._request_turns.setdefault(peer, trio.Semaphore(MAX_REQUESTS_PER_PEER))
         with trio.move_on_after(timeout_s):
+            await self._own_requests.pace(peer)
             async with turns, wire.channel_over(await self._open(id_of(peer))) as channel:
                 await channel.send_frames(Opening(service=service), data)
                 await channel.receive_answer()
@@ -47,6 +59,7 @@ class Exchange:
     @asynccontextmanager
     async def blob_channel(self, peer: bytes) -> AsyncIterator[Channel]:
         turns = self._fetch_turns.setdefault(peer, trio.Semaphore(MAX_FETCHES_PER_PEER))
+        await self._own_fetches.pace(peer)
         async with turns, wire.channel_over(await self._open(id_of(peer))) as channel:
             yield channel
 
@@ -69,7 +82,7 @@ class Exchange:
                 opening = await channel.receive_header(Opening)
                 request = b"" if opening.blob else await channel.receive_frame()
             if opening.blob:
-                provide = partial(self.provider, caller, opening.blob.name)
+                provide = partial(self._provide, caller, opening.blob.name)
                 await send_blob(channel, opening.blob, provide)
                 return
             handle = partial(self._handle, opening.service, caller, request)
@@ -79,12 +92,30 @@ class Exchange:
             else:
                 await channel.send_frames(Answer(), reply)
 
+    async def _provide(self, caller: bytes, name: bytes) -> Path:
+        if not self._fetches.take(caller):
+            raise _too_fast(self._fetches.rate, "fetches")
+        return await self.provider(caller, name)
+
     async def _handle(self, service: str, caller: bytes, request: bytes) -> bytes:
+        if not self._requests.take(caller):
+            raise _too_fast(self._requests.rate, "requests")
+        if self._request_bytes.left(caller) < len(request):
+            raise _too_fast(self._request_bytes.rate, "bytes of requests and replies")
+        self._request_bytes.charge(caller, len(request))
         if service not in self.handlers:
             raise PeerError(f"the peer does not serve {service}")
         reply = await self.handlers[service](caller, request)
         _check_size(reply, f"the reply from {service}")
+        self._request_bytes.charge(caller, len(reply))
         return reply
+
+
+def _too_fast(rate: Rate, what: str) -> PeerError:
+    return PeerError(
+        f"slow down: the peer allows you {rate.per_s:,.0f} {what} a second, "
+        f"after a burst of {rate.burst:,.0f}"
+    )
 
 
 def _check_size(data: bytes, what: str) -> None:

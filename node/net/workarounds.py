@@ -1,20 +1,23 @@
-"""Every departure from py-libp2p 0.8.1. Each override names the fault that it mends.
+"""Departures from py-libp2p 0.8.1, apart from those in `gossip_*`.
 
-They lean on private parts of that release, which is why it is pinned exactly.
+Each override names the fault that it mends. They lean on private parts of that release, which is
+why it is pinned exactly.
 """
 
 import logging
 import struct
-import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import trio
 from libp2p.abc import IMuxedStream, INetConn, INetStream, ISecureConn
+from libp2p.custom_types import StreamHandlerFn, TProtocol
+from libp2p.host import ping
 from libp2p.host.basic_host import BasicHost
-from libp2p.host.exceptions import StreamFailure
+from libp2p.identity.identify import identify
 from libp2p.io.trio import TrioTCPStream
 from libp2p.kad_dht.kad_dht import KadDHT
 from libp2p.network.auto_connector import AutoConnector
@@ -24,15 +27,17 @@ from libp2p.network.exceptions import SwarmException
 from libp2p.network.swarm import Swarm
 from libp2p.peer.id import ID
 from libp2p.peer.peerstore import PeerStoreError
-from libp2p.pubsub.gossipsub import GossipSub
-from libp2p.pubsub.pb import rpc_pb2
-from libp2p.pubsub.pubsub import Pubsub
-from libp2p.pubsub.rpc_queue import RpcQueue
 from libp2p.stream_muxer.exceptions import MuxedStreamError
 from libp2p.stream_muxer.yamux import yamux
 from libp2p.tools.anyio_service import TrioManager
 from libp2p.transport.upgrader import TransportUpgrader
 from multiaddr import Multiaddr
+
+from node.net import chores
+from node.net.doorway import Doorway
+from node.net.peer_store import BoundedPeerStore
+from node.net.rates import Allowances, Rate
+from protocol.errors import PeerError
 
 logger = logging.getLogger(__name__)
 
@@ -43,12 +48,16 @@ PING_INTERVAL_S = 15
 MAX_MISSED_PINGS = 3
 DHT_STREAM_TIMEOUT_S = 30
 MAX_INBOUND_STREAMS_PER_PEER = 64
-MAX_GOSSIP_BACKLOG = 512
+STREAM_OPENINGS = Rate(per_s=100, burst=800)
+MAX_UNFINISHED_STREAMS = 1024
 STREAM_WINDOW_BYTES = 2 * 1024 * 1024
 MAX_UNREAD_BYTES = 128 * 1024 * 1024
+MAX_UNREAD_BYTES_IN_ALL = 256 * 1024 * 1024
 MAX_UNSENT_BYTES = 8 * 1024 * 1024
 _UNSENT_DATA_BYTES = 512 * 1024
+_FEW_UNREAD_BYTES = 256 * 1024
 _WINDOW_POLL_S = 0.005
+_MAX_WINDOW_POLL_S = 0.25
 _FRAME_DATA_BYTES = 65_507  # With Yamux's header and Noise's tag, exactly one Noise message.
 
 
@@ -76,15 +85,17 @@ class MendedStream(yamux.YamuxStream):
 
     async def write(self, data: bytes) -> None:
         """The original fails when the reader pauses for 5 s. Callers set their own limits."""
-        rest = memoryview(data)
+        rest, poll_s = memoryview(data), _WINDOW_POLL_S
         async with self._writing:
             while rest:
                 if self.closed or self.send_closed:
                     raise MuxedStreamError("Stream is closed for sending")
                 size = min(len(rest), self.send_window, _FRAME_DATA_BYTES)
                 if size <= 0:
-                    await trio.sleep(_WINDOW_POLL_S)
+                    await trio.sleep(poll_s)
+                    poll_s = min(1.1 * poll_s, _MAX_WINDOW_POLL_S)
                     continue
+                poll_s = _WINDOW_POLL_S
                 self.send_window -= size
                 header = _frame_header(yamux.TYPE_DATA, 0, self.stream_id, size)
                 await self.conn._write_frame(header + rest[:size])
@@ -110,8 +121,10 @@ class MendedStream(yamux.YamuxStream):
 
 
 class MendedYamux(yamux.Yamux):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, conn: ISecureConn, peer_id: ID, siblings: "WeakSet[MendedYamux]") -> None:
+        super().__init__(conn, peer_id)
+        self._siblings = siblings
+        siblings.add(self)
         self._unsent = bytearray()
         self._has_unsent = trio.Event()
         self._has_room = trio.Event()
@@ -120,6 +133,9 @@ class MendedYamux(yamux.Yamux):
         return MendedStream.adopt(await super().open_stream())
 
     async def accept_stream(self) -> MendedStream:
+        """The original keeps every stream that the peer leaves half open."""
+        if len(self.streams) > MAX_UNFINISHED_STREAMS:
+            await self.secured_conn.close()
         return MendedStream.adopt(await super().accept_stream())
 
     async def start(self) -> None:
@@ -164,9 +180,17 @@ class MendedYamux(yamux.Yamux):
 
     async def _read_data_body(self, length: int) -> bytes:
         """The original buffers without limit whatever a peer sends beyond its window."""
-        if length + sum(map(len, self.stream_buffers.values())) > MAX_UNREAD_BYTES:
+        unread_bytes = length + self._unread_bytes()
+        if length > STREAM_WINDOW_BYTES or unread_bytes > MAX_UNREAD_BYTES:
             raise trio.TooSlowError  # The one error on which the read loop hangs up.
+        if unread_bytes > _FEW_UNREAD_BYTES:
+            held = {each: each._unread_bytes() for each in self._siblings}
+            if sum(held.values()) > MAX_UNREAD_BYTES_IN_ALL:
+                await max(held, key=held.__getitem__)._cleanup_on_error()
         return await super()._read_data_body(length)
+
+    def _unread_bytes(self) -> int:
+        return sum(map(len, self.stream_buffers.values()))
 
     async def _measure_rtt_loop(self) -> None:
         """The original ignores unanswered pings, so a frozen peer stays connected for ever."""
@@ -185,10 +209,14 @@ def _frame_header(kind: int, flags: int, stream_id: int, length: int) -> bytes:
 
 
 class MendedUpgrader(TransportUpgrader):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._connections: WeakSet[MendedYamux] = WeakSet()
+
     async def upgrade_connection(self, conn: ISecureConn, peer_id: ID) -> MendedYamux:
         """The original builds its own Yamux, whichever class was registered."""
         await super().upgrade_connection(conn, peer_id)
-        return MendedYamux(conn, peer_id)
+        return MendedYamux(conn, peer_id, self._connections)
 
 
 class IdleConnector(AutoConnector):
@@ -199,7 +227,10 @@ class IdleConnector(AutoConnector):
 class MendedSwarm(Swarm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        chores.bound_libp2p_reads()
+        BoundedPeerStore.adopt(self.peerstore, self)
         self.auto_connector = IdleConnector(self)
+        self._doorway = Doorway()
         self._dial_locks: WeakValueDictionary[ID, trio.Lock] = WeakValueDictionary()
 
     async def accept(self, socket: trio.SocketStream) -> None:
@@ -209,12 +240,14 @@ class MendedSwarm(Swarm):
         away once 250 connections have come and gone.
         """
         try:
-            raw = RawConnection(TrioTCPStream(socket), False)
-            connection = await self.upgrade_inbound_raw_conn(raw, Multiaddr(""))
+            with self._doorway.admitted(socket.socket.getpeername()[0]):
+                raw = RawConnection(TrioTCPStream(socket), False)
+                connection = await self.upgrade_inbound_raw_conn(raw, Multiaddr(""))
+                await cast(MendedYamux, connection).event_closed.wait()
+        except PeerError as error:
+            logger.debug("Turned a connection away: %s.", error)
         except Exception:
             logger.debug("An inbound handshake failed", exc_info=True)
-            return
-        await cast(MendedYamux, connection).event_closed.wait()
 
     async def dial_peer(self, peer_id: ID) -> list[INetConn]:
         """The original tries one address, with no timeout, then shuns the peer for a minute."""
@@ -255,7 +288,21 @@ class MendedHost(BasicHost):
     def __init__(self, swarm: Swarm, addresses: list[Multiaddr]) -> None:
         self._addresses = [address.encapsulate(f"/p2p/{swarm.self_id}") for address in addresses]
         self._inbound_streams: Counter[ID] = Counter()
-        super().__init__(swarm, disable_identify_address_discovery=True)
+        self._openings: Allowances[ID] = Allowances(STREAM_OPENINGS)
+        self._probes: Allowances[ID] = Allowances(chores.PROBES)
+        # Identify's push is left out: it would store whatever a peer says of itself.
+        protocols: OrderedDict[TProtocol, StreamHandlerFn] = OrderedDict()
+        protocols[identify.ID] = self._answer_identify
+        protocols[ping.ID] = partial(chores.answer_pings, self._probes)
+        super().__init__(
+            swarm, default_protocols=protocols, disable_identify_address_discovery=True
+        )
+
+    async def _answer_identify(self, stream: INetStream) -> None:
+        if not self._probes.take(stream.muxed_conn.peer_id):
+            raise PeerError("too many identify requests")
+        with trio.fail_after(chores.PROBE_TIMEOUT_S):
+            await identify.identify_handler_for(self, use_varint_format=True)(stream)
 
     def get_addrs(self) -> list[Multiaddr]:
         """The original knows only its own listeners, and parses them again for each message."""
@@ -269,7 +316,8 @@ class MendedHost(BasicHost):
         peer = net_stream.muxed_conn.peer_id
         self._inbound_streams[peer] += 1
         try:
-            if self._inbound_streams[peer] > MAX_INBOUND_STREAMS_PER_PEER:
+            is_one_too_many = self._inbound_streams[peer] > MAX_INBOUND_STREAMS_PER_PEER
+            if is_one_too_many or not self._openings.take(peer):
                 await net_stream.reset()
             else:
                 await super()._swarm_stream_handler(net_stream)
@@ -295,118 +343,21 @@ class MendedManager(TrioManager):
         else:
             super().run_task(contained, **options)
 
+    async def _task_spawner(self) -> None:
+        """The original wakes ten times a second to do nothing."""
+
 
 class MendedDHT(KadDHT):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._queries: Allowances[ID] = Allowances(chores.DHT_QUERIES)
+
     async def handle_stream(self, stream: INetStream) -> None:
-        # The original waits for ever on a silent stream, and has only 12 places for them.
+        # The original waits for ever on a silent stream, and one peer can fill its 12 places.
+        vetted = cast(INetStream, chores.VettedQueries(stream, self._queries))
         with trio.move_on_after(DHT_STREAM_TIMEOUT_S) as waiting:
-            await super().handle_stream(stream)
+            await self._do_handle_stream(vetted)
         if waiting.cancelled_caught:
             await stream.reset()
         # It also files the caller before reading its address, and so forgets a newcomer.
         await self.add_peer(stream.muxed_conn.peer_id)
-
-
-class MendedRouter(GossipSub):
-    def _perform_opportunistic_grafting(
-        self, topic: str, peers_to_graft: defaultdict[ID, list[str]]
-    ) -> int:
-        """With equal scores the original grafts and prunes until backoffs empty the mesh."""
-        return 0
-
-    async def _emit_control_msgs(
-        self,
-        peers_to_graft: dict[ID, list[str]],
-        peers_to_prune: dict[ID, list[str]],
-        peers_to_gossip: dict[ID, dict[str, list[bytes]]],
-    ) -> None:
-        """The original also sends each peer the grafts and prunes meant for those before it."""
-        for peer, topics in peers_to_graft.items():
-            for topic in topics:
-                await self.emit_graft(topic, peer)
-        for peer, topics in peers_to_prune.items():
-            for topic in topics:
-                await self.emit_prune(topic, peer, do_px=False, is_unsubscribe=False)
-        await super()._emit_control_msgs({}, {}, peers_to_gossip)
-
-    def _get_peers_to_send(
-        self, topic_ids: Iterable[str], msg_forwarder: ID, origin: ID, msg_id: bytes | None = None
-    ) -> Iterable[ID]:
-        """The original lacks 1.1's flood publishing, so an unformed mesh loses our own messages."""
-        if self.pubsub is None or origin != self.pubsub.my_id:
-            return super()._get_peers_to_send(topic_ids, msg_forwarder, origin, msg_id)
-        return {peer for topic in topic_ids for peer in self.pubsub.peer_topics.get(topic, ())}
-
-
-class MendedPubsub(Pubsub):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._being_judged: set[bytes] = set()
-        # Counting from the time in seconds reuses numbers after a restart, which peers drop.
-        self.counter = time.time_ns()
-
-    async def run(self) -> None:
-        """The original leaves a thread behind."""
-        try:
-            await super().run()
-        finally:
-            self.seen_messages.stop()
-
-    async def push_msg(self, msg_forwarder: ID, msg: rpc_pb2.Message) -> None:
-        """The original marks a message seen only once it is judged, so copies are judged too."""
-        name = self.get_message_id(msg)
-        backlogged = len(self._being_judged) >= MAX_GOSSIP_BACKLOG and msg_forwarder != self.my_id
-        if backlogged or name in self._being_judged:
-            return
-        self._being_judged.add(name)
-        try:
-            await super().push_msg(msg_forwarder, msg)
-        finally:
-            self._being_judged.remove(name)
-            # With adaptive gossip off, nothing reads or trims this list of every delivery.
-            cast(GossipSub, self.router).recent_message_deliveries.clear()
-
-    async def validate_msg(self, msg_forwarder: ID, msg: rpc_pb2.Message) -> None:
-        """The original has the handlers judge this node's own messages too."""
-        if msg.from_id != self.my_id.to_bytes():
-            await super().validate_msg(msg_forwarder, msg)
-
-    async def write_msg(self, stream: INetStream, rpc_msg: rpc_pb2.RPC) -> bool:
-        """The original attaches our signed addresses to every message, for the peer to verify."""
-        if not rpc_msg.subscriptions:
-            rpc_msg.ClearField("senderRecord")
-        return await super().write_msg(stream, rpc_msg)
-
-    async def _handle_new_peer(self, peer_id: ID) -> None:
-        """The original gives up for good on a peer that once fails to negotiate the stream."""
-        try:
-            await super()._handle_new_peer(peer_id)
-        except StreamFailure as error:
-            raise SwarmException("libp2p retries after this kind of error") from error
-
-    async def handle_sending_messages(
-        self, peer_id: ID, stream: INetStream, queue: RpcQueue
-    ) -> None:
-        # The original holds 32 messages, and drops the rest of a burst.
-        queue._queue.max_size = MAX_GOSSIP_BACKLOG
-        # It never announces a topic that was joined while its greeting was being written.
-        queue.push(self.get_hello_packet())
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._replace_when_dead, peer_id, stream, queue)
-            await super().handle_sending_messages(peer_id, stream, queue)
-            nursery.cancel_scope.cancel()
-
-    async def _replace_when_dead(self, peer_id: ID, stream: INetStream, queue: RpcQueue) -> None:
-        """The original keeps a dead stream if the peer has already connected again."""
-        await cast(MendedYamux, stream.muxed_conn).event_closed.wait()
-        queue.close()
-        if self.peers.get(peer_id) is stream:
-            self._handle_dead_peer(peer_id)
-
-    def _forget_all_subscriptions(self, peer_id: ID) -> None:
-        """The original forgets them with one lost stream, though they are never sent again."""
-        if self._peer_is_connected(peer_id):
-            # The next stream then starts with the recent messages, which this one may have lost.
-            self._replayed_recent_topics.pop(peer_id, None)
-        else:
-            super()._forget_all_subscriptions(peer_id)

@@ -340,13 +340,12 @@ class TestPubsub:
         await until(lambda: b"last" in judged)
         assert judged == [b"twice", b"last"]
 
-    async def test_a_publisher_neither_judges_nor_records_its_own_messages(self, peers):
+    async def test_a_publisher_does_not_judge_its_own_messages(self, peers):
         first, second = await peers.pair()
         own, received = await inbox(first, judgement=Judgement.REJECT), await inbox(second)
         await first.publish("news", b"mine")
         await until(lambda: received)
         assert own == []
-        assert not first.gossip.router.recent_message_deliveries
 
     async def test_messages_carry_no_signed_record(self, peers):
         first, second, received = await gossiping_pair(peers)
@@ -381,7 +380,7 @@ class TestPubsub:
         second.host.new_stream = spy
         await second.join(first.addresses())
         await until(lambda: GOSSIP_PROTOCOL in attempts)
-        first.host.set_stream_handler(GOSSIP_PROTOCOL, first.gossip.pubsub.stream_handler)
+        first.host.set_stream_handler(GOSSIP_PROTOCOL, first.gossip.intake.read)
         await second.publish("news", b"at last")
         await until(lambda: received)
 

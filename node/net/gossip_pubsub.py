@@ -1,0 +1,77 @@
+"""py-libp2p 0.8.1's `Pubsub`, mended. It keeps the streams out, and who subscribes to what."""
+
+import time
+from typing import cast
+
+import trio
+from libp2p.abc import IHost, INetStream
+from libp2p.host.exceptions import StreamFailure
+from libp2p.network.exceptions import SwarmException
+from libp2p.peer.id import ID
+from libp2p.pubsub.gossipsub import GossipSub
+from libp2p.pubsub.pb import rpc_pb2
+from libp2p.pubsub.pubsub import Pubsub
+from libp2p.pubsub.rpc_queue import RpcQueue
+
+from node.net import wire
+from node.net.workarounds import MendedYamux
+
+MAX_GOSSIP_BACKLOG = 512
+MAX_TOPICS_PER_PEER = 32
+
+
+class MendedPubsub(Pubsub):
+    def __init__(self, host: IHost, router: GossipSub) -> None:
+        super().__init__(host, router, max_subscriptions_per_peer=MAX_TOPICS_PER_PEER)
+        # Counting from the time in seconds reuses numbers after a restart, which peers drop.
+        self.counter = time.time_ns()
+        # `Intake` remembers messages in its place, and its thread would outlive the node.
+        self.seen_messages.stop()
+
+    async def push_msg(self, msg_forwarder: ID, msg: rpc_pb2.Message) -> None:
+        """Only this node's own messages come here. The original has the handlers judge them."""
+        await self.router.publish(msg_forwarder, msg)
+
+    async def write_msg(self, stream: INetStream, rpc_msg: rpc_pb2.RPC) -> bool:
+        """The original waits for ever on a peer that does not read."""
+        with trio.move_on_after(wire.STALL_TIMEOUT_S):
+            return await super().write_msg(stream, rpc_msg)
+        await stream.reset()
+        self._handle_dead_peer(stream.muxed_conn.peer_id)
+        return False
+
+    async def _handle_new_peer(self, peer_id: ID) -> None:
+        """The original gives up for good on a peer that once fails to negotiate the stream."""
+        try:
+            await super()._handle_new_peer(peer_id)
+        except StreamFailure as error:
+            raise SwarmException("libp2p retries after this kind of error") from error
+
+    async def handle_sending_messages(
+        self, peer_id: ID, stream: INetStream, queue: RpcQueue
+    ) -> None:
+        # The original holds 32 messages, and drops the rest of a burst.
+        queue._queue.max_size = MAX_GOSSIP_BACKLOG
+        # It never announces a topic that was joined while its greeting was being written.
+        queue.push(self.get_hello_packet())
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._replace_when_dead, peer_id, stream, queue)
+            await super().handle_sending_messages(peer_id, stream, queue)
+            nursery.cancel_scope.cancel()
+
+    async def _replace_when_dead(self, peer_id: ID, stream: INetStream, queue: RpcQueue) -> None:
+        """The original keeps a dead stream if the peer has already connected again."""
+        await cast(MendedYamux, stream.muxed_conn).event_closed.wait()
+        queue.close()
+        if self.peers.get(peer_id) is stream:
+            self._handle_dead_peer(peer_id)
+
+    def _forget_all_subscriptions(self, peer_id: ID) -> None:
+        """The original forgets them with one lost stream, though they are never sent again."""
+        if self._peer_is_connected(peer_id):
+            # The next stream then starts with the recent messages, which this one may have lost.
+            self._replayed_recent_topics.pop(peer_id, None)
+        else:
+            super()._forget_all_subscriptions(peer_id)
+            # It also leaves in the mesh a peer that never took our stream.
+            self.router.remove_peer(peer_id)

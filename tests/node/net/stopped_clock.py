@@ -1,0 +1,24 @@
+"""Real sockets under a clock that a test stops, so that no allowance refills unless it says so."""
+
+import time
+
+import pytest
+import trio.testing
+
+from tests.node.net.peers import PATIENCE_S
+
+
+class OnAStoppableClock:
+    @pytest.fixture
+    def mock_clock(self):
+        return trio.testing.MockClock(rate=1)
+
+
+async def settled(condition):
+    """Wait, in real time, until `condition` holds and nothing more happens."""
+    deadline = time.monotonic() + PATIENCE_S
+    while True:
+        await trio.testing.wait_all_tasks_blocked(0.02)
+        if condition():
+            return
+        assert time.monotonic() < deadline, "the condition never held"

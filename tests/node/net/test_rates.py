@@ -1,0 +1,142 @@
+"""The bookkeeping behind each limit, on a virtual clock."""
+
+from contextlib import ExitStack
+
+import pytest
+import trio
+
+from node.net import doorway, gossip_shares
+from node.net.doorway import Doorway
+from node.net.gossip_shares import Authors, HandlerSlots, Scores
+from node.net.rates import MAX_TRACKED, Allowances, Rate, Recent
+from protocol.errors import PeerError
+
+
+def test_a_table_forgets_the_key_written_longest_ago():
+    table = Recent()
+    for key in (*range(MAX_TRACKED), 0):
+        table.put(key, None)
+    assert 1 in table
+    table.put("one more", None)
+    assert (0 in table, 1 in table, 2 in table) == (True, False, True)
+
+
+class TestAllowances:
+    async def test_a_burst_then_the_rate_for_each_key(self, mock_clock):
+        allowances = Allowances(Rate(per_s=2, burst=5))
+        assert [allowances.take("a") for _ in range(7)] == [True] * 5 + [False] * 2
+        assert allowances.take("b")
+        mock_clock.jump(1)
+        assert [allowances.take("a") for _ in range(3)] == [True, True, False]
+        mock_clock.jump(1000)
+        assert allowances.left("a") == 5
+
+    async def test_pacing_waits_only_beyond_the_burst(self, autojump_clock):
+        allowances, times = Allowances(Rate(per_s=2, burst=5)), []
+        for amount in (5, 1, 4):
+            await allowances.pace("a", amount)
+            times.append(trio.current_time())
+        assert times == [0, 0.5, 2.5]
+
+    async def test_a_cancelled_wait_leaves_no_debt(self, autojump_clock):
+        allowances = Allowances(Rate(per_s=1, burst=1))
+        with trio.move_on_after(1):
+            await allowances.pace("a", 100)
+        assert allowances.left("a") == 1
+
+
+class TestDoorway:
+    @pytest.mark.parametrize(
+        ("crowd", "same", "other"),
+        [
+            ("192.0.2.7", "::ffff:192.0.2.7", "192.0.2.8"),
+            ("2001:db8::1", "2001:db8::ffff:2", "2001:db8:0:1::1"),
+        ],
+    )
+    async def test_connections_from_one_address(self, mock_clock, crowd, same, other):
+        door = Doorway()
+        with ExitStack() as inside:
+            for _ in range(doorway.MAX_INBOUND_PER_ADDRESS):
+                inside.enter_context(door.admitted(crowd))
+            with pytest.raises(PeerError, match="has 64 connections"), door.admitted(same):
+                pass
+            inside.enter_context(door.admitted(other))
+        with door.admitted(same):
+            pass
+
+    async def test_handshakes_from_one_address(self, mock_clock):
+        door, rate = Doorway(), doorway.HANDSHAKES_PER_ADDRESS
+        for allowed in (rate.burst, rate.per_s):
+            for _ in range(allowed):
+                with door.admitted("192.0.2.7"):
+                    pass
+            with pytest.raises(PeerError, match="too often"), door.admitted("192.0.2.7"):
+                pass
+            mock_clock.jump(1)
+
+    @pytest.mark.parametrize("loopback", ["127.0.0.1", "::1"])
+    async def test_loopback_is_held_only_to_the_total(self, mock_clock, loopback):
+        door = Doorway()
+        with ExitStack() as inside:
+            for _ in range(doorway.MAX_INBOUND):
+                inside.enter_context(door.admitted(loopback))
+            with pytest.raises(PeerError, match="inbound connections"), door.admitted(loopback):
+                pass
+
+
+class TestScores:
+    async def test_a_peer_is_shunned_until_its_penalty_has_decayed(self, mock_clock):
+        scores = Scores()
+        for _ in range(gossip_shares.SHUN_ABOVE):
+            scores.blame(b"a")
+        assert not scores.is_shunned(b"a")
+        scores.blame(b"a")
+        assert (scores.is_shunned(b"a"), scores.is_shunned(b"b")) == (True, False)
+        mock_clock.jump(3 * gossip_shares.PENALTY_HALF_LIFE_S)
+        assert (scores.penalty(b"a"), scores.is_shunned(b"a")) == (9 / 8, True)
+        mock_clock.jump(gossip_shares.PENALTY_HALF_LIFE_S)
+        assert not scores.is_shunned(b"a")
+        scores.blame(b"a")
+        assert not scores.is_shunned(b"a")
+
+    async def test_a_fault_every_half_minute_never_adds_up(self, mock_clock):
+        scores = Scores()
+        for _ in range(1000):
+            scores.blame(b"a")
+            assert not scores.is_shunned(b"a")
+            mock_clock.jump(30)
+
+
+async def test_crowded_handler_slots_keep_no_newcomer_waiting(autojump_clock):
+    slots = HandlerSlots()
+
+    async def all_it_can_get(peer):
+        count = 0
+        with trio.move_on_after(1):
+            while True:
+                await slots.acquire(peer)
+                count += 1
+        return count
+
+    assert [await all_it_can_get(bytes([n])) for n in range(12)] == [8] * 9 + [2, 1, 1]
+    for _ in range(8):
+        slots.release(b"\0")
+    assert await all_it_can_get(b"new") == 8
+
+
+async def test_replays_do_not_use_up_an_authors_share(mock_clock):
+    authors = Authors()
+
+    def taken(numbers):
+        count = 0
+        for number in numbers:
+            if authors.has_room(b"a", number):
+                authors.count(b"a", number)
+                count += 1
+        return count
+
+    assert taken([10_000]) == 1
+    assert taken(range(1000)) == gossip_shares.AUTHORED_LONG_AGO.burst
+    assert taken(range(10_001, 11_000)) == gossip_shares.AUTHORED.burst - 1
+    mock_clock.jump(1)
+    assert taken(range(11_000, 12_000)) == gossip_shares.AUTHORED.per_s
