@@ -3,9 +3,11 @@
 import json
 import logging
 import os
+import shutil
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 
 import trio
 
@@ -39,7 +41,7 @@ from node.store.database import Database
 from node.store.home import Home
 from node.wallet import Wallet
 from node.worker.client import WorkerProcess
-from node.worker.orders import Ping
+from node.worker.orders import Device, FindDevice
 from protocol.errors import LocalError, UserError
 from protocol.identity import Keys
 
@@ -61,8 +63,8 @@ async def run_node(config: NodeConfig, keys: Keys, cast: Cast) -> None:
     with home.locked(), closing(Database(home.database_file)) as database:
         home.runtime_file.unlink(missing_ok=True)
         choose_api_port(config.api_port, database)  # A taken port is refused before any staking.
-        await _require_device(config, cast, home)
-        shelf = await in_thread(lambda: Shelf(config))
+        gpu = await _find_gpu(config, cast, home)
+        shelf = await in_thread(lambda: Shelf(config, gpu))
         kept = _Continuity()
         try:
             while True:
@@ -186,9 +188,13 @@ async def _play_roles(
                 await seats.leave(_LEAVING_PATIENCE_S)
 
 
-async def _require_device(config: NodeConfig, cast: Cast, home: Home) -> None:
-    """Before anything is staked or bid on it. Only a named GPU can be missing."""
-    if config.device.startswith("cuda"):
-        worker = WorkerProcess(cast.worker_module, config.device, 1, home.worker_log)
-        async with alongside(worker.mind):
-            await worker.run(Ping(), Ping)
+async def _find_gpu(config: NodeConfig, cast: Cast, home: Home) -> Device | None:
+    """Before anything is staked or bid on it. With no driver, a worker need not be started."""
+    has_driver = Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi")
+    may_work_on_one = config.device == "auto" and has_driver and (config.trainer or config.verifier)
+    if not (may_work_on_one or config.device.startswith("cuda")):
+        return None
+    worker = WorkerProcess(cast.worker_module, config.device, 1, home.worker_log)
+    async with alongside(worker.mind):
+        device = await worker.run(FindDevice(), Device)
+    return device if device.memory_bytes else None

@@ -38,8 +38,14 @@ class Seats:
         """Sit in the operator's pools. Any other seat that a crash left behind is given up."""
         for pool in set(self._stakes.held()) - self._own - self._joined:
             await self._stakes.leave(pool)
+        refusals = []
         for pool in sorted(self._own, key=self._stakes.cost_wei):
-            await self._join(pool)
+            try:
+                await self._join(pool)
+            except UserError as error:  # One seat that cannot be had must not cost the others.
+                refusals.append(error)
+        if refusals:
+            raise refusals[0]
 
     async def add(self, model: str | None) -> None:
         """At the operator's word, until the node stops: verify `model`, or with None, train."""
@@ -103,8 +109,17 @@ class Seats:
         self._peer.database.put(pin.id.hex(), pin)
         return pin.id
 
+    def _require_capacity(self, pool: bytes) -> None:
+        """A verifier that is drawn and cannot check loses its fee, or a tenth of its stake."""
+        if pool != TRAINERS:
+            peer, model = self._peer, self._shelf.held(pool)
+            tariff = peer.network_file.tariff
+            if why := self._shelf.capacity.why_not_verify(model.anatomy, tariff, peer.rules):
+                raise UserError(f"This machine cannot verify {model.pin.label}: {why}.")
+
     async def _join(self, pool: bytes) -> None:
         if pool not in self._stakes.held():
+            self._require_capacity(pool)
             cost_wei, balance_wei = (
                 self._stakes.cost_wei(pool),
                 await self._peer.chain.balance_wei(),

@@ -1,12 +1,17 @@
-"""The models that this node is willing to serve."""
+"""The models that this node is willing and able to serve."""
 
 import logging
+from pathlib import Path
 
 import trio
+from huggingface_hub import constants
 
+from node.capacity import Capacity
 from node.concurrency import in_thread
 from node.config import NodeConfig
 from node.models import LocalModel, fetch_pinned, resolve_model
+from node.models.hub import find_cached
+from node.worker.orders import Device
 from protocol.errors import PeerError
 from protocol.model import ModelPin
 
@@ -15,9 +20,10 @@ logger = logging.getLogger(__name__)
 
 
 class Shelf:
-    def __init__(self, config: NodeConfig) -> None:
+    def __init__(self, config: NodeConfig, gpu: Device | None = None) -> None:
         """Blocks while it downloads and hashes the operator's own models."""
         self.own = [resolve_model(name) for name in config.models]
+        self.capacity = Capacity(config, gpu)
         self._models = {model.pin.id: model for model in self.own}
         self._config = config
         self._fetching = trio.Lock()
@@ -28,6 +34,9 @@ class Shelf:
         if model.pin.id not in self._models:
             self.own.append(model)
         return self._models.setdefault(model.pin.id, model)
+
+    def held(self, pool: bytes) -> LocalModel:
+        return self._models[pool]
 
     async def obtain(self, pin: ModelPin) -> LocalModel:
         """The pinned model, fetched from the Hub if the operator allows. Raises `PeerError`."""
@@ -46,3 +55,8 @@ class Shelf:
             raise PeerError(f"{pin.label} is larger than --max-model-gb allows")
         if len(self._models) - len(self.own) >= MAX_FETCHED_MODELS:
             raise PeerError(f"this node already serves {MAX_FETCHED_MODELS} models on demand")
+        is_cached = pin.hub_name and pin.revision and find_cached(pin.hub_name, pin.revision)
+        if not is_cached and (
+            why := self.capacity.why_not_fetch(pin, Path(constants.HF_HUB_CACHE))
+        ):
+            raise PeerError(f"{pin.label} is too large for this machine: {why}")

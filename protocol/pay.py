@@ -12,7 +12,7 @@ BONUS_PPM = 250_000
 MIN_GAIN_PPM = 10_000
 TARGET_GAIN_PPM = 100_000
 _PRICED_WORK = 10**6 * 10**9  # A million tokens through a billion parameters.
-_FLOPS_PER_WORK = 6
+FLOPS_PER_WORK = 6
 _SLOW_PATH_FACTOR = 3
 MAX_CHECK_FACTOR = 4
 # In an open recipe the trainer also tries learning rates, and watches its gain.
@@ -81,19 +81,25 @@ def fee_wei(spec: Spec, tariff: Tariff) -> int:
     return tariff.flat_fee_wei + tariff.price_wei * checking_work(spec) // _PRICED_WORK
 
 
-def train_s(spec: Spec, tariff: Tariff) -> int:
+def most_training_work(spec: Spec) -> int:
     work = training_work(spec, spec.steps)
-    work = work * _OPEN_TIME_PPM // PPM if spec.bounds else work
-    return _duration_s(tariff, work, max_bundle_bytes(spec.data))
+    return work * _OPEN_TIME_PPM // PPM if spec.bounds else work
+
+
+def train_s(spec: Spec, tariff: Tariff) -> int:
+    return _duration_s(tariff, most_training_work(spec), max_bundle_bytes(spec.data))
 
 
 def check_s(spec: Spec, tariff: Tariff, rules: Rules) -> int:
-    work = _SLOW_PATH_FACTOR * checking_work(spec)
-    return max(rules.min_check_s, _duration_s(tariff, work, max_opening_bytes(spec)))
+    return time_to_check_s(tariff, rules, checking_work(spec), max_opening_bytes(spec))
+
+
+def time_to_check_s(tariff: Tariff, rules: Rules, work: int, opening_bytes: int) -> int:
+    return max(rules.min_check_s, _duration_s(tariff, _SLOW_PATH_FACTOR * work, opening_bytes))
 
 
 def _duration_s(tariff: Tariff, work: int, transfer_bytes: int) -> int:
-    compute_s = _FLOPS_PER_WORK * work // tariff.slowest_flops
+    compute_s = FLOPS_PER_WORK * work // tariff.slowest_flops
     return tariff.slack_s + compute_s + transfer_bytes // tariff.slowest_bytes_per_s
 
 

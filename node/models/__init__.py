@@ -4,9 +4,11 @@ These functions block on the disk and the network: call them in a thread.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from node.files import user_path
+from node.models.anatomy import Anatomy, read_anatomy
 from node.models.faults import Unavailable, Unusable, reported_as
 from node.models.hub import download_latest, download_pinned, find_cached, is_hub_name
 from node.models.layout import CONFIG, loaded_files, names_in
@@ -20,6 +22,11 @@ from protocol.model import ModelPin
 class LocalModel:
     pin: ModelPin
     folder: Path
+
+    @cached_property
+    def anatomy(self) -> Anatomy:
+        with reported_as(PeerError, self.pin.label):
+            return read_anatomy(self.folder)
 
 
 def resolve_model(name_or_folder: str) -> LocalModel:

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import huggingface_hub as hub
 from huggingface_hub.errors import NotASafetensorsRepoError, SafetensorsParsingError
-from safetensors import SafetensorError, safe_open
 
 from node.files import user_path
 from node.models import resolve_model
+from node.models.anatomy import tensor_shapes
 from node.models.faults import Unusable, reported_as
 from node.models.hub import asking_hub, download_without_weights, find_cached, is_hub_name
-from node.models.layout import CONFIG, check_config, check_layout, loaded_files, names_in, read_json
+from node.models.layout import CONFIG, check_config, check_layout, names_in, read_json
 from protocol.errors import UserError
 
 if TYPE_CHECKING:
@@ -46,15 +46,10 @@ class Outline:
         with reported_as(UserError, self.name):
             try:
                 if user_path(self.name).is_dir() or find_cached(self.name):
-                    for name in loaded_files(self.folder, names_in(self.folder)):
-                        if name.endswith(".safetensors"):
-                            file: Any = safe_open(self.folder / name, framework="numpy")
-                            keys = file.keys()
-                            shapes |= {key: file.get_slice(key).get_shape() for key in keys}
-                    return shapes
+                    return tensor_shapes(self.folder)
                 with asking_hub():
                     found = hub.get_safetensors_metadata(self.name, revision=self.folder.name)
-            except (SafetensorError, SafetensorsParsingError, NotASafetensorsRepoError) as error:
+            except (SafetensorsParsingError, NotASafetensorsRepoError) as error:
                 raise Unusable("its weights are cut short or damaged.") from error
         for metadata in found.files_metadata.values():
             shapes |= {name: tensor.shape for name, tensor in metadata.tensors.items()}

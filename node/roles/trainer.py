@@ -2,7 +2,6 @@
 
 import logging
 import math
-import shutil
 from collections import deque
 from contextlib import suppress
 from functools import partial
@@ -116,9 +115,12 @@ class Trainer:
             raise PeerError("this node cannot afford the bond, and an appeal if it needed one")
         disk_bytes = self.log_of(task, spec).full_bytes + terms.groups * max_opening_bytes(spec)
         self._require_within_limits(spec, disk_bytes)
-        if disk_bytes > shutil.disk_usage(peer.home.path).free:
-            raise PeerError(f"its log needs {disk_bytes / 1e9:.1f} GB of free disk")
-        await self._shelf.obtain(spec.model)
+        model = await self._shelf.obtain(spec.model)
+        disk_bytes += max_bundle_bytes(spec.data)
+        if why := self._shelf.capacity.why_not_train(
+            spec, model.anatomy, disk_bytes, terms.train_s
+        ):
+            raise PeerError(why)
         return price_wei
 
     def _require_within_limits(self, spec: Spec, disk_bytes: int) -> None:

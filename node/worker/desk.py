@@ -1,5 +1,6 @@
 """Hands each order to the code that carries it out, keeping the last model loaded."""
 
+import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -36,8 +37,6 @@ class Desk:
 
     def carry_out(self, packet: orders.Packet, report: Callable[[Record], None]) -> Record:
         order = decode(packet.body, getattr(orders, packet.kind))
-        if isinstance(order, orders.Ping):
-            return order
         if isinstance(order, orders.Prepare):
             return prepare_job(order)
         match order:
@@ -75,11 +74,11 @@ class Desk:
     training = Training
 
     def _describe_device(self) -> orders.Device:
-        torch.ones(2, device=self._device).sum().item()  # A driver can list a GPU, yet fail on it.
+        flops = _matmul_flops(self._device)  # A driver can list a GPU, yet fail on it.
         if self._device.type != "cuda":
-            return orders.Device("the CPU", None)
+            return orders.Device("the CPU", None, flops)
         found = torch.cuda.get_device_properties(self._device)
-        return orders.Device(found.name, found.total_memory)
+        return orders.Device(found.name, found.total_memory, flops)
 
     def _chatting_with(self, source: orders.AdapterOnBase) -> Chatting:
         if self._chatting is None or self._chatting.source != source:
@@ -98,3 +97,13 @@ class Desk:
         if found != (spec.layout_hash, spec.adapter_parameters, spec.model_parameters):
             raise PeerError("the task describes other tensors than its recipe gives on this model")
         return engine
+
+
+def _matmul_flops(device: torch.device) -> float:
+    size = 4096 if device.type == "cuda" else 512
+    factor, best_s = torch.ones(size, size, device=device), float("inf")
+    for _ in range(4):
+        started = time.perf_counter()
+        (factor @ factor)[0, 0].item()
+        best_s = min(best_s, time.perf_counter() - started)
+    return 2 * size**3 / best_s

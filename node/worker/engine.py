@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,11 @@ from peft.tuners.lora import LoraLayer
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
+from node.models.anatomy import read_anatomy
+from node.worker.footprint import Pace
 from node.worker.head import only_at
 from node.worker.lora import add_lora, layout_of, linear_layers, lora_parameters, max_positions
+from node.worker.pacing import Pacing, micro_batches
 from protocol.adapter import Layout, Vector
 from protocol.compare import divergence
 from protocol.errors import PeerError, UserError
@@ -54,6 +58,7 @@ class Engine:
         self._device = device
         self._dtype = _DTYPES[precision]
         self.model = load_model(folder, self._dtype, attention).to(device)
+        self.pacing = Pacing(self.model, read_anatomy(folder), device)
         self.model_parameters = sum(value.numel() for value in self.model.parameters())
         self.layout = Layout(())
         self._vocabulary: int = self.model.get_input_embeddings().weight.shape[0]
@@ -108,37 +113,44 @@ class Engine:
 
     def loss(self, weights: Vector, rows: Sequence[Row]) -> float:
         """The mean loss of a labelled token."""
-        self.set_weights(weights)
-        with torch.no_grad():
-            parts = self._micro_batches(rows)
-            total = sum(self._summed_loss([rows[at] for at in part]).item() for part in parts)
-        return float(total) / _labels_in(rows)
+        return math.fsum(self.row_losses(weights, rows)) / _labels_in(rows)
 
     @torch.no_grad()
     def row_losses(self, weights: Vector, rows: Sequence[Row]) -> list[float]:
         """Each row's loss, summed over its labelled tokens."""
+
+        def measure(pace: Pace) -> list[float]:
+            losses: dict[int, float] = {}
+            for part in micro_batches(rows, pace.tokens):
+                batch = [rows[at] for at in part]
+                with self._mixed_precision():
+                    by_row = torch.split(
+                        self._token_losses(batch), [_labels_in([x]) for x in batch]
+                    )
+                losses |= {at: each.sum().item() for at, each in zip(part, by_row, strict=True)}
+            return [losses[at] for at in range(len(rows))]
+
         self.set_weights(weights)
-        losses: dict[int, float] = {}
-        for part in self._micro_batches(rows):
-            batch = [rows[at] for at in part]
-            by_row = torch.split(self._token_losses(batch), [_labels_in([row]) for row in batch])
-            losses |= {at: each.sum().item() for at, each in zip(part, by_row, strict=True)}
-        return [losses[at] for at in range(len(rows))]
+        return self.pacing.run(self.micro_batch_tokens, rows, measure)
 
     def step(self, weights: Vector, rows: Sequence[Row], *, witness: bool = False) -> Step:
         self.set_weights(weights)
+        return self.pacing.run(self.micro_batch_tokens, rows, partial(self._step, rows, witness))
+
+    def _step(self, rows: Sequence[Row], witness: bool, pace: Pace) -> Step:
         labels = _labels_in(rows)
         loss = 0.0
         input_gradients: dict[int, Vector] = {}
         for parameter in self._parameters:
             parameter.grad = torch.zeros_like(parameter)
 
-        for part in self._micro_batches(rows):
+        for part in micro_batches(rows, pace.tokens):
             with ExitStack() as stack:
                 inputs = stack.enter_context(self._watching_inputs()) if witness else []
+                stack.enter_context(self._mixed_precision())  # Backward may run layers again.
                 # Every token of the batch weighs the same, however the batch is cut up.
-                share = self._summed_loss([rows[at] for at in part]) / labels
-            share.backward()  # type: ignore[no-untyped-call]
+                share = self._token_losses([rows[at] for at in part]).sum() / labels
+                share.backward()  # type: ignore[no-untyped-call]
             loss += share.item()
             if inputs and inputs[0].grad is not None:
                 for at, padded in zip(part, inputs[0].grad.float().cpu().numpy(), strict=True):
@@ -179,31 +191,26 @@ class Engine:
         Seeds take turns with the attention code. Fused attention loses digits to large scores in
         a way that no shaking of the plain kind shows, and the other way round.
         """
-        generator = torch.Generator().manual_seed(seed)
+        draws = torch.Generator().manual_seed(seed)
+        in_this_pass: dict[Any, torch.Tensor] = {}
 
-        def shake(_module: Any, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        def shake(layer: Any, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
+            generator = draws
+            if layer in in_this_pass:  # It is being recomputed, and must come out the same.
+                generator = torch.Generator().set_state(in_this_pass[layer])
+            in_this_pass[layer] = generator.get_state()
             shares = torch.empty(output.shape).uniform_(-jitter, jitter, generator=generator)
             return (output + output.detach() * shares.to(output.device)).to(output.dtype)
 
         with ExitStack() as stack:
             stack.callback(self.model.set_attn_implementation, self._attention)
             self.model.set_attn_implementation(self._attentions[seed % len(self._attentions)])
+            stack.enter_context(
+                self.model.register_forward_pre_hook(lambda *_: in_this_pass.clear())
+            )
             for layer in self._base_layers:
                 stack.enter_context(layer.register_forward_hook(shake))
             yield
-
-    def _micro_batches(self, rows: Sequence[Row]) -> Iterator[list[int]]:
-        """Positions of rows of similar length, so that little is padding."""
-        part: list[int] = []
-        for at in sorted(range(len(rows)), key=lambda at: rows[at].length):
-            if part and (len(part) + 1) * rows[at].length > self.micro_batch_tokens:
-                yield part
-                part = []
-            part.append(at)
-        yield part
-
-    def _summed_loss(self, rows: Sequence[Row]) -> torch.Tensor:
-        return self._token_losses(rows).sum()
 
     def _token_losses(self, rows: Sequence[Row]) -> torch.Tensor:
         # Padding goes on the right, where a causal model cannot see it, so there is no mask.
@@ -215,7 +222,11 @@ class Engine:
         input_ids = torch.from_numpy(tokens).to(self._device)
         wanted = torch.from_numpy(predicts).to(self._device)
 
-        with only_at(self.model.get_output_embeddings(), wanted), self._mixed_precision():
+        is_narrow = self.model.get_input_embeddings().weight.dtype == torch.bfloat16
+        with (
+            only_at(self.model.get_output_embeddings(), wanted),
+            torch.autocast(self._device.type, torch.bfloat16, enabled=is_narrow),
+        ):
             logits = self.model(input_ids=input_ids, use_cache=False).logits
         logits = logits[wanted] if logits.shape[:2] == shape else logits[0]
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
@@ -231,7 +242,6 @@ class Engine:
         embeddings = self.model.get_input_embeddings()
         with ExitStack() as stack:
             if embeddings.weight.dtype == torch.bfloat16:
-                stack.enter_context(torch.autocast(self._device.type, torch.bfloat16))
                 stack.enter_context(embeddings.register_forward_hook(_widen_output))
                 for layer in self.model.modules():
                     if isinstance(layer, torch.nn.LayerNorm):  # It refuses mixed types on a CPU.

@@ -13,10 +13,6 @@ from protocol.task import Dataset, Spec
 from protocol.votes import Ballot
 
 
-class Ping(Record, frozen=True):
-    """Answered with itself, once the worker has found its device."""
-
-
 class FindDevice(Record, frozen=True):
     """Answered with a `Device`."""
 
@@ -24,6 +20,7 @@ class FindDevice(Record, frozen=True):
 class Device(Record, frozen=True):
     name: str
     memory_bytes: int | None  # None for the CPU.
+    flops: float  # At float32 matrix products.
 
 
 class Prepare(Record, frozen=True):

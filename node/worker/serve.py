@@ -6,6 +6,8 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from node.files import frame, read_frame
@@ -26,6 +28,8 @@ def _stock_desk(device: str, threads: int) -> "Desk":
 
 
 def serve(make_desk: Callable[[str, int], "Desk"] = _stock_desk) -> None:
+    with suppress(OSError):  # When memory runs out, Linux then kills a worker and not its node.
+        Path("/proc/self/oom_score_adj").write_text("1000")
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Libraries print.
     orders: queue.SimpleQueue[Packet] = queue.SimpleQueue()

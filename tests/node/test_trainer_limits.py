@@ -14,7 +14,7 @@ from tests.protocol.samples import SPEC
 TOKENS = pay.training_tokens(SPEC)
 
 
-async def quote(tmp_path, **asking):
+async def quote(tmp_path, shortage=None, **asking):
     async def balance_wei():
         return 10**20
 
@@ -30,7 +30,8 @@ async def quote(tmp_path, **asking):
         custody=SimpleNamespace(folder=lambda _: tmp_path),
         home=SimpleNamespace(path=tmp_path),
     )
-    shelf = SimpleNamespace(obtain=AsyncMock())
+    capacity = SimpleNamespace(why_not_train=lambda *_: shortage)
+    shelf = SimpleNamespace(obtain=AsyncMock(), capacity=capacity)
     return await Trainer(peer, None, shelf, Asking(**asking))._quote(task, SPEC)
 
 
@@ -49,6 +50,7 @@ async def test_the_floor_raises_a_bid_until_it_leaves_the_budget(tmp_path):
         ({"max_tokens": TOKENS - 1}, "--max-tokens"),
         ({"max_row_tokens": SPEC.data.longest_row - 1}, "--max-row-tokens"),
         ({"max_log_bytes": 1000}, "--max-log-gb"),
+        ({"shortage": "too little memory"}, "too little memory"),
     ],
 )
 async def test_a_task_past_a_limit_gets_no_bid(tmp_path, limit, flag):

@@ -1,0 +1,124 @@
+"""Whether this machine has the memory, disk and time for a task or a pool, before it commits."""
+
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from node.config import NodeConfig, available_cores
+from node.memory import find_memory
+from node.models.anatomy import Anatomy
+from node.worker.footprint import least_bytes
+from node.worker.orders import Device
+from protocol import pay
+from protocol.fold import entry_width
+from protocol.model import ModelPin
+from protocol.rules import Rules, Tariff
+from protocol.task import Precision, Spec
+
+SPARE_DISK_BYTES = 200 * 10**6  # So that the database can always record a vote.
+_SHARE_OF_PEAK = 0.5  # What training makes of a device's speed at bare matrix products.
+_EMULATED_BFLOAT16_SLOWDOWN = 30
+# A seat is taken before its tasks are known, so it is judged by a large one of the default recipe.
+_USUAL_RANK, _USUAL_LONGEST_ROW, _USUAL_CHECKED_STEPS, _USUAL_CHECKED_TOKENS = 16, 1024, 60, 135_000
+
+
+@dataclass(frozen=True)
+class Need:
+    memory_bytes: int = 0
+    disk_bytes: int = 0
+    seconds: float = 0
+
+
+class Capacity:
+    """Each `why_not` gives what is short, or None."""
+
+    def __init__(self, config: NodeConfig, gpu: Device | None = None) -> None:
+        self._home = config.home
+        self._gpu = gpu
+        self._flops = gpu.flops if gpu else min(config.threads, available_cores()) * core_flops()
+        self._emulates_bfloat16 = gpu is None and not _has_bfloat16()
+
+    def why_not_fetch(self, pin: ModelPin, cache: Path) -> str | None:
+        # The files are never larger than the loaded weights.
+        return self._shortage(Need(pin.size_bytes, pin.size_bytes), self._all_memory(), cache, 0)
+
+    def why_not_train(self, spec: Spec, anatomy: Anatomy, disk_bytes: int, by_s: int) -> str | None:
+        precision = spec.recipe.precision
+        memory_bytes = least_bytes(
+            anatomy,
+            spec.adapter_parameters,
+            spec.data.longest_row,
+            entry_width(precision),
+            checking=False,
+        )
+        seconds = self._seconds(pay.most_training_work(spec))
+        if precision == Precision.BFLOAT16 and self._emulates_bfloat16:
+            seconds *= _EMULATED_BFLOAT16_SLOWDOWN
+        need = Need(memory_bytes, disk_bytes, seconds)
+        return self._shortage(need, self._memory_now(), self._home, by_s)
+
+    def why_not_verify(self, anatomy: Anatomy, tariff: Tariff, rules: Rules) -> str | None:
+        adapter = anatomy.adapter_parameters(_USUAL_RANK)
+        longest_row = min(_USUAL_LONGEST_ROW, anatomy.positions)
+        work = _USUAL_CHECKED_TOKENS * (anatomy.parameters + adapter)
+        need = Need(
+            memory_bytes=least_bytes(anatomy, adapter, longest_row, 4, checking=True),
+            disk_bytes=_USUAL_CHECKED_STEPS * 8 * adapter,  # Weights and gradient, in float32.
+            seconds=self._seconds(work),
+        )
+        # The first half of the time is for the evidence to arrive.
+        by_s = pay.time_to_check_s(tariff, rules, work, need.disk_bytes) // 2
+        return self._shortage(need, self._all_memory(), self._home, by_s)
+
+    def _seconds(self, work: int) -> float:
+        return pay.FLOPS_PER_WORK * work / (_SHARE_OF_PEAK * self._flops)
+
+    def _all_memory(self) -> int:
+        return (self._gpu and self._gpu.memory_bytes) or find_memory().total_bytes
+
+    def _memory_now(self) -> int:
+        """A worker that is still warm from the last task holds memory for the next."""
+        if self._gpu:
+            return self._all_memory()
+        held = 0
+        for worker in psutil.Process().children():
+            with suppress(psutil.Error):
+                held += worker.memory_info().rss
+        memory = find_memory()
+        return min(memory.total_bytes, memory.free_bytes + held)
+
+    @staticmethod
+    def _shortage(need: Need, memory_bytes: int, folder: Path, by_s: int) -> str | None:
+        existing = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+        disk_bytes = shutil.disk_usage(existing).free
+        for needed, had, what in (
+            (need.memory_bytes, memory_bytes, "memory"),
+            (need.disk_bytes + SPARE_DISK_BYTES, disk_bytes, f"free disk at {folder}"),
+        ):
+            if needed > had:
+                return f"it needs {needed / 1e9:,.1f} GB of {what}, and there is {had / 1e9:,.1f}"
+        if need.seconds > by_s:
+            return f"it would take about {need.seconds:,.0f} s here, and {by_s:,} are allowed"
+        return None
+
+
+def core_flops() -> float:
+    """By processor time, on products too small to be threaded, so a busy moment changes little."""
+    size, count, best_s = 64, 200, float("inf")
+    factors, products = np.ones((2, count, size, size), np.float32)
+    for _ in range(5):
+        started = time.thread_time()
+        np.matmul(factors, factors[0], out=products)
+        best_s = min(best_s, time.thread_time() - started)
+    return 2 * size**3 * count / max(best_s, 1e-6)
+
+
+def _has_bfloat16() -> bool:
+    with suppress(OSError):
+        return "bf16" in Path("/proc/cpuinfo").read_text()
+    return False

@@ -1,0 +1,60 @@
+"""How much memory a worker takes, and the ways to take less. `make bench-memory` checks it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from node.models.anatomy import Anatomy
+
+PROCESS_BYTES = 700 * 10**6  # Python, torch and transformers.
+_ADAPTER_COPIES = 14  # Weights, gradients, moments, log entries and the vectors between them.
+_ALLOCATOR_SHARE = 1.3  # Freed memory is not all used again.
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How a batch goes through the model. Any pace gives the same gradient, up to rounding."""
+
+    tokens: int  # In one pass. A longer row goes by itself.
+    recomputes: bool = False  # Keeps only each layer's input, for a third more time.
+
+
+def paces(most_tokens: int, longest_row: int) -> Iterator[Pace]:
+    """From the quickest to the leanest."""
+    while most_tokens > longest_row:
+        yield Pace(most_tokens)
+        most_tokens //= 2
+    yield Pace(longest_row)
+    yield Pace(longest_row, recomputes=True)
+
+
+def pass_bytes(
+    anatomy: Anatomy, pace: Pace, longest_row: int, width_bytes: int, *, fused_attention: bool
+) -> int:
+    """What one forward and backward pass holds at its peak."""
+    sum_bytes = max(width_bytes, 4)  # Sums, scores and logits are never narrower than float32.
+    layer = sum_bytes * (9 * anatomy.width + 7 * anatomy.inner_width)
+    scores = 0 if fused_attention else sum_bytes * 2 * anatomy.heads * longest_row
+    kept = sum_bytes * anatomy.width if pace.recomputes else layer + scores
+    logits = sum_bytes * 4 * anatomy.vocabulary
+    return int(
+        _ALLOCATOR_SHARE * pace.tokens * (anatomy.layers * kept + 2 * (layer + scores) + logits)
+    )
+
+
+def least_bytes(
+    anatomy: Anatomy, adapter_parameters: int, longest_row: int, width_bytes: int, *, checking: bool
+) -> int:
+    """For a whole worker at its leanest pace.
+
+    A verifier must have room for the slow path: twice the precision, and plain attention.
+    """
+    width_bytes *= 2 if checking else 1
+    pace = Pace(longest_row, recomputes=True)
+    # The file that the weights came from stays mapped, and widening them makes one more copy.
+    weights = anatomy.parameters * (width_bytes + width_bytes // 2)
+    return (
+        PROCESS_BYTES
+        + weights
+        + 4 * _ADAPTER_COPIES * adapter_parameters
+        + pass_bytes(anatomy, pace, longest_row, width_bytes, fused_attention=not checking)
+    )

@@ -1,0 +1,84 @@
+"""A worker's peak memory at its leanest pace, against what a node estimates before it commits."""
+
+import json
+import resource
+import subprocess
+import sys
+
+import numpy as np
+from msgspec.structs import replace
+
+from node.models import resolve_model
+from node.worker.footprint import least_bytes
+from protocol.fold import entry_width
+from protocol.rows import Row
+from protocol.task import Precision
+from tests.benchmarks.common import finish, say
+from tests.protocol.samples import SPEC
+
+SMOL, GPT2, PYTHIA = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2", "EleutherAI/pythia-14m"
+CASES = [
+    (model, tokens, rank, precision, checking)
+    for model, tokens, rank, precision in [
+        (SMOL, 128, 16, "float32"),
+        (SMOL, 128, 128, "float32"),
+        (SMOL, 1024, 16, "float32"),
+        (SMOL, 1024, 16, "bfloat16"),
+        (GPT2, 1024, 16, "float32"),
+        (PYTHIA, 2048, 16, "float32"),
+    ]
+    for checking in (False, True)
+]
+
+
+def measure(name, tokens, rank, precision, checking):
+    """Two training steps, or a check that takes the slow path, on a row that is all labels."""
+    import torch
+
+    from node.worker.engine import Engine
+    from node.worker.lora import linear_layers
+    from protocol.adapter import initial_weights
+    from protocol.fold import Fold, log_entry
+
+    torch.set_num_threads(1)
+    model = resolve_model(name)
+    engine = Engine(model.folder, Precision(precision), torch.device("cpu"))
+    engine.pacing.room_bytes = lambda: 0
+    targets = tuple(linear_layers(engine.model))
+    recipe = replace(SPEC.recipe, rank=rank, target_modules=targets, precision=Precision(precision))
+    engine.adapt(recipe)
+    ids = np.random.default_rng(0).integers(0, 1000, tokens).astype("<u4")
+    rows = [Row(ids.tobytes(), b"\0" + b"\1" * (tokens - 1), bytes(16))]
+    fold = Fold(recipe, 0, initial_weights(engine.layout, 0))
+    steps = [engine.step(fold.weights, rows, witness=checking)]
+    if checking:
+        with engine.at_higher_precision():
+            steps.append(engine.step(fold.weights, rows))
+        with engine.as_other_hardware(1, 1e-7):
+            steps.append(engine.step(fold.weights, rows))
+    else:
+        log_entry(steps[0].gradient, recipe.precision)
+        fold.apply(steps[0].gradient)
+        fold.apply(engine.step(fold.weights, rows).gradient)
+    estimate = least_bytes(
+        model.anatomy, engine.layout.size, tokens, entry_width(recipe.precision), checking=checking
+    )
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, estimate
+
+
+def measure_apart(case):
+    command = [sys.executable, "-m", "tests.benchmarks.memory", json.dumps(case)]
+    peak, estimate = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    found = dict(zip(("model", "tokens", "rank", "precision", "checking"), case, strict=True))
+    found |= {"peak_mb": round(peak / 1e6), "estimate_mb": round(estimate / 1e6)}
+    say(found)
+    return found
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        finish(measure(*json.loads(sys.argv[1])))
+    else:
+        cases = [measure_apart(case) for case in CASES]
+        ratios = [round(case["estimate_mb"] / case["peak_mb"], 2) for case in cases]
+        finish({"cases": cases, "least_ratio": min(ratios), "greatest_ratio": max(ratios)})
