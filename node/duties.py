@@ -47,9 +47,18 @@ async def persist(action: Callable[[], Awaitable[None]]) -> None:
     while True:
         try:
             return await action()
-        except PeertuneError as error:
-            logger.warning("%s Trying again in %.0f s.", error, delay_s)
-        except Exception:
-            logger.exception("Unexpected failure. Trying again in %.0f s.", delay_s)
+        except Exception as error:
+            causes = _causes(error)
+            if all(isinstance(cause, PeertuneError | OSError) for cause in causes):
+                text = str(causes[0]).removesuffix(".")
+                logger.warning("%s. Trying again in %.0f s.", text, delay_s)
+            else:
+                logger.exception("Unexpected failure. Trying again in %.0f s.", delay_s)
         await trio.sleep(delay_s)
         delay_s = min(2 * delay_s, MAX_RETRY_S)
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        return [cause for inner in error.exceptions for cause in _causes(inner)]
+    return [error]

@@ -264,8 +264,9 @@ class Requester:
         if not 1 <= done <= steps:
             raise PeerError("the task has no such step")
         text = f"Step {done}/{steps}: loss {progress.loss:.4f}"
-        self._write(job, Line(f"step {len(task.attempts)} {done}", text, done, progress.loss))
         self._pulse(task).hear(done, self.peer.chain.state.head.time)
+        with suppress(LocalError):  # A full disk costs a line of the story, and nothing more.
+            self._write(job, Line(f"step {len(task.attempts)} {done}", text, done, progress.loss))
 
     async def _grounds_for_appeal(self, job: Job, task: Task, group: int) -> str | None:
         """Without a check of its own, a requester leaves appeals to the outvoted verifier."""
