@@ -1,9 +1,12 @@
 """Multiaddrs and libp2p's peer IDs, parsed at the edge."""
 
 import ipaddress
+import re
 from contextlib import suppress
 
+from libp2p.abc import IPeerStore
 from libp2p.peer.id import ID
+from libp2p.peer.peerstore import PeerStoreError
 from libp2p.utils.address_validation import get_available_interfaces
 from multiaddr import Multiaddr
 
@@ -12,6 +15,8 @@ from protocol.errors import UserError, excerpt
 
 _IP_PROTOCOLS = ("ip4", "ip6")
 _HOST_PROTOCOLS = (*_IP_PROTOCOLS, "dns", "dns4", "dns6")
+# /p2p/ID/p2p-circuit in binary, since this is read for every peer that a lookup hears of.
+_CIRCUIT = re.compile(b"\xa5\x03\x26" + re.escape(ED25519_PREFIX) + b"(.{32})\xa2\x02", re.DOTALL)
 
 
 def id_of(peer_key: bytes) -> ID:
@@ -66,6 +71,31 @@ def worth_keeping(peer: ID, addresses: list[Multiaddr]) -> list[str]:
     ips = {place: ipaddress.ip_address(place.split("/")[2]) for place in usable}
     usable.sort(key=lambda place: (not ips[place].is_global, ips[place].is_loopback))
     return [f"{place}/p2p/{peer}" for place in usable[:2]]
+
+
+def subnet_of(ip: str) -> str:
+    """The /24 or /48 around it, since whoever has one address often has its neighbours."""
+    address = ipaddress.ip_address(ip.partition("%")[0])
+    return str(ipaddress.ip_network((address, 24 if address.version == 4 else 48), strict=False))
+
+
+def circuit_address(relay: ID) -> Multiaddr:
+    """It does not say where the relay listens. The DHT does, as for any peer."""
+    return Multiaddr(f"/p2p/{relay}/p2p-circuit")
+
+
+def signed_addresses(store: IPeerStore, peer: ID) -> list[Multiaddr]:
+    """Those that the peer itself gave out. Anyone can add to the rest."""
+    try:
+        envelope = store.get_peer_record(peer)
+    except PeerStoreError:
+        return []
+    return envelope.record().addrs if envelope else []
+
+
+def relays_of(store: IPeerStore, peer: ID) -> list[ID]:
+    found = (_CIRCUIT.search(address.to_bytes()) for address in signed_addresses(store, peer))
+    return [id_of(match[1]) for match in found if match]
 
 
 def _is_tcp(text: str, host_protocols: tuple[str, ...]) -> bool:

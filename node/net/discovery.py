@@ -1,16 +1,23 @@
-"""Finding peers through the DHT, and staying connected to them."""
+"""Finding peers through the DHT, reaching them directly or by a relay, and staying connected."""
 
 import logging
-from typing import NoReturn
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, NoReturn
+from weakref import WeakValueDictionary
 
 import trio
 from libp2p.abc import IHost
 from libp2p.kad_dht.kad_dht import DHTMode
+from libp2p.kad_dht.peer_routing import PeerRouting
+from libp2p.kad_dht.routing_table import RoutingTable
 from libp2p.network.exceptions import SwarmException
 from libp2p.peer.id import ID
+from libp2p.peer.peerinfo import PeerInfo
 from multiaddr import Multiaddr
 
-from node.net.addresses import id_of, parse_peer_address
+from node.net import circuit
+from node.net.addresses import id_of, parse_peer_address, relays_of
 from node.net.interface import UnreachableError
 from node.net.workarounds import MendedDHT
 
@@ -22,6 +29,10 @@ MAX_REDIAL_WAIT_S = 30
 MAX_LOOKUP_WAIT_S = 120
 JOIN_LOOKUP_TIMEOUT_S = 5
 LOOKUP_TIMEOUT_S = 30
+DIRECT_HEAD_START_S = 1.5
+RELAY_STAGGER_S = 3
+MAX_RELAYS_TRIED = 6
+_RECORD_POLL_S = 0.1
 _ADDRESS_TTL_S = 7200
 
 
@@ -42,11 +53,36 @@ class Backoff:
         return True
 
 
+class _DialableTable(RoutingTable):
+    """A peer behind a relay can be looked up, but is no help in looking up others."""
+
+    async def add_peer(self, peer_obj: PeerInfo | ID, **options: Any) -> bool:
+        peer = peer_obj.peer_id if isinstance(peer_obj, PeerInfo) else peer_obj
+        if relays_of(self.host.get_peerstore(), peer):
+            self.remove_peer(peer)
+            return False
+        return await super().add_peer(peer_obj, **options)
+
+
+class _DialableRouting(PeerRouting):
+    async def _query_peer_for_closest(self, peer: ID, target_key: bytes) -> list[ID]:
+        """A NAT drops a dial in silence, which would hold up the whole lookup."""
+        is_connected = circuit.open_connections(self.host, peer)
+        if not is_connected and relays_of(self.host.get_peerstore(), peer):
+            self.routing_table.remove_peer(peer)
+            return []
+        return await super()._query_peer_for_closest(peer, target_key)
+
+
 class Discovery:
     def __init__(self, host: IHost) -> None:
+        self.always_redial: set[ID] = set()  # However many other peers there are.
         self._host = host
         # By default a bucket admits two peers of a subnet, which would hide most of a LAN.
         self._dht = MendedDHT(host, DHTMode.SERVER, max_peers_per_subnet=0)
+        self._dht.routing_table = _DialableTable(host.get_id(), host, max_peers_per_subnet=0)
+        self._dht.peer_routing = _DialableRouting(host, self._dht.routing_table)
+        self._circuit_locks: WeakValueDictionary[tuple[ID, ID], trio.Lock] = WeakValueDictionary()
         self._bootstrap: dict[ID, list[Multiaddr]] = {}
         self._redials: dict[ID, Backoff] = {}
         self._lookups = _lookup_schedule()
@@ -79,11 +115,14 @@ class Discovery:
         """Make sure of a connection, asking the DHT if no known address answers."""
         if peer == self._host.get_id():
             raise UnreachableError(f"{peer} is this node, which cannot dial itself")
-        if await self._dial(peer):
-            return
-        await self._look_up(peer, LOOKUP_TIMEOUT_S)
-        if not await self._dial(peer):
+        if not circuit.open_connections(self._host, peer):
+            await self._race_ways_to(peer)
+        if not circuit.open_connections(self._host, peer):
             raise UnreachableError(f"peer {peer} could not be found or did not answer")
+
+    def announce(self) -> None:
+        """Our addresses have changed. A lookup of ourselves hands them to those who are asked."""
+        self._lookups = _lookup_schedule()
 
     async def keep_connected(self) -> NoReturn:
         async with trio.open_nursery() as nursery:
@@ -105,9 +144,64 @@ class Discovery:
         }
         due: list[ID] = []
         for peer, schedule in self._redials.items():
-            if len(connected) + len(due) < WANTED_PEERS and schedule.take_turn():
+            is_wanted = len(connected) + len(due) < WANTED_PEERS or peer in self.always_redial
+            if is_wanted and schedule.take_turn():
                 due.append(peer)
         return due
+
+    async def _race_ways_to(self, peer: ID) -> None:
+        """Its known addresses, its known relays, and then whatever a lookup turns up.
+
+        None is waited for to the end, since a dial that a NAT drops takes long to fail.
+        """
+        tried: set[ID] = set()
+
+        async def run(way: Callable[[], Awaitable[bool]], failed: trio.Event) -> None:
+            if await way():
+                nursery.cancel_scope.cancel()
+            failed.set()
+
+        async def start(way: Callable[[], Awaitable[bool]], head_start_s: float) -> trio.Event:
+            failed = trio.Event()
+            nursery.start_soon(run, way, failed)
+            with trio.move_on_after(head_start_s):
+                await failed.wait()
+            return failed
+
+        async def try_new_relays() -> None:
+            for relay in relays_of(self._host.get_peerstore(), peer):
+                if relay not in tried and len(tried) < MAX_RELAYS_TRIED:
+                    tried.add(relay)
+                    await start(partial(self._dial_through, relay, peer), RELAY_STAGGER_S)
+
+        async with trio.open_nursery() as nursery:
+            await start(partial(self._dial, peer), DIRECT_HEAD_START_S)
+            await try_new_relays()
+            search_failed = await start(partial(self._look_up_and_dial, peer), DIRECT_HEAD_START_S)
+            while not search_failed.is_set():
+                await try_new_relays()
+                await trio.sleep(_RECORD_POLL_S)
+            await try_new_relays()
+
+    async def _look_up_and_dial(self, peer: ID) -> bool:
+        await self._look_up(peer, LOOKUP_TIMEOUT_S)
+        return await self._dial(peer)
+
+    async def _dial_through(self, relay: ID, peer: ID) -> bool:
+        if relay in (peer, self._host.get_id()):
+            return False
+        # Requests that set out together share one circuit.
+        async with self._circuit_locks.setdefault((relay, peer), trio.Lock()):
+            if circuit.open_connections(self._host, peer):
+                return True
+            if not circuit.direct_connections(self._host, relay) and not await self._dial(relay):
+                await self._look_up_and_dial(relay)
+            try:
+                for connection in circuit.direct_connections(self._host, relay)[-1:]:
+                    await circuit.dial_through(self._host, connection, peer)
+            except Exception:
+                logger.debug("Relay %s did not reach %s", relay, peer, exc_info=True)
+        return bool(circuit.open_connections(self._host, peer))
 
     async def _dial(self, peer: ID) -> bool:
         # A peer's signed record replaces its addresses, but may lack the one that reaches it.

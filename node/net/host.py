@@ -18,12 +18,19 @@ from libp2p.transport.tcp.tcp import TCP
 from multiaddr import Multiaddr
 
 from node.net import workarounds
-from node.net.addresses import dialable_addresses, key_of, parse_listen_address, worth_keeping
+from node.net.addresses import (
+    dialable_addresses,
+    key_of,
+    parse_listen_address,
+    worth_keeping,
+)
 from node.net.blob_receiver import Download
 from node.net.discovery import Discovery
 from node.net.exchange import Exchange
 from node.net.gossip import Gossip
-from node.net.interface import BlobProvider, GossipHandler, Network, RequestHandler
+from node.net.interface import BlobProvider, GossipHandler, Network, Reachability, RequestHandler
+from node.net.reach import AdvertisingHost, Reach
+from node.net.relay import Relay
 from protocol.errors import UserError
 
 HANDSHAKE_TIMEOUT_S = 30
@@ -34,7 +41,7 @@ MAX_CONNECTIONS = 300
 async def open_network(
     peer_seed: bytes, listen: list[str], *, relay: bool = False
 ) -> AsyncIterator[Network]:
-    """Run a peer whose Ed25519 key comes from `peer_seed`.
+    """Run a peer whose Ed25519 key comes from `peer_seed`. With `relay`, it relays for others.
 
     Leaving the block, or cancelling it, cancels every handler and closes every socket at once.
     An error raised in the block comes out as it is, not in an exception group.
@@ -45,7 +52,7 @@ async def open_network(
         listeners = [await _bind(address, sockets) for address in listen]
         bound = [listener.socket.getsockname()[:2] for listener in listeners]
         addresses = [each for ip, port in bound for each in dialable_addresses(ip, port)]
-        network = Libp2pNetwork(peer_seed, addresses)
+        network = Libp2pNetwork(peer_seed, addresses, relay=relay)
         async with trio.open_nursery() as nursery:
             await network.start(nursery, listeners)
             try:
@@ -60,12 +67,15 @@ async def open_network(
 
 
 class Libp2pNetwork:
-    def __init__(self, peer_seed: bytes, addresses: list[Multiaddr]) -> None:
+    def __init__(self, peer_seed: bytes, addresses: list[Multiaddr], *, relay: bool) -> None:
         self.swarm = _new_swarm(peer_seed)
-        self.host = workarounds.MendedHost(self.swarm, addresses)
+        self.host = AdvertisingHost(self.swarm, addresses)
         self.gossip = Gossip(self.host)
         self.discovery = Discovery(self.host)
         self.exchange = Exchange(self.host, self.discovery)
+        self.relay = Relay(self.host) if relay else None
+        ports = [int(address.value_for_protocol("tcp")) for address in addresses]
+        self.reach = Reach(self.host, self.discovery, ports, is_relay=relay)
         self._download_locks: WeakValueDictionary[Path, trio.Lock] = WeakValueDictionary()
 
     async def start(self, nursery: trio.Nursery, listeners: list[trio.SocketListener]) -> None:
@@ -75,11 +85,19 @@ class Libp2pNetwork:
             await manager.wait_started()
         await self.gossip.pubsub.wait_until_ready()
         if listeners:
-            nursery.start_soon(trio.serve_listeners, self.swarm.accept, listeners)
+            nursery.start_soon(trio.serve_listeners, self.accept, listeners)
         nursery.start_soon(self.discovery.keep_connected)
+        nursery.start_soon(self.reach.keep)
+
+    async def accept(self, socket: trio.SocketStream) -> None:
+        self.reach.dialability.arrivals += 1
+        await self.swarm.accept(socket)
 
     def addresses(self) -> list[str]:
-        return [str(address) for address in self.host.get_addrs()]
+        return [str(address) for address in self.host.listen_addresses()]
+
+    def reachability(self) -> Reachability:
+        return self.reach.report()
 
     def connected_peers(self) -> list[bytes]:
         return [key for peer in self.host.get_connected_peers() if (key := key_of(peer))]

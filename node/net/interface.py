@@ -4,6 +4,7 @@ A peer is named by its 32-byte Ed25519 public key, which the transport authentic
 """
 
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 from typing import Protocol
@@ -30,6 +31,14 @@ class Judgement(Enum):
     REJECT = auto()  # Invalid: drop it, and count it against the peer that forwarded it.
 
 
+@dataclass(frozen=True)
+class Reachability:
+    dialable: bool | None  # By every peer that was asked to try. None until one has.
+    dialled_at: tuple[str, ...] = ()
+    relays: tuple[bytes, ...] = ()  # Those through which others can reach this node.
+    relayed: tuple[bytes, ...] = ()  # Peers that are connected only through a relay.
+
+
 GossipHandler = Callable[[bytes], Awaitable[Judgement]]
 RequestHandler = Callable[[bytes, bytes], Awaitable[bytes]]  # (caller, request) -> reply
 BlobProvider = Callable[[bytes, bytes], Awaitable[Path]]  # (caller, blob name) -> its file
@@ -38,6 +47,8 @@ BlobProvider = Callable[[bytes, bytes], Awaitable[Path]]  # (caller, blob name) 
 class Network(Protocol):
     def addresses(self) -> list[str]:
         """Multiaddrs, ending in /p2p/ID, at which others can dial this node."""
+
+    def reachability(self) -> Reachability: ...
 
     def connected_peers(self) -> list[bytes]: ...
 

@@ -88,13 +88,14 @@ class Peers:
         self._nursery = nursery
         self._running = {}
 
-    async def start(self, number, join=None, listen=LOOPBACK):
+    async def start(self, number, join=None, listen=LOOPBACK, relay=False):
         """Start peer `number`, serving "echo"."""
         scope, stopped = trio.CancelScope(), trio.Event()
 
         async def run(task_status):
             with scope:
-                async with open_network(seed(number), [listen] if listen else []) as network:
+                addresses = [listen] if listen else []
+                async with open_network(seed(number), addresses, relay=relay) as network:
                     network.serve("echo", echo)
                     task_status.started(network)
                     await trio.sleep_forever()
