@@ -1,6 +1,5 @@
 """What could keep a node from working, and how to fix each. Changes nothing, and spends nothing."""
 
-import ipaddress
 import os
 import shutil
 import socket
@@ -68,7 +67,7 @@ def examine(config: NodeConfig) -> Iterator[Finding]:
         node = _running_node(home)
         yield _peers(node, (*config.bootstrap, *network.bootstrap))
         if node is not None:
-            yield _reachability(node["multiaddrs"], network.bootstrap)
+            yield _reachability(node)
         try:
             reader = reader_for(network)
             yield from _chain_and_clock(reader)
@@ -131,28 +130,26 @@ def _answers(multiaddr: str) -> bool:
     return True
 
 
-def _reach(multiaddr: str) -> int:
-    """From how far it can be dialled: 0 for this machine, 1 for its network, 2 for anywhere."""
-    host = [*multiaddr.split("/"), "", ""][2]
-    try:
-        ip = ipaddress.ip_address(host)
-    except ValueError:
-        return 0 if host == "localhost" else 2
-    return 0 if ip.is_loopback else 2 if ip.is_global else 1
-
-
-def _reachability(own: list[str], bootstrap: tuple[str, ...]) -> Finding:
+def _reachability(node: Json) -> Finding:
+    """What the running node's peers found when it asked them to dial it."""
     found = partial(Finding, "reachability")
-    ours, theirs = (max(map(_reach, each), default=0) for each in (own, bootstrap))
-    where = ("this machine", "its local network", "anywhere, if no firewall is in the way")[ours]
-    detail = f"The node can be dialled from {where}."
-    if ours >= theirs:
-        return found(Health.OK, detail)
-    if ours == 0:
-        fix = "Pass --listen /ip4/0.0.0.0/tcp/4001, and open that port."
-        return found(Health.FAILED, f"{detail} Its peers are on other machines.", fix)
-    fix = "A trainer or verifier needs a public address. It can only request from here."
-    return found(Health.WARNING, f"{detail} Its peers are on the internet.", fix)
+    places = " and ".join(node["dialled_at"])
+    if node["dialable"]:
+        return found(Health.OK, f"Peers dial the node directly, at {places}.")
+    if node["dialable"] is None and not node["relays"]:
+        fix = "Ask again a few seconds after it has a peer."
+        return found(Health.WARNING, "No peer has tried to dial the node yet.", fix)
+    failure = "No peer could dial the node"
+    if places:
+        failure = f"Only some peers can dial the node, at {places}"
+    if count := len(node["relays"]):
+        relays = "1 relay" if count == 1 else f"{count} relays"
+        return found(Health.OK, f"{failure}. It is reached through {relays}.")
+    fix = (
+        "Pass --listen /ip4/0.0.0.0/tcp/4001, and open or forward that port. "
+        "Or have a peer that can be dialled pass --relay, and do not pass it here."
+    )
+    return found(Health.FAILED, f"{failure}, and no relay serves it.", fix)
 
 
 def _chain_and_clock(reader: ChainReader) -> Iterator[Finding]:

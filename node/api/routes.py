@@ -83,9 +83,17 @@ class Routes:
         )
 
     async def _peers(self, _request: Request) -> JSONResponse:
-        keys = sorted(set(self._peer.network.connected_peers()))
-        own = self._peer.network.addresses()
-        return JSONResponse({"peers": [self._connected(key) for key in keys], "multiaddrs": own})
+        network = self._peer.network
+        keys, reach = sorted(set(network.connected_peers())), network.reachability()
+        return JSONResponse(
+            {
+                "peers": [self._connected(key) | {"relayed": key in reach.relayed} for key in keys],
+                "multiaddrs": network.addresses(),
+                "dialable": reach.dialable,
+                "dialled_at": reach.dialled_at,
+                "relays": list(map(peer_id, reach.relays)),
+            }
+        )
 
     def _connected(self, peer_key: bytes) -> Json:
         """Its roles are those that it has staked for, and not those that it claims."""

@@ -124,13 +124,15 @@ def test_a_wrong_clock_is_told_from_a_stalled_chain(age_s, blocks_come, expected
 
 
 @pytest.mark.parametrize(
-    ("own", "theirs", "health"),
+    ("dialable", "places", "relays", "health", "words"),
     [
-        ("/ip4/127.0.0.1", "/dns4/localhost", "ok"),
-        ("/ip4/127.0.0.1", "/ip4/10.0.0.2", "failed"),
-        ("/ip4/10.0.0.1", "/ip4/10.0.0.2", "ok"),
-        ("/ip4/10.0.0.1", "/dns4/peer.invalid", "warning"),
+        (True, ["/ip4/192.0.2.7/tcp/1"], [], "ok", "directly, at /ip4/192.0.2.7/tcp/1"),
+        (None, [], [], "warning", "yet"),
+        (False, [], ["a", "b"], "ok", "could dial the node. It is reached through 2 relays"),
+        (False, ["/ip4/10.0.0.1/tcp/1"], [], "failed", "Only some peers"),
+        (False, [], [], "failed", "no relay"),
     ],
 )
-def test_a_node_must_listen_as_widely_as_its_peers(own, theirs, health):
-    assert doctor._reachability([f"{own}/tcp/1"], (f"{theirs}/tcp/1",)).health == health
+def test_reachability_is_what_peers_found(dialable, places, relays, health, words):
+    found = doctor._reachability({"dialable": dialable, "dialled_at": places, "relays": relays})
+    assert found.health == health and words in found.detail
