@@ -7,12 +7,12 @@ ANVIL_STAMP := .tools/anvil-$(ANVIL_VERSION).installed
 # A benchmark's JSON must stay the last line of output.
 MAKEFLAGS += --no-print-directory
 
-.PHONY: help setup demo test test-full fuzz contracts anvil chromium lock
+.PHONY: help setup demo test test-full fuzz contracts anvil chromium nftables lock
 
 help:
 	@echo 'make demo [ARGS="..."]       run one job on a private network on this machine'
 	@echo 'make test                    lint, check types and run the default tests'
-	@echo 'make test-full               run the slow tests (needs npm and Chromium)'
+	@echo 'make test-full               run the slow tests (needs npm, Chromium and nftables)'
 	@echo 'make fuzz [MINUTES=10]       feed damaged input to every decoder; SEED=n replays a run'
 	@echo 'make bench-NAME [DATA=DIR]   run tests/benchmarks/NAME'
 	@echo 'make contracts               compile the contracts again'
@@ -32,7 +32,7 @@ test: setup
 	$(BIN)/lint-imports
 	$(PYTEST) $(ARGS)
 
-test-full: setup anvil chromium
+test-full: setup anvil chromium nftables
 	$(PYTEST) -m full $(ARGS)
 
 fuzz: setup
@@ -60,6 +60,13 @@ chromium:
 		[ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && apt-get update -qq && \
 		apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core >/dev/null; \
 	} || { echo 'The dashboard is tested in Chromium. Install it first.' >&2; exit 1; }
+
+# Elsewhere than on Linux, the test that needs it is skipped.
+nftables:
+	@[ "$$(uname)" != Linux ] || command -v nft >/dev/null || [ -x /usr/sbin/nft ] || { \
+		[ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && apt-get update -qq && \
+		apt-get install -y -qq --no-install-recommends nftables >/dev/null; \
+	} || { echo 'A test builds a NAT with nftables. Install it first.' >&2; exit 1; }
 
 # No set-up first: it would put back the versions in the old lock.
 lock:

@@ -25,12 +25,15 @@ def verifiers_among(nodes: int) -> int:
 
 
 def plan_members(folder: Path, nodes: int, models: Sequence[str]) -> list[Member]:
-    """A requester, which is also the bootstrap peer, a trainer, and verifiers."""
+    """A requester, which is also the bootstrap peer, a trainer, and verifiers.
+
+    The first two relay, so that a newcomer behind NAT has a relay and a spare.
+    """
     serving = ["--any-model", *(part for model in models for part in ("--model", model))]
     # A group's three verifiers work at once, and threads that share a core waste it.
     verifier = ["--verifier", "--threads", str(max(1, available_cores() // 3)), *serving]
     return [
-        member(folder / REQUESTER, []),
-        member(folder / "trainer", ["--trainer", *serving]),
+        member(folder / REQUESTER, ["--relay"]),
+        member(folder / "trainer", ["--relay", "--trainer", *serving]),
         *(member(folder / f"verifier-{n + 1}", verifier) for n in range(verifiers_among(nodes))),
     ]
