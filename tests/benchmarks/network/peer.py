@@ -1,0 +1,151 @@
+"""One peer of the benchmark: the product's network, chain and announcements, with no roles.
+
+It takes orders as JSON lines on standard input, and answers each with a line.
+"""
+
+import argparse
+import json
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import trio
+from libp2p.io.trio import TrioTCPStream
+
+from bootstrap.network_file import read_network_file
+from node.announcements import Announcements
+from node.chain.follower import open_chain
+from node.concurrency import alongside, in_thread
+from node.custody import Custody
+from node.files import write_whole
+from node.joining import fund_and_register, meet_peers
+from node.logs import start_logging
+from node.net.host import open_network
+from node.net.interface import Judgement
+from node.peer import Peer
+from node.reputation.exchange import AttestationExchange
+from node.store.database import Database
+from node.store.home import Home
+from protocol import pay
+from protocol.identity import Keys
+from protocol.messages import Announcement, Item, Want
+from protocol.task import task_id
+from tests.benchmarks.network.flood import Flood
+from tests.protocol.samples import SPEC, with_recipe
+
+
+class Noting(Announcements):
+    """Notes when each task was first heard of, and when first by gossip."""
+
+    def __init__(self, peer):
+        super().__init__(peer, lambda task, *_: _note(self.heard, task.id))
+        self.heard, self.gossiped = {}, {}
+
+    async def _judge(self, sender, message, sealed):
+        judgement = await super()._judge(sender, message, sealed)
+        if judgement is Judgement.ACCEPT:
+            _note(self.gossiped, message.task)
+        return judgement
+
+
+def _note(times, task):
+    times.setdefault(task.hex(), time.monotonic())  # One clock for all of a machine's processes.
+
+
+class Orders:
+    def __init__(self, peer, nursery):
+        self._peer, self._nursery = peer, nursery
+        self._noting = Noting(peer)
+        self._own, self._announced = [], {}
+        self._sent_bytes = 0
+        self._flood = None
+        nursery.start_soon(self._noting.run)
+        write = TrioTCPStream.write
+
+        async def counted(stream, data):
+            self._sent_bytes += len(data)
+            await write(stream, data)
+
+        TrioTCPStream.write = counted
+
+    async def sit(self):
+        """A task can be posted only for a model that has a pool."""
+        chain = self._peer.chain
+        await chain.send(chain.contracts.join(SPEC.model.id, self._peer.rules.stake_wei))
+
+    async def post(self, seeds, delays_s, gossip):
+        for seed, delay_s in zip(seeds, delays_s, strict=True):
+            self._nursery.start_soon(self._post, with_recipe(seed=seed), delay_s, gossip)
+
+    async def _post(self, spec, delay_s, gossip):
+        await trio.sleep(delay_s)
+        peer, file = self._peer, self._peer.network_file
+        budget_wei = pay.estimate(spec, file.tariff, peer.rules).budget_wei
+        terms = pay.fair_terms(
+            spec, file.tariff, peer.rules, peer.address, budget_wei, recheck=False
+        )
+        message = Announcement(task_id(file.chain_id, file.market, terms), spec)
+        write_whole(peer.custody.path(Want(message.task, Item.ANNOUNCEMENT)), peer.seal(message))
+        await peer.chain.send(peer.chain.contracts.post(terms))
+        self._own.append(message)
+        _note(self._announced, message.task)
+        if gossip:
+            await peer.gossip(message)
+
+    async def repeat(self, delays_s):
+        started = trio.current_time()
+        for delay_s in delays_s:
+            await trio.sleep_until(started + delay_s)
+            await self._peer.gossip(self._own[-1])
+        return len(self._peer.seal(self._own[-1]))
+
+    async def flood(self):
+        self._flood = Flood(self._peer, self._own[-1])
+        self._nursery.start_soon(self._flood.run)
+
+    async def flooded(self):
+        return self._flood.sent
+
+    async def times(self):
+        noting = self._noting
+        return {"announced": self._announced, "heard": noting.heard, "gossiped": noting.gossiped}
+
+    async def counts(self):
+        network = self._peer.network
+        shunned = filter(network.gossip.router.is_shunned, network.gossip.pubsub.peers)
+        return {
+            "cpu_s": time.process_time(),
+            "sent_bytes": self._sent_bytes,
+            "announced": len(self._announced),
+            "connections": len(network.connected_peers()),
+            "shunned": len(list(shunned)),
+        }
+
+
+async def serve(home, file, listen):
+    keys = Keys(home.seed())
+    with closing(Database(home.database_file)) as database:
+        async with open_network(keys.peer_seed, [listen]) as network, alongside() as nursery:
+            chain = await open_chain(file, keys, database)
+            nursery.start_soon(chain.follow)
+            await fund_and_register(chain, file, keys)
+            custody = Custody(home.blobs, chain, network, keys.address)
+            peer = Peer(keys, file, network, chain, custody, home, database)
+            orders = Orders(peer, nursery)
+            nursery.start_soon(AttestationExchange(peer).run)
+            await meet_peers(network, file, keys)
+            home.runtime_file.touch()
+            while line := await in_thread(sys.stdin.readline):
+                name, arguments = json.loads(line)
+                print(json.dumps(await getattr(orders, name)(**arguments)), flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--home", type=Path)
+    parser.add_argument("--join", type=Path)
+    parser.add_argument("--listen", default="/ip4/127.0.0.1/tcp/0")
+    given, _ = parser.parse_known_args()
+    start_logging("text", "info")
+    trio.run(serve, Home(given.home), read_network_file(given.join), given.listen)
