@@ -1,0 +1,53 @@
+"""The real roles in simulation: random faults by seed, and a fault at every effect of one job."""
+
+import argparse
+import sys
+import time
+from collections import Counter
+
+from tests.benchmarks.common import finish, say
+from tests.simulation.runs import open_workshop, require_fixed_hashing, run_case, sweep
+
+SWEEPS = {
+    "requester": ("job", "requester"),
+    "trainer": ("job", "trainer"),
+    "verifier": ("job", "verifier-0"),
+    "appellant": ("appeal", "trainer", "appeal"),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="make bench-roles", description=__doc__)
+    parser.add_argument("--seeds", type=int, default=60, help="how many runs with random faults")
+    parser.add_argument("--first-seed", type=int, default=0, help="also the sweep's seed")
+    parser.add_argument("--sweep", nargs="*", choices=SWEEPS, default=list(SWEEPS))
+    options = parser.parse_args()
+    require_fixed_hashing()
+    started, first = time.monotonic(), options.first_seed
+    with open_workshop() as workshop:
+        seeds = map(str, range(first, first + options.seeds))
+        parts = {"random": _tally("random", list(seeds), workshop)}
+        for part in options.sweep:
+            parts[part] = _tally(part, sweep(workshop, first, *SWEEPS[part]), workshop)
+    failed = [name for part in parts.values() for name in part.pop("failed")]
+    runs, seconds = sum(part["runs"] for part in parts.values()), time.monotonic() - started
+    finish({"simulated": True, "runs": runs, "failed": failed, "seconds": round(seconds), **parts})
+    sys.exit(bool(failed))
+
+
+def _tally(part, names, workshop):
+    say(f"{part}: {len(names)} runs")
+    totals, faults, messages, failed = Counter(), Counter(), Counter(), []
+    for name in names:
+        world = run_case(name, workshop)
+        failed += [name] * bool(world.faults_found)
+        mined = [transaction.name for transaction in world.chain.mined.values()]
+        totals.update(world.jobs, virtual_s=round(world.seconds), transactions=len(mined))
+        totals.update(appeals=mined.count("appeal"), long_outages=len(world.long_away))
+        faults += world.struck
+        messages += world.links.counts
+    return {"runs": len(names), **totals, "faults": faults, "network": messages, "failed": failed}
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,138 @@
+"""What a run is made of: its machines, its weather and its faults, all from a short name.
+
+7                            random faults, by seed 7
+7/job                        one job and no faults; the other casts are in `CASTS`
+7/job/trainer/before/12      the same, with a kill before the trainer's twelfth effect
+7/job/trainer/after/commit   a kill after its first effect of that name
+7/job/trainer/full/12        its disk is full from that effect on, for a while
+"""
+
+from dataclasses import dataclass, field, replace
+
+from node.crew import Cast
+from tests.simulation import flawed
+from tests.simulation.life import chance_of
+from tests.simulation.network import Weather
+
+# Well inside the shortest deadlines: 45 s to appeal, 60 s to accept or answer, 90 s to reveal.
+SHORT_OUTAGE_S = 20
+LONG_OUTAGE_S = 400
+_RECOVERY_S = 30
+_FAULTS_UNTIL_S = 150
+FAULTS = ("kill", "disk full", "partition", "endpoint down")
+MOMENTS = ("before", "after", "full")
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    jobs: int = 0
+    trainer: bool = False
+    verifier: bool = False
+    cast: Cast = field(default_factory=Cast)
+    lag_blocks: int = 0
+    lost_replies: float = 0.0
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    machines: tuple[str, ...]
+    lasts_s: float
+    at_s: float | None = None
+    at_effect: tuple[str, str] | None = None  # Before or after, and a number or a name.
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    seed: int
+    plans: tuple[Plan, ...]
+    weather: Weather = field(default_factory=Weather)
+    most_wait_blocks: int = 0
+    faults: tuple[Fault, ...] = ()
+
+
+def _team(verifiers=3, **classes):
+    cast = Cast(**classes)
+    return (
+        Plan("requester", jobs=1, cast=cast),
+        Plan("trainer", trainer=True, cast=cast),
+        *(Plan(f"verifier-{n}", verifier=True, cast=cast) for n in range(verifiers)),
+    )
+
+
+CASTS = {
+    "job": _team(),
+    "appeal": _team(7, verifier=flawed.LyingVerifier),
+    "forgets-salt": _team(verifier=flawed.ForgetfulVerifier),
+    "forgets-log": _team(trainer=flawed.ForgetfulTrainer),
+    "careless": _team(
+        requester=flawed.SmudgingRequester,
+        trainer=flawed.LeakingTrainer,
+        verifier=flawed.ImpatientVerifier,
+    ),
+    "forgets-job": _team(requester=flawed.ForgetfulRequester),
+}
+
+
+def parse_case(name):
+    seed, *rest = name.split("/")
+    if not rest:
+        return _random_case(int(seed))
+    case = Case(name, int(seed), CASTS[rest[0]])
+    if len(rest) == 1:
+        return case
+    _, machine, moment, effect = rest
+    if moment not in MOMENTS or machine not in (plan.name for plan in case.plans):
+        raise ValueError(f"{name} names no case. See tests/simulation/cases.py.")
+    if moment == "full":
+        fault = Fault("disk full", (machine,), SHORT_OUTAGE_S, at_effect=("before", effect))
+    else:
+        fault = Fault("kill", (machine,), SHORT_OUTAGE_S / 2, at_effect=(moment, effect))
+    return replace(case, faults=(fault,))
+
+
+def _random_case(seed):
+    chance = chance_of(seed, "case")
+    has_liars = chance.random() < 0.2
+    cast = Cast(verifier=flawed.LyingVerifier) if has_liars else Cast()
+    plans = [Plan("requester", jobs=1 if has_liars else chance.randint(1, 2))]
+    for number in range(chance.randint(1, 2)):
+        plans.append(Plan(f"trainer-{number}", trainer=True, verifier=chance.random() < 0.3))
+    plans += [
+        Plan(f"verifier-{number}", verifier=True)
+        for number in range(7 if has_liars else chance.randint(3, 4))
+    ]
+    plans = [
+        replace(plan, cast=cast, lag_blocks=chance.choice((0, 0, 1, 3)), lost_replies=0.1)
+        for plan in plans
+    ]
+    weather = Weather(
+        loss=chance.choice((0.02, 0.1, 0.2)), repeats=0.05, late=0.1, most_delay_s=0.3
+    )
+    # With liars about, an honest majority depends on nobody being away for long.
+    has_long = not has_liars and chance.random() < 0.25
+    faults = _random_faults(chance, [plan.name for plan in plans], has_long)
+    return Case(str(seed), seed, tuple(plans), weather, chance.choice((0, 2, 6)), faults)
+
+
+def _random_faults(chance, names, has_long):
+    """A machine has time to recover between two, or they would add up to one long outage."""
+    faults, free_at = [], dict.fromkeys(names, 0.0)
+    times = sorted(chance.uniform(0, _FAULTS_UNTIL_S) for _ in range(2 * len(names)))
+    long_from = chance.uniform(20, 90) if has_long else None
+    for at_s in times:
+        kind = chance.choices(FAULTS, (4, 2, 1, 1))[0]
+        free = [name for name in names if free_at[name] <= at_s]
+        # Most of what can go wrong is in the two parties.
+        free.sort(key=lambda name: chance.random() * (3 if name.startswith("verifier") else 1))
+        machines = tuple(free[: chance.randint(1, 3) if kind == "partition" else 1])
+        lasts_s = chance.uniform(1, SHORT_OUTAGE_S)
+        if long_from is not None and at_s >= long_from and machines:
+            long_from, machines = None, machines[:1]
+            lasts_s = chance.uniform(3 * SHORT_OUTAGE_S, LONG_OUTAGE_S)
+        if machines:
+            faults.append(Fault(kind, machines, lasts_s, at_s))
+            free_at |= dict.fromkeys(machines, at_s + lasts_s + _RECOVERY_S)
+    return tuple(faults)

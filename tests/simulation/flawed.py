@@ -1,0 +1,73 @@
+"""Roles that are wrong on purpose: a liar, to bring on an appeal, and faults for the checks."""
+
+import shutil
+
+import trio
+
+from contracts.binding import Call
+from node.jobs.book import Job
+from node.roles.requester import Requester
+from node.roles.trainer import Trainer
+from node.roles.verifier import Verifier, Vote
+from node.worker.orders import Finding
+from protocol.receipt import ADAPTER_FILE
+from protocol.votes import MAX_DISTANCE, Ballot, Reason, Verdict
+
+LYING_SEATS = (0, 1)
+
+
+class LyingVerifier(Verifier):
+    """The first two seats reject without checking, so the trainer has to appeal."""
+
+    async def check(self, task, group):
+        if task.checks[group].seat_of(self.peer.address) in LYING_SEATS:
+            return Finding(Ballot(Verdict.FORGED, Reason.BLOCK, MAX_DISTANCE), "made up")
+        return await super().check(task, group)
+
+    def grounds_for_appeal(self, task, group, seat):
+        """It is left to the trainer."""
+
+
+class ForgetfulVerifier(Verifier):
+    async def run(self):
+        keys = [f"{task.hex()}/{group}" for task, group, _ in self._duties()]
+        self.peer.database.delete(Vote, keys)
+        await super().run()
+
+
+class ImpatientVerifier(Verifier):
+    async def reveal(self, *arguments):
+        with trio.move_on_after(0.05):
+            await super().reveal(*arguments)
+        await super().reveal(*arguments)
+
+
+class ForgetfulTrainer(Trainer):
+    async def train(self, task, spec, rows_by):
+        shutil.rmtree(self.log_folder(task), ignore_errors=True)
+        return await super().train(task, spec, rows_by)
+
+
+class ForgetfulRequester(Requester):
+    def __init__(self, peer, *others):
+        peer.database.delete(Job, [job.id for job in peer.database.all(Job)])
+        super().__init__(peer, *others)
+
+
+class SmudgingRequester(Requester):
+    async def _collect(self, job):
+        await super()._collect(job)
+        (self.result_folder(job) / ADAPTER_FILE).write_bytes(b"smudged")
+
+
+class LeakingTrainer(Trainer):
+    """Gives a wei away, and then trips once."""
+
+    has_leaked = False
+
+    async def train(self, task, spec, rows_by):
+        if not self.has_leaked:
+            self.has_leaked = True
+            await self.peer.chain.send(Call("gift", task.terms.requester, b"", 1))
+            raise KeyError("tripped")
+        return await super().train(task, spec, rows_by)

@@ -1,0 +1,190 @@
+"""What must hold at the end of every run. Each function yields what does not."""
+
+from collections import Counter
+from unittest.mock import patch
+
+from contracts.binding import decode_event
+from node.chain import reader
+from node.jobs.book import JobState
+from node.jobs.retrying import tasks_of
+from node.reputation.archive import KeptAttestation
+from node.verification import verify_folder
+from protocol.attestations import Attestation, attestations_due
+from protocol.errors import PeertuneError
+from protocol.ledger import Purpose
+from protocol.messages import unseal
+from protocol.receipt import ADAPTER_FILE
+from protocol.votes import Judgement, Verdict
+from tests.simulation import flawed
+from tests.simulation.chain import (
+    BASE_FEE_WEI,
+    COURT,
+    FUNDS_WEI,
+    MARKET,
+    MINER,
+    NOBODY,
+    REGISTRY,
+)
+from tests.simulation.endpoint import URL, Endpoint
+from tests.simulation.machine import started_jobs
+
+# The same bytes can be due again: for another attempt, another round or another debt.
+_RENEWABLE = ("assign", "decline", "challenge", "answer", "draw", "advance", "waive", "withdraw")
+
+
+def loose_ends(world):
+    """What is still to happen. A run ends when nothing is, and fails if that takes too long."""
+    chain, machines = world.chain, world.machines.values()
+    for task in chain.state.open_tasks.values():
+        yield f"a task is still {task.phase.name.lower()}"
+    if not chain.is_idle():
+        yield "a transaction is still pending"
+    for machine in machines:
+        if machine.crew is None or machine.life.is_dead:
+            yield f"{machine.name} is not running"
+            continue
+        jobs = started_jobs(machine.crew.requester)
+        if sum(job.state == JobState.FINISHED for job in jobs) < machine.plan.jobs:
+            yield f"{machine.name} has a job that did not end"
+        if chain.state.owed_wei(machine.keys.address):
+            yield f"{machine.name} has not collected what it is owed"
+        if machine.peer.chain.state.tasks != chain.state.tasks:
+            yield f"{machine.name} does not see the tasks as they are on chain"
+        elif not _attestations_due(world) <= _attestations_stored(world, machine):
+            yield f"{machine.name} has not stored every attestation"
+
+
+def _attestations_due(world):
+    return {
+        (task.id, attestation.attempt, machine.keys.peer_key)
+        for task in world.chain.state.tasks.values()
+        for machine in world.machines.values()
+        for attestation in attestations_due(task, machine.keys.address, 0)
+    }
+
+
+def _attestations_stored(world, machine):
+    kept = machine.peer.database.all(KeptAttestation)
+    unsealed = (unseal(each.sealed, Attestation, world.network_file.id) for each in kept)
+    return {(said.task, said.attempt, author) for author, said in unsealed}
+
+
+def broken(world):
+    for check in (_results, _punishments, _repeats, _money):
+        yield from check(world)
+
+
+def finished_jobs(world):
+    for machine in world.machines.values():
+        for job in started_jobs(machine.crew.requester) if machine.crew else ():
+            if job.state == JobState.FINISHED:
+                yield machine, job
+
+
+def _results(world):
+    state, known = world.chain.state, set()
+    for machine, job in finished_jobs(world):
+        tasks, folder = tasks_of(job, state), machine.crew.requester.result_folder(job)
+        known |= {task.id for task in tasks}
+        is_delivered = tasks[-1].outcome == Verdict.ACCEPTED
+        world.jobs["delivered" if is_delivered else "refunded"] += 1
+        try:
+            with patch.object(reader, "connect", lambda _url: Endpoint(world.chain, None)):
+                verify_folder(folder, machine.home, URL, offline=False)
+        except PeertuneError as error:
+            yield f"a receipt does not verify: {error}"
+        if is_delivered != (folder / ADAPTER_FILE).exists():
+            yield "an adapter was paid for and not delivered, or the reverse"
+        if not is_delivered and not world.long_away:
+            yield f"a job ended {tasks[-1].outcome.name.lower()}, though no outage was long"
+        for task in tasks:
+            if task.outcome != Verdict.ACCEPTED and task.net_wei(task.terms.requester) < 0:
+                yield from _unrefunded(task)
+    if any(task.outcome and task.id not in known for task in state.tasks.values()):
+        yield "a task was paid for that belongs to no finished job"
+
+
+def _unrefunded(task):
+    burned_wei = sum(paid.amount_wei for paid in task.payments if paid.purpose == Purpose.BURN)
+    if -task.net_wei(task.terms.requester) > burned_wei // 2:
+        yield f"a task ended {task.outcome.name.lower()} and was not refunded"
+
+
+def _punishments(world):
+    liars = {x.keys.address for x in world.machines.values() if _may_lie(x)}
+    for task in world.chain.state.tasks.values():
+        for check in task.checks:
+            for at, seat in enumerate(check.seats):
+                if seat.holder in liars and at in flawed.LYING_SEATS:
+                    continue
+                allowed = [None, Judgement.PAID]
+                allowed += [Judgement.UNPAID] * bool(world.long_away)
+                allowed += [Judgement.ABSENT] * (seat.holder in world.long_away)
+                if seat.judgement not in allowed:
+                    yield f"{world.name_of(seat.holder)} was judged {seat.judgement.name.lower()}"
+        is_excused = task.trainer in world.long_away
+        if task.outcome in (Verdict.FORGED, Verdict.MALFORMED) or (
+            task.outcome in (Verdict.WITHHELD, Verdict.UNDRAWN) and not is_excused
+        ):
+            yield f"{world.name_of(task.trainer)} was convicted: {task.outcome.name.lower()}"
+        for attempt in task.attempts:
+            # With no rows from its requester, a trainer can only withdraw.
+            excuses = {attempt.trainer, task.terms.requester} & world.long_away
+            if attempt.lapse.was_bonded and not excuses:
+                yield f"{world.name_of(attempt.trainer)} lost money: {attempt.lapse.name.lower()}"
+
+
+def _may_lie(machine):
+    return machine.plan.cast.verifier is flawed.LyingVerifier
+
+
+def _repeats(world):
+    history, latest = list(world.chain.mined.values()), {}
+    for at, mined in enumerate(history):
+        key = mined.sender, mined.call
+        if key in latest and mined.name != "nothing":
+            earlier = history[latest[key]]
+            overlapped = mined.offered_at < earlier.block
+            # It lost a race, if somebody else moved the task on after it was sent.
+            others = (x for x in history[latest[key] : at] if x.sender != mined.sender)
+            was_needless = not mined.succeeded and all(x.block <= mined.offered_at for x in others)
+            if mined.name not in _RENEWABLE or overlapped or was_needless:
+                yield f"{world.name_of(mined.sender)} sent its {mined.name} twice"
+        latest[key] = at
+
+
+def _money(world):
+    """Each balance is what the events and the gas say, and together they are all that there was."""
+    chain, state = world.chain, world.chain.state
+    expected = Counter({machine.keys.address: FUNDS_WEI for machine in world.machines.values()})
+    total_wei = expected.total()
+    for mined in chain.mined.values():
+        expected[mined.sender] -= mined.gas * mined.gas_price_wei
+        expected[MINER] += mined.gas * (mined.gas_price_wei - BASE_FEE_WEI)
+        total_wei -= mined.gas * BASE_FEE_WEI
+
+    def move(payer, payee, amount_wei):
+        expected[payer] -= amount_wei
+        expected[payee] += amount_wei
+
+    for event in map(decode_event, chain.logs):
+        match event.name, event.fields:
+            case "Joined", {"holder": holder, "paid_wei": amount_wei}:
+                move(holder, REGISTRY, amount_wei)
+            case "Entered", {"account": account, "fee_wei": amount_wei}:
+                move(account, NOBODY, amount_wei)
+            case "Unstaked", {"holder": holder, "amount_wei": amount_wei}:
+                move(REGISTRY, holder, amount_wei)
+            case "Withdrawn", {"payee": payee, "amount_wei": amount_wei}:
+                move(MARKET, payee, amount_wei)
+    for deposit in (deposit for task in state.tasks.values() for deposit in task.deposits):
+        is_penalty = deposit.kind.startswith("penalty")
+        move(REGISTRY if is_penalty else deposit.payer, MARKET, deposit.amount_wei)
+    accounts = dict.fromkeys([*expected, COURT])
+    for address in accounts:
+        if error_wei := chain.balance_wei(address) - expected[address]:
+            yield f"{world.name_of(address)} has {error_wei:+} wei against the events"
+    if sum(map(chain.balance_wei, accounts)) != total_wei:
+        yield "money was made or lost"
+    if not state.open_tasks and chain.balance_wei(MARKET) != sum(map(state.owed_wei, accounts)):
+        yield "the Market holds money that is owed to nobody"

@@ -1,0 +1,126 @@
+"""A node's machine: it starts the product's crew, kills it, and starts it again on what is left."""
+
+import logging
+import shutil
+from contextlib import closing
+from functools import partial
+
+import trio
+
+from node.chain.follower import open_chain
+from node.concurrency import alongside
+from node.config import NodeConfig
+from node.crew import Crew
+from node.custody import Custody
+from node.duties import persist
+from node.jobs.book import JobState
+from node.joining import fund_and_register
+from node.peer import Peer
+from node.shelf import Shelf
+from node.store.database import Database
+from node.store.home import Home
+from protocol.errors import LocalError, PeertuneError
+from protocol.identity import Keys
+from tests.simulation.endpoint import Endpoint
+from tests.simulation.life import Killed, Life
+from tests.simulation.network import SimulatedNetwork
+from tests.simulation.worker import SimulatedWorker
+
+_RESTART_S = 2.0
+_USER_RETRY_S = 3.0
+logger = logging.getLogger(__name__)
+
+
+class Machine:
+    def __init__(self, world, plan):
+        self.world, self.plan, self.name = world, plan, plan.name
+        self.keys = Keys(plan.name.encode())
+        self.home = Home(world.folder / plan.name)
+        chance = world.chance("endpoint", plan.name)
+        self.endpoint = Endpoint(world.chain, chance, plan.lag_blocks, plan.lost_replies)
+        self.side = 0  # Of a partition.
+        self.is_disk_full = False
+        self.effects = []
+        self.starts = 0
+        self.life = self.peer = self.crew = None
+        self._up_at = 0.0
+        self._remains = self.home.path.with_suffix(".remains")
+        self.home.path.mkdir()
+
+    async def run(self):
+        while True:
+            self.starts += 1
+            self.world.note(self.name, "starts")
+            try:
+                async with trio.open_nursery() as nursery:
+                    self.life = Life(self, nursery)
+                    self.life.start(self._be_a_node)
+            except* Killed:
+                pass
+            except* Exception:
+                if not self.life.is_dead:
+                    logger.exception("%s died.", self.name)
+            self.life.end()
+            self.peer = self.crew = None
+            if self._remains.exists():
+                shutil.rmtree(self.home.path)
+                self._remains.rename(self.home.path)
+            await trio.sleep(_RESTART_S)
+            await trio.sleep_until(self._up_at)
+
+    def kill(self, down_s):
+        """The home is copied as it lies, so whatever the code tidies while it unwinds is undone."""
+        self._up_at = max(self._up_at, trio.current_time() + down_s)
+        if not self.life.is_dead:
+            self.life.end()
+            self.world.outside(shutil.copytree, self.home.path, self._remains)
+
+    def before_effect(self, kind, what):
+        self.effects.append(what)
+        self.world.note(self.name, f"#{len(self.effects)} {kind}: {what}")
+        self.world.strike_at(self, "before", len(self.effects))
+        return len(self.effects)
+
+    def after_effect(self, number):
+        self.world.strike_at(self, "after", number)
+
+    async def _be_a_node(self):
+        """As `node.runtime` does, less libp2p and the HTTP API."""
+        world, keys, home, life = self.world, self.keys, self.home, self.life
+        roles = {"trainer": self.plan.trainer, "verifier": self.plan.verifier}
+        config = NodeConfig(home.path, models=(str(world.workshop.model),), threads=1, **roles)
+        with closing(Database(home.database_file)) as database:
+            try:
+                chain = await open_chain(world.network_file, keys, database)
+            except LocalError as error:  # It exits with a message, and its supervisor tries again.
+                logger.warning("Cannot start: %s", error)
+                life.end()
+                return
+            network = SimulatedNetwork(life)
+            custody = Custody(home.blobs, chain, network, keys.address)
+            peer = Peer(keys, world.network_file, network, chain, custody, home, database)
+            async with alongside(chain.follow) as nursery:
+                await persist(chain.settle)
+                await persist(lambda: fund_and_register(chain, world.network_file, keys))
+                worker = partial(SimulatedWorker, world.workshop)
+                crew = Crew(peer, config, self.plan.cast, Shelf(config), worker)
+                self.peer, self.crew = peer, crew
+                nursery.start_soon(crew.run)
+                nursery.start_soon(self._submit_jobs, crew.requester)
+                await persist(crew.seats.take)
+                await persist(crew.seats.keep_reclaiming)
+
+    async def _submit_jobs(self, requester):
+        """A user who submits again whenever a submission fails."""
+        while len(started_jobs(requester)) < self.plan.jobs:
+            if self.world.is_staffed(requester.peer.chain.state):
+                try:
+                    requester.start(await requester.quote(self.world.request))
+                except (PeertuneError, OSError) as error:
+                    logger.warning("The submission failed: %s", error)
+            await trio.sleep(_USER_RETRY_S)
+
+
+def started_jobs(requester):
+    never_started = (JobState.QUOTED, JobState.ABANDONED)
+    return [job for job in requester.book.all() if job.state not in never_started]

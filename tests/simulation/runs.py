@@ -1,0 +1,66 @@
+"""Running cases by name, in a process that makes them repeatable."""
+
+import os
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.benchmarks.common import say
+
+
+def require_fixed_hashing():
+    """A set's order follows the hash seed, which can only be fixed before Python starts."""
+    if os.environ.get("PYTHONHASHSEED") != "0":
+        os.execve(sys.executable, sys.orig_argv, {**os.environ, "PYTHONHASHSEED": "0"})
+
+
+@contextmanager
+def open_workshop():
+    from tests.simulation.worker import Workshop
+
+    with tempfile.TemporaryDirectory(prefix="peertune-workshop-") as folder:
+        yield Workshop(Path(folder))
+
+
+def run_case(name, workshop, show=None):
+    from tests.simulation.cases import parse_case
+    from tests.simulation.world import World
+
+    try:
+        world = World(parse_case(name), workshop, show).run()
+    except BaseException:
+        say(replay_hint(name))
+        raise
+    if world.faults_found:
+        say(f"{name}: {'; '.join(dict.fromkeys(world.faults_found))}. {replay_hint(name)}")
+    return world
+
+
+def replay_hint(name):
+    return f"Replay it with: .venv/bin/python -m tests.simulation {name} --trace"
+
+
+def summary(world):
+    return {
+        "case": world.case.name,
+        "digest": world.digest,
+        "faults_found": list(dict.fromkeys(world.faults_found)),
+        "virtual_s": round(world.seconds),
+        "jobs": world.jobs,
+        "struck": world.struck,
+        "links": world.links.counts,
+    }
+
+
+def sweep(workshop, seed, cast, machine, first_effect=None):
+    """A case for each fault at each of the machine's effects, as a run with no fault lists them."""
+    from tests.simulation.cases import MOMENTS
+
+    effects = run_case(f"{seed}/{cast}", workshop).machines[machine].effects
+    first = effects.index(first_effect) if first_effect else 0
+    return [
+        f"{seed}/{cast}/{machine}/{moment}/{number}"
+        for number in range(first + 1, len(effects) + 1)
+        for moment in MOMENTS
+    ]
