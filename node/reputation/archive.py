@@ -67,10 +67,10 @@ class Archive:
             return False
         # Rising with the chain, numbers stay ahead of peers' bookmarks even if the home is lost.
         self._latest = max(self._latest + 1, self._state.head.block << 16)
+        # Stored first: on a full disk, what is admitted would never be asked for again.
+        self._database.put(_name(self._latest), KeptAttestation(self._latest, sealed))
         self._admit(attestation, evidence, self._latest)
-        if is_kept := _key(evidence) in self._entries:
-            self._database.put(_name(self._latest), KeptAttestation(self._latest, sealed))
-        return is_kept
+        return _key(evidence) in self._entries
 
     def page(self, after: int) -> Page:
         kept = self._database.all(KeptAttestation, start=_name(after + 1), limit=PAGE_ATTESTATIONS)

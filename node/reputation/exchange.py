@@ -18,7 +18,7 @@ from node.reputation.archive import Archive, UnknownAuthorError
 from protocol import pay
 from protocol.attestations import Attestation, Conduct, NotYetError, Page, Pull, attestations_due
 from protocol.codec import Count, PeerKey, Record, decode, encode
-from protocol.errors import PeerError
+from protocol.errors import LocalError, PeerError
 from protocol.ledger import Task
 from protocol.reputation import Reputation
 
@@ -100,7 +100,7 @@ class AttestationExchange:
                     return Judgement.ACCEPT if self._archive.take(sealed) else Judgement.IGNORE
                 except NotYetError:
                     await self._peer.chain.changed()
-                except UnknownAuthorError:
+                except (UnknownAuthorError, LocalError):  # A pull brings what a full disk lost.
                     break
                 except PeerError:
                     return Judgement.REJECT

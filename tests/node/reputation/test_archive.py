@@ -10,7 +10,7 @@ from node.reputation.exchange import AttestationExchange, Bookmark
 from node.store.database import Database
 from protocol.attestations import Attestation, Conduct, NotYetError, Page
 from protocol.codec import encode
-from protocol.errors import PeerError
+from protocol.errors import LocalError, PeerError
 from protocol.messages import seal
 from protocol.reputation import KEPT_OF_A_PAIR, Reputation, Score
 from protocol.votes import Verdict
@@ -51,6 +51,19 @@ def test_a_duplicate_counts_once_and_a_restart_loses_nothing(database, state):
     assert [archive.take(sealed), archive.take(sealed)] == [True, False]
     assert score(archive).successes == 1
     assert score(archive_on(database, state)) == score(archive)
+
+
+def test_what_a_full_disk_lost_is_taken_when_it_comes_again(database, state, monkeypatch):
+    archive, sealed = archive_on(database, state), praise(delivered(state))
+
+    def full(*_):
+        raise LocalError("The disk is full.")
+
+    with monkeypatch.context() as patch, pytest.raises(LocalError):
+        patch.setattr(database, "put", full)
+        archive.take(sealed)
+    assert archive.take(sealed)
+    assert archive.page(0).sealed == (sealed,)
 
 
 def test_what_is_forged_or_untrue_is_neither_counted_nor_stored(database, state):
