@@ -96,7 +96,7 @@ class Download:
             while missing_bytes:
                 with trio.fail_after(wire.STALL_TIMEOUT_S):
                     chunk = await channel.receive_some(min(missing_bytes, blob_files.CHUNK_BYTES))
-                await trio.to_thread.run_sync(file.write, chunk)
+                file.write(chunk)  # A hop to a thread costs more than this copy into the cache.
                 missing_bytes -= len(chunk)
                 self._received_bytes += len(chunk)
 

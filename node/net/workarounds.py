@@ -107,6 +107,7 @@ class MendedStream(yamux.YamuxStream):
         if self._consumed_bytes >= self._window_bytes // 4:
             increment = self._consumed_bytes + STREAM_WINDOW_BYTES - self._window_bytes
             self._consumed_bytes, self._window_bytes = 0, STREAM_WINDOW_BYTES
+            self.recv_window += increment  # Or every frame is logged as too much.
             await self.send_window_update(increment)
 
     async def close(self) -> None:
