@@ -46,7 +46,7 @@ def embedded_chain(folder, *flags):
 
 
 @contextmanager
-def anvil_chain(*flags):
+def anvil_chain(*flags, mining=("--block-time", "1")):
     """Yield the URL of an anvil that mines every second. Mark tests that use it `full`."""
     # The binary itself: the package's Node launcher would leave it behind when killed.
     binary = next(ROOT.glob(".tools/node_modules/@foundry-rs/anvil-*/bin/anvil"), None)
@@ -54,7 +54,7 @@ def anvil_chain(*flags):
         raise RuntimeError("anvil is not installed. Run `make anvil`.")
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "anvil.log"
-        command = [binary, "--host", "127.0.0.1", "--port", "0", "--block-time", "1"]
+        command = [binary, "--host", "127.0.0.1", "--port", "0", *mining]
         command += ["--hardfork", "prague", "--cache-path", folder, *map(str, flags)]
         with log.open("w") as output, _running(command, stdout=output, stderr=output) as process:
 

@@ -125,8 +125,12 @@ class _Ancestors(Sequence):
 
 def _raise_if_reverted(result):
     if result.is_error:
-        has_reason = result.output.startswith(_ERROR_SELECTOR)
-        raise RevertedError(decode(["string"], result.output[4:])[0] if has_reason else "")
+        raise reverted(result.output)
+
+
+def reverted(output):
+    has_reason = output.startswith(_ERROR_SELECTOR)
+    return RevertedError(decode(["string"], output[4:])[0] if has_reason else "")
 
 
 class RpcChain:

@@ -15,6 +15,9 @@ from tests.contracts.evm import block_hash
 from tests.contracts.job import Job
 from tests.contracts.network import POOL, RULES, refused
 
+# Only titanoboa lets a test fix a block's hash, and see events before their block is mined.
+SHAPES_BLOCKS = pytest.mark.parametrize("deployment", ["boa"], indirect=True)
+
 
 def draw_from(net, pool, number, wanted, excluded=(), frozen_block=None):
     """Ask the Registry as the Court would, which spares a whole task for each draw."""
@@ -40,6 +43,7 @@ def test_the_last_eligible_seats_are_found_among_the_most_exclusions(net):
         assert sorted(drawn) == sorted(net.verifiers[12:])
 
 
+@SHAPES_BLOCKS
 def test_a_draw_sees_the_pool_as_it_stood_at_any_earlier_block(net):
     choose = random.Random(0).choice
     pool, seated, history = net.small_pool([]), set(), {}
@@ -65,6 +69,7 @@ def test_no_holder_sits_twice_in_a_check_that_uses_every_seat(net):
     assert job.finish().judgements == " ".join(["absent"] * 14)
 
 
+@SHAPES_BLOCKS
 def test_joining_and_leaving_after_the_freeze_changes_nothing(net):
     job = Job(net).train()
     with net.rewound():
@@ -76,6 +81,7 @@ def test_joining_and_leaving_after_the_freeze_changes_nothing(net):
     assert job.draw().holders == undisturbed
 
 
+@SHAPES_BLOCKS
 def test_the_seed_comes_from_the_block_after_the_commit(net):
     job = Job(net).assign().accept().commit(mine=False)
     for _ in range(2):
