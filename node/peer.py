@@ -6,9 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+import trio
+
 from bootstrap.network_file import NetworkFile
+from contracts.rpc import ChainError
 from node.chain.interface import Chain
 from node.custody import Custody
+from node.duties import RETRY_S
 from node.net.interface import Judgement, Network
 from node.store.database import Database
 from node.store.home import Home
@@ -106,4 +110,7 @@ class Peer:
 
     async def split_seed(self, task: Task) -> bytes:
         """The hash of the block after the posting, by which time the rows were committed to."""
-        return await self.chain.block_hash(task.posted_block + 1)
+        while True:
+            with suppress(ChainError):  # An outage must not use up a role's attempts.
+                return await self.chain.block_hash(task.posted_block + 1)
+            await trio.sleep(RETRY_S)

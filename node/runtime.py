@@ -79,17 +79,18 @@ async def run_node(config: NodeConfig, keys: Keys, cast: Cast) -> None:
                 logger.warning("This node may still hold seats. `wallet unstake` gives them up.")
 
 
-async def _open_chain(
-    found: NetworkFile, keys: Keys, database: Database, *, patiently: bool
-) -> ChainFollower:
-    """At the start a wrong endpoint is best reported. Later, the node has seats to look after."""
+async def _open_chain(found: NetworkFile, keys: Keys, database: Database) -> ChainFollower:
+    """The first time, a wrong endpoint is best reported. Later, the node has duties to resume."""
+    has_warned = False
     while True:
         try:
             return await open_chain(found, keys, database)
         except LocalError as error:
-            if not patiently:
+            if not database.anchors():
                 raise
-            logger.warning("%s Retrying.", error)
+            if not has_warned:
+                logger.warning("%s Waiting for it.", error)
+            has_warned = True
         await trio.sleep(RETRY_S)
 
 
@@ -110,7 +111,7 @@ async def _take_part(
     ):
         remember_port(network, database)
         found = await find_network(config, home, network)
-        chain = await _open_chain(found, keys, database, patiently=kept.is_resuming)
+        chain = await _open_chain(found, keys, database)
         remember_network(home, found, network)
         nursery.start_soon(chain.follow)
         custody = Custody(home.blobs, chain, network, keys.address)

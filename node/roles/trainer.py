@@ -213,6 +213,8 @@ class Trainer:
                 with suppress(LocalError):  # Training resumes from its log.
                     commitment = await self.train(task, spec, withdraw_by - window_s // 2)
                     break
+                # A disk or a memory that is full now may not be for long.
+                await trio.sleep(min(self.peer.rules.accept_s / 4, window_s / 8))
             else:
                 commitment = await self.train(task, spec, withdraw_by - window_s // 2)
         except PeertuneError as error:

@@ -3,6 +3,8 @@
 import logging
 import secrets
 
+import trio
+
 from node.appeals import appeal
 from node.chain.interface import task_when
 from node.duties import attend
@@ -19,7 +21,7 @@ from protocol.messages import Item, Report, Want
 from protocol.model import ModelPin
 from protocol.votes import Ballot, Judgement, Reason, Verdict, vote_commitment
 
-_ATTEMPTS = 2
+_ATTEMPTS = 3
 logger = logging.getLogger(__name__)
 
 
@@ -102,7 +104,9 @@ class Verifier:
         # Half of the time is for the evidence to arrive, and half for checking it.
         until = task.checks[group].deadline - task.terms.check_s // 2
         pin = self.peer.database.get(ModelPin, task.terms.pool.hex())
-        for _ in range(_ATTEMPTS):
+        for attempt in range(_ATTEMPTS):
+            # A disk or a memory that is full now may not be for long.
+            await trio.sleep(attempt * self.peer.rules.min_check_s / 30)
             try:
                 if pin is None:
                     raise LocalError("this home does not know the pool's model")

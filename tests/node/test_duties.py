@@ -37,3 +37,16 @@ async def test_any_failure_is_retried_ever_less_often(autojump_clock):
 
     await persist(action)
     assert times == [0, 2, 6, 14, 30, 60, 90]
+
+
+async def test_only_a_bug_is_logged_with_a_traceback(autojump_clock, caplog):
+    full = ExceptionGroup("", [ExceptionGroup("", [OSError(28, "No space left on device")])])
+    failures = [ExceptionGroup("", [PeerError("no"), KeyError("bug")]), full]
+
+    async def action():
+        if failures:
+            raise failures.pop()
+
+    await persist(action)
+    assert [bool(record.exc_info) for record in caplog.records] == [False, True]
+    assert "No space left on device. Trying again" in caplog.messages[0]
