@@ -156,7 +156,9 @@ class Custody:
         """Rows, logs and openings go once a task is out of our hands; the rest in a week."""
         for folder in self._root.glob("[0-9a-f]" * 64):
             task = self._chain.state.tasks.get(bytes.fromhex(folder.name))
-            if task and (task.outcome is not None or not task.involves(self._address)):
+            # A reorg can undo a task, but a node that is catching up has not seen it yet either.
+            is_lost = task is None and time.time() - folder.stat().st_mtime > KEEP_S
+            if is_lost or (task and (task.outcome is not None or not task.involves(self._address))):
                 await in_thread(partial(_clear, folder))
 
 

@@ -30,6 +30,12 @@ def replacing(path: Path, mode: int = 0o600) -> Iterator[IO[bytes]]:
         draft.unlink(missing_ok=True)
 
 
+def remove_drafts(folder: Path) -> None:
+    """Those that a kill left behind, at any depth. Nothing may be writing there."""
+    for draft in folder.rglob(".*." + "[0-9a-f]" * 8):
+        draft.unlink(missing_ok=True)
+
+
 def _sync_folder(folder: Path) -> None:
     """Until then, a power cut can undo the move."""
     descriptor = os.open(folder, os.O_RDONLY)

@@ -39,6 +39,7 @@ from node.seats import Seats
 from node.shelf import Shelf
 from node.store.database import Database
 from node.store.home import Home
+from node.tidying import tidy
 from node.wallet import Wallet
 from node.worker.client import WorkerProcess
 from node.worker.orders import Device, FindDevice
@@ -62,6 +63,7 @@ async def run_node(config: NodeConfig, keys: Keys, cast: Cast) -> None:
     home = Home(config.home)
     with home.locked(), closing(Database(home.database_file)) as database:
         home.runtime_file.unlink(missing_ok=True)
+        tidy(home, database)
         choose_api_port(config.api_port, database)  # A taken port is refused before any staking.
         gpu = await _find_gpu(config, cast, home)
         shelf = await in_thread(lambda: Shelf(config, gpu))

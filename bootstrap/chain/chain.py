@@ -68,7 +68,11 @@ class Chain:
             )
         with self._mempool_lock:
             self._queue(transaction)
-            self.store.save_pending(transaction)
+            try:
+                self.store.save_pending(transaction)
+            except Exception:  # Its sender is told that it failed, so it must not be mined.
+                self._mempool.remove(transaction.sender, transaction.nonce)
+                raise
         return transaction.hash
 
     def mine_if_due(self) -> float:

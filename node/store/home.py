@@ -26,6 +26,7 @@ class Home:
         self.network_file = self.path / "network.toml"
         self.database_file = self.path / "state.sqlite"
         self.blobs = self.path / "blobs"
+        self.jobs = self.path / "jobs"
         self.uploads = self.path / "uploads"
         self.runtime_file = self.path / "running.json"
         self.api_token_file = self.path / "api.token"
@@ -33,7 +34,7 @@ class Home:
         self._version_file = self.path / "home.json"
 
     def job_folder(self, job_id: str) -> Path:
-        return self.path / "jobs" / job_id
+        return self.jobs / job_id
 
     def seed(self) -> bytes:
         """The secret behind both of the node's keys. Asks for its passphrase, if it has one."""

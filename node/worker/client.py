@@ -19,6 +19,7 @@ from protocol.errors import LocalError, PeerError, UserError
 
 IDLE_S = 600
 STUCK_S = 60
+MAX_LOG_BYTES = 10 * 2**20
 _FAULTS = {kind.__name__: kind for kind in (UserError, PeerError, LocalError)}
 
 
@@ -110,6 +111,9 @@ class WorkerProcess:
             raise LocalError(f"The worker {cause}. See {self._log_file}.") from None
 
     async def _start(self) -> trio.Process:
+        with suppress(FileNotFoundError):
+            if self._log_file.stat().st_size > MAX_LOG_BYTES:
+                self._log_file.replace(f"{self._log_file}.1")
         with self._log_file.open("ab") as log:
             return await trio.lowlevel.open_process(
                 self._command,

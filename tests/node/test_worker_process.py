@@ -1,8 +1,10 @@
+from pathlib import Path
+
 import psutil
 import pytest
 import trio
 
-from node.worker.client import WorkerProcess
+from node.worker.client import MAX_LOG_BYTES, WorkerProcess
 from node.worker.orders import Answers, StepDone
 from protocol.errors import LocalError, UserError
 
@@ -76,3 +78,15 @@ async def test_cancelling_an_order_ends_the_process(ask):
     with trio.CancelScope() as scope:
         await ask("hang", scope.cancel)
     assert not psutil.pid_exists(ask.pids[0])
+
+
+async def test_a_long_log_is_set_aside_when_a_worker_starts(ask, tmp_path):
+    (tmp_path / "worker.log").write_bytes(bytes(MAX_LOG_BYTES + 1))
+    await ask("ok")
+    assert (tmp_path / "worker.log").stat().st_size < 100
+    assert (tmp_path / "worker.log.1").stat().st_size == MAX_LOG_BYTES + 1
+
+
+async def test_a_worker_is_the_first_to_go_when_memory_runs_out(ask):
+    await ask("ok")
+    assert Path(f"/proc/{ask.pids[0]}/oom_score_adj").read_text() == "1000\n"

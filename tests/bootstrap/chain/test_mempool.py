@@ -1,3 +1,5 @@
+import sqlite3
+
 import pytest
 import rlp
 from eth_account import Account
@@ -109,3 +111,12 @@ def test_a_chain_id_too_long_to_print_is_refused(local):
     signature = local.rich.unsafe_sign_hash(keccak(b"\2" + rlp.encode(unsigned)))
     raw = b"\2" + rlp.encode([*unsigned, signature.v - 27, signature.r, signature.s])
     assert "out of range" in local.refusal(SEND, "0x" + raw.hex())
+
+
+def test_a_transaction_that_cannot_be_stored_is_not_mined_either(local, monkeypatch):
+    def fail(_transaction):
+        raise sqlite3.OperationalError("database or disk is full")
+
+    monkeypatch.setattr(local.chain.store, "save_pending", fail)
+    assert local.refusal(SEND, local.sign())
+    assert local.mine()["transactions"] == []
