@@ -105,9 +105,13 @@ class Intake:
         if fault := _fault_in_authorship(message):
             await self._router.blame(peer, fault)
             return
+        await self._slots.acquire(peer.to_bytes())
+        # Only now does it count as seen, or a busy forwarder could hold it back from the others.
+        if not self._wants(name):
+            self._slots.release(peer.to_bytes())
+            return
         self._seen.put(name, None)
         self._authors.count(message.from_id, int.from_bytes(message.seqno))
-        await self._slots.acquire(peer.to_bytes())
         # A copy, since a part keeps its whole RPC in memory.
         judges.start_soon(
             self._judge, peer, rpc_pb2.Message.FromString(message.SerializeToString())

@@ -188,6 +188,16 @@ class TestRates(OnAStoppableClock):
         await settled(lambda: scene.judged.count(b"hang") == slots + 1)
         assert scene.penalty() == 0
 
+    async def test_a_busy_forwarder_cannot_hold_a_message_back(self, scene, mock_clock):
+        slots, message = gossip_shares.MAX_HANDLERS_PER_PEER, signed(b"wanted", 0, seed(9))
+        await scene.send(*(signed(b"hang", number) for number in range(slots)), message)
+        await settled(lambda: len(scene.judged) == slots)
+        scene.neighbour.gossip.router.send_message(libp2p_id(0), message)
+        await settled(lambda: b"wanted" in scene.judged)
+        mock_clock.jump(gossip_intake.HANDLER_TIMEOUT_S + 1)
+        await scene.send(signed(b"last", slots))
+        await settled(lambda: scene.judged[slots:] == [b"wanted", b"last"])
+
 
 class TestSizes(OnAStoppableClock):
     @pytest.mark.parametrize("over", [0, 1])
