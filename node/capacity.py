@@ -22,7 +22,6 @@ from protocol.task import Precision, Spec
 
 SPARE_DISK_BYTES = 200 * 10**6  # So that the database can always record a vote.
 _SHARE_OF_PEAK = 0.5  # What training makes of a device's speed at bare matrix products.
-_EMULATED_BFLOAT16_SLOWDOWN = 30
 # A seat is taken before its tasks are known, so it is judged by a large one of the default recipe.
 _USUAL_RANK, _USUAL_LONGEST_ROW, _USUAL_CHECKED_STEPS, _USUAL_CHECKED_TOKENS = 16, 1024, 60, 135_000
 
@@ -41,7 +40,7 @@ class Capacity:
         self._home = config.home
         self._gpu = gpu
         self._flops = gpu.flops if gpu else min(config.threads, available_cores()) * core_flops()
-        self._emulates_bfloat16 = gpu is None and not _has_bfloat16()
+        self._bfloat16_slowdown = 1 if gpu else _bfloat16_slowdown()
 
     def why_not_fetch(self, pin: ModelPin, cache: Path) -> str | None:
         # The files are never larger than the loaded weights.
@@ -57,8 +56,8 @@ class Capacity:
             checking=False,
         )
         seconds = self._seconds(pay.most_training_work(spec))
-        if precision == Precision.BFLOAT16 and self._emulates_bfloat16:
-            seconds *= _EMULATED_BFLOAT16_SLOWDOWN
+        if precision == Precision.BFLOAT16:
+            seconds *= self._bfloat16_slowdown
         need = Need(memory_bytes, disk_bytes, seconds)
         return self._shortage(need, self._memory_now(), self._home, by_s)
 
@@ -118,7 +117,9 @@ def core_flops() -> float:
     return 2 * size**3 * count / max(best_s, 1e-6)
 
 
-def _has_bfloat16() -> bool:
+def _bfloat16_slowdown() -> int:
+    """Against float32, as torch's products measure when it is held to each instruction set."""
+    features = ""
     with suppress(OSError):
-        return "bf16" in Path("/proc/cpuinfo").read_text()
-    return False
+        features = Path("/proc/cpuinfo").read_text()
+    return 1 if "bf16" in features else 2 if "avx512f" in features else 20

@@ -38,7 +38,7 @@ def machine(monkeypatch, tmp_path):
     def machine(memory=16 * GB, disk=100 * GB, flops=1e11, gpu=None, bfloat16=True):
         monkeypatch.setattr(capacity, "find_memory", lambda: Memory(memory, memory))
         monkeypatch.setattr(capacity, "core_flops", lambda: flops)
-        monkeypatch.setattr(capacity, "_has_bfloat16", lambda: bfloat16)
+        monkeypatch.setattr(capacity, "_bfloat16_slowdown", lambda: 1 if bfloat16 else 20)
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=disk))
         return Capacity(NodeConfig(tmp_path, threads=1), gpu)
 

@@ -36,7 +36,7 @@ NEVER_KILLED = "steady"
 REQUESTERS = ("bootstrap", "requester", NEVER_KILLED)
 TRAINERS = ("trainer-1", "trainer-2", "trainer-3", NEVER_KILLED)
 NODES = tuple(dict.fromkeys([*REQUESTERS, *TRAINERS, "verifier-1", "verifier-2", "verifier-3"]))
-JOBS_AT_ONCE = 6  # For each requester.
+JOBS_AT_ONCE = 10  # For each requester.
 
 
 def plan(folder, model, machines):

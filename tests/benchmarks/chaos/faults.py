@@ -12,7 +12,7 @@ import psutil
 
 from tests.benchmarks.common import say
 
-MEAN_GAP_S = 7
+MEAN_GAP_S = 8
 SHORT_S = (1, 25)
 # Past a devnet's times to accept, answer and reveal, so that deadlines lapse too.
 LONG_S, LONG_SHARE = (60, 120), 0.06
