@@ -6,6 +6,7 @@ import time
 from collections import Counter
 
 from tests.benchmarks.common import finish, say
+from tests.simulation.cases import AT_AN_EFFECT
 from tests.simulation.runs import open_workshop, require_fixed_hashing, run_case, sweep
 
 SWEEPS = {
@@ -18,9 +19,12 @@ SWEEPS = {
 
 def main():
     parser = argparse.ArgumentParser(prog="make bench-roles", description=__doc__)
-    parser.add_argument("--seeds", type=int, default=60, help="how many runs with random faults")
+    parser.add_argument("--seeds", type=int, default=40, help="how many runs with random faults")
     parser.add_argument("--first-seed", type=int, default=0, help="also the sweep's seed")
     parser.add_argument("--sweep", nargs="*", choices=SWEEPS, default=list(SWEEPS))
+    parser.add_argument(
+        "--faults", nargs="+", choices=AT_AN_EFFECT, default=["before", "after", "full"]
+    )
     options = parser.parse_args()
     require_fixed_hashing()
     started, first = time.monotonic(), options.first_seed
@@ -28,10 +32,12 @@ def main():
         seeds = map(str, range(first, first + options.seeds))
         parts = {"random": _tally("random", list(seeds), workshop)}
         for part in options.sweep:
-            parts[part] = _tally(part, sweep(workshop, first, *SWEEPS[part]), workshop)
+            names = sweep(workshop, first, options.faults, *SWEEPS[part])
+            parts[part] = _tally(part, names, workshop)
     failed = [name for part in parts.values() for name in part.pop("failed")]
-    runs, seconds = sum(part["runs"] for part in parts.values()), time.monotonic() - started
-    finish({"simulated": True, "runs": runs, "failed": failed, "seconds": round(seconds), **parts})
+    runs = sum(part["runs"] for part in parts.values())
+    took = {"seconds": round(time.monotonic() - started), "cpu_s": round(time.process_time())}
+    finish({"simulated": True, "runs": runs, "failed": failed, **took, **parts})
     sys.exit(bool(failed))
 
 

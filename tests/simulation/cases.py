@@ -4,7 +4,7 @@
 7/job                        one job and no faults; the other casts are in `CASTS`
 7/job/trainer/before/12      the same, with a kill before the trainer's twelfth effect
 7/job/trainer/after/commit   a kill after its first effect of that name
-7/job/trainer/full/12        its disk is full from that effect on, for a while
+7/job/trainer/full/12        its disk is full for a while from then; see `AT_AN_EFFECT`
 """
 
 from dataclasses import dataclass, field, replace
@@ -20,7 +20,13 @@ LONG_OUTAGE_S = 400
 _RECOVERY_S = 30
 _FAULTS_UNTIL_S = 150
 FAULTS = ("kill", "disk full", "partition", "endpoint down")
-MOMENTS = ("before", "after", "full")
+AT_AN_EFFECT = {
+    "before": ("kill", "before"),
+    "after": ("kill", "after"),
+    "full": ("disk full", "before"),
+    "cut": ("partition", "before"),
+    "down": ("endpoint down", "before"),
+}
 
 
 @dataclass(frozen=True)
@@ -83,13 +89,12 @@ def parse_case(name):
     case = Case(name, int(seed), CASTS[rest[0]])
     if len(rest) == 1:
         return case
-    _, machine, moment, effect = rest
-    if moment not in MOMENTS or machine not in (plan.name for plan in case.plans):
+    _, machine, how, effect = rest
+    if how not in AT_AN_EFFECT or machine not in (plan.name for plan in case.plans):
         raise ValueError(f"{name} names no case. See tests/simulation/cases.py.")
-    if moment == "full":
-        fault = Fault("disk full", (machine,), SHORT_OUTAGE_S, at_effect=("before", effect))
-    else:
-        fault = Fault("kill", (machine,), SHORT_OUTAGE_S / 2, at_effect=(moment, effect))
+    kind, moment = AT_AN_EFFECT[how]
+    lasts_s = SHORT_OUTAGE_S / 2 if kind == "kill" else SHORT_OUTAGE_S
+    fault = Fault(kind, (machine,), lasts_s, at_effect=(moment, effect))
     return replace(case, faults=(fault,))
 
 

@@ -148,9 +148,17 @@ def _repeats(world):
             # It lost a race, if somebody else moved the task on after it was sent.
             others = (x for x in history[latest[key] : at] if x.sender != mined.sender)
             was_needless = not mined.succeeded and all(x.block <= mined.offered_at for x in others)
-            if mined.name not in _RENEWABLE or overlapped or was_needless:
+            is_renewable = mined.name in _RENEWABLE or (
+                mined.name == "join" and _lost_a_seat(mined.sender, history[latest[key] : at])
+            )
+            if not is_renewable or overlapped or was_needless:
                 yield f"{world.name_of(mined.sender)} sent its {mined.name} twice"
         latest[key] = at
+
+
+def _lost_a_seat(holder, transactions):
+    events = (decode_event(log) for mined in transactions for log in mined.logs)
+    return any(event.name == "Left" and event.fields["holder"] == holder for event in events)
 
 
 def _money(world):

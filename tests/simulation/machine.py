@@ -57,8 +57,11 @@ class Machine:
                     self.life.start(self._be_a_node)
             except* Killed:
                 pass
-            except* Exception:
-                if not self.life.is_dead:
+            except* Exception as errors:
+                # One that cannot start exits with a message, and its supervisor tries again.
+                if self.crew is None and errors.split(LocalError)[1] is None:
+                    self.world.note(self.name, "cannot start")
+                elif not self.life.is_dead:
                     logger.exception("%s died.", self.name)
             self.life.end()
             self.peer = self.crew = None
@@ -90,12 +93,7 @@ class Machine:
         roles = {"trainer": self.plan.trainer, "verifier": self.plan.verifier}
         config = NodeConfig(home.path, models=(str(world.workshop.model),), threads=1, **roles)
         with closing(Database(home.database_file)) as database:
-            try:
-                chain = await open_chain(world.network_file, keys, database)
-            except LocalError as error:  # It exits with a message, and its supervisor tries again.
-                logger.warning("Cannot start: %s", error)
-                life.end()
-                return
+            chain = await open_chain(world.network_file, keys, database)
             network = SimulatedNetwork(life)
             custody = Custody(home.blobs, chain, network, keys.address)
             peer = Peer(keys, world.network_file, network, chain, custody, home, database)

@@ -1,4 +1,7 @@
-"""Running cases by name, in a process that makes them repeatable."""
+"""Running cases by name, in a process that makes them repeatable.
+
+The slow imports wait, since that process may first have to replace itself.
+"""
 
 import os
 import sys
@@ -53,14 +56,12 @@ def summary(world):
     }
 
 
-def sweep(workshop, seed, cast, machine, first_effect=None):
+def sweep(workshop, seed, faults, cast, machine, first_effect=None):
     """A case for each fault at each of the machine's effects, as a run with no fault lists them."""
-    from tests.simulation.cases import MOMENTS
-
     effects = run_case(f"{seed}/{cast}", workshop).machines[machine].effects
     first = effects.index(first_effect) if first_effect else 0
     return [
-        f"{seed}/{cast}/{machine}/{moment}/{number}"
+        f"{seed}/{cast}/{machine}/{how}/{number}"
         for number in range(first + 1, len(effects) + 1)
-        for moment in MOMENTS
+        for how in faults
     ]
