@@ -222,8 +222,8 @@ def _parse(frame: bytes) -> rpc_pb2.RPC:
     except DecodeError:
         raise PeerError("an RPC is malformed") from None
     control = rpc.control
-    lists = (rpc.publish, rpc.subscriptions, control.graft, control.prune, control.ihave)
-    if sum(map(len, (*lists, control.iwant))) > MAX_RPC_PARTS:
+    parts = len(rpc.publish) + len(rpc.subscriptions) + len(control.graft) + len(control.prune)
+    if parts + len(control.ihave) + len(control.iwant) > MAX_RPC_PARTS:
         raise PeerError("an RPC has too many parts")
     names = [offer.messageIDs for offer in control.ihave]
     names += [wish.messageIDs for wish in control.iwant]

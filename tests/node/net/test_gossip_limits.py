@@ -1,5 +1,7 @@
 """Peer 1 sends peer 0 whatever it likes on a gossip stream. Peer 2 is an honest neighbour."""
 
+from contextlib import suppress
+
 import pytest
 from libp2p.host.exceptions import StreamFailure
 from libp2p.network.stream.exceptions import StreamEOF, StreamReset
@@ -17,7 +19,7 @@ from protocol.identity import Keys
 from protocol.messages import PoolRequest, seal
 from tests.node.net.peers import hang, inbox, libp2p_id, seed, until, until_meshed
 from tests.node.net.stopped_clock import OnAStoppableClock, settled
-from tests.protocol.samples import MODEL, NETWORK
+from tests.protocol.samples import MODEL, NETWORK, mutations
 
 pytestmark = pytest.mark.usefixtures("no_lookup_on_joining")
 FEW = Rate(per_s=1, burst=4)
@@ -270,3 +272,18 @@ class TestControl(OnAStoppableClock):
         await settled(lambda: scene.relayed)
         mock_clock.jump(1.01)
         await settled(lambda: streams.get(libp2p_id(1)) not in (None, stalled))
+
+
+def test_a_damaged_rpc_is_refused_or_holds_only_what_was_signed():
+    original = signed(seal(PoolRequest(MODEL), Keys(b"a"), NETWORK), 7, Keys(b"a").peer_seed)
+    offer = {"topicID": "news", "messageIDs": [name_of(original)]}
+    passed = []
+    for frame in mutations(
+        RPC(publish=[original], control={"ihave": [offer]}).SerializeToString(), 2000
+    ):
+        with suppress(PeerError):
+            for message in gossip_intake._parse(frame).publish:
+                if not gossip_intake._fault_in_form(message) and message.topicIDs == ["news"]:
+                    is_signed = not gossip_intake._fault_in_authorship(message)
+                    passed += [(name_of(message), message.data)] * is_signed
+    assert set(passed) == {(name_of(original), original.data)}
