@@ -33,7 +33,7 @@ test: setup
 	$(PYTEST) $(ARGS)
 
 test-full: setup anvil chromium nftables
-	$(PYTEST) -m full $(ARGS)
+	$(PYTEST) -m full --chain anvil $(ARGS)
 
 fuzz: setup
 	@exec $(BIN)/python -m tests.fuzz $(if $(MINUTES),--minutes $(MINUTES)) $(if $(SEED),--seed $(SEED)) $(ARGS)

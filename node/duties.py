@@ -31,7 +31,7 @@ async def attend(
 
     async with trio.open_nursery() as nursery:
         while True:
-            current = duties()
+            current = dict.fromkeys(duties())
             for duty in [duty for duty in running if duty not in current]:
                 running.pop(duty).cancel()
             for duty in current:

@@ -180,7 +180,7 @@ async def _play_roles(
             write_whole(peer.home.runtime_file, json.dumps(running).encode())
             logger.info("Ready as %s, with the address %s.", " and ".join(roles), peer.address)
             addresses = " or ".join(peer.network.addresses())
-            logger.info("Others can join with --bootstrap %s", addresses)
+            logger.info("Those who can reach it can join with --bootstrap %s", addresses)
             await persist(seats.keep_reclaiming)
         finally:
             peer.home.runtime_file.unlink(missing_ok=True)
