@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import statistics
 import time
 
 from tests.benchmarks.common import say, wilson_interval
@@ -43,13 +42,14 @@ def scenario(name, peers, tasks, *, gossip=True):
         delays_s = [turn / TASKS_PER_S for turn in range(index, tasks, len(peers))]
         return {"seeds": [next(_seeds) for _ in delays_s], "delays_s": delays_s, "gossip": gossip}
 
+    started = time.monotonic()
     order(peers, "post", share)
     time.sleep(tasks / TASKS_PER_S)
     wait_until(lambda: total(peers, "announced") == len(earlier) + tasks, _POSTING_PATIENCE_S, 1)
-    deadline = time.monotonic() + ARRIVAL_LIMIT_S
+    posted = time.monotonic()
     while True:
         time.sleep(3)
-        is_late = time.monotonic() > deadline
+        is_late = time.monotonic() > posted + ARRIVAL_LIMIT_S
         times = order(peers, "times")
         heard, gossiped = (_delays(times, earlier, route) for route in ("heard", "gossiped"))
         pairs = tasks * (len(peers) - 1)
@@ -57,13 +57,13 @@ def scenario(name, peers, tasks, *, gossip=True):
             break
     result = {
         "pairs": pairs,
+        "posting_s": round(posted - started),
         "delivery": len(heard) / pairs,
         "delivery_interval": wilson_interval(len(heard), pairs),
         "by_gossip": round(len(gossiped) / pairs, 5),
-        "median_s": round(statistics.median(heard), 2),
-        "p99_s": round(statistics.quantiles(heard, n=100, method="inclusive")[-1], 2),
-        "slowest_s": round(max(heard), 2),
     }
+    for key, part in {"median_s": 0.5, "p99_s": 0.99, "slowest_s": 1}.items():
+        result[key] = round(sorted(heard)[int(part * (len(heard) - 1))], 2) if heard else None
     say(f"  {result}")
     return result
 
@@ -97,14 +97,17 @@ def gossip_cost(peers):
         after = order(peers, "counts")
         used = [
             sum(new[name] - old[name] for old, new in zip(before, after, strict=True))
-            for name in ("cpu_s", "sent_bytes")
+            for name in ("cpu_s", "sent_bytes", "accepted")
         ]
         return *used, sizes[0]
 
-    (quiet_s, quiet_bytes, _), (busy_s, busy_bytes, size) = spent(0), spent(messages)
+    quiet_s, quiet_bytes, *_ = spent(0)
+    busy_s, busy_bytes, accepted, size = spent(messages)
     result = {
         "messages_per_s": COST_MESSAGES_PER_S,
         "message_bytes": size,
+        # Short of 1, the machine fell behind, and the costs are too low.
+        "arrived_in_window": round(accepted / messages / (len(peers) - 1), 4),
         "cpu_ms_per_message_per_node": round(1000 * (busy_s - quiet_s) / messages / len(peers), 2),
         "bytes_per_message_per_node": round((busy_bytes - quiet_bytes) / messages / len(peers)),
     }
@@ -117,7 +120,7 @@ def measure(peers, tasks):
     order(peers[1:4], "sit")
     scenarios = {"healthy": scenario("healthy", peers, tasks)}
     cost = gossip_cost(peers)
-    scenarios["no_gossip"] = scenario("no gossip", peers, tasks, gossip=False)
+    pull_alone = scenario("no gossip", peers, tasks, gossip=False)
     peers[0].process.kill()
     scenarios["bootstrap_dead"] = scenario("bootstrap peer dead", peers[1:], tasks)
     honest = peers[1:-1]
@@ -131,5 +134,6 @@ def measure(peers, tasks):
         "delivery": min(each["delivery"] for each in scenarios.values()),
         "arrival_limit_s": ARRIVAL_LIMIT_S,
         "scenarios": scenarios,
+        "pull_alone": pull_alone,
         "gossip_cost": cost,
     }

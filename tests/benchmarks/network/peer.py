@@ -5,9 +5,10 @@ It takes orders as JSON lines on standard input, and answers each with a line.
 
 import argparse
 import json
+import os
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import trio
@@ -34,18 +35,21 @@ from protocol.task import task_id
 from tests.benchmarks.network.flood import Flood
 from tests.protocol.samples import SPEC, with_recipe
 
+NICENESS = 10
+
 
 class Noting(Announcements):
     """Notes when each task was first heard of, and when first by gossip."""
 
     def __init__(self, peer):
         super().__init__(peer, lambda task, *_: _note(self.heard, task.id))
-        self.heard, self.gossiped = {}, {}
+        self.heard, self.gossiped, self.accepted = {}, {}, 0
 
     async def _judge(self, sender, message, sealed):
         judgement = await super()._judge(sender, message, sealed)
         if judgement is Judgement.ACCEPT:
             _note(self.gossiped, message.task)
+            self.accepted += 1
         return judgement
 
 
@@ -117,6 +121,7 @@ class Orders:
         return {
             "cpu_s": time.process_time(),
             "sent_bytes": self._sent_bytes,
+            "accepted": self._noting.accepted,
             "announced": len(self._announced),
             "connections": len(network.connected_peers()),
             "shunned": len(list(shunned)),
@@ -141,11 +146,24 @@ async def serve(home, file, listen):
                 print(json.dumps(await getattr(orders, name)(**arguments)), flush=True)
 
 
+def yield_to_the_chain():
+    """With an equal share of busy cores, the one process that all the peers poll stops mining."""
+    os.nice(NICENESS)
+    # Linux weighs sessions against each other first. It takes one such change in 0.1 s.
+    group = Path("/proc/self/autogroup")
+    for _ in range(100 * group.exists()):
+        with suppress(OSError):
+            group.write_text(str(NICENESS))
+            return
+        time.sleep(0.1)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--home", type=Path)
     parser.add_argument("--join", type=Path)
     parser.add_argument("--listen", default="/ip4/127.0.0.1/tcp/0")
     given, _ = parser.parse_known_args()
+    yield_to_the_chain()
     start_logging("text", "info")
     trio.run(serve, Home(given.home), read_network_file(given.join), given.listen)
