@@ -21,6 +21,7 @@ from protocol.rules import Rules, Tariff
 from protocol.task import Precision, Spec
 
 SPARE_DISK_BYTES = 200 * 10**6  # So that the database can always record a vote.
+DISK_LEFT_BY_MODELS_BYTES = 5 * 10**9  # Anyone can ask for one, at no cost.
 _SHARE_OF_PEAK = 0.5  # What training makes of a device's speed at bare matrix products.
 # A seat is taken before its tasks are known, so it is judged by a large one of the default recipe.
 _USUAL_RANK, _USUAL_LONGEST_ROW, _USUAL_CHECKED_STEPS, _USUAL_CHECKED_TOKENS = 16, 1024, 60, 135_000
@@ -43,8 +44,8 @@ class Capacity:
         self._bfloat16_slowdown = 1 if gpu else _bfloat16_slowdown()
 
     def why_not_fetch(self, pin: ModelPin, cache: Path) -> str | None:
-        # The files are never larger than the loaded weights.
-        return self._shortage(Need(pin.size_bytes, pin.size_bytes), self._all_memory(), cache, 0)
+        need = Need(pin.size_bytes, pin.size_bytes + DISK_LEFT_BY_MODELS_BYTES)
+        return self._shortage(need, self._all_memory(), cache, 0)
 
     def why_not_train(self, spec: Spec, anatomy: Anatomy, disk_bytes: int, by_s: int) -> str | None:
         precision = spec.recipe.precision

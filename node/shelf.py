@@ -45,7 +45,7 @@ class Shelf:
                 if pin.id not in self._models:
                     self._require_allowed(pin)
                     logger.info("Fetching %s.", pin.label)
-                    self._models[pin.id] = await in_thread(lambda: fetch_pinned(pin))
+                    self._models[pin.id] = await in_thread(lambda: _fetch(pin))
         return self._models[pin.id]
 
     def _require_allowed(self, pin: ModelPin) -> None:
@@ -60,3 +60,9 @@ class Shelf:
             why := self.capacity.why_not_fetch(pin, Path(constants.HF_HUB_CACHE))
         ):
             raise PeerError(f"{pin.label} is too large for this machine: {why}")
+
+
+def _fetch(pin: ModelPin) -> LocalModel:
+    model = fetch_pinned(pin)
+    logger.info("%s has %s parameters.", pin.label, f"{model.anatomy.parameters:,}")
+    return model

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from node.models.faults import Unusable
 from node.models.layout import CONFIG, loaded_files, names_in, read_json
 
+MAX_HEADER_BYTES = 16 * 2**20
 _LARGEST = 2**40
 
 
@@ -30,27 +31,39 @@ class Anatomy:
 
 def tensor_shapes(folder: Path) -> dict[str, list[int]]:
     shapes: dict[str, list[int]] = {}
+    names = loaded_files(folder, names_in(folder))
+    paths = [folder / name for name in names if name.endswith(".safetensors")]
+    if sum(map(_header_bytes, paths)) > MAX_HEADER_BYTES:
+        raise Unusable(
+            "its weights are cut short or damaged, or list more tensors than any real model has."
+        )
     try:
-        for name in loaded_files(folder, names_in(folder)):
-            if name.endswith(".safetensors"):
-                file: Any = safe_open(folder / name, framework="numpy")
-                keys = file.keys()
-                shapes |= {key: file.get_slice(key).get_shape() for key in keys}
+        for path in paths:
+            file: Any = safe_open(path, framework="numpy")
+            keys = file.keys()
+            shapes |= {key: file.get_slice(key).get_shape() for key in keys}
     except SafetensorError as error:
         raise Unusable("its weights are cut short or damaged.") from error
     return shapes
+
+
+def _header_bytes(path: Path) -> int:
+    with path.open("rb") as file:
+        return int.from_bytes(file.read(8), "little")
 
 
 def read_anatomy(folder: Path) -> Anatomy:
     """Families name these differently. What a config omits is guessed from the weights' number."""
     parameters = sum(math.prod(shape) for shape in tensor_shapes(folder).values())
     config = read_json(folder / CONFIG)
-    if isinstance(config.get("text_config"), dict):
-        config = config["text_config"]
+    sections = [x for x in (config, config.get("text_config")) if isinstance(x, dict)]
 
     def named(*keys: str, otherwise: int) -> int:
-        values = (config.get(key) for key in keys)
-        return next((min(x, _LARGEST) for x in values if type(x) is int and x > 0), otherwise)
+        """The largest, since a stranger can add small ones under names that its family ignores."""
+        values = (section.get(key) for section in sections for key in keys)
+        return min(
+            max((x for x in values if type(x) is int and x > 0), default=otherwise), _LARGEST
+        )
 
     layers = named("num_hidden_layers", "n_layer", "n_layers", "num_layers", otherwise=32)
     usual_width = math.isqrt(parameters // (12 * layers)) + 1

@@ -23,6 +23,9 @@ MAX_RESERVATIONS_PER_SUBNET = 32
 MAX_CIRCUITS = 128
 MAX_CIRCUITS_PER_PEER = 32
 MAX_CIRCUITS_PER_SUBNET = 48
+# Or one stranger could take all of a hidden node's circuits, and cut it off.
+MAX_CIRCUITS_PER_PAIR = 2
+MAX_SUBNET_TO_ONE_PEER = 12
 OPENINGS_PER_SUBNET = Rate(per_s=2, burst=128)  # Each costs the peer that is called a handshake.
 MAX_BYTES_PER_S = 25_000_000
 IDLE_TIMEOUT_S = 60
@@ -114,8 +117,11 @@ class Relay:
     def _has_room(self, ends: _Ends) -> bool:
         peers = [peer for each in self.circuits for peer in (each.caller, each.called)]
         subnets = [each.caller_subnet for each in self.circuits]
+        rivals = [each for each in self.circuits if each.called == ends.called]
         return (
             len(self.circuits) < MAX_CIRCUITS
+            and rivals.count(ends) < MAX_CIRCUITS_PER_PAIR
+            and sum(x.caller_subnet == ends.caller_subnet for x in rivals) < MAX_SUBNET_TO_ONE_PEER
             and max(peers.count(ends.caller), peers.count(ends.called)) < MAX_CIRCUITS_PER_PEER
             and subnets.count(ends.caller_subnet) < MAX_CIRCUITS_PER_SUBNET
         )

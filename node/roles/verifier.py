@@ -6,7 +6,8 @@ import secrets
 import trio
 
 from node.appeals import appeal
-from node.chain.interface import task_when
+from node.chain.interface import task_when, wait_for
+from node.concurrency import alongside
 from node.duties import attend
 from node.files import write_whole
 from node.inspection import Inspection
@@ -22,6 +23,7 @@ from protocol.model import ModelPin
 from protocol.votes import Ballot, Judgement, Reason, Verdict, vote_commitment
 
 _ATTEMPTS = 3
+_NOT_CHECKED = Finding(Ballot(Verdict.UNDECIDED, Reason.OWN_FAILURE), "this node could not check")
 logger = logging.getLogger(__name__)
 
 
@@ -103,6 +105,20 @@ class Verifier:
     async def check(self, task: Task, group: int) -> Finding:
         # Half of the time is for the evidence to arrive, and half for checking it.
         until = task.checks[group].deadline - task.terms.check_s // 2
+        # Being absent costs a tenth of the stake, and admitting defeat only the fee.
+        vote_by = task.checks[group].deadline - self.peer.rules.min_check_s // 5
+        chain, finding = self.peer.chain, _NOT_CHECKED
+
+        async def give_up_in_time() -> None:
+            await wait_for(chain, lambda: chain.state.head.time > vote_by)
+            logger.warning("Task %s: there is no time left to check it.", task.id.hex()[:8])
+            nursery.cancel_scope.cancel()
+
+        async with alongside(give_up_in_time) as nursery:
+            finding = await self._inspect(task, group, until)
+        return finding
+
+    async def _inspect(self, task: Task, group: int, until: int) -> Finding:
         pin = self.peer.database.get(ModelPin, task.terms.pool.hex())
         for attempt in range(_ATTEMPTS):
             # A disk or a memory that is full now may not be for long.
@@ -114,7 +130,7 @@ class Verifier:
                 return await Inspection(self.peer, self._worker, task, group, folder, until).run()
             except PeertuneError as error:
                 logger.warning("Task %s: %s", task.id.hex()[:8], error)
-        return Finding(Ballot(Verdict.UNDECIDED, Reason.OWN_FAILURE), "this node could not check")
+        return _NOT_CHECKED
 
     async def reveal(self, task: Task, group: int, seat: int, vote: Vote) -> None:
         chain, ballot = self.peer.chain, vote.finding.ballot

@@ -7,7 +7,7 @@ from node.models.anatomy import Anatomy
 
 PROCESS_BYTES = 700 * 10**6  # Python, torch and transformers.
 _ADAPTER_COPIES = 14  # Weights, gradients, moments, log entries and the vectors between them.
-_ALLOCATOR_SHARE = 1.3  # Freed memory is not all used again.
+_ALLOCATOR_SHARE = 1.5  # Freed memory is not all used again.
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,12 @@ class Pace:
 
 def paces(most_tokens: int, longest_row: int) -> Iterator[Pace]:
     """From the quickest to the leanest."""
-    while most_tokens > longest_row:
-        yield Pace(most_tokens)
-        most_tokens //= 2
-    yield Pace(longest_row)
-    yield Pace(longest_row, recomputes=True)
+    tokens = most_tokens
+    while tokens > longest_row:
+        yield Pace(tokens)
+        tokens //= 2
+    yield Pace(min(most_tokens, longest_row))
+    yield Pace(min(most_tokens, longest_row), recomputes=True)
 
 
 def pass_bytes(
@@ -37,7 +38,9 @@ def pass_bytes(
     kept = sum_bytes * anatomy.width if pace.recomputes else layer + scores
     logits = sum_bytes * 4 * anatomy.vocabulary
     return int(
-        _ALLOCATOR_SHARE * pace.tokens * (anatomy.layers * kept + 2 * (layer + scores) + logits)
+        _ALLOCATOR_SHARE
+        * max(pace.tokens, longest_row)
+        * (anatomy.layers * kept + 2 * (layer + scores) + logits)
     )
 
 

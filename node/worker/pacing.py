@@ -36,7 +36,9 @@ class Pacing:
             try:
                 with _recomputing(self._model if pace.recomputes else None):
                     return work(pace)
-            except (torch.OutOfMemoryError, MemoryError):
+            except (RuntimeError, MemoryError) as error:
+                if not _is_lack_of_memory(error):
+                    raise
                 if pace != leanest:
                     self._ceiling_bytes = self._bytes(pace, longest)
             torch.cuda.empty_cache()  # Here, where the failed pass's tensors have been let go.
@@ -83,6 +85,11 @@ def _recomputing(model: Any) -> Iterator[None]:
     finally:
         for layer in layers:
             del layer.forward
+
+
+def _is_lack_of_memory(error: Exception) -> bool:
+    is_named = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_named or "DefaultCPUAllocator" in str(error)
 
 
 def _own_bytes() -> int:

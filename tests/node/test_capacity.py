@@ -10,7 +10,8 @@ from node.capacity import SPARE_DISK_BYTES, Capacity
 from node.config import NodeConfig
 from node.memory import Memory, find_memory
 from node.models import resolve_model
-from node.models.anatomy import Anatomy, read_anatomy
+from node.models.anatomy import MAX_HEADER_BYTES, Anatomy, read_anatomy
+from node.models.faults import Unusable
 from node.seats import Seats
 from node.shelf import Shelf
 from node.worker.footprint import least_bytes
@@ -122,9 +123,18 @@ def test_each_family_s_names_are_read_and_nonsense_is_not(llama, gpt2, tmp_path)
     assert dimensions(gpt2) == (2, 32, 128, 4, 256)
 
     odd = shutil.copytree(llama, tmp_path / "odd")
+    decoys = {"text_config": {"hidden_size": 1, "vocab_size": 1}, "moe_intermediate_size": 1}
+    honest = json.loads((odd / "config.json").read_text())
+    (odd / "config.json").write_text(json.dumps(honest | decoys))
+    assert read_anatomy(odd) == read_anatomy(llama)
+
     config = {"num_hidden_layers": 10**400, "hidden_size": "wide", "num_attention_heads": -1}
     (odd / "config.json").write_text(json.dumps(config))
     assert least_bytes(read_anatomy(odd), 1, 2, 4, checking=False) > 1000 * GB
+
+    (odd / "model.safetensors").write_bytes((MAX_HEADER_BYTES + 1).to_bytes(8, "little"))
+    with pytest.raises(Unusable, match="more tensors than"):
+        read_anatomy(odd)
 
 
 @pytest.mark.parametrize(

@@ -91,8 +91,9 @@ def judge(devnet, members, jobs):
         "tasks": len(tasks),
         "delivered": delivered,
         "refunded": refunded,
-        # Still open, paid for and not in hand, or in a job that never ended.
-        "stuck": max(len(tasks) - delivered - refunded, len(jobs) - len(ended)),
+        # Still open, paid for and not in hand, in a job that never ended, or pay not collected.
+        "stuck": max(len(tasks) - delivered - refunded, len(jobs) - len(ended))
+        + sum(bool(state.owed_wei(each)) for each in addresses),
         "ledger_error_wei": sum(errors.values()),
         "honest_convicted": evidence.convictions(tasks),
         "sent_twice": dict(evidence.sent_twice(reader, network)),

@@ -50,9 +50,10 @@ def judgements(tasks):
 
 
 def convictions(tasks):
-    """Everyone here is honest."""
+    """Everyone here is honest, so any verdict that takes a trainer's bond counts."""
     found = judgements(tasks)
-    trainers = sum(task.outcome in (Verdict.FORGED, Verdict.MALFORMED) for task in tasks)
+    guilty = (Verdict.FORGED, Verdict.MALFORMED, Verdict.WITHHELD, Verdict.UNDRAWN)
+    trainers = sum(task.outcome in guilty for task in tasks)
     return trainers + found[Judgement.LAZY] + found[Judgement.LIED]
 
 

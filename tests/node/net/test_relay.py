@@ -170,17 +170,19 @@ async def test_reservations_are_limited_and_end_with_their_connection(peers, mon
 
 
 async def test_circuits_are_limited_and_silent_ones_end(peers, monkeypatch):
-    monkeypatch.setattr(relay, "OPENINGS_PER_SUBNET", Rate(per_s=0, burst=4))
+    monkeypatch.setattr(relay, "OPENINGS_PER_SUBNET", Rate(per_s=0, burst=6))
+    monkeypatch.setattr(relay, "MAX_CIRCUITS_PER_PAIR", 99)
     first, one, _ = await two_hidden(peers)
-    for held, limit in enumerate(["", "_PER_PEER", "_PER_SUBNET"], start=1):
+    limits = ["CIRCUITS", "CIRCUITS_PER_PEER", "CIRCUITS_PER_SUBNET", "CIRCUITS_PER_PAIR"]
+    for held, limit in enumerate([*limits, "SUBNET_TO_ONE_PEER"], start=1):
         with monkeypatch.context() as patch:
-            patch.setattr(relay, f"MAX_CIRCUITS{limit}", held)
+            patch.setattr(relay, f"MAX_{limit}", held)
             answers = [await tell(one, 0, connect_to(2)) for _ in range(2)]
         assert answers == [pb.OK, pb.RESOURCE_LIMIT_EXCEEDED]
     monkeypatch.setattr(relay, "IDLE_TIMEOUT_S", 0.3)
     assert await tell(one, 0, connect_to(2)) == pb.OK
-    assert len(first.relay.circuits) == 4
-    await until(lambda: len(first.relay.circuits) == 3)
+    assert len(first.relay.circuits) == 6
+    await until(lambda: len(first.relay.circuits) == 5)
     assert await tell(one, 0, connect_to(2)) == pb.RESOURCE_LIMIT_EXCEEDED
 
 

@@ -15,7 +15,7 @@ def watch_passes(engine, fails=lambda rows: False):
     def note(_module, inputs):
         seen.append(len(inputs[0]))
         if fails(seen[-1]):
-            raise torch.OutOfMemoryError
+            torch.empty(2**60, dtype=torch.uint8)
 
     names = ("layers.0.self_attn.q_proj", "h.0.attn.c_attn")
     layer = next(each for name, each in engine.model.named_modules() if name.endswith(names))
@@ -25,7 +25,7 @@ def watch_passes(engine, fails=lambda rows: False):
 
 def test_passes_shrink_to_one_row_before_layers_are_recomputed():
     assert list(paces(640, 200)) == [Pace(640), Pace(320), Pace(200), Pace(200, True)]
-    assert list(paces(640, 900)) == [Pace(900), Pace(900, True)]
+    assert list(paces(640, 900)) == [Pace(640), Pace(640, True)]
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
