@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from bootstrap.network_file import NetworkFile, parse_network_file, read_network_file
 from bootstrap.ports import is_free
+from contracts.rpc import InsufficientFundsError
 from node.chain.follower import ChainFollower
 from node.config import NodeConfig
 from node.duties import persist
@@ -146,8 +147,11 @@ async def keep_acquaintances(network: Network, database: Database, met: trio.Eve
 
 async def fund_and_register(chain: ChainFollower, found: NetworkFile, keys: Keys) -> None:
     if await chain.balance_wei() == 0 and found.faucet:
-        await chain.take_from_faucet(FAUCET_WEI)
-        logger.info("Took %s from the network's faucet.", format_coins(FAUCET_WEI))
+        try:
+            await chain.take_from_faucet(FAUCET_WEI)
+            logger.info("Took %s from the network's faucet.", format_coins(FAUCET_WEI))
+        except InsufficientFundsError:
+            logger.warning("The network's faucet has run dry.")
     if await chain.balance_wei() == 0:
         logger.info("This node has no funds. Waiting for some at %s.", keys.address)
         while await chain.balance_wei() == 0:

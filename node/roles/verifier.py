@@ -107,7 +107,7 @@ class Verifier:
         until = task.checks[group].deadline - task.terms.check_s // 2
         # Being absent costs a tenth of the stake, and admitting defeat only the fee.
         vote_by = task.checks[group].deadline - self.peer.rules.min_check_s // 5
-        chain, finding = self.peer.chain, _NOT_CHECKED
+        chain = self.peer.chain
 
         async def give_up_in_time() -> None:
             await wait_for(chain, lambda: chain.state.head.time > vote_by)
@@ -115,8 +115,8 @@ class Verifier:
             nursery.cancel_scope.cancel()
 
         async with alongside(give_up_in_time) as nursery:
-            finding = await self._inspect(task, group, until)
-        return finding
+            return await self._inspect(task, group, until)
+        return _NOT_CHECKED
 
     async def _inspect(self, task: Task, group: int, until: int) -> Finding:
         pin = self.peer.database.get(ModelPin, task.terms.pool.hex())
