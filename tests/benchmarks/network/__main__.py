@@ -39,7 +39,8 @@ def main():
 
 def among_peers(folder, parts, given):
     module = "tests.benchmarks.network.peer"
-    members = [member(folder / f"peer-{index}", [], module) for index in range(given.peers)]
+    members = [member(folder / f"peer-{index}", [], module) for index in range(given.peers - 1)]
+    members.append(member(folder / "flooder", ["--flooder"], module))
     results = {"peers": given.peers}
     with run_devnet(folder, members, DEVNET_RULES, DEVNET_TARIFF, ChainChoice(), say) as devnet:
         peers = list(devnet.nodes.all)

@@ -163,7 +163,9 @@ if __name__ == "__main__":
     parser.add_argument("--home", type=Path)
     parser.add_argument("--join", type=Path)
     parser.add_argument("--listen", default="/ip4/127.0.0.1/tcp/0")
+    parser.add_argument("--flooder", action="store_true")
     given, _ = parser.parse_known_args()
-    yield_to_the_chain()
+    if not given.flooder:  # Starved, it would send less than it is said to.
+        yield_to_the_chain()
     start_logging("text", "info")
     trio.run(serve, Home(given.home), read_network_file(given.join), given.listen)
