@@ -176,7 +176,7 @@ def chain_errors(w3: Web3) -> Iterator[None]:
 
 
 def take_from_faucet(w3: Web3, address: str, amount_wei: int) -> None:
-    """Pay `address` from the endpoint's first unlocked account, and wait until that is mined."""
+    """Pay `address` from the endpoint's richest unlocked account, and wait until that is mined."""
     with _FAUCET_LOCK, chain_errors(w3):
         try:
             accounts = list(w3.eth.accounts)
@@ -187,8 +187,9 @@ def take_from_faucet(w3: Web3, address: str, amount_wei: int) -> None:
                 f"The chain at {_endpoint(w3)} has no faucet (no unlocked account). "
                 f"Send funds to {address} from a wallet instead."
             )
+        richest = max(accounts[:32], key=w3.eth.get_balance)
         transaction_hash = w3.eth.send_transaction(
-            {"from": accounts[0], "to": Web3.to_checksum_address(address), "value": Wei(amount_wei)}
+            {"from": richest, "to": Web3.to_checksum_address(address), "value": Wei(amount_wei)}
         )
     receipt = poll(w3, lambda: find_receipt(w3, transaction_hash), "the faucet's payment")
     if receipt["status"] != 1:

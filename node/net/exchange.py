@@ -16,7 +16,13 @@ from node.net import wire
 from node.net.addresses import id_of, key_of
 from node.net.blob_sender import send_blob
 from node.net.discovery import Discovery
-from node.net.interface import MAX_MESSAGE_BYTES, BlobProvider, RequestHandler, UnreachableError
+from node.net.interface import (
+    MAX_MESSAGE_BYTES,
+    MAX_REQUEST_BYTES,
+    BlobProvider,
+    RequestHandler,
+    UnreachableError,
+)
 from node.net.rates import Allowances, Rate
 from node.net.wire import Answer, Channel, Opening
 from protocol.errors import LocalError, PeerError
@@ -46,7 +52,7 @@ class Exchange:
         host.set_stream_handler(wire.PROTOCOL_ID, self._answer)
 
     async def request(self, peer: bytes, service: str, data: bytes, timeout_s: float) -> bytes:
-        _check_size(data, f"a request to {service}")
+        _check_size(data, MAX_REQUEST_BYTES, f"a request to {service}")
         turns = self._request_turns.setdefault(peer, trio.Semaphore(MAX_REQUESTS_PER_PEER))
         with trio.move_on_after(timeout_s):
             await self._own_requests.pace(peer)
@@ -80,7 +86,7 @@ class Exchange:
                 raise PeerError(f"peer {channel.peer} has no Ed25519 key")
             with trio.fail_after(wire.STALL_TIMEOUT_S):
                 opening = await channel.receive_header(Opening)
-                request = b"" if opening.blob else await channel.receive_frame()
+                request = b"" if opening.blob else await channel.receive_frame(MAX_REQUEST_BYTES)
             if opening.blob:
                 provide = partial(self._provide, caller, opening.blob.name)
                 await send_blob(channel, opening.blob, provide)
@@ -106,7 +112,7 @@ class Exchange:
         if service not in self.handlers:
             raise PeerError(f"the peer does not serve {service}")
         reply = await self.handlers[service](caller, request)
-        _check_size(reply, f"the reply from {service}")
+        _check_size(reply, MAX_MESSAGE_BYTES, f"the reply from {service}")
         self._request_bytes.charge(caller, len(reply))
         return reply
 
@@ -118,9 +124,9 @@ def _too_fast(rate: Rate, what: str) -> PeerError:
     )
 
 
-def _check_size(data: bytes, what: str) -> None:
-    if len(data) > MAX_MESSAGE_BYTES:
-        raise LocalError(f"{what} has {len(data)} bytes, over the limit of {MAX_MESSAGE_BYTES}")
+def _check_size(data: bytes, max_bytes: int, what: str) -> None:
+    if len(data) > max_bytes:
+        raise LocalError(f"{what} has {len(data)} bytes, over the limit of {max_bytes}")
 
 
 async def _no_blobs(caller: bytes, name: bytes) -> NoReturn:

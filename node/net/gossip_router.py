@@ -12,6 +12,7 @@ from node.net.gossip_shares import Scores
 logger = logging.getLogger(__name__)
 
 MAX_BACKOFF_S = 60
+MAX_QUEUED_BYTES = 2**20  # If all were as large as the next. Mixed sizes reach four times this.
 
 
 class MendedRouter(GossipSub):
@@ -48,6 +49,16 @@ class MendedRouter(GossipSub):
         """Asked before every graft, and before a peer is told of messages."""
         return self.is_shunned(peer) or super()._check_back_off(peer, topic)
 
+    async def handle_graft(self, graft_msg: rpc_pb2.ControlGraft, sender_peer_id: ID) -> None:
+        """The original takes anyone and then prunes at random, so many keys crowd out the rest."""
+        mesh = self.mesh.get(graft_msg.topicID, ())
+        if sender_peer_id not in mesh and len(mesh) >= self.degree_high:
+            await self.emit_prune(
+                graft_msg.topicID, sender_peer_id, do_px=False, is_unsubscribe=False
+            )
+        else:
+            await super().handle_graft(graft_msg, sender_peer_id)
+
     async def handle_prune(self, prune_msg: rpc_pb2.ControlPrune, sender_peer_id: ID) -> None:
         """The original backs off for as long as it is told to, and dials the peers offered."""
         backoff_s = min(prune_msg.backoff, MAX_BACKOFF_S)
@@ -77,7 +88,9 @@ class MendedRouter(GossipSub):
 
     def send_message(self, peer: ID, message: rpc_pb2.Message) -> None:
         """One to an RPC, so that a queue's length bounds its bytes."""
-        if not self.is_shunned(peer):
+        queue = self.pubsub.peer_queues.get(peer) if self.pubsub else None
+        is_backed_up = queue is not None and len(queue) * message.ByteSize() > MAX_QUEUED_BYTES
+        if not self.is_shunned(peer) and not is_backed_up:
             self.send_rpc(peer, rpc_pb2.RPC(publish=[message]))
 
     async def emit_control_message(self, control_msg: rpc_pb2.ControlMessage, to_peer: ID) -> None:

@@ -12,6 +12,7 @@ from typing import Protocol
 from protocol.errors import PeerError
 
 MAX_GOSSIP_BYTES = 32 * 1024
+MAX_REQUEST_BYTES = 16 * 1024  # Anyone can make a node hold many of these, half sent.
 MAX_MESSAGE_BYTES = 1024 * 1024
 
 

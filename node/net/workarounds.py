@@ -8,7 +8,9 @@ import logging
 import struct
 from collections import Counter, OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from itertools import zip_longest
 from typing import Any, cast
 from weakref import WeakSet, WeakValueDictionary
 
@@ -34,6 +36,7 @@ from libp2p.transport.upgrader import TransportUpgrader
 from multiaddr import Multiaddr
 
 from node.net import chores
+from node.net.addresses import signed_addresses
 from node.net.doorway import Doorway
 from node.net.peer_store import BoundedPeerStore
 from node.net.rates import Allowances, Rate
@@ -225,10 +228,20 @@ class IdleConnector(AutoConnector):
         """The original dials up to 200 stored peers whenever one leaves, and has no off switch."""
 
 
+def _remote_address(self: TrioTCPStream) -> tuple[str, int] | None:
+    """The original has none for IPv6, whose socket addresses have four parts."""
+    try:
+        ip, port, *_ = self.stream.socket.getpeername()
+    except OSError:
+        return None
+    return ip, port
+
+
 class MendedSwarm(Swarm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         chores.bound_libp2p_reads()
+        TrioTCPStream.get_remote_address = _remote_address  # type: ignore[method-assign]
         BoundedPeerStore.adopt(self.peerstore, self)
         self.auto_connector = IdleConnector(self)
         self._doorway = Doorway()
@@ -272,17 +285,23 @@ class MendedSwarm(Swarm):
             else:
                 nursery.cancel_scope.cancel()
 
-        try:
-            known = [str(each).partition("/p2p/")[0] for each in self.peerstore.addrs(peer_id)]
-        except (PeerStoreError, ValueError, LookupError):
-            return
         with trio.move_on_after(DIAL_TIMEOUT_S):
             async with trio.open_nursery() as nursery:
-                for address in list(dict.fromkeys(reversed(known)))[:MAX_DIALLED_ADDRESSES]:
+                for address in self._places(peer_id)[:MAX_DIALLED_ADDRESSES]:
                     failed = trio.Event()
                     nursery.start_soon(attempt, address, failed)
                     with trio.move_on_after(DIAL_STAGGER_S):
                         await failed.wait()
+
+    def _places(self, peer_id: ID) -> list[str]:
+        """Anyone can add wrong or unreadable ones, so they take turns with the peer's own."""
+        places, signed = [], signed_addresses(self.peerstore, peer_id)
+        with suppress(PeerStoreError):
+            for pair in zip_longest(reversed(self.peerstore.addrs(peer_id)), signed):
+                for address in (each for each in pair if each is not None):
+                    with suppress(Exception):
+                        places.append(str(address).partition("/p2p/")[0])
+        return [place for place in dict.fromkeys(places) if place]
 
 
 class MendedHost(BasicHost):

@@ -1,8 +1,9 @@
 import pytest
 import trio
+from multiaddr import Multiaddr
 
-from node.net import wire
-from node.net.interface import MAX_MESSAGE_BYTES, RefusedError, UnreachableError
+from node.net import exchange, wire
+from node.net.interface import MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, RefusedError, UnreachableError
 from protocol.errors import LocalError, PeerError
 from tests.node.net.peers import answer_by_hand, connection, hang, key, libp2p_id, noise, until
 
@@ -24,7 +25,7 @@ async def test_the_handler_learns_who_is_calling(peers):
     assert await second.request(key(0), "who", b"") == key(1)
 
 
-@pytest.mark.parametrize("size", [0, 1, MAX_MESSAGE_BYTES])
+@pytest.mark.parametrize("size", [0, 1, MAX_REQUEST_BYTES])
 async def test_a_request_works_right_after_joining(peers, size):
     second = await peers.start(1, join=await peers.start(0))
     assert await second.request(key(0), "echo", noise(size)) == noise(size)
@@ -38,9 +39,26 @@ async def test_oversize_messages_are_not_sent(peers):
 
     first.serve("too much", too_much)
     with pytest.raises(LocalError, match="over the limit"):
-        await second.request(key(0), "echo", bytes(MAX_MESSAGE_BYTES + 1))
+        await second.request(key(0), "echo", bytes(MAX_REQUEST_BYTES + 1))
     with pytest.raises(RefusedError, match="internal error"):
         await second.request(key(0), "too much", b"")
+
+
+async def test_an_oversize_request_is_not_read(peers, monkeypatch):
+    _, second = await peers.pair()
+    monkeypatch.setattr(exchange, "_check_size", lambda *_: None)
+    with pytest.raises(UnreachableError):
+        await second.request(key(0), "echo", bytes(MAX_REQUEST_BYTES + 1))
+
+
+async def test_addresses_that_others_add_cannot_hide_a_peer(peers):
+    first, second = await peers.pair()
+    own = second.addresses()[0].partition("/p2p/")[0]
+    await until(lambda: first.host.get_peerstore().get_peer_record(libp2p_id(1)))
+    planted = [Multiaddr(f"/ip4/127.0.0.1/udp/{port}") for port in range(1, 16)]
+    first.host.get_peerstore().add_addrs(libp2p_id(1), [*planted, Multiaddr(b"\xff\xff\x03")], 60)
+
+    assert own in first.swarm._places(libp2p_id(1))[:2]
 
 
 async def test_oneself_and_strangers_are_unreachable(peers):

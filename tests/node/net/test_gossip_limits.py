@@ -287,3 +287,21 @@ def test_a_damaged_rpc_is_refused_or_holds_only_what_was_signed():
                     is_signed = not gossip_intake._fault_in_authorship(message)
                     passed += [(name_of(message), message.data)] * is_signed
     assert set(passed) == {(name_of(original), original.data)}
+
+
+class TestCrowding(OnAStoppableClock):
+    @pytest.mark.parametrize("room", [1, 0])
+    async def test_a_full_mesh_refuses_a_graft(self, scene, mock_clock, room):
+        mesh, sent = scene.router.mesh["news"], scene.sent_to_sender()
+        mesh.discard(libp2p_id(1))
+        scene.router.degree_high = len(mesh) + room
+        await scene.send(control={"graft": [{"topicID": "news"}]})
+        await settled(lambda: libp2p_id(1) in mesh or any(rpc.control.prune for rpc in sent))
+        assert (libp2p_id(1) in mesh) == bool(room)
+
+    async def test_few_large_messages_wait_for_a_neighbour(self, scene, mock_clock):
+        message = signed(bytes(30_000), 0)
+        for _ in range(100):  # With no checkpoint, so that none is written meanwhile.
+            scene.router.send_message(libp2p_id(1), message)
+        queued = len(scene.node.gossip.pubsub.peer_queues[libp2p_id(1)])
+        assert queued == gossip_router.MAX_QUEUED_BYTES // message.ByteSize() + 1

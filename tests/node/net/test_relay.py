@@ -1,5 +1,7 @@
 """Peers that listen nowhere stand in for those behind NAT. tests/namespaces has a real one."""
 
+import socket
+
 import pytest
 import trio
 from libp2p.relay.circuit_v2.pb import circuit_pb2 as pb
@@ -236,3 +238,13 @@ async def test_relays_do_not_chain(peers):
     async with circuit.stream_on(connections(one, 2)[0], circuit.HOP_PROTOCOL) as stream:
         with pytest.raises(PeerError, match=str(pb.PERMISSION_DENIED)):
             await circuit.ask(stream, RESERVE)
+
+
+async def test_a_relay_serves_over_ipv6(peers):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6 loopback")
+    first = await peers.start(0, relay=True, listen="/ip6/::1/tcp/0")
+    one = await peers.start(1, join=first, listen=None)
+    assert await tell(one, 0, RESERVE) == pb.OK
