@@ -15,9 +15,11 @@ from contextlib import asynccontextmanager, suppress
 from typing import TypeVar, cast
 
 import trio
+from google.protobuf.message import DecodeError
 from libp2p.abc import IHost, IMuxedConn, INetConn, INetStream
 from libp2p.connection_types import ConnectionType
 from libp2p.custom_types import TProtocol
+from libp2p.exceptions import BaseLibp2pError
 from libp2p.io.abc import ReadWriteCloser
 from libp2p.network.connection.raw_connection import RawConnection
 from libp2p.network.swarm import Swarm
@@ -76,7 +78,11 @@ async def send(stream: INetStream, message: HopMessage | StopMessage) -> None:
 
 async def receive(stream: INetStream, kind: type[M]) -> M:
     with trio.fail_after(ANSWER_TIMEOUT_S):
-        return kind.FromString(await read_varint_prefixed_bytes_limited(stream, MAX_MESSAGE_BYTES))
+        try:
+            data = await read_varint_prefixed_bytes_limited(stream, MAX_MESSAGE_BYTES)
+            return kind.FromString(data)
+        except (DecodeError, BaseLibp2pError) as error:
+            raise PeerError(f"peer {stream.muxed_conn.peer_id} sent no {kind.__name__}") from error
 
 
 async def ask(stream: INetStream, message: M) -> M:

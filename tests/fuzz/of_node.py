@@ -5,19 +5,27 @@ import tomllib
 from contextlib import suppress
 from types import SimpleNamespace
 
+import numpy as np
 import tomli_w
 import trio
+from libp2p.relay.circuit_v2.pb.circuit_pb2 import HopMessage
+from libp2p.utils.varint import encode_varint_prefixed
 from multiaddr import Multiaddr
+from safetensors.numpy import save
 
 from bootstrap.network_file import parse_network_file
 from contracts.bounded_json import parse_json
 from node.api.errors import RefusalError
 from node.api.openai.params import JobParams, job_request, read_params
+from node.models.anatomy import read_anatomy
+from node.models.faults import Unusable
 from node.names import parse_address
+from node.net import circuit
 from node.net.addresses import id_of, parse_listen_address, parse_peer_address, worth_keeping
 from node.net.peer_id import peer_id, peer_key_of
 from node.net.wire import Answer, BlobOffered, Channel, Opening
 from node.store.seed import read_seed_file, seed_text
+from node.worker.footprint import PROCESS_BYTES, least_bytes
 from protocol.codec import encode
 from protocol.errors import PeerError, UserError
 from protocol.jsonform import to_json
@@ -107,6 +115,42 @@ def wire_frames(chance, folder):
         return data.startswith(framed(value))
 
     yield Case(framed(bodies), damage, lambda data: trio.run(receive, data), PeerError, holds)
+
+
+def relay_message(chance, folder):
+    message = HopMessage(
+        type=HopMessage.CONNECT, peer={"id": chance.randbytes(38), "addrs": [b"a"]}
+    )
+
+    def read(data):
+        return trio.run(circuit.receive, _Stream(data, chance.choice((1, 4096))), HopMessage)
+
+    def holds(data, value):
+        return value.ByteSize() <= circuit.MAX_MESSAGE_BYTES
+
+    data = encode_varint_prefixed(message.SerializeToString())
+    yield Case(data, damage_bytes, read, PeerError, holds)
+
+
+def model_anatomy(chance, folder):
+    """A stranger's model is measured in the node's own process, before any worker loads it."""
+    config = {"num_hidden_layers": 2, "n_embd": 8, "text_config": {"vocab_size": 9, "n_inner": 4}}
+    files = {
+        "config.json": json.dumps(config).encode(),
+        "model.safetensors": save({"w": np.ones((2, 2))}),
+    }
+    name = chance.choice(list(files))
+
+    def read(data):
+        for each, content in (files | {name: data}).items():
+            (folder / each).write_bytes(content)
+        return read_anatomy(folder)
+
+    def holds(data, anatomy):
+        return least_bytes(anatomy, 1, 2, 4, checking=True) > PROCESS_BYTES
+
+    damage = damage_json if name == "config.json" else damage_bytes
+    yield Case(files[name], damage, read, Unusable, holds)
 
 
 def _damage_multiaddr(chance, text):
@@ -199,6 +243,8 @@ TARGETS = [
     Target("network-file", network_file, 10),
     Target("seed-file", seed_file, 10),
     Target("wire-frames", wire_frames, 6),
+    Target("relay-message", relay_message, 6),
+    Target("model-anatomy", model_anatomy, 10),
     Target("listen-address", listen_address, 10),
     Target("peer-address", peer_address, 10),
     Target("claimed-address", claimed_address, 10),
