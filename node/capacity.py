@@ -12,10 +12,10 @@ import psutil
 from node.config import NodeConfig, available_cores
 from node.memory import find_memory
 from node.models.anatomy import Anatomy
-from node.worker.footprint import least_bytes
+from node.worker.footprint import least_bytes, weight_bytes
 from node.worker.orders import Device
 from protocol import pay
-from protocol.fold import entry_width
+from protocol.entries import entry_width
 from protocol.model import ModelPin
 from protocol.rules import Rules, Tariff
 from protocol.task import Precision, Spec
@@ -40,6 +40,7 @@ class Capacity:
     def __init__(self, config: NodeConfig, gpu: Device | None = None) -> None:
         self._home = config.home
         self._gpu = gpu
+        self._sharing_memory = 1 if gpu else config.local_devices
         self._flops = gpu.flops if gpu else min(config.threads, available_cores()) * core_flops()
         self._bfloat16_slowdown = 1 if gpu else _bfloat16_slowdown()
 
@@ -49,11 +50,11 @@ class Capacity:
 
     def why_not_train(self, spec: Spec, anatomy: Anatomy, disk_bytes: int, by_s: int) -> str | None:
         precision = spec.recipe.precision
-        memory_bytes = least_bytes(
+        memory_bytes = self._sharing_memory * least_bytes(
             anatomy,
             spec.adapter_parameters,
             spec.data.longest_row,
-            entry_width(precision),
+            weight_bytes(precision),
             checking=False,
         )
         seconds = self._seconds(pay.most_training_work(spec))
@@ -68,7 +69,7 @@ class Capacity:
         work = _USUAL_CHECKED_TOKENS * (anatomy.parameters + adapter)
         need = Need(
             memory_bytes=least_bytes(anatomy, adapter, longest_row, 4, checking=True),
-            disk_bytes=_USUAL_CHECKED_STEPS * 8 * adapter,  # Weights and gradient, in float32.
+            disk_bytes=_USUAL_CHECKED_STEPS * 2 * entry_width(Precision.FLOAT32) * adapter,
             seconds=self._seconds(work),
         )
         # The first half of the time is for the evidence to arrive.
@@ -86,7 +87,7 @@ class Capacity:
         if self._gpu:
             return self._all_memory()
         held = 0
-        for worker in psutil.Process().children():
+        for worker in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
                 held += worker.memory_info().rss
         memory = find_memory()

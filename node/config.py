@@ -44,6 +44,8 @@ class NodeConfig:
     api_port: int | None = None  # None for that of the last run.
     api_caps: Caps = Caps()
     device: str = "auto"
+    devices: int = 1  # That share each batch of a training.
+    local_devices: int = 1  # Those of them on this machine.
     threads: int = field(default_factory=available_cores)
     log_format: str = "text"
     log_level: str = "info"

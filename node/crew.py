@@ -49,7 +49,8 @@ class Crew:
         self.roles: dict[str, Role] = {"requester": self.requester}
         trainer = None
         if config.trainer:
-            trainer = self.roles["trainer"] = cast.trainer(peer, worker(), shelf, config.asking)
+            trainer = cast.trainer(peer, worker(), shelf, config.asking, config.devices)
+            self.roles["trainer"] = trainer
         if config.verifier:
             self.roles["verifier"] = cast.verifier(peer, worker(), shelf)
         self.seats = cast.seats(peer, shelf, trainer=config.trainer, verifier=config.verifier)

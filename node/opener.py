@@ -1,12 +1,13 @@
 """Write the opening that a group's seed asks of a trainer's log."""
 
+from collections.abc import Sequence
 from pathlib import Path
-
-import numpy as np
+from typing import IO
 
 from node.bundles import TrainingRows
 from node.files import frame, replacing
 from node.store.log import TrainingLog
+from protocol.entries import to_entry
 from protocol.merkle import MerkleTree
 from protocol.opening import BlockOpening, OpeningHeader, StepOpening
 from protocol.sampling import draw_sample
@@ -15,23 +16,34 @@ from protocol.sampling import draw_sample
 def write_opening(
     path: Path, log: TrainingLog, rows: TrainingRows, group: int, seed: bytes
 ) -> None:
-    spec, grid, steps_done = log.spec, log.grid, len(log)
+    spec, steps_done = log.spec, len(log)
     sample = draw_sample(spec, steps_done, group, seed, log.load("start"), log.load("end"))
-    coordinates = grid.coordinates(sample.blocks)
     diverged_rows = (
         rows.tree.prove(rows.split.batch(steps_done)) if steps_done < spec.steps else None
     )
 
     with replacing(path) as file:
         file.write(frame(OpeningHeader(b"".join(log.roots()), rows.groups, diverged_rows)))
-        for step in range(steps_done if sample.blocks else 0):
-            hashes = log.hashes(step)
-            opening = BlockOpening(
-                weight_hashes=b"".join(hashes.weight_hashes[block] for block in sample.blocks),
-                entry=np.frombuffer(log.entry(step), f"<u{grid.width}")[coordinates].tobytes(),
-                proof=MerkleTree.whole(hashes.leaves).prove(sample.blocks),
-            )
-            file.write(frame(opening))
-        for step, weights in zip(sample.steps, log.weights_before(sample.steps), strict=True):
-            batch = rows.tree.prove(rows.split.batch(step))
-            file.write(frame(StepOpening(weights.astype("<f4").tobytes(), log.entry(step), batch)))
+        if sample.blocks:
+            _write_blocks(file, log, sample.blocks)
+        _write_steps(file, log, rows, sample.steps)
+
+
+def _write_blocks(file: IO[bytes], log: TrainingLog, blocks: Sequence[int]) -> None:
+    for step in range(len(log)):
+        hashes = log.hashes(step)
+        opening = BlockOpening(
+            weight_hashes=b"".join(hashes.weight_hashes[block] for block in blocks),
+            entry=log.entry_blocks(step, blocks),
+            proof=MerkleTree.whole(hashes.leaves).prove(blocks),
+        )
+        file.write(frame(opening))
+
+
+def _write_steps(
+    file: IO[bytes], log: TrainingLog, rows: TrainingRows, steps: Sequence[int]
+) -> None:
+    for step, weights in zip(steps, log.weights_before(steps), strict=True):
+        batch = rows.tree.prove(rows.split.batch(step))
+        packed = to_entry(weights, log.spec.recipe.precision)
+        file.write(frame(StepOpening(packed, log.entry(step), batch)))

@@ -200,4 +200,11 @@ async def _find_gpu(config: NodeConfig, cast: Cast, home: Home) -> Device | None
     worker = WorkerProcess(cast.worker_module, config.device, 1, home.worker_log)
     async with alongside(worker.mind):
         device = await worker.run(FindDevice(), Device)
-    return device if device.memory_bytes else None
+    if not device.memory_bytes:
+        return None
+    if device.count < config.local_devices:
+        wanted = config.local_devices
+        raise UserError(f"Training is to use {wanted} GPUs here, but torch finds {device.count}.")
+    if not device.folds_exactly:
+        logger.warning("The optimiser's bits differ on %s, so it runs on the CPU.", device.name)
+    return device

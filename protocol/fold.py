@@ -6,12 +6,15 @@ never libm's `cos` or `pow`, which it does not.
 """
 
 import math
+from collections.abc import Iterator
+from itertools import count
 
 import numpy as np
 
 from protocol.adapter import Vector
+from protocol.entries import pieces
 from protocol.errors import LocalError
-from protocol.task import Precision, Recipe, Schedule
+from protocol.task import Recipe, Schedule
 
 _ROUNDING = 2.0**-22  # More than the float32 operations of one step can add to a weight.
 
@@ -39,44 +42,58 @@ def _cosine(angle: float) -> float:
     return total
 
 
+def step_scalars(recipe: Recipe, first_step: int) -> Iterator[tuple[np.float32, ...]]:
+    """For each step, the numbers that the fold uses, in the order that it uses them."""
+    beta1_power = beta2_power = 1.0
+    for step in count(first_step):
+        rate = learning_rate(recipe, step)
+        beta1_power *= recipe.beta1
+        beta2_power *= recipe.beta2
+        scalars = (
+            *(recipe.beta1, 1 - recipe.beta1, recipe.beta2, 1 - recipe.beta2),
+            *(math.sqrt(1 - beta2_power), recipe.epsilon, rate / (1 - beta1_power)),
+            1 - rate * recipe.weight_decay,
+        )
+        yield tuple(map(np.float32, scalars))
+
+
 class Fold:
     """Coordinates do not interact, so any subset of them can be folded alone."""
 
     def __init__(self, recipe: Recipe, first_step: int, start: Vector) -> None:
         _require_denormals()
         self.weights = start.copy()
-        self._recipe = recipe
-        self._step = first_step
+        self._scalars = step_scalars(recipe, first_step)
         self._mean = np.zeros_like(start)
         self._square = np.zeros_like(start)
-        self._beta1_power = 1.0
-        self._beta2_power = 1.0
 
-    def apply(self, gradient: Vector) -> None:
+    def apply(self, logged: Vector) -> None:
         _require_denormals()
-        recipe, single = self._recipe, np.float32
-        rate = learning_rate(recipe, self._step)
-        self._step += 1
-        self._beta1_power *= recipe.beta1
-        self._beta2_power *= recipe.beta2
+        beta1, rest1, beta2, rest2, correction, epsilon, stride, decay = next(self._scalars)
+        for piece in pieces(len(self.weights)):
+            gradient = logged[piece]
+            weights, mean, square = self.weights[piece], self._mean[piece], self._square[piece]
 
-        self._mean *= single(recipe.beta1)
-        scratch = gradient * single(1 - recipe.beta1)
-        self._mean += scratch
+            mean *= beta1
+            scratch = gradient * rest1
+            mean += scratch
 
-        self._square *= single(recipe.beta2)
-        np.multiply(gradient, gradient, out=scratch)
-        scratch *= single(1 - recipe.beta2)
-        self._square += scratch
+            square *= beta2
+            np.multiply(gradient, gradient, out=scratch)
+            scratch *= rest2
+            square += scratch
 
-        np.sqrt(self._square, out=scratch)
-        scratch /= single(math.sqrt(1 - self._beta2_power))
-        scratch += single(recipe.epsilon)
-        np.divide(self._mean, scratch, out=scratch)
-        scratch *= single(rate / (1 - self._beta1_power))
+            np.sqrt(square, out=scratch)
+            scratch /= correction
+            scratch += epsilon
+            np.divide(mean, scratch, out=scratch)
+            scratch *= stride
 
-        self.weights *= single(1 - rate * recipe.weight_decay)
-        self.weights -= scratch
+            weights *= decay
+            weights -= scratch
+
+    def state(self) -> list[Vector]:
+        return [self.weights, self._mean, self._square]
 
 
 def reach(recipe: Recipe, first_step: int, steps: int, largest_weight: float) -> float:
@@ -100,22 +117,3 @@ def _require_denormals() -> None:
     halved = np.full(16, 2.0**-126, np.float32) * np.float32(0.5)
     if not (halved * np.float32(2) == np.float32(2.0**-126)).all():
         raise LocalError("this process flushes denormal numbers to zero, so its fold is not exact")
-
-
-def log_entry(gradient: Vector, precision: Precision) -> bytes:
-    """A gradient as the log holds it: in the task's precision, rounded to nearest even."""
-    if precision == Precision.FLOAT32:
-        return gradient.astype("<f4", copy=False).tobytes()
-    bits = gradient.view(np.uint32)
-    return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype("<u2").tobytes()
-
-
-def logged_gradient(entry: bytes, precision: Precision) -> Vector:
-    if precision == Precision.FLOAT32:
-        return np.frombuffer(entry, "<f4")
-    return (np.frombuffer(entry, "<u2").astype(np.uint32) << 16).view(np.float32)
-
-
-def entry_width(precision: Precision) -> int:
-    """Bytes for each coordinate of a log entry."""
-    return 4 if precision == Precision.FLOAT32 else 2

@@ -12,7 +12,7 @@ from blake3 import blake3
 from numpy.typing import NDArray
 
 from protocol.adapter import Vector
-from protocol.fold import entry_width
+from protocol.entries import entry_width, to_entry
 from protocol.hashing import digest
 from protocol.merkle import MerkleTree
 from protocol.task import Spec
@@ -29,23 +29,29 @@ class Grid:
         self.size = spec.adapter_parameters
         self.block_size = max(MIN_BLOCK_SIZE, -(-self.size // MAX_BLOCKS))
         self.blocks = -(-self.size // self.block_size)
-        self.width = entry_width(spec.recipe.precision)
+        self._precision = spec.recipe.precision
+        self.width = entry_width(self._precision)
 
     def coordinates(self, blocks: Sequence[int]) -> NDArray[np.intp]:
         starts = np.array(blocks, np.intp)[:, None] * self.block_size
         coordinates = (starts + np.arange(self.block_size)).ravel()
         return coordinates[coordinates < self.size]
 
+    def byte_span(self, block: int) -> range:
+        """Where a block lies in a whole entry."""
+        end = min(self.size, (block + 1) * self.block_size)
+        return range(block * self.block_size * self.width, end * self.width)
+
     def weight_hashes(self, weights: Vector) -> list[bytes]:
-        return self._hash_blocks(weights.astype("<f4", copy=False).tobytes(), 4)
+        return self.hash_blocks(to_entry(weights, self._precision))
 
     def leaves(self, weight_hashes: Sequence[bytes], entry: bytes) -> list[bytes]:
-        pairs = zip(weight_hashes, self._hash_blocks(entry, self.width), strict=True)
+        pairs = zip(weight_hashes, self.hash_blocks(entry), strict=True)
         return [blake3(weights + gradient, key=_LEAF_KEY).digest() for weights, gradient in pairs]
 
-    def _hash_blocks(self, data: bytes, width: int) -> list[bytes]:
-        stride, view = self.block_size * width, memoryview(data)
-        return [blake3(view[at : at + stride]).digest() for at in range(0, len(data), stride)]
+    def hash_blocks(self, entry: bytes) -> list[bytes]:
+        stride, view = self.block_size * self.width, memoryview(entry)
+        return [blake3(view[at : at + stride]).digest() for at in range(0, len(entry), stride)]
 
 
 def log_root(step_roots: Sequence[bytes]) -> bytes:

@@ -12,8 +12,9 @@ import numpy as np
 
 from protocol.adapter import Vector
 from protocol.codec import Record
+from protocol.entries import entry_width, from_entry, pieces, rounded, rounding_share
 from protocol.errors import PeerError, PeertuneError
-from protocol.fold import Fold, logged_gradient, reach
+from protocol.fold import Fold, reach
 from protocol.grid import MAX_BLOCKS, Grid, log_root, split_hashes
 from protocol.merkle import MerkleTree
 from protocol.rows import ProvenRows
@@ -22,6 +23,7 @@ from protocol.task import AuditMode, Spec
 
 # Rounding to bfloat16 can lengthen a clipped gradient by one part in 256.
 _CLIP_MARGIN = 1.01
+_LEAST_NORMAL = 2.0**-126
 
 
 class ForgeryError(PeertuneError):
@@ -41,7 +43,7 @@ class BlockOpening(Record, frozen=True):
 
 
 class StepOpening(Record, frozen=True):
-    weights: bytes
+    weights: bytes  # Rounded and packed as an entry is.
     entry: bytes
     rows: ProvenRows
 
@@ -49,7 +51,8 @@ class StepOpening(Record, frozen=True):
 def max_frame_bytes(spec: Spec) -> int:
     rows = spec.recipe.batch_size * (5 * spec.data.longest_row + 1024)
     header = 32 * spec.steps + 4 * spec.data.rows
-    return 8 * spec.adapter_parameters + 64 * MAX_BLOCKS + rows + header
+    entries = 2 * entry_width(spec.recipe.precision) * spec.adapter_parameters
+    return entries + 64 * MAX_BLOCKS + rows + header
 
 
 def max_opening_bytes(spec: Spec) -> int:
@@ -98,7 +101,7 @@ def check_blocks(
 
         if grid.weight_hashes(fold.weights) != committed:
             raise ForgeryError(f"the weights at step {step} do not follow from the log")
-        gradient = logged_gradient(opening.entry, spec.recipe.precision)
+        gradient = from_entry(opening.entry, spec.recipe.precision)
         if not _exact_norm(gradient) <= spec.recipe.clip_norm * _CLIP_MARGIN:
             raise ForgeryError(f"the gradient at step {step} is not clipped")
         fold.apply(gradient)
@@ -118,18 +121,25 @@ def opened_step(
     spec: Spec, step: int, root: bytes, opening: StepOpening, start: Vector
 ) -> tuple[Vector, Vector]:
     """The weights and gradient that the trainer committed to at `step`."""
-    grid = Grid(spec)
-    if (len(opening.weights), len(opening.entry)) != (4 * grid.size, grid.width * grid.size):
+    grid, precision = Grid(spec), spec.recipe.precision
+    if not len(opening.weights) == len(opening.entry) == grid.width * grid.size:
         raise PeerError(f"step {step + 1} was opened with the wrong size")
-    weights = np.frombuffer(opening.weights, "<f4")
-    if MerkleTree.whole(grid.leaves(grid.weight_hashes(weights), opening.entry)).root != root:
+    leaves = grid.leaves(grid.hash_blocks(opening.weights), opening.entry)
+    if MerkleTree.whole(leaves).root != root:
         raise PeerError(f"what was opened at step {step + 1} is not what was committed")
 
-    gradient = logged_gradient(opening.entry, spec.recipe.precision)
-    if step == 0 and weights.tobytes() != start.tobytes():
+    weights, gradient = (from_entry(x, precision) for x in (opening.weights, opening.entry))
+    if step == 0 and weights.tobytes() != rounded(start, precision).tobytes():
         raise ForgeryError("training did not begin at the start adapter")
     # Weights forged to be huge would make the step too unstable to judge.
-    limit = reach(spec.recipe, spec.first_step, step, float(np.abs(start).max()))
-    if not (np.isfinite(gradient).all() and np.abs(weights.astype("f8") - start).max() <= limit):
+    largest = float(np.abs(start).max())
+    limit = reach(spec.recipe, spec.first_step, step, largest)
+    limit += max(largest + limit, _LEAST_NORMAL) * rounding_share(precision)
+    if not (np.isfinite(gradient).all() and _furthest(weights, start) <= limit):
         raise ForgeryError(f"step {step + 1} holds values that the fold cannot reach")
     return weights, gradient
+
+
+def _furthest(weights: Vector, start: Vector) -> float:
+    gaps = [np.abs(weights[at].astype("f8") - start[at]).max() for at in pieces(len(start))]
+    return float(np.max(gaps))

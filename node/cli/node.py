@@ -3,11 +3,13 @@
 import os
 import signal
 import threading
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
 from node.cli.node_options import node_options, read_config
+from node.config import NodeConfig
+from node.launch import Briefing, Place, helper_command, torchrun_place
 from node.logs import start_logging
 
 
@@ -21,6 +23,8 @@ def node(context: click.Context, /, supervised: bool, **given: Any) -> None:
     A flag such as --max-tokens can also be set as PEERTUNE_MAX_TOKENS, or in the config file.
     """
     config, cast = read_config(context, given), context.obj
+    if (place := torchrun_place()) and place.rank:
+        _become_helper(config, place)
     if supervised:
         threading.Thread(target=_stop_at_end_of_input, daemon=True).start()
     start_logging(config.log_format, config.log_level)
@@ -46,6 +50,16 @@ def node(context: click.Context, /, supervised: bool, **given: Any) -> None:
                 await anext(received)
 
     trio.run(run_until_signalled)
+
+
+def _become_helper(config: NodeConfig, place: Place) -> NoReturn:
+    """Under torchrun only the first process is the node. The others need no key and no home."""
+    from node.models import resolve_model
+    from node.worker.environment import training_environment
+
+    folders = {x.pin.id.hex(): str(x.folder) for x in map(resolve_model, config.models)}
+    command = helper_command(Briefing(place, config.device, config.threads, None, folders))
+    os.execve(command[0], command, training_environment())
 
 
 def _stop_at_end_of_input() -> None:

@@ -10,6 +10,7 @@ import click
 from node.cli.options import PATH, POSITIVE, F, home_option, to_wei, with_options
 from node.cli.settings_file import with_settings_file
 from node.config import Asking, Caps, NodeConfig, available_cores
+from node.launch import torchrun_place
 
 CONFIG_FILE = "config.toml"
 _TRAINER_ONLY = ("price", "min_bid", "max_tokens", "max_row_tokens", "max_log_gb")
@@ -73,6 +74,11 @@ _OPTIONS: list[Any] = [
     _setting(
         "--device", default="auto", callback=_checked_device, help="auto, cpu, cuda or cuda:N."
     ),
+    _setting(
+        "--devices",
+        type=click.IntRange(1, 64),
+        help="Share each batch among this many GPUs, or CPU processes. [default: 1]",
+    ),
     _setting("--threads", type=click.IntRange(1), help="For each worker. [default: every core]"),
     _setting("--log-format", type=click.Choice(["text", "json"]), default="text"),
     _setting("--log-level", type=click.Choice(["debug", "info", "warning"]), default="info"),
@@ -99,6 +105,17 @@ def read_config(context: click.Context, given: dict[str, Any]) -> NodeConfig:
     typed = click.core.ParameterSource.COMMANDLINE
     if not given["trainer"] and typed in map(context.get_parameter_source, _TRAINER_ONLY):
         raise click.UsageError("--price, --min-bid and a trainer's limits go with --trainer.")
+    if not given["trainer"] and context.get_parameter_source("devices") == typed:
+        raise click.UsageError("--devices goes with --trainer.")
+    any_model = given["any_model"] or not given["models"]
+    devices = local_devices = (given["trainer"] and given["devices"]) or 1
+    if place := torchrun_place():
+        if any_model or not given["trainer"] or given["devices"] not in (None, place.size):
+            raise click.UsageError(
+                "Under torchrun, give --trainer and --model, so that every machine has the "
+                "models, and neither --any-model nor --devices."
+            )
+        devices, local_devices = place.size, place.local_size
     return NodeConfig(
         home=given["home"],
         bootstrap=given["bootstrap"],
@@ -108,7 +125,7 @@ def read_config(context: click.Context, given: dict[str, Any]) -> NodeConfig:
         trainer=given["trainer"],
         verifier=given["verifier"],
         models=given["models"],
-        any_model=given["any_model"] or not given["models"],
+        any_model=any_model,
         max_model_bytes=_in_bytes(given["max_model_gb"]),
         asking=Asking(
             given["price"],
@@ -120,6 +137,8 @@ def read_config(context: click.Context, given: dict[str, Any]) -> NodeConfig:
         api_port=given["api_port"],
         api_caps=Caps(given["api_job_cap"], given["api_day_cap"]),
         device=given["device"],
+        devices=devices,
+        local_devices=local_devices,
         threads=given["threads"] or available_cores(),
         log_format=given["log_format"],
         log_level=given["log_level"],

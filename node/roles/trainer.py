@@ -42,11 +42,14 @@ logger = logging.getLogger(__name__)
 
 
 class Trainer:
-    def __init__(self, peer: Peer, worker: Worker, shelf: Shelf, asking: Asking) -> None:
+    def __init__(
+        self, peer: Peer, worker: Worker, shelf: Shelf, asking: Asking, devices: int = 1
+    ) -> None:
         self.peer = peer
         self._worker = worker
         self._shelf = shelf
         self._asking = asking
+        self._devices = devices
         tariff = peer.network_file.tariff
         self._price_wei = tariff.price_wei if asking.price_wei is None else asking.price_wei
         self._machine = trio.StrictFIFOLock()
@@ -261,9 +264,8 @@ class Trainer:
             all_sent.set()
 
         async def run(rows: Path) -> Commitment:
-            order = Train(
-                assignment, str(rows), str(self.log_folder(task)), self._incentive(task, spec)
-            )
+            folder, incentive = str(self.log_folder(task)), self._incentive(task, spec)
+            order = Train(assignment, str(rows), folder, incentive, self._devices)
             return await self._worker.run(order, Commitment, note)
 
         async with alongside(send_progress):

@@ -9,8 +9,9 @@ import numpy as np
 
 from node.files import write_whole
 from protocol.adapter import Vector
+from protocol.entries import from_entry, rounded
 from protocol.errors import LocalError
-from protocol.fold import Fold, logged_gradient
+from protocol.fold import Fold
 from protocol.grid import Grid, split_hashes
 from protocol.merkle import MerkleTree
 from protocol.task import Spec
@@ -62,18 +63,22 @@ class TrainingLog:
     def entry(self, step: int) -> bytes:
         return self._read(step, self._entry_offset, self.grid.width * self.grid.size)
 
+    def entry_blocks(self, step: int, blocks: Sequence[int]) -> bytes:
+        spans = map(self.grid.byte_span, blocks)
+        return b"".join(self._read(step, self._entry_offset + x.start, len(x)) for x in spans)
+
     def gradient(self, step: int) -> Vector:
-        return logged_gradient(self.entry(step), self.spec.recipe.precision)
+        return from_entry(self.entry(step), self.spec.recipe.precision)
 
     def weights_before(self, steps: Sequence[int]) -> Iterator[Vector]:
-        """The weights going into each of these ascending steps, by folding the log again."""
+        """The weights that each of these ascending steps saw, by folding the log again."""
         fold = Fold(self.spec.recipe, self.spec.first_step, self.load("start"))
         folded = 0
         for step in steps:
             for earlier in range(folded, step):
                 fold.apply(self.gradient(earlier))
             folded = step
-            yield fold.weights.copy()
+            yield rounded(fold.weights, self.spec.recipe.precision)
 
     def save(self, name: str, weights: Vector) -> None:
         write_whole(self._folder / name, weights.astype("<f4", copy=False).tobytes())

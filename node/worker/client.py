@@ -1,6 +1,5 @@
 """The node's handle on a worker process, which starts on demand and stops when idle."""
 
-import os
 import subprocess
 import sys
 from collections.abc import Callable
@@ -13,6 +12,7 @@ import trio
 
 from node.concurrency import alongside
 from node.files import LENGTH_BYTES, frame
+from node.worker.environment import training_environment
 from node.worker.orders import Failure, Packet, R, StepDone
 from protocol.codec import Record, decode, encode
 from protocol.errors import LocalError, PeerError, UserError
@@ -25,14 +25,6 @@ _FAULTS = {kind.__name__: kind for kind in (UserError, PeerError, LocalError)}
 
 def worker_command(module: str, device: str, threads: int) -> list[str]:
     return [sys.executable, "-P", "-m", module, device, str(threads)]
-
-
-def worker_environment() -> dict[str, str]:
-    # The worker reads only folders that the node has checked; it must never fetch anything.
-    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "OPENBLAS_NUM_THREADS": "1"}
-    # Threads that spin while they wait starve the other workers on the machine.
-    environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    return environment
 
 
 def answer_in(packet: Packet, answer: type[R]) -> R:
@@ -120,7 +112,7 @@ class WorkerProcess:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env=worker_environment(),
+                env=training_environment(),
                 start_new_session=True,
             )
 

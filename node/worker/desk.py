@@ -3,6 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -14,15 +15,19 @@ from node.worker import orders
 from node.worker.chatting import Chatting
 from node.worker.checking import check_form, check_work
 from node.worker.choosing import Choosing
-from node.worker.engine import Engine, pick_device
+from node.worker.devices import pick_device
+from node.worker.engine import Engine
 from node.worker.evaluating import evaluate, prepare_eval
+from node.worker.folding import USUAL_RECIPE, folds_exactly
 from node.worker.merging import merge_adapter
 from node.worker.preparing import prepare_job
 from node.worker.prompting import keep_tokenizer
+from node.worker.team.leader import Team
 from node.worker.training import Training
 from node.worker.trying import try_adapter
 from protocol.codec import Record, decode
 from protocol.errors import PeerError
+from protocol.ledger import Commitment
 
 
 class Desk:
@@ -32,6 +37,8 @@ class Desk:
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         warnings.simplefilter("once")
         self._device = pick_device(device)
+        self._threads = threads
+        self.team: Team | None = None
         self._loaded: tuple[tuple[str, str], Engine] | None = None
         self._chatting: Chatting | None = None
 
@@ -52,17 +59,10 @@ class Desk:
                 return self._chatting_with(order.source).prompting
             case orders.Ask():
                 return self._chatting_with(order.source).reply(order)
-        engine = self._engine_for(order.assignment)
+        engine = self.engine_for(order.assignment)
         match order:
-            case orders.Train(assignment=assignment):
-                spec = assignment.spec
-                rows = read_training_rows(Path(order.rows_file), spec, assignment.split_seed)
-                folder = Path(order.log_folder)
-                if spec.bounds:
-                    choosing = Choosing(engine, assignment, rows, folder, order.incentive)
-                    return choosing.run(self.training, report)
-                log = TrainingLog(folder, spec)
-                return self.training(engine, assignment, rows, log).run(report)
+            case orders.Train():
+                return self._train(engine, order, report)
             case orders.CheckForm():
                 return check_form(engine, order)
             case orders.CheckWork():
@@ -73,19 +73,34 @@ class Desk:
 
     training = Training
 
+    def _train(
+        self, engine: Engine, order: orders.Train, report: Callable[[Record], None]
+    ) -> Commitment:
+        assignment, spec, folder = order.assignment, order.assignment.spec, Path(order.log_folder)
+        rows = read_training_rows(Path(order.rows_file), spec, assignment.split_seed)
+        if order.devices > 1 and self.team is None:
+            self.team = Team(order.devices, self._device, self._threads)
+        with self.team.sharing(engine, assignment) if self.team else nullcontext():
+            if spec.bounds:
+                choosing = Choosing(engine, assignment, rows, folder, order.incentive)
+                return choosing.run(self.training, report)
+            return self.training(engine, assignment, rows, TrainingLog(folder, spec)).run(report)
+
     def _describe_device(self) -> orders.Device:
         flops = _matmul_flops(self._device)  # A driver can list a GPU, yet fail on it.
         if self._device.type != "cuda":
             return orders.Device("the CPU", None, flops)
         found = torch.cuda.get_device_properties(self._device)
-        return orders.Device(found.name, found.total_memory, flops)
+        count = torch.cuda.device_count() - (self._device.index or 0)
+        folds = folds_exactly(USUAL_RECIPE, self._device)
+        return orders.Device(found.name, found.total_memory, flops, count, folds)
 
     def _chatting_with(self, source: orders.AdapterOnBase) -> Chatting:
         if self._chatting is None or self._chatting.source != source:
             self._chatting = Chatting(source, self._device)
         return self._chatting
 
-    def _engine_for(self, assignment: orders.Assignment) -> Engine:
+    def engine_for(self, assignment: orders.Assignment) -> Engine:
         spec = assignment.spec
         key = (assignment.model_folder, spec.recipe.precision)
         if self._loaded is None or self._loaded[0] != key:

@@ -8,7 +8,8 @@ from typing import IO
 
 from node.config import available_cores
 from node.files import frame, read_frame
-from node.worker.client import answer_in, cause_of_death, worker_command, worker_environment
+from node.worker.client import answer_in, cause_of_death, worker_command
+from node.worker.environment import worker_environment
 from node.worker.orders import Packet, R
 from protocol.codec import Record, encode
 from protocol.errors import LocalError, PeerError, UserError

@@ -1,12 +1,12 @@
 """A base model with an adapter on it: the loss and gradient of a batch at given weights."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,17 +16,23 @@ from transformers.pytorch_utils import Conv1D
 
 from node.models.anatomy import read_anatomy
 from node.worker.footprint import Pace
-from node.worker.head import only_at
+from node.worker.fused.path import FusedPath, longest_fused_row
 from node.worker.lora import add_lora, layout_of, linear_layers, lora_parameters, max_positions
-from node.worker.pacing import Pacing, micro_batches
+from node.worker.pacing import Pacing
+from node.worker.plain import PlainPath
+from node.worker.sums import Sums, labels_in
 from protocol.adapter import Layout, Vector
 from protocol.compare import divergence
-from protocol.errors import PeerError, UserError
-from protocol.rows import Row
+from protocol.errors import PeerError
+from protocol.rows import SALT_BYTES, Row
 from protocol.task import Precision, Recipe
+
+T = TypeVar("T")
 
 _DTYPES = {Precision.FLOAT32: torch.float32, Precision.BFLOAT16: torch.bfloat16}
 _HIGHER = {torch.float32: torch.float64, torch.bfloat16: torch.float32}
+_TRIAL_TOKENS = 16
+_TRIAL_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
 
 
 @dataclass(frozen=True)
@@ -37,52 +43,52 @@ class Step:
     input_gradients: list[Vector]  # For each row, if asked for.
 
 
-def pick_device(name: str) -> torch.device:
-    """Apple's GPUs are never picked: they have no float64, which the slow path needs."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name.startswith("cuda"):
-        if not torch.cuda.is_available():
-            raise UserError(f"--device {name} was asked for, but torch finds no CUDA device.")
-        # TF32 has ten bits of mantissa, and would fail a float32 audit.
-        torch.backends.cuda.matmul.allow_tf32 = False
-        torch.backends.cudnn.allow_tf32 = False
-    return torch.device(name)
-
-
 class Engine:
     def __init__(
         self, folder: Path, precision: Precision, device: torch.device, attention: str = "sdpa"
     ) -> None:
-        self.micro_batch_tokens = 640 if device.type == "cpu" else 4096
-        self._device = device
+        self.micro_batch_tokens = 512 if device.type == "cpu" else 4096
+        self.device = device
         self._dtype = _DTYPES[precision]
         self.model = load_model(folder, self._dtype, attention).to(device)
-        self.pacing = Pacing(self.model, read_anatomy(folder), device)
+        self.pacing = Pacing(self.model, device)
         self.model_parameters = sum(value.numel() for value in self.model.parameters())
         self.layout = Layout(())
+        self.longest_fused_row = longest_fused_row(self.model.config)
+        self.sum_elsewhere: Callable[[Vector, Sequence[Row], int], Sums] | None = None
+        self._anatomy = read_anatomy(folder)
         self._vocabulary: int = self.model.get_input_embeddings().weight.shape[0]
         self._attention: str = self.model.config._attn_implementation
         self._attentions = ("sdpa", "eager") if self.model._supports_sdpa else ("eager",)
         kinds = torch.nn.Linear | Conv1D
         self._base_layers = [layer for layer in self.model.modules() if isinstance(layer, kinds)]
         self._adapted: Any = None
+        self._shape: tuple[int, float, tuple[str, ...]] | None = None
         self._parameters: list[torch.nn.Parameter] = []
+        self._fused: FusedPath | None = None
+        self._has_tried_fused = False
         self._base_norms: dict[torch.nn.Module, float] = {}
 
     def adapt(self, recipe: Recipe) -> None:
+        self._clip_norm = recipe.clip_norm
+        shape = (recipe.rank, recipe.alpha, recipe.target_modules)
+        if shape == self._shape:
+            return
         if self._adapted is not None:
             self._adapted.unload()
-            self._adapted = None
+        self._adapted = self._shape = self._fused = None
         unknown = set(recipe.target_modules) - linear_layers(self.model).keys()
         if unknown:
             raise PeerError(f"the model has no linear layer named {min(unknown)}")
-        self._adapted = add_lora(self.model, recipe.rank, recipe.alpha, recipe.target_modules)
+        self._adapted = add_lora(self.model, *shape)
         self._adapted.eval()  # No dropout anywhere: a step must be repeatable.
-        self._clip_norm = recipe.clip_norm
         parameters = lora_parameters(self._adapted)
         self._parameters = list(parameters.values())
+        self._plain = PlainPath(self.model, self._anatomy, self._parameters)
         self.layout = layout_of(parameters)
+        if self.longest_fused_row and not self._has_tried_fused and not self._paths_agree():
+            self.longest_fused_row, self._fused = 0, None
+        self._shape, self._has_tried_fused = shape, True
 
     def require_runnable(self, rows: Iterable[Row]) -> None:
         longest = max_positions(self.model.config) or math.inf
@@ -90,11 +96,10 @@ class Engine:
             if row.tokens.max() >= self._vocabulary or row.length > longest:
                 raise PeerError("a row does not fit the model's vocabulary or length")
 
+    @torch.no_grad()
     def set_weights(self, weights: Vector) -> None:
-        flat = torch.tensor(weights, device=self._device)
-        with torch.no_grad():
-            for parameter, (_, span) in zip(self._parameters, self.layout.spans(), strict=True):
-                parameter.copy_(flat[span].view_as(parameter))
+        """For those who run `model` itself."""
+        self._plain.set_weights(_as_tensor(weights))
 
     @torch.no_grad()
     def adapter_strength(self, weights: Vector) -> float:
@@ -113,71 +118,60 @@ class Engine:
 
     def loss(self, weights: Vector, rows: Sequence[Row]) -> float:
         """The mean loss of a labelled token."""
-        return math.fsum(self.row_losses(weights, rows)) / _labels_in(rows)
+        return math.fsum(self.row_losses(weights, rows)) / labels_in(rows)
 
-    @torch.no_grad()
     def row_losses(self, weights: Vector, rows: Sequence[Row]) -> list[float]:
         """Each row's loss, summed over its labelled tokens."""
-
-        def measure(pace: Pace) -> list[float]:
-            losses: dict[int, float] = {}
-            for part in micro_batches(rows, pace.tokens):
-                batch = [rows[at] for at in part]
-                with self._mixed_precision():
-                    by_row = torch.split(
-                        self._token_losses(batch), [_labels_in([x]) for x in batch]
-                    )
-                losses |= {at: each.sum().item() for at, each in zip(part, by_row, strict=True)}
-            return [losses[at] for at in range(len(rows))]
-
-        self.set_weights(weights)
-        return self.pacing.run(self.micro_batch_tokens, rows, measure)
+        path = self._path_at(weights, rows)
+        losses = self._paced(path, rows, partial(path.row_losses, rows))
+        return [losses[at] for at in range(len(rows))]
 
     def step(self, weights: Vector, rows: Sequence[Row], *, witness: bool = False) -> Step:
-        self.set_weights(weights)
-        return self.pacing.run(self.micro_batch_tokens, rows, partial(self._step, rows, witness))
-
-    def _step(self, rows: Sequence[Row], witness: bool, pace: Pace) -> Step:
-        labels = _labels_in(rows)
-        loss = 0.0
-        input_gradients: dict[int, Vector] = {}
-        for parameter in self._parameters:
-            parameter.grad = torch.zeros_like(parameter)
-
-        for part in micro_batches(rows, pace.tokens):
-            with ExitStack() as stack:
-                inputs = stack.enter_context(self._watching_inputs()) if witness else []
-                stack.enter_context(self._mixed_precision())  # Backward may run layers again.
-                # Every token of the batch weighs the same, however the batch is cut up.
-                share = self._token_losses([rows[at] for at in part]).sum() / labels
-                share.backward()  # type: ignore[no-untyped-call]
-            loss += share.item()
-            if inputs and inputs[0].grad is not None:
-                for at, padded in zip(part, inputs[0].grad.float().cpu().numpy(), strict=True):
-                    input_gradients[at] = padded[: rows[at].length]
-
-        gradient = torch.cat([p.grad.flatten() for p in self._parameters if p.grad is not None])
+        if self.sum_elsewhere and not witness:
+            sums = self.sum_elsewhere(weights, rows, labels_in(rows))
+        else:
+            sums = self.sum_here(weights, rows, labels_in(rows), witness=witness)
+        gradient = sums.gradient
         norm = torch.linalg.vector_norm(gradient, dtype=torch.float64).item()
         if norm > self._clip_norm:
             gradient *= self._clip_norm / (norm + 1e-6)
         return Step(
-            loss=loss,
+            loss=sums.loss,
             gradient=gradient.float().cpu().numpy(),
-            divergence=divergence(loss, norm, self._vocabulary),
-            input_gradients=[input_gradients[at] for at in sorted(input_gradients)],
+            divergence=divergence(sums.loss, norm, self._vocabulary),
+            input_gradients=[sums.input_gradients[at] for at in sorted(sums.input_gradients)],
         )
+
+    def sum_here(
+        self, weights: Vector, rows: Sequence[Row], labels: int, *, witness: bool = False
+    ) -> Sums:
+        """Each of the batch's `labels` weighs the same, however the batch is cut up."""
+        if not rows:
+            return Sums(0.0, torch.zeros(self.layout.size), {})
+        path = self._path_at(weights, rows)
+        return self._paced(path, rows, partial(path.add_up, rows, labels, witness))
+
+    @contextmanager
+    def on_plain_path(self) -> Iterator[None]:
+        usual, self.longest_fused_row = self.longest_fused_row, 0
+        try:
+            yield
+        finally:
+            self.longest_fused_row = usual
 
     @contextmanager
     def at_higher_precision(self) -> Iterator[None]:
         """Widening loses nothing, so narrowing again restores the very same weights."""
         narrow = [(value, value.dtype) for value in self.model.parameters()]
         experts = self.model.get_experts_implementation()
+        self._fused = None  # It would hold on to the narrow weights.
         try:
             self.model.set_experts_implementation("eager")  # The grouped kernel has no float64.
             for value, _ in narrow:
                 value.grad = None
                 value.data = value.data.to(_HIGHER[self._dtype])
-            yield
+            with self.on_plain_path():
+                yield
         finally:
             self.model.set_experts_implementation(experts)
             for value, dtype in narrow:
@@ -203,6 +197,7 @@ class Engine:
             return (output + output.detach() * shares.to(output.device)).to(output.dtype)
 
         with ExitStack() as stack:
+            stack.enter_context(self.on_plain_path())
             stack.callback(self.model.set_attn_implementation, self._attention)
             self.model.set_attn_implementation(self._attentions[seed % len(self._attentions)])
             stack.enter_context(
@@ -212,64 +207,37 @@ class Engine:
                 stack.enter_context(layer.register_forward_hook(shake))
             yield
 
-    def _token_losses(self, rows: Sequence[Row]) -> torch.Tensor:
-        # Padding goes on the right, where a causal model cannot see it, so there is no mask.
-        shape = (len(rows), max(row.length for row in rows))
-        tokens, predicts = np.zeros(shape, np.int64), np.zeros(shape, np.bool_)
-        for at, row in enumerate(rows):
-            tokens[at, : row.length] = row.tokens
-            predicts[at, : row.length - 1] = row.labelled[1:]
-        input_ids = torch.from_numpy(tokens).to(self._device)
-        wanted = torch.from_numpy(predicts).to(self._device)
+    def _path_at(self, weights: Vector, rows: Sequence[Row]) -> PlainPath | FusedPath:
+        path: PlainPath | FusedPath = self._plain
+        if max(row.length for row in rows) <= self.longest_fused_row:
+            path = self._fused = self._fused or FusedPath(
+                self.model, self._anatomy, self._parameters
+            )
+        path.set_weights(_as_tensor(weights))
+        return path
 
-        is_narrow = self.model.get_input_embeddings().weight.dtype == torch.bfloat16
-        with (
-            only_at(self.model.get_output_embeddings(), wanted),
-            torch.autocast(self._device.type, torch.bfloat16, enabled=is_narrow),
-        ):
-            logits = self.model(input_ids=input_ids, use_cache=False).logits
-        logits = logits[wanted] if logits.shape[:2] == shape else logits[0]
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        targets = input_ids.roll(-1, dims=1)[wanted]
-        # Not cross_entropy, whose float32 gradient lies sixty times further from float64's.
-        losses: torch.Tensor = logits.logsumexp(-1) - logits.gather(-1, targets[:, None])[:, 0]
-        return losses
+    def _paced(
+        self, path: PlainPath | FusedPath, rows: Sequence[Row], work: Callable[[Pace], T]
+    ) -> T:
+        tokens = self.micro_batch_tokens * path.passes_at_once(rows)
+        return self.pacing.run(tokens, rows, path.pass_bytes, work)
 
-    @contextmanager
-    def _mixed_precision(self) -> Iterator[None]:
-        """In bfloat16 only the products are narrow. Summing the layers' outputs in float32 halves
-        the rounding noise, which the audit needs to tell noise from a missing row."""
-        embeddings = self.model.get_input_embeddings()
-        with ExitStack() as stack:
-            if embeddings.weight.dtype == torch.bfloat16:
-                stack.enter_context(embeddings.register_forward_hook(_widen_output))
-                for layer in self.model.modules():
-                    if isinstance(layer, torch.nn.LayerNorm):  # It refuses mixed types on a CPU.
-                        stack.enter_context(layer.register_forward_pre_hook(_narrow_input))
-            yield
-
-    @contextmanager
-    def _watching_inputs(self) -> Iterator[list[torch.Tensor]]:
-        seen: list[torch.Tensor] = []
-
-        def watch(_module: Any, _inputs: Any, embeddings: torch.Tensor) -> torch.Tensor:
-            seen.append(embeddings.detach().requires_grad_())
-            return seen[-1].clone()  # Some models scale their embeddings in place.
-
-        with self.model.get_input_embeddings().register_forward_hook(watch):
-            yield seen
+    def _paths_agree(self) -> bool:
+        """A setting that the fast path has never heard of must cost speed, and not a bond."""
+        tokens = np.arange(_TRIAL_TOKENS, dtype="<u4") * 7 % self._vocabulary
+        rows = [Row(tokens.tobytes(), b"\0" + b"\1" * (_TRIAL_TOKENS - 1), bytes(SALT_BYTES))]
+        zeros = np.zeros(self.layout.size, np.float32)
+        try:
+            fused = self._path_at(zeros, rows).token_losses(rows)
+        except (AttributeError, RuntimeError):
+            return False
+        self.set_weights(zeros)
+        plain = self._plain.token_losses(rows)
+        return bool((fused - plain).norm() <= _TRIAL_TOLERANCE[self._dtype] * plain.norm())
 
 
-def _widen_output(_module: Any, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
-    return output.float()
-
-
-def _narrow_input(_module: Any, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
-    return inputs[0].bfloat16()
-
-
-def _labels_in(rows: Sequence[Row]) -> int:
-    return sum(int(row.labelled.sum()) for row in rows)
+def _as_tensor(weights: Vector) -> torch.Tensor:
+    return torch.from_numpy(np.require(weights, requirements=("W", "A")))
 
 
 def load_model(folder: Path, dtype: torch.dtype, attention: str) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from node.models.anatomy import Anatomy
+from protocol.task import Precision
 
 PROCESS_BYTES = 700 * 10**6  # Python, torch and transformers.
 _ADAPTER_COPIES = 14  # Weights, gradients, moments, log entries and the vectors between them.
@@ -42,6 +43,18 @@ def pass_bytes(
         * max(pace.tokens, longest_row)
         * (anatomy.layers * kept + 2 * (layer + scores) + logits)
     )
+
+
+def fused_pass_bytes(anatomy: Anatomy, pace: Pace, longest_row: int) -> int:
+    """The same on the fast path, which keeps less of each layer and no logits."""
+    layer = 4 * (6 * anatomy.width + 2 * anatomy.inner_width)
+    kept = 4 * anatomy.width if pace.recomputes else layer
+    tokens = max(pace.tokens, longest_row)
+    return int(_ALLOCATOR_SHARE * tokens * (anatomy.layers * kept + 4 * layer))
+
+
+def weight_bytes(precision: Precision) -> int:
+    return 4 if precision == Precision.FLOAT32 else 2
 
 
 def least_bytes(

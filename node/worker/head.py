@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-_VOCABULARY_CHUNK = 1024
+VOCABULARY_CHUNK = 1024
 
 
 class _ChunkedBackward(torch.autograd.Function):
@@ -21,8 +21,8 @@ class _ChunkedBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        chunks = gradients[0].split(_VOCABULARY_CHUNK, dim=-1)
-        pairs = zip(chunks, ctx.weight.split(_VOCABULARY_CHUNK), strict=True)
+        chunks = gradients[0].split(VOCABULARY_CHUNK, dim=-1)
+        pairs = zip(chunks, ctx.weight.split(VOCABULARY_CHUNK), strict=True)
         return sum(chunk @ rows for chunk, rows in pairs), None, None
 
 

@@ -21,6 +21,8 @@ class Device(Record, frozen=True):
     name: str
     memory_bytes: int | None  # None for the CPU.
     flops: float  # At float32 matrix products.
+    count: int = 1  # Of GPUs, from this one on.
+    folds_exactly: bool = True
 
 
 class Prepare(Record, frozen=True):
@@ -93,6 +95,7 @@ class Train(Record, frozen=True):
     rows_file: str
     log_folder: str
     incentive: Incentive | None = None
+    devices: int = 1
 
 
 class StepDone(Record, frozen=True):

@@ -1,18 +1,13 @@
 """Fitting a batch into the memory that there is: smaller passes, and then recomputed layers."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import psutil
 import torch
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from node.memory import find_memory
-from node.models.anatomy import Anatomy
-from node.worker.footprint import Pace, paces, pass_bytes
+from node.worker.footprint import Pace, paces
 from protocol.errors import LocalError
 from protocol.rows import Row
 
@@ -20,27 +15,31 @@ T = TypeVar("T")
 
 
 class Pacing:
-    def __init__(self, model: Any, anatomy: Anatomy, device: torch.device) -> None:
+    def __init__(self, model: Any, device: torch.device) -> None:
         self._model = model
-        self._anatomy = anatomy
         self._device = device
         self._ceiling_bytes = float("inf")  # The least that has proved too much.
         self._resting_bytes = _own_bytes()
 
-    def run(self, most_tokens: int, rows: Sequence[Row], work: Callable[[Pace], T]) -> T:
+    def run(
+        self,
+        most_tokens: int,
+        rows: Sequence[Row],
+        pass_bytes: Callable[[Pace, int], int],
+        work: Callable[[Pace], T],
+    ) -> T:
         """At the quickest pace that seems to fit, and at a leaner one if it did not."""
         longest = max(row.length for row in rows)
         room_bytes = min(self.room_bytes(), self._ceiling_bytes)
         *quicker, leanest = paces(most_tokens, longest)
-        for pace in [*(x for x in quicker if self._bytes(x, longest) < room_bytes), leanest]:
+        for pace in [*(x for x in quicker if pass_bytes(x, longest) < room_bytes), leanest]:
             try:
-                with _recomputing(self._model if pace.recomputes else None):
-                    return work(pace)
+                return work(pace)
             except (RuntimeError, MemoryError) as error:
                 if not _is_lack_of_memory(error):
                     raise
                 if pace != leanest:
-                    self._ceiling_bytes = self._bytes(pace, longest)
+                    self._ceiling_bytes = pass_bytes(pace, longest)
             torch.cuda.empty_cache()  # Here, where the failed pass's tensors have been let go.
         raise LocalError(f"A row of {longest:,} tokens does not fit in this device's memory.")
 
@@ -53,38 +52,20 @@ class Pacing:
         weights = sum(value.nbytes for value in self._model.parameters())
         return find_memory().free_bytes + max(0, _own_bytes() - self._resting_bytes - weights)
 
-    def _bytes(self, pace: Pace, longest_row: int) -> int:
-        width_bytes = self._model.get_input_embeddings().weight.element_size()
-        # CUDA's fused attention has no float64.
-        is_fused = self._model.config._attn_implementation == "sdpa" and (
-            width_bytes < 8 or self._device.type == "cpu"
-        )
-        return pass_bytes(self._anatomy, pace, longest_row, width_bytes, fused_attention=is_fused)
+
+def even_shares(rows: Sequence[Row], count: int) -> list[list[int]]:
+    """The rows' positions, in `count` shares with about as many tokens each."""
+    shares: list[list[int]] = [[] for _ in range(count)]
+    tokens = [0] * count
+    for at in sorted(range(len(rows)), key=lambda at: -rows[at].length):
+        lightest = tokens.index(min(tokens))
+        shares[lightest].append(at)
+        tokens[lightest] += rows[at].length
+    return shares
 
 
-def micro_batches(rows: Sequence[Row], tokens: int) -> Iterator[list[int]]:
-    """Positions of rows of similar length, so that little is padding."""
-    part: list[int] = []
-    for at in sorted(range(len(rows)), key=lambda at: rows[at].length):
-        if part and (len(part) + 1) * rows[at].length > tokens:
-            yield part
-            part = []
-        part.append(at)
-    yield part
-
-
-@contextmanager
-def _recomputing(model: Any) -> Iterator[None]:
-    """transformers' own switch works only in training mode, which would turn dropout on."""
-    modules = model.modules() if model else ()
-    layers: list[Any] = [each for each in modules if isinstance(each, GradientCheckpointingLayer)]
-    for layer in layers:
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del layer.forward
+def tokens_in(rows: Sequence[Row], positions: Sequence[int]) -> int:
+    return sum(rows[at].length for at in positions)
 
 
 def _is_lack_of_memory(error: Exception) -> bool:

@@ -1,6 +1,7 @@
 """The training loop. The adapter is, by definition, the fold of the gradients that it logs."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from node.bundles import TrainingRows
@@ -8,16 +9,20 @@ from node.files import write_whole
 from node.store.log import TrainingLog
 from node.worker.adapters import start_weights
 from node.worker.engine import Engine, Step
+from node.worker.folding import start_fold
 from node.worker.orders import Assignment, StepDone
+from node.worker.scribe import Scribe
 from protocol.adapter import Vector, write_adapter
 from protocol.compare import STOP_AT_DIVERGENCE
-from protocol.fold import Fold, log_entry, logged_gradient
+from protocol.entries import rounded, to_entry
 from protocol.grid import log_root
 from protocol.hashing import content_hash
 from protocol.ledger import Commitment
 
 
 class Training:
+    scribe = Scribe
+
     def __init__(
         self, engine: Engine, assignment: Assignment, rows: TrainingRows, log: TrainingLog
     ) -> None:
@@ -37,28 +42,32 @@ class Training:
         self.engine.require_runnable(self.rows.tree.rows.values())
         start = start_weights(self.engine.layout, self.assignment)
         self.log.save("start", start)
-        fold = Fold(recipe, self.spec.first_step, start)
+        fold = start_fold(recipe, self.spec.first_step, start, self.engine.device)
         for step in range(len(self.log)):
             fold.apply(self.log.gradient(step))
 
-        for step in range(len(self.log), self.spec.steps):
-            if is_enough and is_enough(step, fold.weights):
-                break
-            result = self.compute(step, fold.weights)
-            if result.divergence > STOP_AT_DIVERGENCE:
-                break
-            entry = log_entry(result.gradient, recipe.precision)
-            self.log.append(fold.weights, entry)
-            fold.apply(logged_gradient(entry, recipe.precision))
-            tokens = sum(row.length for row in self.rows.batch(step))
-            report(StepDone(step + 1, max(result.loss, 0.0), tokens))
+        def keep(weights: Vector, gradient: Vector, done: StepDone) -> None:
+            self.log.append(weights, to_entry(gradient, recipe.precision))
+            report(done)
+
+        with self.scribe() as scribe:
+            for step in range(len(self.log), self.spec.steps):
+                if is_enough and is_enough(step, fold.weights):
+                    break
+                result = self.compute(step, fold.weights)
+                if result.divergence > STOP_AT_DIVERGENCE:
+                    break
+                tokens = sum(row.length for row in self.rows.batch(step))
+                done = StepDone(step + 1, max(result.loss, 0.0), tokens)
+                scribe.take(partial(keep, fold.weights.copy(), result.gradient, done))
+                fold.apply(rounded(result.gradient, recipe.precision))
 
         adapter = self.deliver(fold.weights)
         write_whole(Path(self.assignment.adapter_file), adapter)
         return Commitment(log_root(self.log.roots()), content_hash(adapter), len(self.log))
 
     def compute(self, step: int, weights: Vector) -> Step:
-        return self.engine.step(weights, self.rows.batch(step))
+        return self.engine.step(rounded(weights, self.spec.recipe.precision), self.rows.batch(step))
 
     def deliver(self, weights: Vector) -> bytes:
         self.log.save("end", weights)

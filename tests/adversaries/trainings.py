@@ -7,6 +7,7 @@ import numpy as np
 
 from node.store.log import TrainingLog
 from node.worker.training import Training
+from protocol.entries import rounded
 from protocol.fold import Fold
 
 
@@ -22,7 +23,7 @@ class EditedLog(TrainingLog):
             if (self._folder / f"edit-{step}").exists():
                 fold.weights[:] = self.load(f"edit-{step}")
             if step in steps:
-                yield fold.weights.copy()
+                yield rounded(fold.weights, self.spec.recipe.precision)
             fold.apply(self.gradient(step))
 
 
@@ -57,7 +58,9 @@ class ReusedGradients(Training):
 
 class ShortBatches(Training):
     def compute(self, step, weights):
-        return self.engine.step(weights, self.rows.batch(step)[:-1])
+        return self.engine.step(
+            rounded(weights, self.spec.recipe.precision), self.rows.batch(step)[:-1]
+        )
 
 
 class FeignedDivergence(Training):

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -18,6 +19,12 @@ def data_file(name):
 
 def say(text):
     print(text, file=sys.stderr, flush=True)
+
+
+def peak_rss_mb():
+    """Not `ru_maxrss`, which starts from the parent's."""
+    kilobytes = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+    return round(int(kilobytes) * 1024 / 1e6, 1)
 
 
 def wilson_interval(hits, trials):

@@ -9,8 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from node.models import resolve_model
-from node.worker.footprint import least_bytes
-from protocol.fold import entry_width
+from node.worker.footprint import least_bytes, weight_bytes
 from protocol.rows import Row
 from protocol.task import Precision
 from tests.benchmarks.common import finish, say
@@ -38,7 +37,8 @@ def measure(name, tokens, rank, precision, checking):
     from node.worker.engine import Engine
     from node.worker.lora import linear_layers
     from protocol.adapter import initial_weights
-    from protocol.fold import Fold, log_entry
+    from protocol.entries import to_entry
+    from protocol.fold import Fold
 
     torch.set_num_threads(1)
     model = resolve_model(name)
@@ -57,11 +57,11 @@ def measure(name, tokens, rank, precision, checking):
         with engine.as_other_hardware(1, 1e-7):
             steps.append(engine.step(fold.weights, rows))
     else:
-        log_entry(steps[0].gradient, recipe.precision)
+        to_entry(steps[0].gradient, recipe.precision)
         fold.apply(steps[0].gradient)
         fold.apply(engine.step(fold.weights, rows).gradient)
     estimate = least_bytes(
-        model.anatomy, engine.layout.size, tokens, entry_width(recipe.precision), checking=checking
+        model.anatomy, engine.layout.size, tokens, weight_bytes(recipe.precision), checking=checking
     )
     return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, estimate
 

@@ -85,3 +85,24 @@ def test_a_devnets_nodes_do_not_inherit_the_operators_settings(tmp_path, monkeyp
     with Children() as children:
         names = children.start("it", "shown", [], tmp_path / "log").process.stdout.read().split()
     assert b"PYTHONPATH" in names and b"PEERTUNE_TRAINER" not in names
+
+
+def test_devices_are_a_trainers(config_for):
+    assert config_for("devices = 3", "--trainer").local_devices == 3
+    assert config_for("devices = 3", "--verifier").local_devices == 1
+    with pytest.raises(click.UsageError, match="--devices goes with --trainer"):
+        config_for(None, "--devices", 2)
+
+
+def test_torchrun_gives_the_team_its_size_and_needs_the_models_named(config_for, monkeypatch):
+    launch = {"RANK": 0, "WORLD_SIZE": 4, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 2}
+    launch |= {"TORCHELASTIC_RUN_ID": "none", "TORCHELASTIC_USE_AGENT_STORE": True}
+    for name, value in launch.items():
+        monkeypatch.setenv(name, str(value))
+    enough = ["--trainer", "--model", "a/b"]
+
+    config = config_for(None, *enough)
+    assert (config.devices, config.local_devices) == (4, 2)
+    for flags in (enough[:1], enough[1:], [*enough, "--any-model"], [*enough, "--devices", 2]):
+        with pytest.raises(click.UsageError, match="Under torchrun"):
+            config_for(None, *flags)

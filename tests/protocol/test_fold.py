@@ -13,9 +13,9 @@ import torch
 from msgspec.structs import replace
 
 from protocol.errors import LocalError
-from protocol.fold import Fold, entry_width, learning_rate, log_entry, logged_gradient
+from protocol.fold import Fold, learning_rate
 from protocol.hashing import HashStream
-from protocol.task import Precision, Schedule
+from protocol.task import Schedule
 from tests.protocol.folding import GRADIENTS, SIZE, START, fingerprint, folded, kernels
 from tests.protocol.samples import RECIPE, gradients
 
@@ -147,20 +147,3 @@ def test_a_fold_stops_if_flushing_begins_midway():
     fold = Fold(RECIPE, 0, START)
     with flushing_denormals(), pytest.raises(LocalError, match="denormal"):
         fold.apply(GRADIENTS[0])
-
-
-def test_a_float32_entry_is_the_gradient_itself():
-    entry = log_entry(START, Precision.FLOAT32)
-    assert len(entry) == SIZE * entry_width(Precision.FLOAT32)
-    assert logged_gradient(entry, Precision.FLOAT32).tobytes() == START.tobytes()
-
-
-@pytest.mark.parametrize("dropped_bits", [0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
-def test_a_bfloat16_entry_rounds_as_torch_does(dropped_bits):
-    values = (np.arange(2**16, dtype=np.uint32) << 16 | dropped_bits).view(np.float32)
-    values = values[np.isfinite(values)]
-    entry = log_entry(values, Precision.BFLOAT16)
-
-    assert len(entry) == len(values) * entry_width(Precision.BFLOAT16)
-    expected = torch.tensor(values).bfloat16().float().numpy()
-    assert logged_gradient(entry, Precision.BFLOAT16).tobytes() == expected.tobytes()

@@ -4,8 +4,9 @@ from msgspec.structs import replace
 
 from protocol.adapter import initial_weights
 from protocol.codec import encode
+from protocol.entries import from_entry, to_entry
 from protocol.errors import PeerError
-from protocol.fold import Fold, log_entry, logged_gradient
+from protocol.fold import Fold
 from protocol.grid import Grid, log_root
 from protocol.merkle import MerkleTree
 from protocol.opening import (
@@ -37,20 +38,20 @@ class Run:
         fold, precision = Fold(spec.recipe, 0, START), spec.recipe.precision
         for step, gradient in enumerate(gradients(spec.steps, LAYOUT.size)):
             meddle(step, fold.weights, gradient)
-            entry = log_entry(gradient, precision)
+            entry = to_entry(gradient, precision)
             self._commit(fold.weights, entry)
             with np.errstate(invalid="ignore"):
-                fold.apply(logged_gradient(entry, precision))
+                fold.apply(from_entry(entry, precision))
         self.end = fold.weights
 
     def _commit(self, weights, entry):
         hashes = self.grid.weight_hashes(weights)
         tree = MerkleTree.whole(self.grid.leaves(hashes, entry))
-        opened = np.frombuffer(entry, f"<u{self.grid.width}")[self.grid.coordinates(BLOCKS)]
+        opened = np.frombuffer(entry, f"V{self.grid.width}")[self.grid.coordinates(BLOCKS)]
         opened_hashes = b"".join(hashes[block] for block in BLOCKS)
         self.roots.append(tree.root)
         self.blocks.append(BlockOpening(opened_hashes, opened.tobytes(), tree.prove(BLOCKS)))
-        self.steps.append(StepOpening(weights.tobytes(), entry, BATCH))
+        self.steps.append(StepOpening(to_entry(weights, self.spec.recipe.precision), entry, BATCH))
 
     def check_blocks(self):
         check_blocks(self.spec, BLOCKS, START, self.end, self.roots, self.blocks)
@@ -74,8 +75,8 @@ def test_honest_work_passes_and_fits_the_size_limits(precision):
     run.check_blocks()
     for step in range(SPEC.steps):
         weights, gradient = run.open_step(step)
-        assert weights.tobytes() == run.steps[step].weights
-        assert log_entry(gradient, precision) == run.steps[step].entry
+        assert to_entry(weights, precision) == run.steps[step].weights
+        assert to_entry(gradient, precision) == run.steps[step].entry
 
     header = OpeningHeader(b"".join(run.roots), bytes(4 * SPEC.data.rows), BATCH)
     sizes = [len(encode(each)) for each in (header, *run.blocks, *run.steps[:3])]
@@ -105,9 +106,9 @@ def test_weights_swapped_midway_are_a_forgery():
 
 
 def test_a_gradient_may_pass_the_clip_norm_by_a_rounding_margin_only():
-    Run(meddle=setting(7, "gradient", 1.01)).check_blocks()
+    Run(meddle=setting(7, "gradient", 1.01 - 2**-15)).check_blocks()
     with pytest.raises(ForgeryError, match="step 8 is not clipped"):
-        Run(meddle=setting(7, "gradient", np.nextafter(np.float32(1.01), 2))).check_blocks()
+        Run(meddle=setting(7, "gradient", 1.01 + 2**-15)).check_blocks()
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
@@ -142,6 +143,13 @@ def test_a_step_other_than_the_committed_one_proves_no_forgery(field, damage):
     run.steps[0] = replace(run.steps[0], **{field: damage(getattr(run.steps[0], field))})
     with pytest.raises(PeerError, match="step 1"):
         run.open_step(0)
+
+
+@pytest.mark.parametrize("precision", Precision)
+def test_rounding_alone_puts_no_weight_out_of_reach(precision):
+    run = Run(with_recipe(precision=precision, learning_rate=1e-9))
+    weights, _ = run.open_step(1)
+    assert np.abs(weights - START).max() > 1e-7
 
 
 def test_another_start_is_a_forgery():

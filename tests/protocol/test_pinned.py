@@ -6,7 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from protocol.adapter import initial_weights, write_adapter
-from protocol.fold import learning_rate, log_entry
+from protocol.entries import to_entry
+from protocol.fold import learning_rate
 from protocol.grid import Grid, log_root
 from protocol.hashing import HashStream, content_hash, digest
 from protocol.identity import network_id
@@ -46,7 +47,7 @@ def split():
 def step_root():
     grid, (gradient,) = Grid(SPEC), gradients(1, LAYOUT.size)
     hashes = grid.weight_hashes(initial_weights(LAYOUT, 7))
-    return MerkleTree.whole(grid.leaves(hashes, log_entry(gradient, RECIPE.precision))).root
+    return MerkleTree.whole(grid.leaves(hashes, to_entry(gradient, RECIPE.precision))).root
 
 
 def rates():
@@ -100,8 +101,8 @@ PINNED = {
     "held-out rows": [1, 50, 51],
     "first batch": [20, 48, 21, 23],
     "batch of the second epoch": [35, 42, 4, 23],
-    "step root": "2c7f02f1f30e66c8f04ad63f15e6162298372ce25d184496e2ba66242170081a",
-    "log root": "a693e5db5b755041a58553325a704dc91389243643a3731a18c0494d9c5695f8",
+    "step root": "a482f90e8a95fc6df64a29fb552432c7efb82f3b8b890b7b50083c8f7bb10ceb",
+    "log root": "45f6d1d4790485554b6dfa909aa92540f0caa4808380b2a78b319897148edf2a",
 }
 
 

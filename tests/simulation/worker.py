@@ -12,6 +12,7 @@ from node.files import write_whole
 from node.worker import orders
 from node.worker.client import answer_in
 from node.worker.desk import Desk
+from node.worker.scribe import Scribe
 from node.worker.serve import _failure
 from node.worker.training import Training
 from protocol.codec import encode
@@ -25,8 +26,17 @@ ORDER_S = 1.0
 _CACHED_CHECKS = 64
 
 
+class _InlineScribe(Scribe):
+    """A thread of its own would escape the virtual clock."""
+
+    def take(self, job):
+        job()
+
+
 class _TimedTraining(Training):
     """Its steps take time, and logging one is an effect."""
+
+    scribe = _InlineScribe
 
     def __init__(self, engine, assignment, rows, log):
         super().__init__(engine, assignment, rows, log)
@@ -107,11 +117,11 @@ class Workshop(Desk):
             self._checked[key] = Context().run(self._carry_out, order)
         return self._checked[key]
 
-    def _engine_for(self, assignment):
+    def engine_for(self, assignment):
         key = replace(assignment.spec.recipe, seed=0)
         if key not in self._engines:
             self._loaded = None
-            self._engines[key] = Context().run(super()._engine_for, assignment)
+            self._engines[key] = Context().run(super().engine_for, assignment)
         return self._engines[key]
 
 

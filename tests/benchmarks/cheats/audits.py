@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from node.worker.checking import check_step
 from protocol import opening
+from protocol.entries import to_entry
 from protocol.hashing import digest
 from protocol.merkle import MerkleTree
 from protocol.sampling import block_changes, draw_blocks, draw_sample, draw_steps
@@ -45,7 +46,7 @@ class CheckedLog:
         self._weight_hashes = [each.weight_hashes for each in hashes]
         self._trees = [MerkleTree.whole(each.leaves) for each in hashes]
         self._entries = [
-            np.frombuffer(run.log.entry(step), f"<u{run.log.grid.width}") for step in steps
+            np.frombuffer(run.log.entry(step), f"V{run.log.grid.width}") for step in steps
         ]
         self._changes = block_changes(run.log.grid, self._start, self._end)
 
@@ -121,7 +122,9 @@ class CheckedLog:
         if (step, root) not in trial.step_checks:
             rows = trial.bench.rows
             proven = rows.tree.prove(rows.split.batch(step))
-            opened = opening.StepOpening(weights.tobytes(), self._run.log.entry(step), proven)
+            opened = opening.StepOpening(
+                to_entry(weights, self._spec.recipe.precision), self._run.log.entry(step), proven
+            )
             try:
                 committed = opening.opened_step(self._spec, step, root, opened, self._start)
             except opening.ForgeryError:

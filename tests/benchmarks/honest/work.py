@@ -9,7 +9,8 @@ import transformers
 
 from node.bundles import read_training_rows
 from node.worker import checking
-from node.worker.engine import Engine, pick_device
+from node.worker.devices import pick_device
+from node.worker.engine import Engine
 from node.worker.orders import Finding
 from protocol.compare import tensor_distances
 from tests.workbench import Workbench

@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import re
 import statistics
 import subprocess
 import sys
@@ -14,7 +13,7 @@ import trio
 
 from node.concurrency import in_thread
 from node.net.host import open_network
-from tests.benchmarks.common import say
+from tests.benchmarks.common import peak_rss_mb, say
 
 ROUNDS = 3
 _MB = 10**6
@@ -27,13 +26,7 @@ def measure(folder, size_mb):
             file.write(chance.randbytes(_MB))
         file.flush()
         os.fsync(file.fileno())
-    command = [sys.executable, "-m", __name__]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*command, source], **pipes) as sender:
-        address = sender.stdout.readline().strip()
-        fetched = subprocess.run([*command, source, address], check=True, **pipes)
-        sender_rss_mb = float(sender.communicate()[0])
-    seconds, receiver_rss_mb = json.loads(fetched.stdout)
+    seconds, sender_rss_mb, receiver_rss_mb, _ = _transfer(source, ROUNDS)
     speeds = [round(size_mb / each, 1) for each in seconds]
     result = {
         "transfer_mb_s": statistics.median(speeds),
@@ -48,10 +41,20 @@ def measure(folder, size_mb):
     return result
 
 
-def _peak_rss_mb():
-    """Not `ru_maxrss`, which starts from the parent's."""
-    kilobytes = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
-    return round(int(kilobytes) * 1024 / _MB, 1)
+def cpu_to_send(source):
+    """The processor seconds that sending a file once costs both ends together."""
+    return _transfer(source, 1)[-1]
+
+
+def _transfer(source, rounds):
+    command = [sys.executable, "-m", __name__]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*command, source], **pipes) as sender:
+        address = sender.stdout.readline().strip()
+        fetched = subprocess.run([*command, source, address, str(rounds)], check=True, **pipes)
+        sender_rss_mb, sender_cpu_s = json.loads(sender.communicate()[0])
+    seconds, receiver_rss_mb, receiver_cpu_s = json.loads(fetched.stdout)
+    return seconds, sender_rss_mb, receiver_rss_mb, sender_cpu_s + receiver_cpu_s
 
 
 async def _send(source):
@@ -62,20 +65,22 @@ async def _send(source):
     async with open_network(b"s" * 32, ["/ip4/127.0.0.1/tcp/0"]) as network:
         network.serve_blobs(provide)
         print(network.addresses()[0], flush=True)
+        idle_s = time.process_time()
         await in_thread(sys.stdin.read)
-    print(_peak_rss_mb())
+    print(json.dumps([peak_rss_mb(), time.process_time() - idle_s]))
 
 
-async def _receive(source, address):
+async def _receive(source, address, rounds):
     copy, seconds = source.with_name("copy"), []
     async with open_network(b"r" * 32, []) as network:
         (sender,) = await network.join([address])
-        for _ in range(ROUNDS):
+        idle_s = time.process_time()
+        for _ in range(int(rounds)):
             started = time.monotonic()
             await network.fetch(sender, b"blob", copy, max_bytes=source.stat().st_size)
             seconds.append(time.monotonic() - started)
             copy.unlink()
-    print(json.dumps([seconds, _peak_rss_mb()]))
+    print(json.dumps([seconds, peak_rss_mb(), time.process_time() - idle_s]))
 
 
 if __name__ == "__main__":

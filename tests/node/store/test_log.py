@@ -5,8 +5,9 @@ from msgspec.structs import replace
 
 from node.store.log import TrainingLog
 from protocol.adapter import initial_weights
+from protocol.entries import from_entry, rounded, to_entry
 from protocol.errors import LocalError
-from protocol.fold import Fold, log_entry, logged_gradient
+from protocol.fold import Fold
 from protocol.merkle import MerkleTree
 from protocol.task import Precision
 from tests.protocol.samples import LAYOUT, SPEC, gradients, with_recipe
@@ -25,11 +26,11 @@ def train(log):
     """Returns the weights before each step and after the last, and the entries."""
     recipe = log.spec.recipe
     fold, weights = Fold(recipe, log.spec.first_step, START), [START]
-    entries = [log_entry(each, recipe.precision) for each in gradients(5, LAYOUT.size)]
+    entries = [to_entry(each, recipe.precision) for each in gradients(5, LAYOUT.size)]
     log.save("start", START)
     for entry in entries:
         log.append(fold.weights, entry)
-        fold.apply(logged_gradient(entry, recipe.precision))
+        fold.apply(from_entry(entry, recipe.precision))
         weights.append(fold.weights.copy())
     return weights, entries
 
@@ -58,7 +59,8 @@ def test_a_whole_log_takes_the_disk_that_it_said_it_would(log, tmp_path):
 def test_the_weights_of_any_steps_are_rebuilt_bit_for_bit(log):
     weights, _ = train(log)
     rebuilt = list(log.weights_before([0, 2, 3, 5]))
-    assert [each.tobytes() for each in rebuilt] == [weights[at].tobytes() for at in (0, 2, 3, 5)]
+    seen = [rounded(weights[at], log.spec.recipe.precision) for at in (0, 2, 3, 5)]
+    assert [each.tobytes() for each in rebuilt] == [each.tobytes() for each in seen]
 
 
 def test_a_step_torn_by_a_crash_is_dropped_and_written_again(log, tmp_path):

@@ -20,6 +20,7 @@ def watch_passes(engine, fails=lambda rows: False):
     names = ("layers.0.self_attn.q_proj", "h.0.attn.c_attn")
     layer = next(each for name, each in engine.model.named_modules() if name.endswith(names))
     layer.register_forward_pre_hook(note)
+    engine.longest_fused_row = 0
     return seen
 
 

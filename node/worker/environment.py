@@ -1,0 +1,27 @@
+"""The variables that a worker starts with. Its libraries read them only as they load."""
+
+import os
+
+# With these, a shell could give float32 products fewer digits, which would fail an audit.
+_SHORTCUTS = (
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+    "ONEDNN_DEFAULT_FPMATH_MODE",
+    "DNNL_DEFAULT_FPMATH_MODE",
+)
+# Each pass frees what the next one needs. glibc would hand it back, to be faulted in page by page.
+_ALLOCATOR = {"arena_max": 1, "mmap_threshold": 2**25, "trim_threshold": 2**31, "hugetlb": 1}
+
+
+def worker_environment() -> dict[str, str]:
+    environment = {name: value for name, value in os.environ.items() if name not in _SHORTCUTS}
+    # The worker reads only folders that the node has checked; it must never fetch anything.
+    environment |= {"HF_HUB_OFFLINE": "1", "OPENBLAS_NUM_THREADS": "1", "NVIDIA_TF32_OVERRIDE": "0"}
+    # Threads that spin while they wait starve the other workers on the machine.
+    environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    return environment
+
+
+def training_environment() -> dict[str, str]:
+    """For a worker that runs pass after pass."""
+    tunables = ":".join(f"glibc.malloc.{name}={value}" for name, value in _ALLOCATOR.items())
+    return {"GLIBC_TUNABLES": tunables} | worker_environment()

@@ -1,0 +1,1 @@
+"""The fast path: Llama's family with no padding, and with a backward pass written out by hand."""

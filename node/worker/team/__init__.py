@@ -1,0 +1,1 @@
+"""Several processes that share each batch. The leader alone logs and folds."""

@@ -1,0 +1,92 @@
+"""From `peertune submit` to the adapter on disk, less the time when any worker trains or checks.
+
+Nine real nodes on the embedded chain. Jobs run until the draw has warmed every verifier's worker.
+"""
+
+import argparse
+import dataclasses
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+from itertools import islice
+from pathlib import Path
+
+from bootstrap.devnet import ChainChoice, fitted_rules, run_devnet
+from node.devnet_plan import REQUESTER, plan_members, verifiers_among
+from node.models import resolve_model
+from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
+from tests.benchmarks.common import data_file, finish, say
+from tests.chains import ROOT
+from tests.end_to_end.network import run_json
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+NODES, MAX_JOBS, ROWS = 9, 16, 40
+
+
+def covered_s(spans):
+    total, reached = 0.0, 0.0
+    for start, end in sorted(spans):
+        total += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return total
+
+
+def run_job(folder, number):
+    notes, out = Path(os.environ["LATENCY_NOTES"]), folder / f"adapter-{number}"
+    notes.write_text("")
+    workers_before = len(list(folder.glob("*/worker.log")))
+    started = time.time()
+    run_json(
+        *("submit", folder / "rows.jsonl", "--model", MODEL, "--home", folder / REQUESTER),
+        *("--steps", 3, "--batch-size", 1, "-y", "--wait", "--out", out),
+    )
+    total_s = time.time() - started
+    if not (out / "adapter_model.safetensors").exists():
+        sys.exit("A job ended without an adapter.")
+    noted = [json.loads(line) for line in notes.read_text().splitlines()]
+    job = {"total_s": total_s, "protocol_s": total_s - covered_s(span for _, *span in noted)}
+    for kind in ("training", "checking"):
+        job[f"{kind}_s"] = covered_s(span for each, *span in noted if each == kind)
+    job["before_training_s"] = min(start for _, start, _ in noted) - started
+    job["after_checking_s"] = started + total_s - max(end for *_, end in noted)
+    is_warm = len(list(folder.glob("*/worker.log"))) == workers_before
+    job = {key: round(value, 1) for key, value in job.items()} | {"warm": is_warm}
+    say(json.dumps(job))
+    return job
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=5, help="warm ones to measure")
+    options = parser.parse_args()
+    resolve_model(MODEL)
+    jobs = []
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        with data_file("gsm8k_train_first3000.jsonl").open() as rows:
+            (folder / "rows.jsonl").write_text("".join(islice(rows, ROWS)))
+        os.environ.update(PYTHONPATH=str(ROOT), LATENCY_NOTES=str(folder / "notes"))
+        members = [
+            dataclasses.replace(member, module="tests.benchmarks.latency.peer")
+            for member in plan_members(folder, NODES, [MODEL])
+        ]
+        rules = fitted_rules(DEVNET_RULES, verifiers_among(NODES))
+        with run_devnet(folder, members, rules, DEVNET_TARIFF, ChainChoice(None), say):
+            while sum(job["warm"] for job in jobs) < options.jobs and len(jobs) < MAX_JOBS:
+                jobs.append(run_job(folder, len(jobs)))
+    warm = [job["protocol_s"] for job in jobs if job["warm"]]
+    finish(
+        {
+            "protocol_s": statistics.median(warm),
+            "slowest_warm_s": max(warm),
+            "first_job_s": jobs[0]["protocol_s"],
+            "jobs": jobs,
+        }
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,33 @@
+"""A worker that notes when it trains and checks. Starting and loading are not noted."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+from node.worker.serve import serve
+
+
+def noted(kind, work):
+    def run(*arguments):
+        started = time.time()
+        try:
+            return work(*arguments)
+        finally:
+            with Path(os.environ["LATENCY_NOTES"]).open("a") as notes:
+                notes.write(json.dumps([kind, started, time.time()]) + "\n")
+
+    return run
+
+
+def make_desk(device, threads):
+    from node.worker import desk
+
+    desk.Desk._train = noted("training", desk.Desk._train)
+    desk.check_form = noted("checking", desk.check_form)
+    desk.check_work = noted("checking", desk.check_work)
+    return desk.Desk(device, threads)
+
+
+if __name__ == "__main__":
+    serve(make_desk)

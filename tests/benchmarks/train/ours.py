@@ -1,0 +1,29 @@
+"""One run of a worker's training, until its log is on disk and its adapter is written."""
+
+import tempfile
+import time
+
+from node.config import available_cores
+from node.store.log import TrainingLog
+from node.worker.desk import Desk
+from node.worker.orders import Packet, Train
+from node.worker.training import Training
+from protocol.codec import encode
+from tests.benchmarks.train.run import Run
+
+run, began_at = Run(), []
+
+
+class TimedTraining(Training):
+    def compute(self, step, weights):
+        began_at.append(time.perf_counter())
+        return super().compute(step, weights)
+
+
+desk = Desk("cpu", available_cores())
+desk.training = TimedTraining
+with tempfile.TemporaryDirectory(dir=run.folder) as log_folder:
+    order = Train(run.assignment, str(run.folder / "training"), log_folder)
+    desk.carry_out(Packet("Train", encode(order)), lambda _step: None)
+    seconds = time.perf_counter() - began_at[1]
+    run.finish(TrainingLog(run.folder / log_folder, run.spec).load("end"), seconds)

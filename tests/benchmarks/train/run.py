@@ -1,0 +1,30 @@
+"""What both contenders' processes are given, and how they answer."""
+
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from node.bundles import read_training_rows
+from node.config import available_cores
+from tests.benchmarks.common import finish, peak_rss_mb
+
+
+class Run:
+    def __init__(self):
+        torch.set_num_threads(available_cores())
+        self.folder = Path(sys.argv[1])
+        self.assignment, self.steps, self.settings = pickle.loads(
+            (self.folder / "job").read_bytes()
+        )
+        self.spec = self.assignment.spec
+        self.rows = read_training_rows(
+            self.folder / "training", self.spec, self.assignment.split_seed
+        )
+
+    def finish(self, weights, seconds):
+        tokens = sum(row.length for step in range(1, self.steps) for row in self.rows.batch(step))
+        np.save(self.folder / "weights.npy", weights)
+        finish({"tokens": tokens, "seconds": seconds, "peak_mb": round(peak_rss_mb())})
