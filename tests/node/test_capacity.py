@@ -36,12 +36,12 @@ LARGE = Anatomy(7 * GB, 32, 4096, 11008, 32, 32000, 4096)
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
-    def machine(memory=16 * GB, disk=100 * GB, flops=1e11, gpu=None, bfloat16=True):
+    def machine(memory=16 * GB, disk=100 * GB, flops=1e11, gpu=None, bfloat16=True, devices=1):
         monkeypatch.setattr(capacity, "find_memory", lambda: Memory(memory, memory))
         monkeypatch.setattr(capacity, "core_flops", lambda: flops)
         monkeypatch.setattr(capacity, "_bfloat16_slowdown", lambda: 1 if bfloat16 else 20)
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=disk))
-        return Capacity(NodeConfig(tmp_path, threads=1), gpu)
+        return Capacity(NodeConfig(tmp_path, threads=1, local_devices=devices), gpu)
 
     return machine
 
@@ -54,6 +54,8 @@ def test_a_task_is_taken_at_each_limit_and_not_past_it(machine):
 
     assert why(memory=needed, disk=GB + SPARE_DISK_BYTES) is None
     assert "of memory" in why(memory=needed - 1)
+    assert why(memory=2 * needed, devices=2) is None
+    assert "of memory" in why(memory=2 * needed - 1, devices=2)
     assert "of free disk" in why(disk=GB + SPARE_DISK_BYTES - 1)
     assert "0 are allowed" in why(by_s=0)
 

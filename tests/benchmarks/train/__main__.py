@@ -28,11 +28,10 @@ EVALUATED_ROWS = 16
 TRL_SETTINGS = {
     "defaults": {"micro_batch": 8, "gradient_checkpointing": True},
     "1 row": {"micro_batch": 1},
-    "2 rows": {"micro_batch": 2},
+    "1 row, a worker's allocator": {"micro_batch": 1, "allocator": True},
     "2 rows, sorted by length": {"micro_batch": 2, "sorted": True},
     "4 rows, sorted by length": {"micro_batch": 4, "sorted": True},
     "2 rows, padding-free": {"micro_batch": 2, "padding_free": True},
-    "4 rows, padding-free": {"micro_batch": 4, "padding_free": True},
     "packed to 512": {"packed_to": 512},
     "1 row, checkpointing": {"micro_batch": 1, "gradient_checkpointing": True},
 }
@@ -44,7 +43,10 @@ def run_apart(bench, steps, settings=None):
     job = bench.folder / "job"
     job.write_bytes(pickle.dumps((bench.assignment(bench.folder / "adapter"), steps, settings)))
     module = "tests.benchmarks.train." + ("ours" if settings is None else "stock")
-    environment = training_environment() if settings is None else os.environ
+    environment = training_environment()
+    if settings is not None:
+        lent = ["GLIBC_TUNABLES"] if settings.get("allocator") else []
+        environment = os.environ | {name: environment[name] for name in lent}
     command = [sys.executable, "-m", module, str(bench.folder)]
     done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
     if done.returncode:

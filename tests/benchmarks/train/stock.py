@@ -18,6 +18,7 @@ from tests.benchmarks.train.run import Run
 
 run, ended_at = Run(), []
 recipe, settings = run.spec.recipe, dict(run.settings)
+settings.pop("allocator", None)
 batches = [run.rows.batch(step) for step in range(run.steps)]
 
 

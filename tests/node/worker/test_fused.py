@@ -1,5 +1,8 @@
 """The fast path is held to the plain one, which test_engine holds to stock PEFT."""
 
+import threading
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +11,7 @@ from msgspec.structs import replace
 
 from node.models.anatomy import read_anatomy
 from node.worker.engine import Engine
-from node.worker.fused import layer
+from node.worker.fused import lanes, layer
 from node.worker.fused.loss import token_losses
 from node.worker.fused.packing import Packed
 from node.worker.fused.path import FusedPath
@@ -93,6 +96,48 @@ def test_so_they_are_with_few_layers_adapted_and_small_passes(
     engine = make_engine(tmp_path, targets=targets)
     engine.micro_batch_tokens = tokens
     require_like_plain(engine, monkeypatch)
+
+
+@pytest.fixture
+def threads():
+    usual = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(usual)
+
+
+def test_so_they_are_in_lanes_and_every_run_gives_the_same_bits(threads, tmp_path, monkeypatch):
+    threads(2)
+    monkeypatch.setattr(lanes, "_LEAST_TOKENS", 1)
+    engine, names, run_pass = make_engine(tmp_path), set(), FusedPath.run_pass
+
+    def note(*arguments):
+        names.add((threading.current_thread().name[:4], torch.get_num_threads()))
+        return run_pass(*arguments)
+
+    monkeypatch.setattr(FusedPath, "run_pass", note)
+    require_like_plain(engine, monkeypatch)
+    steps = [engine.step(trained_looking(engine.layout), make_rows()) for _ in range(5)]
+    assert len({step.gradient.tobytes() for step in steps}) == 1
+    assert (names, torch.get_num_threads()) == ({("lane", 1)}, 2)
+
+
+@pytest.mark.parametrize(
+    ("cores", "lengths", "count"),
+    [
+        (1, [200] * 8, 1),
+        (2, [200] * 8, 2),
+        (2, [20] * 8, 1),
+        (2, [900, 100, 100], 1),
+        (6, [200] * 8, 3),
+        (32, [200] * 16, 8),
+    ],
+)
+def test_lanes_are_used_only_where_they_keep_the_cores_busy(cores, lengths, count, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
+    rows = [SimpleNamespace(length=length) for length in lengths]
+    shares = lanes.share_among_lanes(rows, len(rows))
+    assert len(shares) == count
+    assert sorted(at for share in shares for at in share) == list(range(len(rows)))
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3"])
