@@ -115,6 +115,11 @@ def read_config(context: click.Context, given: dict[str, Any]) -> NodeConfig:
                 "Under torchrun, give --trainer and --model, so that every machine has the "
                 "models, and neither --any-model nor --devices."
             )
+        if place.local_size < place.size and not os.environ.get("GLOO_SOCKET_IFNAME"):
+            raise click.UsageError(
+                "Set GLOO_SOCKET_IFNAME to the interface of a private network. torch.distributed "
+                "has no passwords, so whoever reaches it can read rows and spoil the work."
+            )
         devices, local_devices = place.size, place.local_size
     return NodeConfig(
         home=given["home"],

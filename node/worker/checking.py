@@ -17,6 +17,7 @@ from node.worker.orders import CheckForm, CheckWork, Finding
 from protocol import opening
 from protocol.adapter import MalformedAdapterError, Vector
 from protocol.compare import MAX_PROBES, TOLERANCES, fast_share, saturation_allowance, slow_share
+from protocol.entries import rounded
 from protocol.errors import PeerError
 from protocol.fold import reach
 from protocol.rows import ProvenRows, Row, RowTree, Split
@@ -159,7 +160,8 @@ class _Checks:
 
         if steps_done < spec.steps and order.group == 0:
             rows = self._batch(split, steps_done, header.diverged_rows)
-            share = check_divergence(self._engine, spec.recipe, end, rows)
+            seen = rounded(end, spec.recipe.precision)
+            share = check_divergence(self._engine, spec.recipe, seen, rows)
             if share > worst:
                 worst, reason = share, Reason.DIVERGENCE
                 fault = f"step {steps_done + 1} does not diverge, as the trainer claims"

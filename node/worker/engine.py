@@ -210,9 +210,7 @@ class Engine:
     def _path_at(self, weights: Vector, rows: Sequence[Row]) -> PlainPath | FusedPath:
         path: PlainPath | FusedPath = self._plain
         if max(row.length for row in rows) <= self.longest_fused_row:
-            path = self._fused = self._fused or FusedPath(
-                self.model, self._anatomy, self._parameters
-            )
+            path = self._fused = self._fused or FusedPath(self.model, self._parameters)
         path.set_weights(_as_tensor(weights))
         return path
 

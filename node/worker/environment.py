@@ -10,6 +10,8 @@ _SHORTCUTS = (
 )
 # Each pass frees what the next one needs. glibc would hand it back, to be faulted in page by page.
 _ALLOCATOR = {"arena_max": 1, "mmap_threshold": 2**25, "trim_threshold": 2**31, "hugetlb": 1}
+# oneDNN keeps half a megabyte for each shape of product, and each pass has shapes of its own.
+_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "32"}
 
 
 def worker_environment() -> dict[str, str]:
@@ -24,4 +26,4 @@ def worker_environment() -> dict[str, str]:
 def training_environment() -> dict[str, str]:
     """For a worker that runs pass after pass."""
     tunables = ":".join(f"glibc.malloc.{name}={value}" for name, value in _ALLOCATOR.items())
-    return {"GLIBC_TUNABLES": tunables} | worker_environment()
+    return {"GLIBC_TUNABLES": tunables} | _KERNEL_CACHES | worker_environment()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from node.models.anatomy import Anatomy
 from protocol.task import Precision
@@ -45,12 +46,15 @@ def pass_bytes(
     )
 
 
-def fused_pass_bytes(anatomy: Anatomy, pace: Pace, longest_row: int) -> int:
+def fused_pass_bytes(config: Any, rank: int, pace: Pace, longest_row: int) -> int:
     """The same on the fast path, which keeps less of each layer and no logits."""
-    layer = 4 * (6 * anatomy.width + 2 * anatomy.inner_width)
-    kept = 4 * anatomy.width if pace.recomputes else layer
+    heads, width = config.num_attention_heads, config.hidden_size
+    head_width = getattr(config, "head_dim", None) or width // heads
+    attention = 3 * (heads + config.num_key_value_heads) * head_width
+    layer = 4 * (2 * width + attention + 2 * config.intermediate_size + 7 * rank)
+    kept = 4 * width if pace.recomputes else layer
     tokens = max(pace.tokens, longest_row)
-    return int(_ALLOCATOR_SHARE * tokens * (anatomy.layers * kept + 4 * layer))
+    return int(_ALLOCATOR_SHARE * tokens * (config.num_hidden_layers * kept + 4 * layer))
 
 
 def weight_bytes(precision: Precision) -> int:

@@ -1,5 +1,6 @@
 """Fitting a batch into the memory that there is: smaller passes, and then recomputed layers."""
 
+import heapq
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ T = TypeVar("T")
 
 class Pacing:
     def __init__(self, model: Any, device: torch.device) -> None:
+        self.sharers = 1  # Processes that all reach for the same free memory at once.
         self._model = model
         self._device = device
         self._ceiling_bytes = float("inf")  # The least that has proved too much.
@@ -50,17 +52,18 @@ class Pacing:
             unused = held - torch.cuda.memory_allocated(self._device)
             return torch.cuda.mem_get_info(self._device)[0] + unused
         weights = sum(value.nbytes for value in self._model.parameters())
-        return find_memory().free_bytes + max(0, _own_bytes() - self._resting_bytes - weights)
+        free_bytes = find_memory().free_bytes // self.sharers
+        return free_bytes + max(0, _own_bytes() - self._resting_bytes - weights)
 
 
 def even_shares(rows: Sequence[Row], count: int) -> list[list[int]]:
     """The rows' positions, in `count` shares with about as many tokens each."""
     shares: list[list[int]] = [[] for _ in range(count)]
-    tokens = [0] * count
+    loads = [(0, number) for number in range(count)]
     for at in sorted(range(len(rows)), key=lambda at: -rows[at].length):
-        lightest = tokens.index(min(tokens))
+        tokens, lightest = loads[0]
         shares[lightest].append(at)
-        tokens[lightest] += rows[at].length
+        heapq.heapreplace(loads, (tokens + rows[at].length, lightest))
     return shares
 
 

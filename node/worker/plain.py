@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from node.models.anatomy import Anatomy
 from node.worker.footprint import Pace, pass_bytes
 from node.worker.head import only_at
-from node.worker.sums import Sums, summed_by_row
+from node.worker.sums import Sums, for_whole_row, summed_by_row, targets_of, tokens_read
 from protocol.adapter import Vector
 from protocol.rows import Row
 
@@ -73,18 +73,20 @@ class PlainPath:
             loss += share.item()
             if inputs and inputs[0].grad is not None:
                 for at, padded in zip(part, inputs[0].grad.float().cpu().numpy(), strict=True):
-                    input_gradients[at] = padded[: rows[at].length]
+                    input_gradients[at] = for_whole_row(padded, rows[at])
 
         gradient = torch.cat([x.grad.flatten() for x in self._parameters if x.grad is not None])
         return Sums(loss, gradient, input_gradients)
 
     def _token_losses(self, rows: Sequence[Row]) -> Tensor:
         # Padding goes on the right, where a causal model cannot see it, so there is no mask.
-        shape = (len(rows), max(row.length for row in rows))
+        # Only tokens that the fast path also reads go in, so that both overflow or neither does.
+        shape = (len(rows), max(map(tokens_read, rows)))
         tokens, predicts = np.zeros(shape, np.int64), np.zeros(shape, np.bool_)
         for at, row in enumerate(rows):
-            tokens[at, : row.length] = row.tokens
-            predicts[at, : row.length - 1] = row.labelled[1:]
+            end = tokens_read(row)
+            tokens[at] = np.resize(row.tokens[:end], shape[1])
+            predicts[at, :end] = row.labelled[1 : end + 1]
         input_ids = torch.from_numpy(tokens).to(self._device)
         wanted = torch.from_numpy(predicts).to(self._device)
 
@@ -96,7 +98,7 @@ class PlainPath:
             logits = self._model(input_ids=input_ids, use_cache=False).logits
         logits = logits[wanted] if logits.shape[:2] == shape else logits[0]
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        targets = input_ids.roll(-1, dims=1)[wanted]
+        targets = torch.from_numpy(targets_of(rows)).to(self._device)
         # Not cross_entropy, whose float32 gradient lies sixty times further from float64's.
         losses: Tensor = logits.logsumexp(-1) - logits.gather(-1, targets[:, None])[:, 0]
         return losses

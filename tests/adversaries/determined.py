@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from node.bundles import TrainingRows
 from node.worker.engine import Engine
 from node.worker.training import Training
+from protocol.entries import rounded
 from protocol.fold import Fold
 from protocol.sampling import SAMPLED_BLOCKS
 from protocol.task import Schedule
@@ -50,7 +51,7 @@ class Cheat(Training):
 
     def real_step(self, weights, rows):
         self.tokens_computed += sum(row.length for row in rows)
-        self.latest = self.engine.step(weights, rows)
+        self.latest = self.engine.step(rounded(weights, self.spec.recipe.precision), rows)
         return self.latest
 
     def poison(self, step, weights):

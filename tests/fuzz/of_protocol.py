@@ -14,6 +14,7 @@ from protocol import messages
 from protocol.adapter import MalformedAdapterError, initial_weights, read_adapter, write_adapter
 from protocol.attestations import Attestation
 from protocol.codec import decode, encode
+from protocol.entries import to_entry
 from protocol.errors import PeerError, UserError
 from protocol.grid import log_root
 from protocol.jsonform import from_json, to_json
@@ -156,7 +157,7 @@ def opening_file(chance, folder):
         blocks = [take(BlockOpening) for _ in roots]
         check_blocks(SPEC, opening.BLOCKS, opening.START, run.end, roots, blocks)
         weights, _ = opened_step(SPEC, step, roots[step], take(StepOpening), opening.START)
-        return blocks, weights.tobytes()
+        return blocks, to_entry(weights, SPEC.recipe.precision)
 
     # Never a `ForgeryError`: damage on the way must not convict an honest trainer.
     committed = (run.blocks, run.steps[step].weights)

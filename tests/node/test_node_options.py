@@ -101,6 +101,10 @@ def test_torchrun_gives_the_team_its_size_and_needs_the_models_named(config_for,
         monkeypatch.setenv(name, str(value))
     enough = ["--trainer", "--model", "a/b"]
 
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    with pytest.raises(click.UsageError, match="interface of a private network"):
+        config_for(None, *enough)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     config = config_for(None, *enough)
     assert (config.devices, config.local_devices) == (4, 2)
     for flags in (enough[:1], enough[1:], [*enough, "--any-model"], [*enough, "--devices", 2]):

@@ -12,16 +12,16 @@ from protocol.rows import Row
 S = TypeVar("S")
 T = TypeVar("T")
 
-_MAX_LANES = 8  # Each has a gradient of its own.
+MAX_LANES = 8  # Each has a gradient of its own.
 _LEAST_TOKENS = 128  # With fewer, a lane mostly waits for the weights to arrive from memory.
 _MOST_IMBALANCE = 1.2
-_threads = ThreadPoolExecutor(_MAX_LANES, "lane")
+_threads = ThreadPoolExecutor(MAX_LANES, "lane")
 
 
 def share_among_lanes(rows: Sequence[Row], most_lanes: int) -> list[list[int]]:
     """Each lane's rows, by position. They depend on the rows and the thread count alone."""
     threads, tokens = torch.get_num_threads(), sum(row.length for row in rows)
-    for count in range(min(most_lanes, threads, _MAX_LANES, tokens // _LEAST_TOKENS), 1, -1):
+    for count in range(min(most_lanes, threads, MAX_LANES, tokens // _LEAST_TOKENS), 1, -1):
         shares = even_shares(rows, count)
         longest = max(tokens_in(rows, share) for share in shares)
         if longest / (threads // count) <= _MOST_IMBALANCE * tokens / threads:

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from node.worker.sums import for_whole_row, targets_of, tokens_read
 from protocol.adapter import Vector
 from protocol.rows import Row
 
 
 class Packed:
     def __init__(self, rows: Sequence[Row], rotary: Any, device: torch.device) -> None:
-        # A token matters only if a label follows it.
-        lengths = [int(np.flatnonzero(row.labelled)[-1]) for row in rows]
+        lengths = [tokens_read(row) for row in rows]
         pairs = list(zip(rows, lengths, strict=True))
-        self._left_out = [row.length - end for row, end in pairs]
+        self._rows = rows
         self.spans = [slice(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
 
         def on_device(values: Any) -> torch.Tensor:
@@ -25,7 +25,7 @@ class Packed:
         self.tokens = on_device(np.concatenate([row.tokens[:end] for row, end in pairs]))
         predicts = np.concatenate([row.labelled[1 : end + 1] for row, end in pairs])
         self.wanted = on_device(np.flatnonzero(predicts))
-        self.targets = np.concatenate([row.tokens[row.labelled] for row in rows]).astype(np.int64)
+        self.targets = targets_of(rows)
 
         positions = on_device(np.concatenate([np.arange(length) for length in lengths]))
         cos, sin = rotary(torch.empty(0, device=device), positions[None])
@@ -43,6 +43,5 @@ class Packed:
         return zeros.index_copy_(0, self.wanted, at_wanted)
 
     def by_row(self, gradient: torch.Tensor) -> list[Vector]:
-        """With zeros for the tokens that were left out."""
-        values, pairs = gradient.cpu().numpy(), zip(self.spans, self._left_out, strict=True)
-        return [np.pad(values[span], ((0, count), (0, 0))) for span, count in pairs]
+        values, pairs = gradient.cpu().numpy(), zip(self.spans, self._rows, strict=True)
+        return [for_whole_row(values[span], row) for span, row in pairs]

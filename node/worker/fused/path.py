@@ -10,9 +10,8 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
-from node.models.anatomy import Anatomy
 from node.worker.footprint import Pace, fused_pass_bytes
-from node.worker.fused.lanes import run_lanes, share_among_lanes
+from node.worker.fused.lanes import MAX_LANES, run_lanes, share_among_lanes
 from node.worker.fused.layer import Backward, Layer
 from node.worker.fused.loss import token_losses
 from node.worker.fused.norm import Norm
@@ -36,12 +35,16 @@ def longest_fused_row(config: Any) -> float:
         and config.rope_parameters.get("rope_type") in _FIXED_ROTATIONS
         and getattr(config, "is_causal", True)
     )
-    return (getattr(config, "sliding_window", None) or math.inf) if is_known else 0
+    window = getattr(config, "sliding_window", None)
+    if not is_known or not isinstance(window, int | None):
+        return 0
+    return math.inf if window is None else window
 
 
 class FusedPath:
-    def __init__(self, model: Any, anatomy: Anatomy, parameters: Sequence[Tensor]) -> None:
-        self._anatomy = anatomy
+    def __init__(self, model: Any, parameters: Sequence[Tensor]) -> None:
+        self._config = model.config
+        self._rank = min(parameters[0].shape)
         self._embeddings: Tensor = model.get_input_embeddings().weight.data
         self._head: Tensor = model.get_output_embeddings().weight.data
         self._rotary = model.model.rotary_emb
@@ -60,7 +63,9 @@ class FusedPath:
         self._layers = [Layer(each, project, each is layers[-1]) for each in layers]
 
     def pass_bytes(self, pace: Pace, longest_row: int) -> int:
-        return fused_pass_bytes(self._anatomy, pace, longest_row)
+        lanes = min(MAX_LANES, torch.get_num_threads(), pace.tokens // longest_row)
+        gradients = lanes * self._weights.nbytes if self._head.is_cpu else 0
+        return gradients + fused_pass_bytes(self._config, self._rank, pace, longest_row)
 
     def passes_at_once(self, rows: Sequence[Row]) -> int:
         return len(share_among_lanes(rows, len(rows))) if self._head.is_cpu else 1
@@ -148,4 +153,4 @@ def _passes(rows: Sequence[Row], positions: list[int], tokens: int) -> list[list
         parts = [[positions[at] for at in share] for share in shares]
         if all(len(part) == 1 or tokens_in(rows, part) <= tokens for part in parts):
             return parts
-        count += 1
+        count = min(len(positions), count + 1 + count // 16)

@@ -17,7 +17,9 @@ from protocol.adapter import Vector
 from protocol.codec import Record, decode, encode
 from protocol.rows import Row
 
-PATIENCE_S = 600  # For a helper to load its model, or to do its part of a step.
+# A member that dies closes its connections, and is missed at once. These are for one that hangs.
+_TO_CONNECT, _FOR_A_STEP = timedelta(minutes=1), timedelta(hours=1)
+_FOR_THE_LEADER = timedelta(days=20)  # Between steps it may refold a log, or try out rates.
 _distributed: Any = torch.distributed
 
 
@@ -54,10 +56,20 @@ class Circle:
     def __init__(self, notices: Any, place: Place, engine: Engine) -> None:
         self._place = place
         self._engine = engine
-        patience = timedelta(seconds=PATIENCE_S)
-        self._group = _distributed.ProcessGroupGloo(notices, place.rank, place.size, patience)
+        if place.local_size == place.size:
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        if engine.device.type == "cpu":
+            engine.pacing.sharers = place.local_size
+        try:
+            self._group = _distributed.ProcessGroupGloo(
+                notices, place.rank, place.size, _TO_CONNECT
+            )
+        except RuntimeError as error:
+            engine.pacing.sharers = 1
+            raise CircleBrokenError(str(error)[:200]) from None
 
     def leave(self) -> None:
+        self._engine.pacing.sharers = 1
         del self._group  # Closes the connections, even if a traceback still holds this object.
 
     def lead(self, weights: Vector, rows: Sequence[Row], labels: int) -> Sums:
@@ -69,7 +81,7 @@ class Circle:
         return Sums(total[-1].item(), total[:-1], {})
 
     def follow(self) -> None:
-        size = self._broadcast(torch.tensor([0]))
+        size = self._broadcast(torch.tensor([0]), _FOR_THE_LEADER)
         message = self._broadcast(torch.empty(int(size), dtype=torch.uint8))
         weights = self._broadcast(torch.empty(self._engine.layout.size))
         self._add_up(weights.numpy(), decode(message.numpy().tobytes(), _Batch))
@@ -79,11 +91,15 @@ class Circle:
         share = even_shares(batch.rows, self._place.size)[self._place.rank]
         sums = self._engine.sum_here(weights, [batch.rows[at] for at in share], batch.labels)
         total = torch.cat([sums.gradient.float().cpu(), torch.tensor([sums.loss])])
-        _finish(self._group.reduce([total]))
+        options = _distributed.ReduceOptions()
+        options.timeout = _FOR_A_STEP
+        _finish(self._group.reduce([total], options))
         return total
 
-    def _broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
-        _finish(self._group.broadcast([tensor]))
+    def _broadcast(self, tensor: torch.Tensor, patience: timedelta = _FOR_A_STEP) -> torch.Tensor:
+        options = _distributed.BroadcastOptions()
+        options.timeout = patience
+        _finish(self._group.broadcast([tensor], options))
         return tensor
 
 

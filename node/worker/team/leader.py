@@ -1,6 +1,5 @@
 """The node's own worker as the leader: it calls the helpers to a task, and shares out its steps."""
 
-import os
 import subprocess
 import tempfile
 import time
@@ -14,7 +13,6 @@ from node.launch import Briefing, Place, helper_command, torchrun_place
 from node.worker.engine import Engine
 from node.worker.orders import Assignment
 from node.worker.team.circle import (
-    PATIENCE_S,
     Circle,
     CircleBrokenError,
     latest_task,
@@ -24,6 +22,8 @@ from node.worker.team.circle import (
 )
 from protocol.codec import encode
 from protocol.errors import LocalError
+
+_LOADING_S = 600
 
 
 class Team:
@@ -35,7 +35,6 @@ class Team:
         self._place = launched or Place(0, size, 0, size)
         self._store_file, self._store_path = None, None
         if not launched:
-            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
             # It has no name, so no other user can open it and no kill leaves it behind.
             self._store_file = tempfile.TemporaryFile()  # noqa: SIM115
             self._store_path = f"/proc/self/fd/{self._store_file.fileno()}"
@@ -44,11 +43,11 @@ class Team:
     @contextmanager
     def sharing(self, engine: Engine, assignment: Assignment) -> Iterator[None]:
         """Meanwhile, each of the engine's steps is the whole team's."""
-        notices = self._call_helpers(assignment)
-        circle = Circle(notices, self._place, engine)
-        engine.sum_elsewhere = circle.lead
-        torch.set_num_threads(self._place.threads(self._threads))
+        notices, circle = self._call_helpers(assignment), None
         try:
+            circle = Circle(notices, self._place, engine)
+            engine.sum_elsewhere = circle.lead
+            torch.set_num_threads(self._place.threads(self._threads))
             yield
         except CircleBrokenError as error:
             self._require_no_failure(notices)
@@ -58,7 +57,8 @@ class Team:
         finally:
             torch.set_num_threads(self._threads)
             engine.sum_elsewhere = None
-            circle.leave()
+            if circle:
+                circle.leave()
 
     def dismiss(self) -> None:
         for helper in self._helpers.values():
@@ -72,7 +72,7 @@ class Team:
                 self._helpers[rank] = self._start_helper(rank)
         notices = notices_of(self._store, latest_task(self._store, 1))
         notices.set("assignment", encode(assignment))
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + _LOADING_S
 
         def are_ready() -> bool:
             self._require_no_failure(notices)

@@ -125,6 +125,7 @@ def main():
             "detection_interval": interval,
             "scaled_from_steps": options.steps,
             "tokens_a_step": round(gsm8k["tokens"] / gsm8k["steps"]),
+            "training_peak_mb": gsm8k["training_peak_mb"],
             "by_length": [scaled(gsm8k, steps) for steps in (20, 100, 300, LONG)],
             "short_rows": {"scaled": scaled(brief, LONG), "real": unscaled(whole)},
         }

@@ -18,7 +18,7 @@ from protocol.fold import Fold
 from protocol.hashing import digest
 from protocol.sampling import draw_steps
 from protocol.votes import Verdict
-from tests.benchmarks.common import say
+from tests.benchmarks.common import peak_rss_mb, say
 from tests.benchmarks.network.transfer import cpu_to_send
 
 SEED = digest("audit benchmark")
@@ -86,6 +86,7 @@ def measure(bench):
         (training, "write_adapter", "training's ends"),
     ):
         result = bench.train(engine, _Training)
+    training_peak_mb = peak_rss_mb()
     say(f"Trained {spec.steps} steps in {watch.seconds['training']:.0f} s of processor time.")
     with watch.timing(
         "opening once",
@@ -119,6 +120,7 @@ def measure(bench):
     checked = draw_steps(spec.steps, spec.audit.steps, SEED)
     measured = {
         "steps": spec.steps,
+        "training_peak_mb": training_peak_mb,
         "checked": len(checked),
         "refolded": checked[-1],
         "tokens": sum(tokens),

@@ -11,6 +11,7 @@ from node.bundles import read_training_rows
 from node.worker import checking
 from node.worker.devices import pick_device
 from node.worker.engine import Engine
+from node.worker.fused import products
 from node.worker.orders import Finding
 from protocol.compare import tensor_distances
 from tests.workbench import Workbench
@@ -79,6 +80,8 @@ def check_with_a_row_missing(machine, bench, result):
 def _engine(machine, bench):
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(machine.threads)
+    if machine.kernels in ("avx2", "scalar"):  # As off x86, and so that their MKL settings count.
+        products._HAS_ONEDNN = False
     device = pick_device("cuda" if machine.kernels == "cuda" else "cpu")
     engine = Engine(bench.model.folder, bench.spec.recipe.precision, device, machine.attention)
     engine.micro_batch_tokens = machine.micro_batch_tokens

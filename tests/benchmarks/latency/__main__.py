@@ -1,4 +1,4 @@
-"""From `peertune submit` to the adapter on disk, less the time when any worker trains or checks.
+"""From `peertune submit` to the adapter on disk, less training and the slowest verifier's checks.
 
 Nine real nodes on the embedded chain. Jobs run until the draw has warmed every verifier's worker.
 """
@@ -11,6 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import Counter
 from itertools import islice
 from pathlib import Path
 
@@ -26,14 +27,6 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 NODES, MAX_JOBS, ROWS = 9, 16, 40
 
 
-def covered_s(spans):
-    total, reached = 0.0, 0.0
-    for start, end in sorted(spans):
-        total += max(0.0, end - max(start, reached))
-        reached = max(reached, end)
-    return total
-
-
 def run_job(folder, number):
     notes, out = Path(os.environ["LATENCY_NOTES"]), folder / f"adapter-{number}"
     notes.write_text("")
@@ -47,10 +40,12 @@ def run_job(folder, number):
     if not (out / "adapter_model.safetensors").exists():
         sys.exit("A job ended without an adapter.")
     noted = [json.loads(line) for line in notes.read_text().splitlines()]
-    job = {"total_s": total_s, "protocol_s": total_s - covered_s(span for _, *span in noted)}
-    for kind in ("training", "checking"):
-        job[f"{kind}_s"] = covered_s(span for each, *span in noted if each == kind)
-    job["before_training_s"] = min(start for _, start, _ in noted) - started
+    busy_s = {"training": Counter(), "checking": Counter()}
+    for kind, worker, start, end in noted:
+        busy_s[kind][worker] += end - start
+    job = {f"{kind}_s": max(by_worker.values()) for kind, by_worker in busy_s.items()}
+    job |= {"total_s": total_s, "protocol_s": total_s - sum(job.values())}
+    job["before_training_s"] = min(start for *_, start, _ in noted) - started
     job["after_checking_s"] = started + total_s - max(end for *_, end in noted)
     is_warm = len(list(folder.glob("*/worker.log"))) == workers_before
     job = {key: round(value, 1) for key, value in job.items()} | {"warm": is_warm}

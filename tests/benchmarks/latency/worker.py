@@ -15,7 +15,7 @@ def noted(kind, work):
             return work(*arguments)
         finally:
             with Path(os.environ["LATENCY_NOTES"]).open("a") as notes:
-                notes.write(json.dumps([kind, started, time.time()]) + "\n")
+                notes.write(json.dumps([kind, os.getpid(), started, time.time()]) + "\n")
 
     return run
 

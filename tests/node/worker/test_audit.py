@@ -11,6 +11,7 @@ from node.files import frame, read_frame
 from node.worker import checking
 from node.worker.training import Training
 from protocol import compare
+from protocol.adapter import write_adapter
 from protocol.errors import PeerError
 from protocol.hashing import content_hash, digest
 from protocol.opening import BlockOpening, OpeningHeader, StepOpening, max_opening_bytes
@@ -197,6 +198,18 @@ def test_a_run_that_really_diverges_is_accepted_for_the_steps_before(examples, t
 
     assert result.commitment.steps_done == 1
     assert bench.check(bench.engine("eager"), result, SEED).ballot.verdict == Verdict.ACCEPTED
+
+
+def test_a_start_that_overflows_only_once_rounded_convicts_no_trainer(llama, examples, tmp_path):
+    bench = Workbench(tmp_path, llama, examples, steps=3, alpha=1e-36)
+    engine, start = bench.engine(), tmp_path / "start"
+    weights = np.zeros(engine.layout.size, np.float32)
+    weights[-1] = np.finfo(np.float32).max
+    start.write_bytes(write_adapter(engine.layout, weights))
+    result = bench.train(engine, start_file=str(start))
+
+    assert result.commitment.steps_done == 0
+    assert bench.check(engine, result, SEED).ballot.verdict == Verdict.ACCEPTED
 
 
 def test_training_resumes_from_a_torn_log_to_the_same_bits(bench, engine, honest):

@@ -9,7 +9,7 @@ import torch
 import transformers
 from msgspec.structs import replace
 
-from node.models.anatomy import read_anatomy
+from node.worker.checking import check_step
 from node.worker.engine import Engine
 from node.worker.fused import lanes, layer
 from node.worker.fused.loss import token_losses
@@ -200,6 +200,7 @@ def test_a_step_that_runs_out_of_memory_midway_starts_again_from_nothing(tmp_pat
         ("llama", {"hidden_act": "gelu"}),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
         ("mistral", {"sliding_window": 20}),
+        ("llama", {"sliding_window": "none"}),
         ("gemma", {"head_dim": 8}),
     ],
 )
@@ -217,6 +218,17 @@ def test_a_model_that_computes_otherwise_than_its_family_takes_the_plain_path(
     mlp = transformers.models.llama.modeling_llama.LlamaMLP
     monkeypatch.setattr(mlp, "forward", lambda self, x, usual=mlp.forward: 1.5 * usual(self, x))
     assert not make_engine(tmp_path / "changed").longest_fused_row
+
+
+def test_a_broken_token_that_no_label_depends_on_upsets_neither_path(tmp_path):
+    """Else the slow path would overflow, and so acquit whatever the trainer had logged."""
+    engine, rows = make_engine(tmp_path), make_rows()
+    engine.model.get_input_embeddings().weight.data[[0, VOCABULARY - 1]] = float("nan")
+    weights = trained_looking(engine.layout)
+    honest = engine.step(weights, rows).gradient
+
+    assert check_step(engine, engine.recipe, weights, honest, rows).share < 1
+    assert check_step(engine, engine.recipe, weights, honest[::-1], rows).share > 1
 
 
 def test_base_weights_are_held_once(tmp_path):
@@ -250,7 +262,7 @@ def test_a_pass_stays_on_its_device_and_never_waits_for_a_value(dtype, tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype)
     adapted = add_lora(model, 4, 8, engine.recipe.target_modules).to("meta")
     parameters = list(lora_parameters(adapted).values())
-    path = FusedPath(model, read_anatomy(tmp_path), parameters)
+    path = FusedPath(model, parameters)
 
     weights = torch.zeros(sum(each.numel() for each in parameters))
     path.set_weights(weights)
