@@ -25,16 +25,17 @@ def pieces(size: int) -> Iterator[slice]:
 
 
 def to_entry(values: Vector, precision: Precision) -> bytes:
-    width, parts = entry_width(precision), []
+    width = entry_width(precision)
+    entry = np.empty(width * len(values) + 1, np.uint8)
     for piece in pieces(len(values)):
         bits = _rounded_bits(values[piece], width)
-        if width == 2:
-            parts.append((bits >> 16).astype("<u2").tobytes())
-        else:
-            packed = np.empty(len(bits), [("low", "u1"), ("high", "<u2")])
-            packed["low"], packed["high"] = bits >> 8, bits >> 16
-            parts.append(packed.tobytes())
-    return b"".join(parts)
+        bits >>= 32 - 8 * width
+        if width == 3:
+            # Writing four bytes at every third is quickest. Each takes along the next one's first.
+            bits[:-1] |= bits[1:] << 24
+        kind = "<u4" if width == 3 else "<u2"
+        np.ndarray(len(bits), kind, entry, width * piece.start, (width,))[:] = bits
+    return entry[:-1].tobytes()
 
 
 def from_entry(entry: bytes, precision: Precision) -> Vector:

@@ -46,7 +46,16 @@ class MerkleTree:
 
     @classmethod
     def whole(cls, leaves: Sequence[bytes]) -> "MerkleTree":
-        return cls(len(leaves), dict(enumerate(leaves)))
+        """Quicker than the general way, since a trainer builds one at every step."""
+        level, levels = list(leaves), []
+        while len(level) > 1:
+            levels.append((len(level), dict(enumerate(level))))
+            pairs = map(bytes.__add__, level[::2], level[1::2])
+            odd_one = level[-1:] if len(level) % 2 else []
+            level = [blake3(pair, key=_NODE_KEY).digest() for pair in pairs] + odd_one
+        tree = cls(1, dict(enumerate(level)))
+        tree._levels = levels
+        return tree
 
     def prove(self, indices: Iterable[int]) -> bytes:
         known = set(indices)

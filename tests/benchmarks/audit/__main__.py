@@ -30,11 +30,14 @@ def scaled(found, steps):
     step_bytes = found["opening_bytes"] - found["block_bytes"]
     opening_bytes = found["block_bytes"] * by_step + step_bytes * by_check
     last_checked = steps * (checked - 1) / checked  # On average.
+    # How much slower the machine was while it checked than while it trained.
+    drift = seconds["steps beside checks"] / found["checked_tokens"] * found["tokens"]
+    drift /= seconds["training"]
     each_verifier = {
-        "step_checks": seconds["redoing steps"] * checked_tokens / found["checked_tokens"]
+        "step_checks": seconds["redoing steps"] / drift * checked_tokens / found["checked_tokens"]
         + seconds["checking around steps"] * by_check,
         "block_checks": seconds["checking blocks"] * by_step + seconds["checking once"],
-        "held_out": seconds["held-out loss"],
+        "held_out": seconds["held-out loss"] / drift,
         "transfer": found["sending_s_a_byte"] * (opening_bytes + found["adapter_bytes"]),
     }
     added = {
@@ -49,6 +52,7 @@ def scaled(found, steps):
         "steps": steps,
         "overhead": round(sum(added.values()) / training_s, 4),
         "parts": {name: round(each / training_s, 4) for name, each in added.items()},
+        "drift": round(drift, 3),
         "loading_share": round(VERIFIERS * seconds["loading"] / training_s, 4),
         "training_cpu_s": round(training_s),
         "added_cpu_s": round(sum(added.values()), 1),

@@ -103,13 +103,25 @@ def measure(bench):
     )
     with watch.timing("checking once"):
         checking.check_form(engine, CheckForm(result.assignment))
-    with watch.timing(
-        "checking around steps",
-        (Engine, "step", "redoing steps"),
-        (opening, "check_blocks", "checking blocks"),
-        (checking._Checks, "quality", "held-out loss"),
-        (checking._Checks, "__init__", "checking once"),
-        (checking, "draw_sample", "checking once"),
+    step, check_step = Engine.step, checking.check_step
+
+    def check_then_train(engine, recipe, weights, logged, rows):
+        """The machine's speed drifts, so each check is timed beside a plain step on its rows."""
+        checked = check_step(engine, recipe, weights, logged, rows)
+        with watch.part("steps beside checks"):
+            step(engine, weights, rows)
+        return checked
+
+    with (
+        patch.object(checking, "check_step", check_then_train),
+        watch.timing(
+            "checking around steps",
+            (Engine, "step", "redoing steps"),
+            (opening, "check_blocks", "checking blocks"),
+            (checking._Checks, "quality", "held-out loss"),
+            (checking._Checks, "__init__", "checking once"),
+            (checking, "draw_sample", "checking once"),
+        ),
     ):
         finding = checking.check_work(engine, order)
     if finding.ballot.verdict != Verdict.ACCEPTED:
