@@ -9,6 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from node.models import resolve_model
+from node.worker.environment import training_environment
 from node.worker.footprint import least_bytes, weight_bytes
 from protocol.rows import Row
 from protocol.task import Precision
@@ -68,7 +69,8 @@ def measure(name, tokens, rank, precision, checking):
 
 def measure_apart(case):
     command = [sys.executable, "-m", "tests.benchmarks.memory", json.dumps(case)]
-    peak, estimate = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    resolve_model(case[0])  # A worker's environment is offline.
+    peak, estimate = json.loads(subprocess.check_output(command, env=training_environment()))
     found = dict(zip(("model", "tokens", "rank", "precision", "checking"), case, strict=True))
     found |= {"peak_mb": round(peak / 1e6), "estimate_mb": round(estimate / 1e6)}
     say(found)
