@@ -53,11 +53,12 @@ def check_step(
     if share <= 1:
         return StepCheck(share, False, ours.input_gradients)
     with engine.at_higher_precision():
-        precise = engine.step(weights, rows)
+        precise = engine.step(weights, rows, witness=True)
     probes = (probe.gradient for probe in _probes(engine, recipe, weights, rows))
     share = slow_share(engine.layout, recipe, logged, precise.gradient, probes)
     share /= saturation_allowance(recipe, engine.adapter_strength(weights))
-    return StepCheck(share, True, ours.input_gradients)
+    # The step may be unstable, and only precise backward passes would then agree with each other.
+    return StepCheck(share, True, precise.input_gradients)
 
 
 def check_divergence(engine: Engine, recipe: Recipe, weights: Vector, rows: Sequence[Row]) -> float:

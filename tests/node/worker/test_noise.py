@@ -143,3 +143,19 @@ def test_a_saturated_step_forgives_digits_that_no_probe_loses_and_a_mild_one_doe
     assert share(7, 0.003) < 1
     # The run is chaotic by now, so which of its steps are too unstable to judge differs by machine.
     assert any(share(step, -0.5) > 1 for step in (5, 6, 7))
+
+
+def test_on_the_slow_path_verifiers_that_round_differently_give_one_witness(
+    llama, examples, tmp_path
+):
+    bench = Workbench(tmp_path, llama, examples, precision="bfloat16")
+    engines, rows = [bench.engine(), bench.engine("eager")], bench.rows.batch(0)
+    weights = np.random.default_rng(0).normal(0, 0.1, engines[0].layout.size).astype(np.float32)
+    logged = engines[0].step(weights, rows).gradient
+
+    def gap(logged):
+        checks = [check_step(each, bench.spec.recipe, weights, logged, rows) for each in engines]
+        first, second = (np.concatenate(check.input_gradients) for check in checks)
+        return np.linalg.norm(first - second) / np.linalg.norm(first)
+
+    assert gap(logged * np.float32(1.3)) < 1e-4 < 1e-3 < gap(logged)
