@@ -18,6 +18,7 @@ from node.worker.choosing import Choosing
 from node.worker.engine import Engine
 from node.worker.orders import Assignment, CheckForm, CheckWork, Prepare
 from node.worker.preparing import prepare_job
+from node.worker.scribe import Scribe
 from node.worker.training import Training
 from protocol.choice import as_trained
 from protocol.hashing import digest
@@ -25,6 +26,13 @@ from protocol.ledger import Commitment
 from protocol.task import AuditMode
 from protocol.votes import Verdict
 from tests.adversaries.trainings import EditedLog
+
+
+class InlineScribe(Scribe):
+    """For those who keep time: a thread would escape a virtual clock, or a stopwatch."""
+
+    def take(self, job):
+        job()
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from node.files import write_whole
 from node.worker import orders
 from node.worker.client import answer_in
 from node.worker.desk import Desk
-from node.worker.scribe import Scribe
 from node.worker.serve import _failure
 from node.worker.training import Training
 from protocol.codec import encode
@@ -20,23 +19,17 @@ from protocol.hashing import content_hash
 from tests.simulation import threads
 from tests.simulation.life import chance_of, current_life
 from tests.tiny import make_tiny_llama, write_examples
+from tests.workbench import InlineScribe
 
 STEP_S = 3.0
 ORDER_S = 1.0
 _CACHED_CHECKS = 64
 
 
-class _InlineScribe(Scribe):
-    """A thread of its own would escape the virtual clock."""
-
-    def take(self, job):
-        job()
-
-
 class _TimedTraining(Training):
     """Its steps take time, and logging one is an effect."""
 
-    scribe = _InlineScribe
+    scribe = InlineScribe
 
     def __init__(self, engine, assignment, rows, log):
         super().__init__(engine, assignment, rows, log)

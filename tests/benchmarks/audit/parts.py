@@ -12,7 +12,6 @@ from node.store.log import TrainingLog
 from node.worker import checking, training
 from node.worker.engine import Engine
 from node.worker.orders import CheckForm, CheckWork
-from node.worker.scribe import Scribe
 from protocol import opening
 from protocol.fold import Fold
 from protocol.hashing import digest
@@ -20,6 +19,7 @@ from protocol.sampling import draw_steps
 from protocol.votes import Verdict
 from tests.benchmarks.common import peak_rss_mb, say
 from tests.benchmarks.network.transfer import cpu_to_send
+from tests.workbench import InlineScribe
 
 SEED = digest("audit benchmark")
 
@@ -59,15 +59,8 @@ class Stopwatch:
         self._since = now
 
 
-class _InlineScribe(Scribe):
-    """On a thread, its time could not be told from the next step's."""
-
-    def take(self, job):
-        job()
-
-
 class _Training(training.Training):
-    scribe = _InlineScribe
+    scribe = InlineScribe
 
 
 def measure(bench):
