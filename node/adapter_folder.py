@@ -33,7 +33,7 @@ def open_adapter(folder: Path, model: str | None) -> tuple[AdapterOnBase, ModelP
     if receipt is None:
         base = _named_base(folder, config, model)
     else:
-        base = _pinned_base(receipt.tasks[-1].spec.model, config, model)
+        base = _pinned_base(receipt.course.whole.model, config, model)
     tokenizer = folder if (folder / "tokenizer_config.json").is_file() else base.folder
     adapter, weights, words = (str(each.absolute()) for each in (folder, base.folder, tokenizer))
     return AdapterOnBase(adapter, weights, words, _shape(folder)), base.pin

@@ -32,7 +32,7 @@ async def gather_assignment(
     return Assignment(
         model_folder=str(model_folder),
         spec=spec,
-        split_seed=await peer.split_seed(task),
+        split_seed=await peer.split_seed(task, spec),
         start_file=start_file,
         adapter_file=str(peer.custody.path(Want(task.id, Item.ADAPTER))),
     )

@@ -1,5 +1,6 @@
 """Files of rows: checking one against its task, and cutting a job's rows into its two parts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,9 +32,16 @@ def read_held_out_rows(path: Path, spec: Spec, split_seed: bytes) -> list[Row]:
     return list(RowTree(spec.data, held_out, bundle.proven).rows.values())
 
 
-def split_rows(path: Path, spec: Spec, split_seed: bytes, training: Path, held_out: Path) -> None:
-    bundle = decode(path.read_bytes(), RowBundle)
-    split = Split(spec, bundle.groups, split_seed)
+def split_rows(
+    path: Path, split_seed: bytes, training: Mapping[Spec, Path], held_out: Path
+) -> None:
+    """`training` says where each shard's rows go. Without shards there is one entry."""
+    bundle, spec = decode(path.read_bytes(), RowBundle), next(iter(training))
     tree = RowTree(spec.data, range(spec.data.rows), bundle.proven)
-    for destination, indices in ((training, split.training), (held_out, split.held_out)):
+
+    def write(destination: Path, indices: list[int]) -> None:
         write_whole(destination, encode(RowBundle(bundle.groups, tree.prove(indices))))
+
+    for shard, destination in training.items():
+        write(destination, Split(shard, bundle.groups, split_seed).training)
+    write(held_out, Split(spec, bundle.groups, split_seed).held_out)

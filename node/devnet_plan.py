@@ -24,16 +24,21 @@ def verifiers_among(nodes: int) -> int:
     return nodes - _PARTIES
 
 
-def plan_members(folder: Path, nodes: int, models: Sequence[str]) -> list[Member]:
-    """A requester, which is also the bootstrap peer, a trainer, and verifiers.
+def plan_members(
+    folder: Path, nodes: int, models: Sequence[str], trainers: int = 1
+) -> list[Member]:
+    """A requester, which is also the bootstrap peer, a trainer, verifiers, and any more trainers.
 
     The first two relay, so that a newcomer behind NAT has a relay and a spare.
     """
     serving = ["--any-model", *(part for model in models for part in ("--model", model))]
     # A group's three verifiers work at once, and threads that share a core waste it.
     verifier = ["--verifier", "--threads", str(max(1, available_cores() // 3)), *serving]
+    sharing = ["--threads", str(max(1, available_cores() // trainers))] * (trainers > 1)
+    trainer = ["--trainer", *sharing, *serving]
     return [
         member(folder / REQUESTER, ["--relay"]),
-        member(folder / "trainer", ["--relay", "--trainer", *serving]),
+        member(folder / "trainer", ["--relay", *trainer]),
         *(member(folder / f"verifier-{n + 1}", verifier) for n in range(verifiers_among(nodes))),
+        *(member(folder / f"trainer-{n + 1}", trainer) for n in range(1, trainers)),
     ]

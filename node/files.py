@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -49,6 +50,23 @@ def _sync_folder(folder: Path) -> None:
 def write_whole(path: Path, data: bytes, mode: int = 0o600) -> None:
     with replacing(path, mode) as file:
         file.write(data)
+
+
+def share(source: Path, path: Path) -> None:
+    """A second name for a file that is never changed in place, or failing that a copy."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        draft.hardlink_to(source)
+    except OSError:
+        with source.open("rb") as original, replacing(path) as file:
+            shutil.copyfileobj(original, file)
+        return
+    try:
+        draft.replace(path)
+        _sync_folder(path.parent)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def frame(record: Record) -> bytes:

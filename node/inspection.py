@@ -61,6 +61,10 @@ class Inspection:
         if fault := fault_in_terms(task.terms, spec, peer.network_file.tariff, peer.rules):
             return Finding(Ballot(Verdict.UNDECIDED, Reason.UNFAIR_TERMS), fault)
         try:
+            await peer.split_seed(task, spec)
+        except PeerError as error:
+            return Finding(Ballot(Verdict.UNDECIDED, Reason.UNFAIR_TERMS), str(error))
+        try:
             spec = as_trained(spec, commitment)
         except PeerError as error:
             return Finding(Ballot(Verdict.MALFORMED, Reason.FORM, MAX_DISTANCE), str(error))

@@ -22,6 +22,7 @@ from protocol.errors import PeerError
 from protocol.identity import Keys
 from protocol.ledger import Task
 from protocol.messages import Announcement, Item, PoolRequest, Want, seal, unseal
+from protocol.rows import split_block
 from protocol.rules import Rules
 from protocol.task import Spec
 
@@ -108,9 +109,10 @@ class Peer:
         want = Want(task.id, Item.ANNOUNCEMENT)
         return await self.custody.obtain(want, sources, read, max_bytes=2**16, until=until)
 
-    async def split_seed(self, task: Task) -> bytes:
-        """The hash of the block after the posting, by which time the rows were committed to."""
+    async def split_seed(self, task: Task, spec: Spec) -> bytes:
+        """Raises `PeerError` if the task's rows could have been chosen to suit it."""
+        block = split_block(task, spec, self.chain.state.tasks)
         while True:
             with suppress(ChainError):  # An outage must not use up a role's attempts.
-                return await self.chain.block_hash(task.posted_block + 1)
+                return await self.chain.block_hash(block)
             await trio.sleep(RETRY_S)

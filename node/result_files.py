@@ -3,9 +3,13 @@
 from pathlib import Path
 
 from contracts.bounded_json import parse_json
-from protocol.receipt import RECEIPT_FILE, Receipt, ReceiptError, parse_receipt
+from protocol.adapter import max_adapter_bytes
+from protocol.chronicle import TaskReceipt
+from protocol.course import Course
+from protocol.hashing import content_hash
+from protocol.receipt import RECEIPT_FILE, Receipt, ReceiptError, contribution_file, parse_receipt
 
-MAX_RECEIPT_BYTES = 16 * 2**20
+MAX_RECEIPT_BYTES = 128 * 2**20
 # transformers reads these wherever it finds them, so adding one changes what the folder does.
 _READ_BY_LOADERS = (
     "added_tokens.json",
@@ -42,6 +46,21 @@ def read_covered_files(folder: Path, receipt: Receipt) -> dict[str, bytes]:
         return {path.name: path.read_bytes() for path in paths if path.is_file()}
     except OSError as error:
         raise ReceiptError(f"cannot read {error.filename}: {error.strerror}") from error
+
+
+def read_contribution(folder: Path, course: Course, part: TaskReceipt) -> bytes:
+    assert part.state.commitment
+    name = contribution_file(*course.place_of(part.spec))
+    if not (folder / name).is_file():
+        raise ReceiptError(f"{name} is missing, and the merge cannot be repeated without it")
+    try:
+        with (folder / name).open("rb") as file:
+            data = file.read(max_adapter_bytes(part.spec.adapter_parameters))
+    except OSError as error:
+        raise ReceiptError(f"cannot read {folder / name}: {error.strerror}") from error
+    if content_hash(data) != part.state.commitment.adapter_hash:
+        raise ReceiptError(f"{name} is not the adapter that was checked")
+    return data
 
 
 def check_nothing_added(folder: Path, receipt: Receipt) -> None:

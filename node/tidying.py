@@ -5,7 +5,7 @@ import shutil
 
 from node.files import remove_drafts
 from node.jobs.book import JobBook
-from node.jobs.quote import EVAL_FOLDER, ROWS_FILE, TOKENIZER_FOLDER
+from node.jobs.folder import JobFolder
 from node.store.database import Database
 from node.store.home import Home
 
@@ -19,8 +19,7 @@ def tidy(home: Home, database: Database) -> None:
         known = {job.id for job in JobBook(database).all()}
         for folder in home.jobs.glob("[0-9a-f]" * 8):
             # With anything more in it, it is a job of a database that has been lost.
-            names = {path.name for path in folder.iterdir()}
-            if folder.name not in known and names <= {ROWS_FILE, EVAL_FOLDER, TOKENIZER_FOLDER}:
+            if folder.name not in known and JobFolder(home, folder.name).holds_only_a_quote():
                 shutil.rmtree(folder)
     except OSError as error:
         logger.warning("Cannot clear %s: %s.", error.filename, error.strerror)

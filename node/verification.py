@@ -9,12 +9,20 @@ from contracts.bounded_json import parse_json
 from contracts.rpc import ChainError, is_loopback
 from node.chain.reader import ChainReader
 from node.jobs.metrics import held_out_losses
-from node.jobs.summary import Json, summarise_task, trained_spec
-from node.result_files import check_nothing_added, read_covered_files, read_receipt
+from node.jobs.summary import Json, summarise_audit, summarise_outcome, trained_spec
+from node.result_files import (
+    check_nothing_added,
+    read_contribution,
+    read_covered_files,
+    read_receipt,
+)
 from node.store.home import Home
 from protocol import assurance, ledger
+from protocol.adapter import MalformedAdapterError
 from protocol.adapter_config import fits_spec
-from protocol.jsonform import to_json
+from protocol.chronicle import Chronicle
+from protocol.hashing import content_hash
+from protocol.merge import merge_files
 from protocol.receipt import (
     CONFIG_FILE,
     METRICS_FILE,
@@ -34,27 +42,46 @@ def verify_folder(folder: Path, home: Home, rpc: str | None, *, offline: bool) -
     check_receipt(receipt, files)
     check_nothing_added(folder, receipt)
 
-    part = receipt.tasks[-1]
-    spec, task = trained_spec(part.spec, part.state), part.state
-    if task.outcome == Verdict.ACCEPTED:
+    chronicle, part = receipt.chronicle, receipt.chronicle.last
+    assert part
+    spec = trained_spec(receipt.course.whole, part.state)
+    if receipt.rounds:
         _check_config(files.get(CONFIG_FILE, b""), spec)
         if METRICS_FILE in files:
-            _check_metrics(files[METRICS_FILE], held_out_losses(spec, task))
+            _check_metrics(files[METRICS_FILE], held_out_losses(chronicle))
+    merges = sum(_repeat_merge(folder, chronicle, at) for at in range(len(receipt.rounds)))
     why_offline = "--offline was given" if offline else _compare_with_chain(receipt, home, rpc)
-    if why_offline is not None and task.outcome == Verdict.ACCEPTED:
+    if why_offline is not None:
         _require_signed_verdicts(receipt)
-    summary = summarise_task(task, signed_votes(receipt, part))
+    audited = chronicle.audited
+    summary = summarise_outcome(chronicle, part, signed_votes(receipt, part))
     summary |= {"valid": True, "checked_on_chain": why_offline is None, "why_offline": why_offline}
-    summary |= {"model": spec.model.label, "steps": spec.steps, "audit": to_json(spec.audit)}
+    summary |= {"model": spec.model.label, "steps": spec.steps, "merges_repeated": merges}
+    summary |= {"audit": summarise_audit([each for each, _ in audited] or [spec])}
     summary |= {"chain_id": receipt.chain.chain_id, "market": receipt.chain.market}
-    summary |= {"earlier_tasks": [summarise_task(each.state, {}) for each in receipt.tasks[:-1]]}
     summary |= {"files": [file.name for file in receipt.files]}
-    if task.outcome == Verdict.ACCEPTED and task.commitment is not None:
-        steps_done = task.commitment.steps_done
-        summary["checked"] = assurance.what_was_checked(spec, steps_done)
-        summary["catch_chance"] = assurance.catch_chances(spec, steps_done)
-        summary["not_seen"] = assurance.what_was_not_seen(spec, receipt.rules)
+    summary["votes_cast"] = sum(len(x.ballots) for each in receipt.tasks for x in each.state.checks)
+    summary["votes_signed"] = sum(len(each.reports) for each in receipt.tasks)
+    if audited:
+        summary["checked"] = assurance.what_was_checked(audited)
+        summary["catch_chance"] = assurance.catch_chances(audited)
+        summary["not_seen"] = assurance.what_was_not_seen(audited, receipt.rules)
     return summary
+
+
+def _repeat_merge(folder: Path, chronicle: Chronicle, round_: int) -> bool:
+    """Whether the round had one."""
+    used, whole = chronicle.used(round_), chronicle.course.whole
+    if len(used) == 1:
+        return False
+    files = (read_contribution(folder, chronicle.course, part) for part in used)
+    try:
+        merged = merge_files(whole.layout_hash, files)
+    except MalformedAdapterError as error:
+        raise ReceiptError(f"a contribution to round {round_ + 1} is malformed: {error}") from error
+    if content_hash(merged) != chronicle.rounds[round_].adapter:
+        raise ReceiptError(f"round {round_ + 1}'s adapter is not the merge of its contributions")
+    return True
 
 
 def _check_config(data: bytes, spec: Spec) -> None:
@@ -74,7 +101,8 @@ def _check_metrics(data: bytes, held_out: Json | None) -> None:
 
 
 def _require_signed_verdicts(receipt: Receipt) -> None:
-    for part in (part for part in receipt.tasks if part.state.outcome == Verdict.ACCEPTED):
+    chronicle = receipt.chronicle
+    for part in (part for at in range(len(receipt.rounds)) for part in chronicle.used(at)):
         signed = signed_votes(receipt, part)
         for group in range(len(part.state.checks)):
             ballots = [report.ballot for (at, _), report in signed.items() if at == group]
@@ -94,9 +122,10 @@ def _compare_with_chain(receipt: Receipt, home: Home, rpc: str | None) -> str | 
         )
         if reader.contracts.rules != receipt.rules:
             raise ReceiptError("the network's rules on chain differ from the receipt's")
+        head = reader.head().block
         for part in receipt.tasks:
             task = None
-            for log in reader.logs(chain.deploy_block, reader.head().block, part.state.id):
+            for log in reader.logs(chain.deploy_block, head, part.state.id):
                 task = ledger.apply(task, decode_event(log))
             if task != part.state:
                 raise ReceiptError("the chain's record of the task differs from the receipt's")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -69,11 +70,7 @@ def read_adapter(layout: Layout, data: bytes) -> Vector:
     """The weights in `data`, if it holds exactly the layout's tensors, as finite float32."""
     if len(data) > max_adapter_bytes(layout.size):
         raise MalformedAdapterError(f"the file is too large: {len(data):,} bytes")
-    try:
-        found = dict(safetensors.deserialize(data))  # type: ignore[no-untyped-call]
-    except safetensors.SafetensorError as error:
-        raise MalformedAdapterError(f"not a safetensors file: {printable(error)}") from error
-
+    found = _tensors_in(data)
     weights = np.empty(layout.size, np.float32)
     for tensor, span in layout.spans():
         entry = found.pop(tensor.name, None)
@@ -91,3 +88,19 @@ def read_adapter(layout: Layout, data: bytes) -> Vector:
     if found:
         raise MalformedAdapterError(f"{min(found)[:120]!r} is not one of the adapter's tensors")
     return weights
+
+
+def layout_in(data: bytes, layout_hash: bytes) -> Layout:
+    """For those who have no model at hand: a task names its layout only by hash."""
+    found = sorted(_tensors_in(data).items())
+    layout = Layout(tuple(Tensor(name, tuple(entry["shape"])) for name, entry in found))
+    if layout.hash != layout_hash:
+        raise MalformedAdapterError("its tensors are not those of the task")
+    return layout
+
+
+def _tensors_in(data: bytes) -> dict[str, Any]:
+    try:
+        return dict(safetensors.deserialize(data))  # type: ignore[no-untyped-call]
+    except safetensors.SafetensorError as error:
+        raise MalformedAdapterError(f"not a safetensors file: {printable(error)}") from error

@@ -1,6 +1,7 @@
 """What an audit showed and what it could not see, in plain words."""
 
 import math
+from collections.abc import Sequence
 
 from protocol.compare import TOLERANCES
 from protocol.grid import Grid
@@ -9,14 +10,14 @@ from protocol.sampling import SAMPLED_BLOCKS, catch_chance
 from protocol.task import AuditMode, Precision, Spec
 
 FORGED_SHARES = (0.01, 0.1, 0.5)
+Audited = Sequence[tuple[Spec, int]]  # A job's tasks, each with the steps that it did.
 
 
-def catch_chances(spec: Spec, steps_done: int) -> dict[str, float]:
-    """By the share of steps forged, rounded up to a whole step."""
-    return {
-        f"{share:.0%}": catch_chance(steps_done, spec.audit.steps, math.ceil(share * steps_done))
-        for share in FORGED_SHARES
-    }
+def catch_chances(tasks: Audited) -> dict[str, float]:
+    """By the share of the job's steps forged, rounded up to a whole step."""
+    sizes = [(steps_done, spec.audit.steps) for spec, steps_done in tasks]
+    steps = sum(steps_done for _, steps_done in tasks)
+    return {f"{x:.0%}": catch_chance(sizes, math.ceil(x * steps)) for x in FORGED_SHARES}
 
 
 def collusion_chance(share: float, seats: int) -> float:
@@ -27,10 +28,17 @@ def collusion_chance(share: float, seats: int) -> float:
     )
 
 
-def what_was_checked(spec: Spec, steps_done: int) -> list[str]:
+def what_was_checked(tasks: Audited) -> list[str]:
+    spec, steps = tasks[0][0], sum(steps_done for _, steps_done in tasks)
+    recomputed = sum(min(each.audit.steps, steps_done) for each, steps_done in tasks)
+    each_task = f" in each of {len(tasks):,} tasks" * (len(tasks) > 1)
     checked = [
         "The adapter's hash, tensor names, shapes and types, and that its values are finite."
     ]
+    if any(each.first_step for each, _ in tasks):
+        checked.append("That each task began with the adapter that the round before ended with.")
+    if spec.shard:
+        checked.append("That only accepted contributions were merged. Anyone can repeat the merge.")
     if spec.audit.mode == AuditMode.NONE:
         return [*checked, "That no weight is further from its start than the recipe can move it."]
     blocks = Grid(spec).blocks
@@ -38,19 +46,25 @@ def what_was_checked(spec: Spec, steps_done: int) -> list[str]:
     tolerance = TOLERANCES[spec.recipe.precision]
     return [
         *checked,
-        f"{min(spec.audit.steps, steps_done):,} of {steps_done:,} steps were recomputed in "
+        f"{recomputed:,} of {steps:,} steps were recomputed in "
         f"{spec.recipe.precision}, and each tensor's gradient held to {tolerance.distance:g} of "
         f"its size ({tolerance.mean_distance:g} on average), "
         "or to that step's own rounding noise where that is larger.",
         f"{folded:,} of the adapter's {blocks:,} blocks were rebuilt from the logged gradients, "
-        "bit for bit.",
+        f"bit for bit{each_task}.",
     ]
 
 
-def what_was_not_seen(spec: Spec, rules: Rules) -> list[str]:
-    unseen = []
+def what_was_not_seen(tasks: Audited, rules: Rules) -> list[str]:
+    spec, unseen = tasks[0][0], []
+    if spec.start_adapter is not None:
+        unseen.append(
+            f"How the adapter that the job began with was made: {spec.start_adapter.hex()}."
+        )
     if spec.audit.mode == AuditMode.NONE:
         unseen.append("How the adapter was made. A poisoned one passes, if it helps.")
+        if any(each.first_step for each, _ in tasks):
+            unseen.append("Whether a round after the first helped, or was trained at all.")
     elif spec.audit.mode == AuditMode.SAMPLE:
         unseen.append(
             "Poison. This audit shows that the work was done, but one forged step, or a small edit "
@@ -72,4 +86,10 @@ def what_was_not_seen(spec: Spec, rules: Rules) -> list[str]:
         f"the time with 10% of the pool's seats, and {collusion_chance(0.2, seats):.1%} with 20%."
         " Without --recheck they pass forged work a little more often."
     )
+    if (groups := sum(each.audit.groups for each, _ in tasks)) > 1:
+        some = [1 - (1 - collusion_chance(share, seats)) ** groups for share in (0.1, 0.2)]
+        unseen.append(
+            f"One group is enough for them. Of this job's {groups:,}, they win at least one "
+            f"{some[0]:.1%} of the time with 10% of the seats, and {some[1]:.1%} with 20%."
+        )
     return unseen

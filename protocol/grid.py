@@ -31,6 +31,8 @@ class Grid:
         self.blocks = -(-self.size // self.block_size)
         self._precision = spec.recipe.precision
         self.width = entry_width(self._precision)
+        self.hash_bytes = 32 + 64 * self.blocks  # A step's root, weight hashes and leaves.
+        self.step_bytes = self.hash_bytes + self.width * self.size
 
     def coordinates(self, blocks: Sequence[int]) -> NDArray[np.intp]:
         starts = np.array(blocks, np.intp)[:, None] * self.block_size

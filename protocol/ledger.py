@@ -166,6 +166,10 @@ class Task(Record, frozen=True):
     def is_decided(self) -> bool:
         return bool(self.checks) and all(check.is_decided for check in self.checks)
 
+    @property
+    def verifiers(self) -> list[str]:
+        return [seat.holder for check in self.checks for seat in check.seats]
+
     def net_wei(self, address: str) -> int:
         """What `address` has had from the task so far, less what it has put in."""
         paid = sum(each.amount_wei for each in self.payments if each.payee == address)

@@ -64,6 +64,11 @@ def max_opening_bytes(spec: Spec) -> int:
     return (steps + 1) * max_frame_bytes(spec) + spec.steps * block_frame
 
 
+def trainer_disk_bytes(spec: Spec) -> int:
+    """The log, and the openings that are written from it."""
+    return spec.steps * Grid(spec).step_bytes + spec.audit.groups * max_opening_bytes(spec)
+
+
 def committed_step_roots(header: OpeningHeader, steps_done: int, root: bytes) -> list[bytes]:
     step_roots = split_hashes(header.step_roots)
     if len(header.step_roots) != 32 * steps_done or log_root(step_roots) != root:

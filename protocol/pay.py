@@ -1,7 +1,9 @@
 """From the work in a task to its prices, fees and deadlines."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
+from protocol.codec import Record
+from protocol.course import Course
 from protocol.money import PPM
 from protocol.opening import max_opening_bytes
 from protocol.rows import held_out_count, max_bundle_bytes
@@ -19,8 +21,7 @@ MAX_CHECK_FACTOR = 4
 _OPEN_TIME_PPM = 1_500_000
 
 
-@dataclass(frozen=True)
-class Reward:
+class Reward(Record, frozen=True):
     """Quality runs from 0 at the minimum gain to 1 at the target, which earns the whole bonus."""
 
     bonus_ppm: int = BONUS_PPM
@@ -35,6 +36,18 @@ def reward_of(terms: Terms) -> Reward:
 def default_reward(spec: Spec) -> Reward:
     """At full quality an open recipe pays what its most steps would, had they been pinned."""
     return Reward(min(MAX_BONUS_PPM, (PPM + BONUS_PPM) * spec.steps // spec.base_steps - PPM))
+
+
+def reward_for(piece: Spec, reward: Reward) -> Reward:
+    """A task is asked for its share of the job's gain."""
+    least, target = (
+        gain_ppm * piece.steps // piece.recipe.total_steps
+        for gain_ppm in (reward.min_gain_ppm, reward.target_gain_ppm)
+    )
+    # With no audit the minimum decides who is paid, and honest work late in a job may gain nothing.
+    if piece.first_step and piece.audit.mode == AuditMode.NONE:
+        least = 0
+    return Reward(reward.bonus_ppm, least, max(target, least + 1))
 
 
 def training_tokens(spec: Spec) -> int:
@@ -148,6 +161,11 @@ def estimate(spec: Spec, tariff: Tariff, rules: Rules, reward: Reward | None = N
     base = bid_wei(spec, tariff, tariff.price_wei)
     fees = spec.audit.groups * rules.group_size * fee_wei(spec, tariff)
     return Estimate(base, base * (reward or default_reward(spec)).bonus_ppm // PPM, fees)
+
+
+def estimate_course(course: Course, tariff: Tariff, rules: Rules, reward: Reward) -> Estimate:
+    parts = [astuple(estimate(piece, tariff, rules, reward)) for piece in course.pieces()]
+    return Estimate(*(course.trainers * sum(amounts) for amounts in zip(*parts, strict=True)))
 
 
 def fair_terms(

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Collection, Mapping
-from itertools import pairwise
 from typing import Annotated, Literal
 
 from eth_utils.address import is_checksum_address
@@ -10,7 +9,10 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from protocol.choice import as_trained
+from protocol.chronicle import Chronicle
+from protocol.chronicle import TaskReceipt as TaskReceipt
 from protocol.codec import Address, Count, Hash, Record, encode
+from protocol.course import MAX_TASKS, Course, Round
 from protocol.errors import PeerError, PeertuneError
 from protocol.hashing import content_hash, digest
 from protocol.identity import Identity, Keys, is_signed, network_id
@@ -20,7 +22,7 @@ from protocol.messages import Report, unseal
 from protocol.pay import mismatch
 from protocol.rules import Rules
 from protocol.settlement import fault_in_settlement
-from protocol.task import Spec, task_id
+from protocol.task import Origin, task_id
 from protocol.votes import Verdict
 
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -28,6 +30,7 @@ CONFIG_FILE = "adapter_config.json"
 CARD_FILE = "README.md"
 METRICS_FILE = "metrics.json"
 RECEIPT_FILE = "receipt.json"
+CONTRIBUTIONS_FOLDER = "contributions"
 
 
 class ReceiptError(PeertuneError):
@@ -46,12 +49,6 @@ class ChainReference(Record, frozen=True):
         return network_id(self.chain_id, self.market, self.deploy_block_hash)
 
 
-class TaskReceipt(Record, frozen=True):
-    spec: Spec
-    state: Task  # As the chain's events give it.
-    reports: tuple[bytes, ...]  # The verifiers' signed `Report`s.
-
-
 class FileHash(Record, frozen=True):
     name: Annotated[str, Meta(pattern=r"(?a)^\w[\w.-]{0,127}\Z")]
     blake3: Hash
@@ -61,10 +58,16 @@ class Receipt(Record, frozen=True):
     version: Literal[1]
     chain: ChainReference
     rules: Rules
-    tasks: Annotated[tuple[TaskReceipt, ...], Meta(min_length=1)]  # The last one gave the files.
+    course: Course
+    tasks: Annotated[tuple[TaskReceipt, ...], Meta(min_length=1)]  # In the order of posting.
+    rounds: Annotated[tuple[Round, ...], Meta(max_length=MAX_TASKS)]  # The last gave the adapter.
     identities: tuple[Identity, ...]
     files: Annotated[tuple[FileHash, ...], Meta(max_length=64)]
     signature: bytes = b""  # The requester's, over all of the above.
+
+    @property
+    def chronicle(self) -> Chronicle:
+        return Chronicle(self.course, self.tasks, self.rounds)
 
     def signed(self, keys: Keys) -> "Receipt":
         return replace(self, signature=keys.sign(self._statement()))
@@ -93,15 +96,13 @@ def parse_receipt(document: object, data: bytes) -> Receipt:
 def check_receipt(
     receipt: Receipt, files: Mapping[str, bytes], may_differ: Collection[str] = ()
 ) -> None:
-    """Everything that can be checked without the chain. `files` holds those that exist."""
+    """All but the merges and the chain's record. `files` holds those that exist."""
     _check_signer(receipt)
     for part in receipt.tasks:
         _check_task(receipt, part)
         signed_votes(receipt, part)
-    for earlier, later in pairwise(receipt.tasks):
-        failed = earlier.state.commitment is not None and earlier.state.outcome != Verdict.ACCEPTED
-        again = later.spec == replace(earlier.spec, reposts=earlier.spec.reposts + 1)
-        _require(failed and again, "an earlier task is not a failed try at the same job")
+    _check_pieces(receipt)
+    _check_rounds(receipt.chronicle)
     _check_files(receipt, files, may_differ)
 
 
@@ -120,8 +121,7 @@ def _check_signer(receipt: Receipt) -> None:
 
 
 def _people(task: Task) -> list[str | None]:
-    seats = [seat.holder for check in task.checks for seat in check.seats]
-    return [task.terms.requester, task.trainer, *seats]
+    return [task.terms.requester, task.trainer, *task.verifiers]
 
 
 def _check_task(receipt: Receipt, part: TaskReceipt) -> None:
@@ -138,10 +138,56 @@ def _check_task(receipt: Receipt, part: TaskReceipt) -> None:
             raise ReceiptError(str(error)) from error
 
 
+def _check_pieces(receipt: Receipt) -> None:
+    """Each task is the one that the course gives for its place, from the round before's adapter."""
+    course, first, chronicle = receipt.course, receipt.tasks[0], receipt.chronicle
+    origin, starts = (
+        Origin(first.state.id, first.spec.body_hash),
+        [None, *(x.adapter for x in receipt.rounds)],
+    )
+    for part in receipt.tasks:
+        round_, shard = place = course.place_of(part.spec)
+        is_inside = round_ < min(course.rounds, len(starts)) and shard < course.trainers
+        _require(is_inside, "a task has no place in the job")
+        tries = chronicle.tries(place)
+        piece = course.piece(*place, starts[round_], None if part is first else origin)
+        _require(
+            replace(part.spec, reposts=0) == piece,
+            f"a task of round {round_ + 1} does not carry on from where the job stood",
+        )
+        at = next(at for at, each in enumerate(tries) if each is part)
+        failed = part.state.commitment is not None and part.state.outcome != Verdict.ACCEPTED
+        _require(
+            part.spec.reposts == at and (failed or part is tries[-1]),
+            "an earlier task is not a failed try at the same job",
+        )
+
+
+def _check_rounds(chronicle: Chronicle) -> None:
+    course = chronicle.course
+    _require(len(chronicle.rounds) <= course.rounds, "it has more rounds than the job")
+    for number, round_ in enumerate(chronicle.rounds):
+        used, name = chronicle.used(number), f"round {number + 1}"
+        places = [course.place_of(part.spec) for part in used]
+        is_in_order = len(used) == len(round_.tasks) and places == sorted(set(places))
+        _require(is_in_order and {at for at, _ in places} == {number}, f"{name} lists other tasks")
+        is_accepted = all(part.state.outcome == Verdict.ACCEPTED for part in used)
+        _require(is_accepted, f"{name} uses a task that was not accepted")
+        may_diverge = course.trainers == 1 and number == len(chronicle.rounds) - 1
+        is_whole = may_diverge or not any(part.has_diverged for part in used)
+        _require(is_whole, f"{name} uses a task that diverged")
+        commitment = used[0].state.commitment
+        is_own = commitment is not None and commitment.adapter_hash == round_.adapter
+        _require(is_own or len(used) > 1, f"{name} does not end with the adapter that was checked")
+
+
+def contribution_file(round_: int, shard: int) -> str:
+    return f"{CONTRIBUTIONS_FOLDER}/round-{round_ + 1}-shard-{shard + 1}.safetensors"
+
+
 def _check_files(receipt: Receipt, files: Mapping[str, bytes], may_differ: Collection[str]) -> None:
-    last = receipt.tasks[-1].state
-    if last.outcome == Verdict.ACCEPTED and last.commitment is not None:
-        audited = FileHash(ADAPTER_FILE, last.commitment.adapter_hash)
+    if receipt.rounds:
+        audited = FileHash(ADAPTER_FILE, receipt.rounds[-1].adapter)
         _require(audited in receipt.files, f"{ADAPTER_FILE} is not the adapter that was checked")
         _require(CONFIG_FILE in (file.name for file in receipt.files), f"{CONFIG_FILE} is left out")
     else:

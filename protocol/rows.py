@@ -1,6 +1,6 @@
 """A job's rows: their commitment, the held-out split and the order of training."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Annotated
 
@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from protocol.codec import Record
 from protocol.errors import PeerError
 from protocol.hashing import HashStream, digest
+from protocol.ledger import Task
 from protocol.merkle import MerkleTree
-from protocol.task import MAX_ROW_TOKENS, Dataset, Spec
+from protocol.task import MAX_ROW_TOKENS, Dataset, Spec, spec_hash
 
 MAX_HELD_OUT_ROWS = 48
 SALT_BYTES = 16
@@ -106,6 +107,18 @@ def max_bundle_bytes(data: Dataset) -> int:
     return 5 * data.tokens + 128 * data.rows + 1024
 
 
+def split_block(task: Task, spec: Spec, tasks: Mapping[bytes, Task]) -> int:
+    """The block whose hash seeds the split: the one after the rows were committed to on chain."""
+    if spec.origin is None:
+        return task.posted_block + 1
+    origin = tasks.get(spec.origin.task)
+    if origin is None or origin.posted_block > task.posted_block:
+        raise PeerError("the task whose split it keeps was not posted before it")
+    if origin.terms.spec_hash != spec_hash(spec.data, spec.origin.body_hash):
+        raise PeerError("the task whose split it keeps is on other rows")
+    return origin.posted_block + 1
+
+
 class Split:
     """Which rows are held out, and which each step trains on. The seed comes from the chain."""
 
@@ -129,7 +142,11 @@ class Split:
                 held_out += members[stream.permutation(len(members))].tolist()
 
         self.held_out = sorted(held_out[: held_out_count(total)])
-        self.training: list[int] = np.flatnonzero(trains).tolist()
+        training = np.flatnonzero(trains)
+        if shard := spec.shard:
+            dealt = HashStream("shards", seed).permutation(len(training))
+            training = training[np.sort(dealt[shard.index :: shard.count])]
+        self.training: list[int] = training.tolist()
         self._spec = spec
         self._seed = seed
         self._order = lru_cache(2)(self._epoch_order)

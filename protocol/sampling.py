@@ -1,6 +1,6 @@
 """What a group audits, and what that is likely to catch."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,7 @@ from protocol.hashing import HashStream
 from protocol.task import AuditMode, Spec
 
 SAMPLED_BLOCKS = 64
+FEWEST_AUDIT_STEPS = 3  # Of a task.
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Sample:
 
 
 def default_audit_steps(steps: int) -> int:
-    return min(steps, max(3, min(60, -(-steps * 3 // 100))))
+    return min(steps, max(FEWEST_AUDIT_STEPS, min(60, -(-steps * 3 // 100))))
 
 
 def draw_sample(
@@ -74,12 +75,17 @@ def _shard(total: int, group: int, groups: int) -> list[int]:
     return list(range(total * group // groups, total * (group + 1) // groups))
 
 
-def catch_chance(steps: int, checked: int, forged: int) -> float:
-    """The chance of checking a forged step, against a cheat who spares the first."""
-    if checked == 0 or forged == 0:
+def catch_chance(tasks: Sequence[tuple[int, int]], forged: int) -> float:
+    """That a forged step is checked, in tasks of (steps, checked) each, however cheats spread them.
+
+    Each further step forged in a task is likelier to be seen than the last, so the safest steps of
+    all are also a way to spread them.
+    """
+    if not any(checked for _, checked in tasks) or forged == 0:
         return 0.0
-    if forged >= steps or checked >= steps:
-        return 1.0
-    return 1 - math.prod(
-        max(steps - 1 - forged - drawn, 0) / (steps - 1 - drawn) for drawn in range(checked - 1)
-    )
+    unseen = []
+    for steps, checked in tasks:
+        left = np.arange(steps - 1, 0, -1)  # The first step is always checked.
+        unseen.append(np.maximum(1 - max(checked - 1, 0) / left, 0))
+    safest = np.sort(np.concatenate(unseen))[::-1][:forged]
+    return 1 - float(safest.prod()) if len(safest) == forged else 1.0

@@ -9,13 +9,14 @@ from eth_utils.crypto import keccak
 from msgspec import Meta
 
 from protocol.codec import Address, Count, Hash, Record, Wei, encode
-from protocol.hashing import digest
+from protocol.hashing import content_hash, digest
 from protocol.model import ModelPin
 from protocol.rules import MAX_GROUPS
 
 MAX_ROWS = 2_000_000
 MAX_ROW_TOKENS = 131_072
 MAX_STEPS = 1_000_000
+MAX_SHARDS = 64
 NANO = 10**9  # A chosen learning rate goes on chain, in billionths.
 _Steps = Annotated[int, Meta(ge=1, le=MAX_STEPS)]
 _Nano = Annotated[int, Meta(ge=1, le=10 * NANO)]
@@ -84,6 +85,20 @@ class Bounds(Record, frozen=True):
     max_rate_nano: _Nano
 
 
+class Shard(Record, frozen=True):
+    """One of `count` equal parts of the training rows."""
+
+    index: Annotated[int, Meta(ge=0, lt=MAX_SHARDS)]
+    count: Annotated[int, Meta(ge=2, le=MAX_SHARDS)]
+
+
+class Origin(Record, frozen=True):
+    """An earlier task on the same rows, whose held-out rows and order this one keeps."""
+
+    task: Hash
+    body_hash: Hash  # Of its spec. With the rows, it gives the hash that is on chain.
+
+
 class Spec(Record, frozen=True):
     version: Literal[1]
     model: ModelPin
@@ -98,7 +113,11 @@ class Spec(Record, frozen=True):
     first_step: Annotated[int, Meta(ge=0, le=MAX_STEPS)] = 0
     start_adapter: Hash | None = None
     bounds: Bounds | None = None  # None for a pinned recipe.
-    reposts: Count = 0  # Gives the task that replaces a failed one an id of its own.
+    origin: Origin | None = None
+    shard: Shard | None = None
+    # These give the tasks of two equal jobs, and the one that replaces a failure, ids of their own.
+    job: Count = 0
+    reposts: Count = 0
 
     def __post_init__(self) -> None:
         if self.first_step + self.steps > self.recipe.total_steps:
@@ -117,6 +136,8 @@ class Spec(Record, frozen=True):
             raise ValueError("the fewest steps are more than the most, or fewer than the groups")
         if self.bounds and self.bounds.min_rate_nano > self.bounds.max_rate_nano:
             raise ValueError("the lowest learning rate is above the highest")
+        if self.shard and not self.shard.index < self.shard.count <= most_shards(self.data):
+            raise ValueError("the rows have no such shard")
 
     @property
     def base_steps(self) -> int:
@@ -124,8 +145,22 @@ class Spec(Record, frozen=True):
         return self.bounds.min_steps if self.bounds else self.steps
 
     @property
+    def body_hash(self) -> bytes:
+        return content_hash(encode(self))
+
+    @property
     def hash(self) -> bytes:
-        return digest("spec", encode(self))
+        return spec_hash(self.data, self.body_hash)
+
+
+def spec_hash(data: Dataset, body_hash: bytes) -> bytes:
+    """The rows are hashed apart, so a later task can show which ones this one committed to."""
+    return digest("spec", encode(data), body_hash)
+
+
+def most_shards(data: Dataset) -> int:
+    """However the held-out rows fall, at least half of the rows are left to train on."""
+    return min(MAX_SHARDS, data.rows // 2)
 
 
 class Terms(Record, frozen=True):

@@ -66,7 +66,7 @@ class Workbench:
         self.spec = plan_spec(request, self.model.pin, self.prepared, groups)
         self.split_seed = digest("workbench split", request.seed)
         self.held_out_file = self.folder / "held_out"
-        split_rows(all_rows, self.spec, self.split_seed, training, self.held_out_file)
+        split_rows(all_rows, self.split_seed, {self.spec: training}, self.held_out_file)
         self.rows = read_training_rows(training, self.spec, self.split_seed)
         self._runs = itertools.count()
 

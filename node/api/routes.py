@@ -18,7 +18,7 @@ from node.dashboard.page import page_routes
 from node.jobs.book import Job, JobState
 from node.jobs.progress import PACE_LINES, progress_of
 from node.jobs.request import JobRequest
-from node.jobs.retrying import tasks_of
+from node.jobs.rounds import chronicle_of
 from node.jobs.summary import Json, Reports, amount, summarise_job
 from node.names import find_peer
 from node.net.peer_id import peer_id
@@ -59,6 +59,9 @@ class Routes:
             Route(f"{PREFIX}/jobs/{{job}}", self._job),
             Route(f"{PREFIX}/jobs/{{job}}/lines", self._lines),
             Route(f"{PREFIX}/jobs/{{job}}/receipt", self._receipt),
+            Route(
+                f"{PREFIX}/jobs/{{job}}/checkpoints/{{number}}", self._checkpoint, methods=["POST"]
+            ),
             Route(f"{PREFIX}/jobs/{{job}}/start", self._start, methods=["POST"]),
             Route(f"{PREFIX}/jobs/{{job}}/cancel", self._cancel, methods=["POST"]),
             Route(f"{PREFIX}/jobs/{{job}}/try", self._try, methods=["POST"]),
@@ -142,6 +145,17 @@ class Routes:
             found = {"valid": False, "fault": str(error)}
         return JSONResponse(found)
 
+    async def _checkpoint(self, request: Request) -> JSONResponse:
+        """Writes a checkpoint's folder in the home, if it is not there yet, and says where."""
+        job, text = self._find(request), request.path_params["number"]
+        if text != "latest" and not (text.isascii() and text.isdigit() and len(text) <= 9):
+            raise UserError('A checkpoint is named by its number, or as "latest".')
+        number = max(len(job.rounds), 1) if text == "latest" else int(text)
+        folder = await self._requester.checkpoint(job, number)
+        step = chronicle_of(job, self._peer.chain.state).steps_after(number - 1)
+        found = {"job": job.id, "checkpoint": number, "step": step, "verdict": "accepted"}
+        return JSONResponse(found | {"result": str(folder)})
+
     async def _start(self, request: Request) -> JSONResponse:
         return JSONResponse(self._summary(self._requester.start(self._find(request))))
 
@@ -169,12 +183,12 @@ class Routes:
 
     def _summary(self, job: Job) -> Json:
         peer, folder = self._peer, self._requester.result_folder(job)
-        tasks, reports = tasks_of(job, peer.chain.state), self._reports(job)
-        choices = [choice for task in tasks for choice in self._book.choices(job.id, task)]
-        summary = summarise_job(job, tasks, choices, reports, peer.network_file.tariff, peer.rules)
+        chronicle, tariff = chronicle_of(job, peer.chain.state), peer.network_file.tariff
+        choices = [x for part in chronicle.parts for x in self._book.choices(job.id, part.state)]
+        summary = summarise_job(job, chronicle, choices, self._reports(job), tariff, peer.rules)
         if summary["phase"] is not None:
             lines = self._book.latest_lines(job.id, PACE_LINES)
-            summary["progress"] = progress_of(lines, summary["steps"])
+            summary["progress"] = progress_of(lines, summary["steps"], chronicle.steps_done)
         result = str(folder) if job.state == JobState.FINISHED else None
         return summary | {"created_at": job.created_at, "result": result}
 
@@ -187,7 +201,9 @@ class Routes:
             path = self._requester.result_folder(job) / RECEIPT_FILE
             with suppress(OSError, ValueError, ReceiptError):
                 receipt = from_json(json.loads(path.read_bytes()), Receipt)
-                self._signed[job.id] = signed_votes(receipt, receipt.tasks[-1])
+                self._signed[job.id] = signed_votes(
+                    receipt, receipt.chronicle.last or receipt.tasks[-1]
+                )
         return self._signed.get(job.id, {})
 
 

@@ -52,7 +52,7 @@ class Keeper:
         order = [task.terms.requester, task.trainer]
         if move == Move.DRAW:
             order.reverse()  # A lapsed draw costs the trainer.
-        order += [seat.holder for check in task.checks for seat in check.seats]
+        order += task.verifiers
         return order.index(self._address)
 
     def _debts(self) -> list[Call]:

@@ -12,7 +12,14 @@ from node.cli.devnet import launched, nodes_option, rpc_option
 from node.cli.options import DEFAULT_MODEL, PATH, job_options, json_option
 from node.cli.output import Json, say, show, show_json
 from node.cli.report import say_quote, show_outcome
-from node.cli.watching import client_for, copy_result, follow, job_request, require_room
+from node.cli.watching import (
+    client_for,
+    copy_result,
+    exit_status,
+    follow,
+    job_request,
+    require_room,
+)
 from protocol.errors import UserError
 
 SAMPLE = Path(__file__).parent.parent / "data" / "sample.jsonl"
@@ -63,7 +70,9 @@ def demo(
 
     with (
         tempfile.TemporaryDirectory(prefix="peertune-") as folder,
-        launched(Path(folder), nodes, [model], ChainChoice(rpc)),
+        launched(
+            Path(folder), nodes, [model], ChainChoice(rpc), trainers=request.get("trainers", 1)
+        ),
     ):
         client = client_for(Path(folder) / REQUESTER)
         say("Preparing the rows.")
@@ -79,7 +88,7 @@ def demo(
 
     job["seconds"] = round(time.monotonic() - started, 1)
     show_json(job) if as_json else _show(job)
-    return 0 if job["verdict"] == "accepted" else 1
+    return exit_status(job)
 
 
 def _unused_folder() -> Path:

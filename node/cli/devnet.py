@@ -30,6 +30,12 @@ rpc_option = click.option(
 @click.option("--dir", "folder", type=PATH, required=True, help="Where the chain and homes live.")
 @nodes_option
 @click.option(
+    "--trainers",
+    type=click.IntRange(1, 32),
+    default=1,
+    help="Those after the first are more nodes.",
+)
+@click.option(
     "--model",
     "models",
     multiple=True,
@@ -75,6 +81,7 @@ rpc_option = click.option(
 def devnet(
     folder: Path,
     nodes: int,
+    trainers: int,
     models: tuple[str, ...],
     host: str | None,
     port: int | None,
@@ -100,7 +107,10 @@ def devnet(
         confirmations = _REAL_CHAIN_CONFIRMATIONS
     site = chosen_site(host, port)
     choice = ChainChoice(rpc, key, funds, site=site, faucet=faucet, confirmations=confirmations)
-    with suppress(KeyboardInterrupt), launched(folder, nodes, models, choice, preset) as running:
+    with (
+        suppress(KeyboardInterrupt),
+        launched(folder, nodes, models, choice, preset, trainers) as running,
+    ):
         network, home = running.network, (folder / REQUESTER).absolute()
         if as_json:
             where = {"network_file": str(running.network_path), "requester_home": str(home)}
@@ -132,7 +142,12 @@ def _show_next_steps(running: "Devnet", home: Path, model_name: str) -> None:
 
 @contextmanager
 def launched(
-    folder: Path, nodes: int, models: Sequence[str], choice: "ChainChoice", preset: str = "devnet"
+    folder: Path,
+    nodes: int,
+    models: Sequence[str],
+    choice: "ChainChoice",
+    preset: str = "devnet",
+    trainers: int = 1,
 ) -> Iterator["Devnet"]:
     from bootstrap.devnet import fitted_rules, run_devnet
     from node.devnet_plan import plan_members, verifiers_among
@@ -147,7 +162,7 @@ def launched(
         "production": (rules.PRODUCTION_RULES, rules.PRODUCTION_TARIFF),
     }[preset]
     folder = folder.absolute()
-    members = plan_members(folder, nodes, [model_argument(model) for model in models])
+    members = plan_members(folder, nodes, [model_argument(model) for model in models], trainers)
     fitted = fitted_rules(preset_rules, verifiers_among(nodes))
     with run_devnet(folder, members, fitted, tariff, choice, say) as running:
         try:

@@ -8,7 +8,7 @@ import click
 from node.cli import watching
 from node.cli.options import PATH, home_option, json_option
 from node.cli.output import Json, duration, show, show_json, show_table
-from node.cli.report import show_choices, show_outcome
+from node.cli.report import show_choices, show_outcome, show_rounds
 from node.cli.watching import client_for, copy_result
 from protocol.errors import UserError
 from protocol.money import format_coins
@@ -47,7 +47,7 @@ def status(job_id: str | None, home: Path, as_json: bool) -> None:
             show(f"Steps    {_steps(job)}")
             show(f"Latest   {job['progress']['latest']}")
         show_choices(job)
-        return show_outcome(job) if job["verdict"] else None
+        return show_outcome(job) if job["verdict"] else show_rounds(job)
 
     node = client.get("/node")
     if as_json:
@@ -97,7 +97,7 @@ def logs(job_id: str, follow: bool, home: Path, as_json: bool) -> None:
 @home_option
 @json_option
 def cancel(job_id: str, home: Path, as_json: bool) -> None:
-    """Withdraw a job. A trainer that has begun may finish, and is paid."""
+    """Withdraw a job. A trainer that has begun may finish, and what there is is delivered."""
     job = client_for(home).post(f"{_path(job_id)}/cancel")
     show_json(job) if as_json else show(f"Job {job['job']}: {_standing(job)}.")
 
@@ -105,14 +105,27 @@ def cancel(job_id: str, home: Path, as_json: bool) -> None:
 @click.command()
 @click.argument("job_id", metavar="JOB")
 @click.option("--out", type=PATH, metavar="DIR", help="[default: adapter-JOB]")
+@click.option(
+    "--checkpoint", metavar="N|latest", help="As it stood after this round, even if running."
+)
 @home_option
 @json_option
-def download(job_id: str, out: Path | None, home: Path, as_json: bool) -> None:
-    """Copy a finished job's adapter and receipt out of the home."""
-    job = client_for(home).get(_path(job_id))
+def download(
+    job_id: str, out: Path | None, checkpoint: str | None, home: Path, as_json: bool
+) -> None:
+    """Copy a job's adapter and receipt out of the home."""
+    client, suffix = client_for(home), ""
+    if checkpoint is None:
+        job = client.get(_path(job_id))
+    elif checkpoint.isalnum():
+        job = client.post(f"{_path(job_id)}/checkpoints/{quote(checkpoint)}")
+        suffix = f"-step-{job['step']}"
+    else:
+        raise UserError("--checkpoint takes a round's number, or `latest`.")
     if job["result"] is None:
-        raise UserError(f"Job {job['job']} has no result: it is {_standing(job)}.")
-    job = copy_result(job, out or Path(f"adapter-{job['job']}"))
+        hint = " --checkpoint latest fetches what there is." * any(x["step"] for x in job["rounds"])
+        raise UserError(f"Job {job['job']} has no result: it is {_standing(job)}.{hint}")
+    job = copy_result(job, out or Path(f"adapter-{job['job']}{suffix}"))
     if as_json:
         show_json(job)
 
@@ -124,7 +137,7 @@ def _path(job_id: str) -> str:
 
 
 def _steps(job: Json) -> str:
-    if job["phase"] != "training":
+    if job["phase"] != "training" and not (job["progress"] and job["planned_rounds"] > 1):
         return f"{job['steps']:,}"
     done, eta_s = job["progress"]["steps_done"], job["progress"]["eta_s"]
     filled = _BAR_WIDTH * done // job["steps"]
@@ -134,5 +147,9 @@ def _steps(job: Json) -> str:
 
 def _standing(job: Json) -> str:
     if job["phase"] == "closed":
-        return f"{job['verdict']}, and still fetching the result"
+        return (
+            f"{job['verdict']}, and still fetching the result" if job["verdict"] else "collecting"
+        )
+    if job["verdict"] == "accepted" and not job["complete"]:
+        return f"accepted up to step {job['steps_done']:,}"
     return str(job["verdict"] or job["phase"] or job["state"])

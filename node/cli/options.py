@@ -149,7 +149,7 @@ _JOB_OPTIONS = [
         "--learning-rate",
         "learning_rate",
         type=_up_to(10),
-        help="Peak learning rate. [default: 2e-4]",
+        help="Peak learning rate. [default: 2e-4 times --trainers, at most 1e-3]",
     ),
     click.option(
         "--schedule",
@@ -169,7 +169,29 @@ _JOB_OPTIONS = [
     click.option(
         "--seed",
         type=click.IntRange(0, 2**32 - 1),
-        help="For the initial weights. [default: random]",
+        help="With the same rows, it repeats an earlier job's start and split. [default: random]",
+    ),
+    click.option(
+        "--from",
+        "start_adapter",
+        type=PATH,
+        metavar="ADAPTER",
+        help="Continue from this PEFT LoRA folder, at its rank and on its layers.",
+    ),
+    click.option(
+        "--trainers",
+        type=click.IntRange(1, 64),
+        help="Each takes the steps on its own shard, and their work is merged. [default: 1]",
+    ),
+    click.option(
+        "--rounds",
+        type=click.IntRange(1, 1024),
+        help="Each ends in a checkpoint. [default: as few as fit; with --trainers, 100 steps each]",
+    ),
+    click.option(
+        "--max-log-gb",
+        type=_up_to(1_000_000),
+        help="Cut the job so that a task takes no more of a trainer's disk. [default: 20]",
     ),
     *_DATA_OPTIONS,
     click.option(
@@ -178,7 +200,7 @@ _JOB_OPTIONS = [
     click.option(
         "--audit",
         type=click.Choice(["sample", "full", "none"]),
-        help="How much is recomputed. [default: sample]",
+        help="How much is recomputed. [default: sample; with --trainers, full]",
     ),
     click.option(
         "--audit-steps",
@@ -226,7 +248,7 @@ _JOB_OPTIONS = [
     click.option(
         "--attempts",
         type=click.IntRange(1, 32),
-        help="Give up after this many trainers have failed. [default: 10]",
+        help="Give a task up after this many trainers have failed. [default: 10]",
     ),
     click.option(
         "--allow-trainer",

@@ -34,11 +34,12 @@ def verify(folder: Path, rpc: str | None, offline: bool, home: Path, as_json: bo
 
 
 def _explain(result: Json) -> None:
-    cast = [vote for vote in result["votes"] if vote["vote"]]
-    signed = sum(vote["signed"] for vote in cast)
+    cast, signed = result["votes_cast"], result["votes_signed"]
     show("The receipt holds.", bold=True, colour="green")
     facts = [f"{name} is unchanged." for name in result["files"]]
-    facts.append(f"The requester signed the receipt, and {signed} of {len(cast)} votes are signed.")
+    facts.append(f"The requester signed the receipt, and {signed} of {cast} votes are signed.")
+    if merges := result["merges_repeated"]:
+        facts.append(f"{merges} merge(s) were repeated here, and gave the same bits.")
     if result["checked_on_chain"]:
         facts.append(
             f"Checked against the chain too: the contract {result['market']} on chain "

@@ -2,6 +2,7 @@
 
 import statistics
 import textwrap
+from collections import Counter
 
 from node.cli.output import Json, duration, say, show, show_table
 from protocol.money import format_coins, short
@@ -23,15 +24,20 @@ _CPU_SPEED = 15
 _PROTOCOL_S = 45
 
 
+def _has_many_tasks(job: Json) -> bool:
+    return bool(job["trainers"] * job["planned_rounds"] > 1)
+
+
 def _expected_time(job: Json, trainers: list[Json]) -> str:
     speeds = [each["speed"] for each in trainers if each["staked"] and each["speed"]]
     # A speed that was measured on small tasks is mostly the time to start up.
     speed = max(statistics.median(speeds) if speeds else 0, _CPU_SPEED)
     where = "at this network's measured speed" if speed > _CPU_SPEED else "on a 2-core CPU"
-    seconds = _PROTOCOL_S + (job["training_work"] + job["checking_work"]) / speed
+    work = job["training_work"] + job["checking_work"]
+    seconds = _PROTOCOL_S * job["planned_rounds"] + work / speed
     return (
         f"about {duration(seconds)} {where}, once a trainer is free; "
-        f"it has {duration(job['train_deadline_s'])} to train"
+        f"it has {duration(job['train_deadline_s'])} to train{' a task' * _has_many_tasks(job)}"
     )
 
 
@@ -46,9 +52,10 @@ def _assurance(job: Json) -> str:
 
 def say_quote(job: Json, trainers: list[Json]) -> None:
     recipe, audit = job["recipe"], job["audit"]
+    each = " a task" * _has_many_tasks(job)
     audits = {
         "sample": f"{audit['steps']} of the steps are recomputed",
-        "full": f"every step is recomputed, by {audit['groups']} group(s)",
+        "full": f"every step is recomputed, by {audit['groups']} group(s){each}",
         "none": "none; only the adapter's form and its held-out loss are checked",
     }
     say(f"Data     {job['rows']:,} rows ({job['shape']}), {job['held_out_rows']} of them held out")
@@ -62,6 +69,13 @@ def say_quote(job: Json, trainers: list[Json]) -> None:
         f"Training {steps} steps of {recipe['batch_size']} rows, {tokens} {job['tokens']:,} "
         f"tokens; rank {recipe['rank']}, rate {rate}, {recipe['precision']}"
     )
+    rounds, disk = job["planned_rounds"], f"{job['log_bytes'] / 1e9:.3g} GB of disk"
+    if job["trainers"] > 1:
+        say(f"Trainers {job['trainers']}, each on its own shard, merged {rounds} time(s)")
+    if _has_many_tasks(job):
+        say(
+            f"Tasks    {job['trainers'] * rounds:,}, audited and paid one by one; each takes {disk}"
+        )
     bonus, least, target = (
         f"{100 * job[key]:.4g}%" for key in ("bonus", "min_gain", "target_gain")
     )
@@ -77,22 +91,84 @@ def say_quote(job: Json, trainers: list[Json]) -> None:
 
 
 def show_choices(job: Json) -> None:
-    for choice in job["choices"]:
+    for choice in job["choices"][-job["trainers"] :] if _has_many_tasks(job) else job["choices"]:
         price = format_coins(choice["price_wei"], 6)
         text = f"Chose {short(choice['trainer'])} at {price}. {choice['why']}"
         show(textwrap.fill(text, 100, subsequent_indent="  "))
 
 
-def show_outcome(task: Json) -> None:
-    accepted = task["verdict"] == "accepted"
+def show_rounds(job: Json) -> None:
+    if not _has_many_tasks(job) or not job["rounds"]:
+        return
     show()
+    rows = (
+        [
+            each["round"],
+            shard["shard"],
+            shard["trainer"] and short(shard["trainer"]),
+            each["step"],
+            each["loss"] and f"{each['loss']:.4f}",
+            _fate(shard),
+        ]
+        for each in job["rounds"]
+        for shard in each["shards"]
+    )
+    headings = ["round", "shard", "trainer", "checkpoint's step", "its loss", "what became of it"]
+    shown = [at for at in range(len(headings)) if at != 1 or job["trainers"] > 1]
+    show_table([headings[at] for at in shown], ([row[at] for at in shown] for row in rows))
+
+
+def _fate(shard: Json) -> str:
+    text = f"left out: {shard['why_left_out']}" if shard["why_left_out"] else str(shard["fate"])
+    failed = ", ".join(
+        f"{short(x['trainer'])} ({x['how'].replace('_', ' ')})" for x in shard["failed"]
+    )
+    if failed:
+        text += f"; reassigned from {failed}" if shard["fate"] == "used" else f"; failed: {failed}"
+    return text
+
+
+def _show_many(job: Json) -> None:
+    """Each task's votes and payments are in --json, and in `peertune ledger`."""
+    if job["verdict"] == "accepted" and not job["complete"]:
+        why = f", as {job['why_stopped']}" if job.get("why_stopped") else ""
+        show(f"This is the adapter at step {job['steps_done']:,} of {job['steps']:,}{why}.")
+    _show_losses(job)
+    if job["loss_before"] and job["rounds"][-1]["checkpoint"] and not job["rounds"][-1]["loss"]:
+        show("No verifier sees the last merge, so this node measured it.")
+    show_rounds(job)
+    tasks = [*job["earlier_tasks"], job]
+    totals = Counter[tuple[str, str]]()
+    for payment in (each for task in tasks for each in task["payments"]):
+        totals[payment["role"], payment["purpose"]] += payment["amount_wei"]
+    show(f"\nPaid out over {len(tasks):,} tasks")
+    show_table(
+        ["to", "amount", "for"],
+        (
+            [role, format_coins(wei, 8), _PURPOSES[why]]
+            for (role, why), wei in sorted(totals.items())
+        ),
+    )
+    cost = format_coins(abs(job["cost_wei"]), 8)
+    show(
+        f"The job cost {cost}, and gas."
+        if job["cost_wei"] >= 0
+        else f"You gained {cost}, less gas."
+    )
+
+
+def show_outcome(task: Json) -> None:
+    show()
+    if _has_many_tasks(task):
+        _show_headline(task)
+        _show_many(task)
+        return
     for earlier in task["earlier_tasks"]:
         back_wei = sum(x["amount_wei"] for x in earlier["payments"] if x["role"] == "requester")
         budget, back = _coins(earlier["deposits"][0]), format_coins(back_wei, 8)
         show(f"An earlier task, by {short(earlier['trainer'])}, failed: {earlier['reason']}.")
         show(f"Of its budget of {budget}, {back} came back, with any compensation.")
-    headline = f"{task['verdict'].capitalize()}: {task['reason']}."
-    show(headline, bold=True, colour="green" if accepted else "red")
+    _show_headline(task)
     _show_quality(task)
     if task["votes"]:
         show("\nVotes")
@@ -111,7 +187,12 @@ def show_outcome(task: Json) -> None:
         show(f"\nGas used by all parties: {task['gas_used']:,}")
 
 
-def _show_quality(task: Json) -> None:
+def _show_headline(task: Json) -> None:
+    colour = "green" if task["verdict"] == "accepted" else "red"
+    show(f"{task['verdict'].capitalize()}: {task['reason']}.", bold=True, colour=colour)
+
+
+def _show_losses(task: Json) -> None:
     before, after = task["loss_before"], task["loss_after"]
     if before is not None:
         show(f"Held-out loss: {before:.4f} before, {after:.4f} after ({after / before - 1:+.1%}).")
@@ -122,9 +203,13 @@ def _show_quality(task: Json) -> None:
             f"On your {own['rows']:,} evaluation rows: {own['loss_before']:.4f} before, "
             f"{own['loss_after']:.4f} after."
         )
+
+
+def _show_quality(task: Json) -> None:
+    _show_losses(task)
     if task["verdict"] != "accepted":
         return
-    if before is None:
+    if task["loss_before"] is None:
         show("The held-out rows never reached the verifiers, so quality counts as full.")
     elif task["quality"] == 0:
         show(

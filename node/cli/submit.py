@@ -14,6 +14,7 @@ from node.cli.watching import (
     client_for,
     command_for,
     copy_result,
+    exit_status,
     follow,
     job_request,
     require_room,
@@ -24,7 +25,7 @@ from protocol.errors import UserError
 
 @click.command()
 @click.argument("data", metavar="FILE", required=False)
-@click.option("--model", help="A Hugging Face name, or a folder. [required]")
+@click.option("--model", help="A Hugging Face name, or a folder. [required without --from]")
 @click.option(
     "--config", "config_file", type=PATH, metavar="TOML", help="Settings that flags override."
 )
@@ -46,6 +47,8 @@ def submit(context: click.Context, /, config_file: Path | None, **given: Any) ->
     given["yes"] |= given["budget_wei"] is not None and not sys.stdin.isatty()
     if config_file is not None:
         given = with_settings_file(context, config_file, given)
+    if given["start_adapter"] is not None:
+        given["model"] = given["model"] or ""
     for name, flag in (("data", "FILE"), ("model", "--model")):
         if given[name] is None:
             raise click.UsageError(f"Give {flag}, or set `{name}` in a TOML file.")
@@ -96,4 +99,4 @@ def _submit(
         say(f"{command_for(client, 'download', job)} fetches the result.")
     if as_json:
         show_json(job)
-    return 0 if job["verdict"] == "accepted" else 1
+    return exit_status(job)

@@ -21,6 +21,7 @@ _RESULT_FILES = (
     "receipt.json",
     "README.md",
     "metrics.json",
+    "contributions",
     "tokenizer.json",
     "tokenizer_config.json",
 )
@@ -53,8 +54,12 @@ def job_request(data: str | Path, model: str, settings: dict[str, Any]) -> Json:
         raise UserError("Give --steps or --epochs, not both.")
     given = {name: value for name, value in settings.items() if value is not None}
     path = data_argument(data, given.pop("split", None), given.pop("config", None))
-    if "eval_file" in given:
-        given["eval_file"] = str(given["eval_file"].absolute())
+    if "start_adapter" in given and given.keys() & {"rank", "alpha", "target_modules"}:
+        from node.jobs.request import SHAPE_IS_THE_ADAPTERS
+
+        raise UserError(SHAPE_IS_THE_ADAPTERS)
+    for name in given.keys() & {"eval_file", "start_adapter"}:
+        given[name] = str(given[name].absolute())
     return {"data_file": str(path.absolute()), "model": model_argument(model), **given}
 
 
@@ -101,13 +106,18 @@ def _follow(client: "NodeClient", job: Json) -> Json:
             for line in page["lines"]:
                 done = line["steps_done"]
                 if done is not None and console.is_terminal:
-                    if done <= 1:  # A new trainer has a pace of its own.
-                        live.reset(bar, completed=done)
                     live.update(bar, completed=done, description=line["text"])
                 else:
+                    if line["resumes_from"] is not None:  # A new trainer has a pace of its own.
+                        live.reset(bar, completed=line["resumes_from"])
                     console.print(printable(line["text"]), soft_wrap=True)
     summary: Json = client.get(f"/jobs/{job['job']}")
     return summary
+
+
+def exit_status(job: Json) -> int:
+    """A job that stopped early delivers an adapter, but not the one that was asked for."""
+    return 0 if job["verdict"] == "accepted" and job["complete"] else 1
 
 
 def require_room(out: Path, names: Sequence[str] = _RESULT_FILES) -> None:
@@ -121,17 +131,17 @@ def require_room(out: Path, names: Sequence[str] = _RESULT_FILES) -> None:
 
 def copy_result(job: Json, out: Path) -> Json:
     try:
-        files = sorted(Path(job["result"]).iterdir())
+        files = sorted(x for x in Path(job["result"]).iterdir() if not x.name.startswith("."))
     except OSError as error:
         raise UserError(f"Cannot read the result in {job['result']}: {error.strerror}.") from error
     require_room(out, [file.name for file in files])
     try:
         out.mkdir(parents=True, exist_ok=True)
         for file in files:
-            shutil.copyfile(file, out / file.name)
+            (shutil.copytree if file.is_dir() else shutil.copyfile)(file, out / file.name)
     except OSError as error:
         raise UserError(
-            f"Cannot write to {out}: {error.strerror}. The result is in {job['result']}."
+            f"Cannot write to {out}: {error.strerror or error}. The result is in {job['result']}."
         ) from error
     what = "adapter and its receipt are" if job["verdict"] == "accepted" else "receipt is"
     say(f"The {what} in {out}.")

@@ -7,7 +7,7 @@ from typing import Any
 from node.data.census import Census
 from node.data.prepare import RowStream, TokenRow, resolve_max_length
 from node.data.read import DataFile
-from node.jobs.plan import plan_reward, plan_spec
+from node.jobs.plan import plan_course, plan_reward, plan_spec
 from node.jobs.request import JobRequest
 from node.models.outline import Outline
 from node.worker.orders import Preparation
@@ -94,8 +94,8 @@ def _work(
     price_wei = None
     if sizes and tariff:
         # The chain holds the size of a group, which is never more than this.
-        reward = plan_reward(request, spec)
-        price_wei = pay.estimate(spec, tariff, PRODUCTION_RULES, reward).total_wei
+        course, reward = plan_course(request, spec), plan_reward(request, spec)
+        price_wei = pay.estimate_course(course, tariff, PRODUCTION_RULES, reward).total_wei
     return {
         "steps": spec.steps,
         "batch_size": spec.recipe.batch_size,

@@ -3,15 +3,18 @@
 import time
 from collections import defaultdict
 from enum import StrEnum
+from typing import Any
 
 import trio
 from msgspec.structs import replace
 
 from node.store.database import Database
 from node.worker.orders import Prompting
-from protocol.codec import Hash, Record
+from protocol.codec import Hash, Record, Wei
+from protocol.course import Course, Place, Round
 from protocol.errors import UserError
 from protocol.ledger import Task
+from protocol.pay import Reward
 from protocol.reputation import Score
 from protocol.task import Spec, Terms
 
@@ -28,10 +31,18 @@ class Posting(Record, frozen=True):
     spec: Spec
     terms: Terms
     task: Hash
+    number: int  # Among the job's postings.
+    made_at: int  # In chain time.
+
+
+class SignedVotes(Record, frozen=True):
+    """Fetched as each task ends, since its verifiers may be gone when the job does."""
+
+    reports: tuple[bytes, ...]
 
 
 class Evaluation(Record, frozen=True):
-    """The loss per labelled token on the user's own `--eval-file`."""
+    """The loss per labelled token, as this node measured it."""
 
     rows: int
     loss_before: float
@@ -47,19 +58,38 @@ class Job(Record, frozen=True):
     notes: tuple[str, ...]
     transposed: bool
     recheck: bool
-    spec: Spec
-    terms: Terms
-    task: Hash
+    course: Course
+    reward: Reward
+    budget_wei: Wei
     created_at: int
     attempts: int
     allowed_trainers: tuple[str, ...] = ()
     denied_trainers: tuple[str, ...] = ()
-    earlier: tuple[Posting, ...] = ()  # Tasks that failed, and that this one replaces.
+    check_turns: int = 1  # How many of a round's checks each verifier is given time for.
+    postings: tuple[Posting, ...] = ()  # Saved before they are sent.
+    rounds: tuple[Round, ...] = ()
+    was_cancelled: bool = False
+    why_stopped: str | None = None  # Set once no more rounds will begin, though some are left.
     gas_used: int | None = None
     prompting: Prompting | None = None
     eval_rows: int = 0  # Of the user's own --eval-file.
     evaluation: Evaluation | None = None
     why_not_evaluated: str | None = None
+    merged_held_out: Evaluation | None = None  # No verifier sees a last round's merged adapter.
+
+    @property
+    def spec(self) -> Spec:
+        return self.course.whole
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in (JobState.RUNNING, JobState.CANCELLING)
+
+    def postings_at(self, place: Place) -> list[Posting]:
+        return [each for each in self.postings if self.course.place_of(each.spec) == place]
+
+    def is_closed(self, round_: int) -> bool:
+        return round_ < len(self.rounds) or self.why_stopped is not None
 
 
 class Choice(Record, frozen=True):
@@ -78,6 +108,7 @@ class Choice(Record, frozen=True):
     bids: int
     proven_bids: int
     cheapest_wei: int
+    holds_shard: bool = False
 
     @property
     def score(self) -> Score:
@@ -90,28 +121,47 @@ class Line(Record, frozen=True):
     steps_done: int | None = None
     loss: float | None = None
     time: float = 0.0  # When it was written, in seconds since 1970.
+    resumes_from: int | None = None  # Steps after this one are void, and will be trained again.
 
 
 class JobBook:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._keys: dict[str, set[str]] = {}
+        self._live: dict[str, Job] = {}  # They are asked for at every block, and slow to decode.
         self._changed: defaultdict[str, trio.Event] = defaultdict(trio.Event)
 
     def save(self, job: Job) -> Job:
         self._database.put(job.id, job)
+        self._live.pop(job.id, None)
+        if job.is_live:
+            self._live[job.id] = job
         self._wake(job.id)
         return job
+
+    def update(self, job_id: str, **changes: Any) -> Job:
+        """Whoever has waited since reading a job must not save what it read."""
+        return self.save(replace(self.find(job_id), **changes))
 
     def all(self) -> list[Job]:
         return sorted(self._database.all(Job), key=lambda job: job.created_at)
 
     def find(self, prefix: str) -> Job:
+        if prefix in self._live:
+            return self._live[prefix]
         matches = self._database.all(Job, prefix)
         if len(matches) != 1:
             problem = "Several jobs begin with" if matches else "This home has no job"
             raise UserError(f"{problem} {prefix!r}. `peertune jobs` lists them.")
+        if matches[0].is_live:
+            self._live[matches[0].id] = matches[0]
         return matches[0]
+
+    def keep_votes(self, task_id: bytes, reports: tuple[bytes, ...]) -> None:
+        self._database.put(task_id.hex(), SignedVotes(reports))
+
+    def votes(self, task_id: bytes) -> SignedVotes | None:
+        return self._database.get(SignedVotes, task_id.hex())
 
     def write(self, job_id: str, line: Line) -> None:
         keys = self._written(job_id)

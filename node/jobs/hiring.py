@@ -9,10 +9,12 @@ import numpy as np
 import trio
 
 from node.concurrency import alongside
-from node.jobs.book import Choice, Job, JobBook, Line
-from node.jobs.retrying import may_train
+from node.jobs.book import Choice, Job, JobBook, Line, Posting
+from node.jobs.retrying import Roster
+from node.jobs.story import name_of
 from node.peer import Peer
 from protocol import pay
+from protocol.course import Place
 from protocol.errors import PeerError
 from protocol.ledger import Phase, Task
 from protocol.messages import Announcement, Bid
@@ -38,72 +40,80 @@ class Hiring:
         self._book = book
         self._view = view
         self._chance = np.random.default_rng()
-        self._open: dict[bytes, tuple[Job, dict[str, tuple[int, float]]]] = {}
+        self._open: dict[bytes, tuple[str, Posting, dict[str, tuple[int, float]]]] = {}
         self._assigning: dict[bytes, str] = {}  # Sent, and not on chain yet.
         peer.on_told(Bid, self._take_bid)
 
-    async def hire(self, job: Job, is_wanted: Callable[[], bool]) -> None:
+    async def hire(self, job_id: str, posting: Posting, is_wanted: Callable[[], bool]) -> None:
         """Assign the task, unless it stops being wanted first. Raises `RevertedError`."""
-        chain = self._peer.chain
-        self._open[job.task] = job, {}
+        chain, task_id = self._peer.chain, posting.task
+        self._open[task_id] = job_id, posting, {}
         try:
-            async with alongside(partial(self._announce, job)):
-                decided = await self._decide(job, is_wanted)
-        finally:
-            del self._open[job.task]
-        if decided is None:
-            return
-        (decision, offers), task = decided, chain.state.tasks[job.task]
-        self._book.note_choice(job.id, _explained(task, decision, offers))
-        offer = decision.offer
-        self._assigning[job.task] = offer.trainer
-        try:
+            async with alongside(partial(self._announce, job_id, posting)):
+                if (decided := await self._decide(posting, is_wanted)) is None:
+                    return
+                # At once, before another shard of the job can choose the same trainer.
+                self._assigning[task_id] = decided[0].offer.trainer
+            (decision, offers), task = decided, chain.state.tasks[task_id]
+            offer, holders = decision.offer, self._roster(task_id).holders()
+            choice = _explained(task, decision, offers, holds_shard=offer.trainer in holders)
+            self._book.note_choice(job_id, choice)
             await chain.send(chain.contracts.assign(task.terms, offer.trainer, offer.price_wei))
         finally:
-            del self._assigning[job.task]
+            del self._open[task_id]
+            self._assigning.pop(task_id, None)
         self._peer.database.put("", self._trials().after(decision))
 
     async def _decide(
-        self, job: Job, is_wanted: Callable[[], bool]
+        self, posting: Posting, is_wanted: Callable[[], bool]
     ) -> tuple[Decision, list[Offer]] | None:
         chain, rules, tariff = self._peer.chain, self._peer.rules, self._peer.network_file.tariff
-        fair_wei, grace_s = pay.bid_wei(job.spec, tariff, tariff.price_wei), grace_for(rules)
+        fair_wei, grace_s = pay.bid_wei(posting.spec, tariff, tariff.price_wei), grace_for(rules)
         first_bid_at, busy_at = math.inf, -math.inf
         decided: tuple[Decision, list[Offer]] | None = None
         while is_wanted():
-            now, loads, proven = trio.current_time(), self._loads(), self._proven(job)
+            now, loads, roster = trio.current_time(), self._loads(), self._roster(posting.task)
+            free, holders = roster.staked() - roster.spoken_for(self._assigning), roster.holders()
+            proven = {trainer for trainer in free if self._view().score(trainer).is_proven}
             busy_at = now if proven & loads.keys() else busy_at
-            offers = self._offers(job, loads)
+            offers = self._offers(posting.task, free, loads)
+            # A shard stays with its trainer, so that no more machines see its rows than must.
+            if staying := [offer for offer in offers if offer.trainer in holders]:
+                return choose(staying, fair_wei, self._trials(), self._chance), offers
             first_bid_at = min(first_bid_at, now) if offers else math.inf
             # Being quick to bid must not beat having a record.
-            unheard = proven and proven.isdisjoint(offer.trainer for offer in offers)
+            unheard = holders or (proven and proven.isdisjoint(offer.trainer for offer in offers))
             if now >= first_bid_at + (grace_s if unheard else BIDDING_S):
                 # Drawing again for the same offers would turn waiting for a busy one into a veto.
                 if decided is None or _lineup(decided[1]) != _lineup(offers):
                     decided = choose(offers, fair_wei, self._trials(), self._chance), offers
                 best = decided[0].offer
                 better_soon = best.load or (is_failing(best.score) and now < busy_at + grace_s)
-                deadline = chain.state.tasks[job.task].deadline
+                deadline = chain.state.tasks[posting.task].deadline
                 if not better_soon or chain.state.head.time > deadline - rules.open_s // 2:
                     return decided
             with trio.move_on_after(BIDDING_S / 3):
                 await chain.changed()
         return None
 
-    def _proven(self, job: Job) -> set[str]:
-        state, view = self._peer.chain.state, self._view()
-        proven = (trainer for trainer in state.pool(TRAINERS) if view.score(trainer).is_proven)
-        return {trainer for trainer in proven if may_train(job, state, trainer)}
+    def _place(self, task_id: bytes) -> tuple[Job, Place]:
+        job_id, posting, _ = self._open[task_id]
+        job = self._book.find(job_id)
+        return job, job.course.place_of(posting.spec)
 
-    def _offers(self, job: Job, loads: Counter[str]) -> list[Offer]:
+    def _roster(self, task_id: bytes) -> Roster:
+        job, place = self._place(task_id)
+        return Roster(job, self._peer.chain.state, place)
+
+    def _offers(self, task_id: bytes, free: set[str], loads: Counter[str]) -> list[Offer]:
         view, oldest = self._view(), trio.current_time() - BID_LIFE_S
-        bids = self._open[job.task][1]
+        bids = self._open[task_id][2]
         for trainer in [trainer for trainer, (_, at) in bids.items() if at < oldest]:
             del bids[trainer]
         return [
             Offer(trainer, price_wei, view.score(trainer), loads[trainer])
             for trainer, (price_wei, _) in bids.items()
-            if self._peer.chain.state.is_seated(TRAINERS, trainer)
+            if trainer in free
             and (view.score(trainer).is_proven or not loads[trainer])  # Not worth waiting for.
         ]
 
@@ -125,32 +135,36 @@ class Hiring:
     def _trials(self) -> Trials:
         return self._peer.database.get(Trials, "") or Trials()
 
-    async def _announce(self, job: Job) -> None:
+    async def _announce(self, job_id: str, posting: Posting) -> None:
         delay_s = ANNOUNCE_S
         while True:
-            await self._peer.gossip(Announcement(job.task, job.spec))
+            await self._peer.gossip(Announcement(posting.task, posting.spec))
             await trio.sleep(delay_s)
             delay_s = min(1.3 * delay_s, MAX_ANNOUNCE_S)
             if delay_s == MAX_ANNOUNCE_S:
-                text = self._why_waiting(job)
-                self._book.write(job.id, Line(text, text))
+                job, place = self._place(posting.task)
+                text = ": ".join(
+                    filter(None, [name_of(job.course, place), self._why_waiting(posting)])
+                )
+                self._book.write(job_id, Line(f"waiting {text}", text))
 
-    def _why_waiting(self, job: Job) -> str:
-        state = self._peer.chain.state
-        if self._open[job.task][1]:
+    def _why_waiting(self, posting: Posting) -> str:
+        staked = self._roster(posting.task).staked()
+        if staked & self._open[posting.task][2].keys():
             return "Waiting for a better trainer than those that are free."
-        if not any(may_train(job, state, trainer) for trainer in state.pool(TRAINERS)):
+        if not staked:
             return "No trainer is staked that this job may still hire. Waiting for one to join."
         return "No bid yet: trainers are busy, dearer than the budget, or lack the model."
 
     def _take_bid(self, trainer: str, bid: Bid) -> None:
+        """One that holds another shard is not refused, as a refusal makes it pause its bidding."""
         if bid.task not in self._open:
             return
-        (job, bids), state, rules = self._open[bid.task], self._peer.chain.state, self._peer.rules
+        bids, state, rules = self._open[bid.task][2], self._peer.chain.state, self._peer.rules
         task = state.tasks[bid.task]
         if not state.is_seated(TRAINERS, trainer):
             raise PeerError("you have no trainer's stake")
-        if not may_train(job, state, trainer):
+        if not self._roster(bid.task).is_welcome(trainer):
             raise PeerError("this job does not take your bids")
         if bid.price_wei == 0 or pay.most_wei(task.terms, rules, bid.price_wei) > task.escrow_wei:
             raise PeerError("the bid does not fit the budget")
@@ -164,7 +178,7 @@ def _lineup(offers: list[Offer]) -> set[tuple[str, int, int]]:
     return {(offer.trainer, offer.price_wei, offer.load) for offer in offers}
 
 
-def _explained(task: Task, decision: Decision, offers: list[Offer]) -> Choice:
+def _explained(task: Task, decision: Decision, offers: list[Offer], *, holds_shard: bool) -> Choice:
     offer, score = decision.offer, decision.offer.score
     return Choice(
         task=task.id,
@@ -180,4 +194,5 @@ def _explained(task: Task, decision: Decision, offers: list[Offer]) -> Choice:
         bids=len(offers),
         proven_bids=sum(each.score.is_proven for each in offers),
         cheapest_wei=min(each.price_wei for each in offers),
+        holds_shard=holds_shard,
     )

@@ -4,41 +4,37 @@ import json
 from collections.abc import Sequence
 
 from node.jobs.book import Job, Line
-from node.jobs.summary import Json, summarise_task
+from node.jobs.progress import curve_of
+from node.jobs.summary import Json, losses_of
+from protocol.chronicle import Chronicle
 from protocol.jsonform import to_json
-from protocol.ledger import Task
 from protocol.rows import held_out_count
-from protocol.task import Spec
 
 
-def metrics_of(job: Job, task: Task, lines: Sequence[Line]) -> Json:
-    """For an accepted task."""
-    assert task.commitment
-    steps_done = task.commitment.steps_done
-    # The story also holds the steps of trainers who failed.
-    prefix = f"{job.spec.reposts} step {len(task.attempts)} "
-    losses = {
-        line.steps_done: line.loss
-        for line in lines
-        if line.key.startswith(prefix) and line.steps_done and line.steps_done <= steps_done
-    }
+def metrics_of(job: Job, chronicle: Chronicle, lines: Sequence[Line]) -> Json:
+    """For a job that has an adapter."""
+    steps_done = chronicle.steps_done
+    losses = {line.steps_done or 0: line.loss for line in curve_of(lines)}
+    merged = {"merged_held_out": to_json(job.merged_held_out)} if job.course.trainers > 1 else {}
     return {
         "version": 1,
         "shape": job.shape,
         "steps": steps_done,
-        "held_out": held_out_losses(job.spec, task),
+        "held_out": held_out_losses(chronicle),
+        **merged,
         "eval_file": to_json(job.evaluation),
-        "training_loss": [{"step": step, "loss": losses[step]} for step in sorted(losses)],
+        "training_loss": [
+            {"step": x, "loss": losses[x]} for x in sorted(losses) if x <= steps_done
+        ],
     }
 
 
-def held_out_losses(spec: Spec, task: Task) -> Json | None:
-    """None if the rows never reached the verifiers."""
-    summary = summarise_task(task, {})
-    if summary["loss_before"] is None:
+def held_out_losses(chronicle: Chronicle) -> Json | None:
+    """None unless verifiers measured both the job's start and its adapter."""
+    losses = losses_of(chronicle)
+    if losses["loss_before"] is None:
         return None
-    losses = {name: summary[name] for name in ("loss_before", "loss_after")}
-    return {"rows": held_out_count(spec.data.rows), **losses}
+    return {"rows": held_out_count(chronicle.course.whole.data.rows), **losses}
 
 
 def json_file(document: Json) -> bytes:

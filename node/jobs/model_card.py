@@ -6,26 +6,26 @@ from node.jobs.book import Job
 from node.jobs.summary import Json, trained_spec
 from node.worker.orders import Prompting, PromptStyle
 from protocol import assurance
-from protocol.ledger import Task
+from protocol.chronicle import Chronicle
 from protocol.model import ModelPin
 from protocol.rules import Rules
 from protocol.task import AuditMode, Spec
 from protocol.votes import Verdict
 
 
-def model_card(job: Job, task: Task, metrics: Json, rules: Rules) -> str:
-    spec = trained_spec(job.spec, task)
+def model_card(job: Job, chronicle: Chronicle, metrics: Json, rules: Rules) -> str:
+    spec = trained_spec(job.spec, chronicle.used(-1)[0].state)
     sections = [
         _front_matter(spec.model, "peft", "adapter"),
         f"# A LoRA adapter for {spec.model.label}",
-        "Trained by a peer on a peertune network, and accepted by verifiers drawn at random. "
+        "Trained on a peertune network, and accepted by verifiers drawn at random. "
         "`peertune verify .` checks the files here against `receipt.json`.",
         _base(spec.model),
         _how_to_load(spec.model, job.prompting),
         _how_to_prompt(job.prompting) if job.prompting else None,
         _losses(job, metrics),
-        _recipe(spec, metrics),
-        _audit(spec, task, metrics["steps"], rules),
+        _recipe(spec, chronicle, metrics),
+        _audit(chronicle, rules),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
 
@@ -118,6 +118,7 @@ def _how_to_prompt(prompting: Prompting) -> str:
 def _losses(job: Job, metrics: Json) -> str:
     sets = (
         ("Held out from the training data", "the verifiers (median)", metrics["held_out"]),
+        ("Held out from the training data", "the requester", metrics.get("merged_held_out")),
         ("The requester's evaluation file", "the requester", metrics["eval_file"]),
     )
     rows = [
@@ -127,9 +128,13 @@ def _losses(job: Job, metrics: Json) -> str:
     ]
     parts = ["## Losses"]
     if rows:
-        parts.append("The mean cross-entropy of a labelled token, without the adapter and with it:")
+        ends = "with the adapter that the job began with, and with this one"
+        ends = ends if job.spec.start_adapter else "without the adapter and with it"
+        parts.append(f"The mean cross-entropy of a labelled token, {ends}:")
         parts.append(_table(("Set", "Rows", "Before", "After", "Measured by"), *rows))
-    if metrics["held_out"] is None:
+    if len(job.rounds[-1].tasks) > 1:
+        parts.append("Verifiers measured each contribution, but never the last round's merge.")
+    elif metrics["held_out"] is None:
         parts.append("The held-out rows never reached the verifiers, so they measured no loss.")
     if job.eval_rows and metrics["eval_file"] is None:
         parts.append("The loss on the requester's evaluation file could not be measured.")
@@ -142,16 +147,28 @@ def _losses(job: Job, metrics: Json) -> str:
     return "\n\n".join(parts)
 
 
-def _recipe(spec: Spec, metrics: Json) -> str:
+def _recipe(spec: Spec, chronicle: Chronicle, metrics: Json) -> str:
     recipe, steps = spec.recipe, f"{metrics['steps']:,}"
     if metrics["steps"] < spec.steps:
-        steps += f" of {spec.steps:,} (the next one diverged)"
+        why = "the next one diverged" if chronicle.used(-1)[0].has_diverged else "a checkpoint"
+        steps += f" of {spec.steps:,} ({why})"
+    course, more = chronicle.course, []
+    if course.rounds > 1:
+        more.append(("Rounds", f"{len(chronicle.rounds):,}, each with fresh optimiser moments"))
+    if course.trainers > 1:
+        used = sum(len(each.tasks) for each in chronicle.rounds)
+        possible = course.trainers * len(chronicle.rounds)
+        more.append(("Trainers", f"{course.trainers}, each on its own shard"))
+        more.append(("Contributions merged", f"{used:,} of {possible:,}"))
+    if spec.start_adapter is not None:
+        more.append(("Began with", f"the adapter `{spec.start_adapter.hex()}`"))
     return "## Recipe\n\n" + _table(
         ("Setting", "Value"),
         ("Data", f"{spec.data.rows:,} rows ({metrics['shape']}), {spec.data.tokens:,} tokens"),
         ("Rank, alpha", f"{recipe.rank}, {recipe.alpha:g}"),
         ("Layers", ", ".join(f"`{name}`" for name in recipe.target_modules)),
         ("Steps", steps),
+        *more,
         ("Batch", f"{recipe.batch_size:,} rows"),
         ("Learning rate", f"{recipe.learning_rate:g}"),
         (
@@ -170,21 +187,27 @@ def _recipe(spec: Spec, metrics: Json) -> str:
     )
 
 
-def _audit(spec: Spec, task: Task, steps_done: int, rules: Rules) -> str:
-    ballots = [seat.ballot for check in task.checks for seat in check.seats]
+def _audit(chronicle: Chronicle, rules: Rules) -> str:
+    audited, mode = chronicle.audited, chronicle.course.whole.audit.mode
+    tasks = [part.state for at in range(len(chronicle.rounds)) for part in chronicle.used(at)]
+    ballots = [seat.ballot for task in tasks for check in task.checks for seat in check.seats]
     accepting = sum(each is not None and each.verdict == Verdict.ACCEPTED for each in ballots)
+    what = f"task `0x{tasks[0].id.hex()}`" if len(tasks) == 1 else f"its {len(tasks):,} tasks"
     parts = [
         "## Audit",
-        f"The audit was `{spec.audit.mode}`, and {accepting} of {len(ballots)} verifiers voted to "
-        f"accept task `0x{task.id.hex()}`.",
+        f"The audit was `{mode}`, and {accepting} of {len(ballots)} verifiers voted to "
+        f"accept {what}.",
         "### What was checked",
-        _points(assurance.what_was_checked(spec, steps_done)),
+        _points(assurance.what_was_checked(audited)),
     ]
-    if spec.audit.mode == AuditMode.SAMPLE:
-        chances = assurance.catch_chances(spec, steps_done).items()
+    if mode == AuditMode.SAMPLE:
+        chances = assurance.catch_chances(audited).items()
         rows = ((share, f"{int(chance * 1000) / 10:g}%") for share, chance in chances)
         parts.append(_table(("Steps forged", "Chance of being caught"), *rows))
-    parts += ["### What the audit could not see", _points(assurance.what_was_not_seen(spec, rules))]
+    parts += [
+        "### What the audit could not see",
+        _points(assurance.what_was_not_seen(audited, rules)),
+    ]
     return "\n\n".join(parts)
 
 

@@ -1,21 +1,27 @@
-"""From a request and its prepared rows to a spec, with every default resolved."""
+"""From a request and its prepared rows to a course of tasks, with every default resolved."""
 
 import math
 import secrets
 
+from msgspec.structs import replace
+
 from node.jobs.request import JobRequest
 from node.worker.orders import Preparation
 from protocol import pay
+from protocol.course import MAX_TASKS, Course
 from protocol.errors import UserError
+from protocol.grid import Grid
 from protocol.jsonform import from_json, to_json
 from protocol.model import ModelPin
 from protocol.money import PPM
+from protocol.opening import trainer_disk_bytes
 from protocol.rows import held_out_count
 from protocol.rules import MAX_GROUPS
-from protocol.sampling import default_audit_steps
-from protocol.task import NANO, Audit, AuditMode, Bounds, Recipe, Spec
+from protocol.sampling import FEWEST_AUDIT_STEPS, default_audit_steps
+from protocol.task import MAX_STEPS, NANO, Audit, AuditMode, Bounds, Recipe, Spec, most_shards
 
 _WARMUP_SHARE = 0.05
+_ROUND_STEPS = 100  # With several trainers, the most between two merges, unless --rounds says.
 # An open recipe's default bounds, as multiples of its steps and its learning rate.
 _FEWEST_STEPS = 0.5
 _LOWEST_RATE = 0.5
@@ -24,14 +30,15 @@ _HIGHEST_RATE = 5.0
 
 def plan_spec(request: JobRequest, pin: ModelPin, prepared: Preparation, max_groups: int) -> Spec:
     training_rows = prepared.data.rows - held_out_count(prepared.data.rows)
-    steps = request.steps or math.ceil(request.epochs * training_rows / request.batch_size)
+    rows_a_step = request.batch_size * request.trainers
+    steps = request.steps or math.ceil(request.epochs * training_rows / rows_a_step)
     warmup_steps, bounds = request.warmup_steps, _bounds(request, steps)
     most_groups = min(max_groups, bounds.min_steps if bounds else steps)
     recipe = Recipe(
-        rank=request.rank,
-        alpha=request.alpha,
+        rank=prepared.rank or request.rank,
+        alpha=prepared.alpha or request.alpha,
         target_modules=prepared.target_modules,
-        learning_rate=request.learning_rate,
+        learning_rate=request.peak_rate,
         schedule=request.schedule,
         warmup_steps=math.ceil(_WARMUP_SHARE * steps) if warmup_steps is None else warmup_steps,
         total_steps=steps,
@@ -54,12 +61,57 @@ def plan_spec(request: JobRequest, pin: ModelPin, prepared: Preparation, max_gro
         recipe=recipe,
         steps=steps,
         audit=_audit(request, steps, most_groups),
+        start_adapter=prepared.start_adapter,
         bounds=bounds,
     )
     try:
         return from_json(to_json(spec), Spec)  # As strictly as every peer will read it.
     except ValueError as error:
         raise UserError(f"The job's settings are out of range: {error}.") from error
+
+
+def plan_course(request: JobRequest, whole: Spec) -> Course:
+    """In the rounds that were asked for, or else the fewest whose tasks fit a trainer's disk."""
+    trainers, steps = request.trainers, whole.steps
+    most = min(steps, MAX_TASKS // trainers)
+    if trainers > most_shards(whole.data):
+        raise UserError(f"{whole.data.rows:,} rows are too few for --trainers {trainers}.")
+    if trainers * steps > MAX_STEPS:
+        raise UserError(f"A job may have {MAX_STEPS:,} steps, over all its trainers.")
+    if request.rounds and request.rounds > most:
+        raise UserError(
+            f"--rounds can be at most {most:,} here: a round needs a step, and a job may have "
+            f"{MAX_TASKS:,} tasks."
+        )
+    fewest = _fewest_rounds(request, replace(whole, bounds=None), most)
+    if request.rounds and request.rounds < fewest:
+        raise UserError(
+            f"In {request.rounds:,} round(s), a task's log would pass {request.max_log_gb:g} GB. "
+            f"Give --rounds {fewest} or more, or raise --max-log-gb."
+        )
+    usual = min(most, math.ceil(steps / _ROUND_STEPS)) if trainers > 1 else 1
+    rounds = request.rounds or max(fewest, usual)
+    if whole.bounds and rounds * trainers > 1:
+        raise UserError(
+            "An open recipe must be one task, as its trainer chooses where to stop. Pin the "
+            "recipe, or use one trainer, one round and a --max-log-gb that holds all the steps."
+        )
+    return Course(whole, rounds, trainers)
+
+
+def _fewest_rounds(request: JobRequest, whole: Spec, most: int) -> int:
+    def needed_gb(rounds: int) -> float:
+        sizes = {(x.steps, x.audit): x for x in Course(whole, rounds).pieces()}
+        return max(map(trainer_disk_bytes, sizes.values())) / 1e9
+
+    least = math.ceil(whole.steps * Grid(whole).step_bytes / 1e9 / request.max_log_gb)
+    if needed_gb(most) > request.max_log_gb:
+        raise UserError(
+            f"Even in {most:,} round(s), a trainer's log would take {needed_gb(most):.3g} GB. "
+            "Raise --max-log-gb, or lower the steps or the rank."
+        )
+    counts = range(max(1, min(least, most)), most + 1)
+    return next(rounds for rounds in counts if needed_gb(rounds) <= request.max_log_gb)
 
 
 def plan_reward(request: JobRequest, spec: Spec) -> pay.Reward:
@@ -69,7 +121,7 @@ def plan_reward(request: JobRequest, spec: Spec) -> pay.Reward:
             f"--min-gain ({request.min_gain * 100:g}%) must be below --target-gain "
             f"({request.target_gain * 100:g}%)."
         )
-    if request.audit == AuditMode.NONE and least > pay.MIN_GAIN_PPM:
+    if request.audit_mode == AuditMode.NONE and least > pay.MIN_GAIN_PPM:
         raise UserError(
             "With --audit none, work below --min-gain goes unpaid, so trainers accept at most 1%."
         )
@@ -85,21 +137,23 @@ def _bounds(request: JobRequest, steps: int) -> Bounds | None:
     if min_steps > steps:
         raise UserError(f"--min-steps {min_steps:,} is more than the job's {steps:,} steps.")
     lowest, highest = request.min_learning_rate, request.max_learning_rate
-    lowest = lowest or min(_LOWEST_RATE * request.learning_rate, highest or math.inf)
-    highest = highest or min(max(_HIGHEST_RATE * request.learning_rate, lowest), 10)
+    lowest = lowest or min(_LOWEST_RATE * request.peak_rate, highest or math.inf)
+    highest = highest or min(max(_HIGHEST_RATE * request.peak_rate, lowest), 10)
     if lowest > highest:
         raise UserError(f"--min-lr {lowest:g} is above --max-lr {highest:g}.")
     return Bounds(min_steps, max(1, round(lowest * NANO)), max(1, round(highest * NANO)))
 
 
 def _audit(request: JobRequest, steps: int, max_groups: int) -> Audit:
-    if request.audit_steps is not None and request.audit != AuditMode.SAMPLE:
-        raise UserError(f"--audit-steps goes with --audit sample, not --audit {request.audit}.")
-    match request.audit:
+    mode, trainers = request.audit_mode, request.trainers
+    if request.audit_steps is not None and mode != AuditMode.SAMPLE:
+        raise UserError(f"--audit-steps goes with --audit sample, not --audit {mode}.")
+    match mode:
         case AuditMode.NONE:
             return Audit(AuditMode.NONE, 0, 1)
         case AuditMode.FULL:
             return Audit(AuditMode.FULL, steps, max(1, min(MAX_GROUPS, max_groups)))
         case AuditMode.SAMPLE:
-            checked = max(default_audit_steps(steps), min(request.audit_steps or 0, steps))
+            of_the_job = max(default_audit_steps(steps * trainers), request.audit_steps or 0)
+            checked = min(steps, max(math.ceil(of_the_job / trainers), FEWEST_AUDIT_STEPS))
             return Audit(AuditMode.SAMPLE, checked, 1)

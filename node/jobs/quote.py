@@ -1,5 +1,6 @@
 """Prepare and price a job. Whatever can stop it is found here, before any money moves."""
 
+import math
 import secrets
 import shutil
 from pathlib import Path
@@ -7,12 +8,15 @@ from pathlib import Path
 import trio
 from msgspec.structs import replace
 
+from node.adapter_folder import open_adapter
 from node.chain.interface import wait_for
 from node.concurrency import in_thread
 from node.data.read import check_readable
-from node.jobs.book import Job, JobState
-from node.jobs.plan import plan_reward, plan_spec
-from node.jobs.request import JobRequest
+from node.jobs.book import Job, JobBook, JobState
+from node.jobs.folder import JobFolder
+from node.jobs.plan import plan_course, plan_reward, plan_spec
+from node.jobs.request import SHAPE_IS_THE_ADAPTERS, JobRequest
+from node.jobs.retrying import terms_of
 from node.models import LocalModel, resolve_model
 from node.names import find_peer, parse_address
 from node.peer import Peer
@@ -26,27 +30,26 @@ from node.worker.orders import (
     Worker,
 )
 from protocol import pay
+from protocol.course import Course
 from protocol.errors import UserError
+from protocol.hashing import digest
 from protocol.messages import PoolRequest
 from protocol.model import ModelPin
 from protocol.money import format_coins
 from protocol.rules import TRAINERS
-from protocol.task import Spec, Terms, task_id
+from protocol.task import Origin, Spec
 
-ROWS_FILE = "rows"
-EVAL_FOLDER = "eval_rows"
-TOKENIZER_FOLDER = "tokenizer"
 POOL_PATIENCE_S = 45
 _POOL_REQUEST_EVERY_S = 5
 
 
-async def quote_job(peer: Peer, worker: Worker, request: JobRequest) -> Job:
+async def quote_job(peer: Peer, worker: Worker, book: JobBook, request: JobRequest) -> Job:
     request = _with_addresses(peer, request)
     await in_thread(lambda: _check_files(request))
-    model = await in_thread(lambda: resolve_model(request.model))
+    model = await in_thread(lambda: _base_model(request))
     job_id = secrets.token_hex(4)
     try:
-        return await _quote(peer, worker, request, model, job_id)
+        return await _quote(peer, worker, book, request, model, job_id)
     except BaseException:
         shutil.rmtree(peer.home.job_folder(job_id), ignore_errors=True)
         raise
@@ -56,6 +59,16 @@ def _check_files(request: JobRequest) -> None:
     for name in (request.data_file, request.eval_file):
         if name is not None:
             check_readable(Path(name), skip_bad_rows=request.skip_bad_rows, columns=request.columns)
+
+
+def _base_model(request: JobRequest) -> LocalModel:
+    if request.start_adapter is None:
+        return resolve_model(request.model)
+    usual = JobRequest("", "")
+    if any(getattr(request, x) != getattr(usual, x) for x in ("rank", "alpha", "target_modules")):
+        raise UserError(SHAPE_IS_THE_ADAPTERS)
+    source, pin = open_adapter(Path(request.start_adapter), request.model or None)
+    return LocalModel(pin, Path(source.model_folder))
 
 
 def _with_addresses(peer: Peer, request: JobRequest) -> JobRequest:
@@ -72,64 +85,92 @@ def _with_addresses(peer: Peer, request: JobRequest) -> JobRequest:
         raise UserError(
             "No trainer that --allow-trainer names is running with a stake. Nothing was spent."
         )
+    staked = state.pool(TRAINERS) - denied - {peer.address}
+    if request.trainers > max(1, count := len(staked & (allowed or staked))):
+        raise UserError(
+            f"--trainers {request.trainers} needs as many staked trainers that the job may hire, "
+            f"and there are {count}. Nothing was spent."
+        )
     return replace(
         request, allowed_trainers=tuple(sorted(allowed)), denied_trainers=tuple(sorted(denied))
     )
 
 
 async def _quote(
-    peer: Peer, worker: Worker, request: JobRequest, model: LocalModel, job_id: str
+    peer: Peer, worker: Worker, book: JobBook, request: JobRequest, model: LocalModel, job_id: str
 ) -> Job:
-    folder = peer.home.job_folder(job_id)
+    folder = JobFolder(peer.home, job_id)
     order = Prepare(
         model_folder=str(model.folder),
         data_file=request.data_file,
-        rows_file=str(folder / ROWS_FILE),
+        rows_file=str(folder.rows),
         max_length=request.max_length,
         train_on_prompt=request.train_on_prompt,
         skip_bad_rows=request.skip_bad_rows,
         rank=request.rank,
         target_modules=request.target_modules,
         columns=request.columns,
+        salt_key=None if request.seed is None else _salt_key(peer, request.seed),
+        start_folder=request.start_adapter,
+        start_file=request.start_adapter and str(folder.start),
     )
     own_rows = EvalPreparation(0, ())  # First, since they are few and their faults soon found.
     if request.eval_file is not None:
-        eval_order = PrepareEval(order, request.eval_file, str(folder / EVAL_FOLDER))
+        eval_order = PrepareEval(order, request.eval_file, str(folder.eval_rows))
         own_rows = await worker.run(eval_order, EvalPreparation)
     prepared = await worker.run(order, Preparation)
     # Saved now, so that the result gets the very tokenizer that made the rows.
-    saving = SaveTokenizer(order.model_folder, prepared.shape, str(folder / TOKENIZER_FOLDER))
+    saving = SaveTokenizer(order.model_folder, prepared.shape, str(folder.tokenizer))
     prompting = await worker.run(saving, Prompting)
+
+    async def priced(verifiers: int) -> Job:
+        spec = plan_spec(request, model.pin, prepared, verifiers // peer.rules.group_size)
+        spec = replace(spec, job=int(job_id, 16), origin=_earlier_origin(peer, book, spec))
+        course, reward = plan_course(request, spec), plan_reward(request, spec)
+        seats = course.trainers * spec.audit.groups * peer.rules.group_size
+        job = Job(
+            id=job_id,
+            state=JobState.QUOTED,
+            data_file=request.data_file,
+            model_folder=str(model.folder),
+            shape=prepared.shape,
+            notes=(*prepared.notes, *own_rows.notes),
+            transposed=prepared.transposed,
+            recheck=request.recheck,
+            course=course,
+            reward=reward,
+            budget_wei=await _budget_wei(peer, request, course, reward),
+            created_at=peer.chain.state.head.time,
+            attempts=request.attempts,
+            allowed_trainers=request.allowed_trainers,
+            denied_trainers=request.denied_trainers,
+            check_turns=min(pay.MAX_CHECK_FACTOR, math.ceil(seats / verifiers)),
+            prompting=prompting,
+            eval_rows=own_rows.rows,
+        )
+        _require_fair(peer, job)
+        return job
+
     # Priced once before the pool is raised, so that nobody stakes for a job that cannot pay.
-    await _terms(peer, request, plan_spec(request, model.pin, prepared, max_groups=1))
-    verifiers = await _require_pool(peer, model.pin)
-    spec = plan_spec(request, model.pin, prepared, verifiers // peer.rules.group_size)
-    terms = await _terms(peer, request, spec)
-    return Job(
-        id=job_id,
-        state=JobState.QUOTED,
-        data_file=request.data_file,
-        model_folder=str(model.folder),
-        shape=prepared.shape,
-        notes=(*prepared.notes, *own_rows.notes),
-        transposed=prepared.transposed,
-        recheck=request.recheck,
-        spec=spec,
-        terms=terms,
-        task=task_id(peer.network_file.chain_id, peer.network_file.market, terms),
-        created_at=peer.chain.state.head.time,
-        attempts=request.attempts,
-        allowed_trainers=request.allowed_trainers,
-        denied_trainers=request.denied_trainers,
-        prompting=prompting,
-        eval_rows=own_rows.rows,
-    )
+    await priced(peer.rules.group_size)
+    return await priced(await _require_pool(peer, model.pin))
 
 
-async def _terms(peer: Peer, request: JobRequest, spec: Spec) -> Terms:
-    tariff, rules = peer.network_file.tariff, peer.rules
-    reward = plan_reward(request, spec)
-    estimate = pay.estimate(spec, tariff, rules, reward)
+def _salt_key(peer: Peer, seed: int) -> bytes:
+    return digest("salt key", peer.keys.peer_seed, str(seed).encode())
+
+
+def _earlier_origin(peer: Peer, book: JobBook, spec: Spec) -> Origin | None:
+    """With an earlier job's rows and seed comes its split, so that a job can be repeated."""
+    for first in (job.postings[0] for job in book.all() if job.postings):
+        if first.spec.data == spec.data and first.task in peer.chain.state.tasks:
+            return first.spec.origin or Origin(first.task, first.spec.body_hash)
+    return None
+
+
+async def _budget_wei(peer: Peer, request: JobRequest, course: Course, reward: pay.Reward) -> int:
+    tariff = peer.network_file.tariff
+    estimate = pay.estimate_course(course, tariff, peer.rules, reward)
     budget_wei = estimate.budget_wei if request.budget_wei is None else request.budget_wei
     if budget_wei < estimate.total_wei:
         base, bonus, fees, total = (
@@ -141,17 +182,22 @@ async def _terms(peer: Peer, request: JobRequest, spec: Spec) -> Terms:
             "Raise --budget, or leave it out."
         )
     balance_wei = await peer.chain.balance_wei()
-    if balance_wei < budget_wei + tariff.flat_fee_wei:
+    if balance_wei < budget_wei + course.tasks * tariff.flat_fee_wei:
         raise UserError(
             f"This node has {format_coins(balance_wei, 6)}, too little for a budget of "
             f"{format_coins(budget_wei, 6)} and gas. Send funds to {peer.address}."
         )
-    terms = pay.fair_terms(
-        spec, tariff, rules, peer.address, budget_wei, recheck=request.recheck, reward=reward
-    )
-    if fault := pay.fault_in_terms(terms, spec, tariff, rules):
-        raise UserError(f"No trainer would take this job: {fault}. Use fewer steps.")
-    return terms
+    return budget_wei
+
+
+def _require_fair(peer: Peer, job: Job) -> None:
+    tariff, rules = peer.network_file.tariff, peer.rules
+    largest = max(job.course.pieces(), key=lambda piece: (piece.steps, piece.audit.steps))
+    terms = terms_of(job, largest, tariff, rules, peer.address, job.budget_wei)
+    if fault := pay.fault_in_terms(terms, largest, tariff, rules):
+        raise UserError(
+            f"No trainer would take this job: {fault}. Use fewer steps, or more --rounds."
+        )
 
 
 async def _require_pool(peer: Peer, pin: ModelPin) -> int:

@@ -6,9 +6,15 @@ from msgspec import Meta
 
 from node.data.columns import Columns
 from protocol.codec import Record, Wei
-from protocol.task import MAX_STEPS, AuditMode, Precision, Schedule
+from protocol.course import MAX_TASKS
+from protocol.task import MAX_SHARDS, MAX_STEPS, AuditMode, Precision, Schedule
 
 MAX_ATTEMPTS = 32
+USUAL_RATE = 2e-4
+HIGHEST_USUAL_RATE = 1e-3
+SHAPE_IS_THE_ADAPTERS = (
+    "The adapter of --from sets the rank, alpha and target modules. Leave them out."
+)
 _Rate = Annotated[float, Meta(ge=1e-9, le=10)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Peers = Annotated[tuple[str, ...], Meta(max_length=256)]
@@ -17,14 +23,14 @@ _Steps = Annotated[int, Meta(ge=1, le=MAX_STEPS)]
 
 class JobRequest(Record, frozen=True):
     data_file: str
-    model: str
+    model: str  # May be empty with a start adapter, which names its own.
     budget_wei: Wei | None = None
     steps: _Steps | None = None
     epochs: Annotated[float, Meta(gt=0, le=1000)] = 1.0
     rank: Annotated[int, Meta(ge=1, le=512)] = 16
     alpha: float = 32.0
     target_modules: tuple[str, ...] = ()
-    learning_rate: float = 2e-4
+    learning_rate: float | None = None
     schedule: Schedule = Schedule.COSINE
     warmup_steps: int | None = None
     batch_size: Annotated[int, Meta(ge=1)] = 8
@@ -41,7 +47,11 @@ class JobRequest(Record, frozen=True):
     completion_column: str | None = None
     text_column: str | None = None
     eval_file: str | None = None  # Reported on, and never sent or priced.
-    audit: AuditMode = AuditMode.SAMPLE
+    start_adapter: str | None = None  # A PEFT folder. It sets the rank, alpha and layers.
+    trainers: Annotated[int, Meta(ge=1, le=MAX_SHARDS)] = 1  # The steps are each one's.
+    rounds: Annotated[int, Meta(ge=1, le=MAX_TASKS)] | None = None
+    max_log_gb: Annotated[float, Meta(gt=0, le=1e6)] = 20.0  # Of a trainer's disk, for one task.
+    audit: AuditMode | None = None
     audit_steps: _Steps | None = None
     recheck: bool = False
     # Any of these four opens the recipe. Its steps, or epochs, are then the most.
@@ -59,6 +69,18 @@ class JobRequest(Record, frozen=True):
     @property
     def columns(self) -> Columns:
         return Columns(self.prompt_column, self.completion_column, self.text_column)
+
+    @property
+    def peak_rate(self) -> float:
+        """Several trainers each take fewer steps, so by default they take longer ones."""
+        if self.learning_rate is not None:
+            return self.learning_rate
+        return min(USUAL_RATE * self.trainers, HIGHEST_USUAL_RATE)
+
+    @property
+    def audit_mode(self) -> AuditMode:
+        """Among several trainers the fear is poison, which only the full audit keeps out."""
+        return self.audit or (AuditMode.FULL if self.trainers > 1 else AuditMode.SAMPLE)
 
     @property
     def is_open(self) -> bool:

@@ -1,25 +1,23 @@
-"""A settled job's result folder: a standard PEFT folder, and the receipt that covers it."""
+"""A job's result folder, or a checkpoint's: a standard PEFT folder, and its receipt."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import trio
+from msgspec.structs import replace
 
 from contracts.rpc import is_loopback
-from node.assignments import fetch_adapter
-from node.files import write_whole
-from node.jobs.book import Job, Line
+from node.concurrency import in_thread
+from node.files import share, write_whole
+from node.jobs.book import Job, JobBook, Line
+from node.jobs.folder import JobFolder
 from node.jobs.metrics import json_file, metrics_of
 from node.jobs.model_card import model_card
-from node.jobs.quote import TOKENIZER_FOLDER
-from node.jobs.retrying import tasks_of
+from node.jobs.rounds import chronicle_of
 from node.peer import Peer
 from protocol.adapter_config import adapter_config
-from protocol.errors import PeerError
+from protocol.chronicle import Chronicle
+from protocol.errors import LocalError
 from protocol.hashing import content_hash
-from protocol.ledger import Task
-from protocol.messages import Item, Report, Want
 from protocol.receipt import (
     ADAPTER_FILE,
     CARD_FILE,
@@ -29,50 +27,83 @@ from protocol.receipt import (
     ChainReference,
     FileHash,
     Receipt,
-    TaskReceipt,
-    is_faithful,
+    contribution_file,
 )
 
-_ADAPTER_PATIENCE_S = 600
-_REPORT_PATIENCE_S = 15
 
-
-async def fetch_accepted_adapter(peer: Peer, job: Job) -> Path:
-    task = peer.chain.state.tasks[job.task]
-    assert task.commitment and task.trainer
-    want, until = Want(task.id, Item.ADAPTER), peer.chain.state.head.time + _ADAPTER_PATIENCE_S
-    adapter_hash, sources = task.commitment.adapter_hash, [task.trainer, *_seats(task)]
-    return await fetch_adapter(peer, want, job.spec, adapter_hash, sources, until)
-
-
-async def signed_parts(peer: Peer, job: Job) -> tuple[TaskReceipt, ...]:
-    specs = [*(posting.spec for posting in job.earlier), job.spec]
-    tasks = zip(specs, tasks_of(job, peer.chain.state), strict=True)
-    return tuple([TaskReceipt(spec, x, await _signed_reports(peer, x)) for spec, x in tasks])
-
-
-def adapter_files(peer: Peer, job: Job, adapter: Path, lines: Sequence[Line]) -> dict[str, bytes]:
-    task = peer.chain.state.tasks[job.task]
-    metrics = metrics_of(job, task, lines)
-    tokenizer = sorted((peer.home.job_folder(job.id) / TOKENIZER_FOLDER).glob("[!.]*"))
-    return {
-        ADAPTER_FILE: adapter.read_bytes(),
-        CONFIG_FILE: json_file(adapter_config(job.spec, job.model_folder, job.transposed)),
-        **{path.name: path.read_bytes() for path in tokenizer},
-        CARD_FILE: model_card(job, task, metrics, peer.rules).encode(),
-        METRICS_FILE: json_file(metrics),
-    }
-
-
-def write_result(
-    peer: Peer, parts: tuple[TaskReceipt, ...], files: dict[str, bytes], folder: Path
+async def write_result(
+    peer: Peer, book: JobBook, job: Job, out: Path, rounds: int | None = None
 ) -> None:
-    """The receipt goes last, so a folder that has one is whole."""
-    tasks = [part.state for part in parts]
+    """With `rounds`, as the job stood after so many. A folder that has a receipt is whole."""
+    if rounds is not None:
+        postings = tuple(
+            each
+            for each in job.postings
+            if job.course.place_of(each.spec)[0] < rounds
+            and (each is job.postings[0] or book.votes(each.task) is not None)
+        )
+        job = replace(job, postings=postings, rounds=job.rounds[:rounds])
+        job = replace(job, eval_rows=0, evaluation=None, merged_held_out=None)
+    parts = [
+        replace(part, reports=votes.reports if (votes := book.votes(part.state.id)) else ())
+        for part in chronicle_of(job, peer.chain.state).parts
+    ]
+    chronicle, lines = Chronicle(job.course, parts, job.rounds), book.lines(job.id)
+    try:
+        await in_thread(lambda: _write(peer, job, chronicle, lines, out))
+    except FileNotFoundError as error:
+        raise LocalError(f"{error.filename} is missing from the home.") from error
+
+
+def file_names(folder: JobFolder) -> list[str]:
+    """Those of a checkpoint, whether or not it has been written yet."""
+    paths = [*_tokenizer_files(folder), *folder.result.glob("[!.]*")]
+    names = {path.name for path in paths if path.is_file()} | {
+        CARD_FILE,
+        METRICS_FILE,
+        RECEIPT_FILE,
+    }
+    return [ADAPTER_FILE, CONFIG_FILE, *sorted(names - {ADAPTER_FILE, CONFIG_FILE})]
+
+
+def _write(peer: Peer, job: Job, chronicle: Chronicle, lines: Sequence[Line], out: Path) -> None:
+    folder, files = JobFolder(peer.home, job.id), {}
+    if job.rounds:
+        metrics = metrics_of(job, chronicle, lines)
+        files = {
+            ADAPTER_FILE: folder.adapter(job.rounds[-1].adapter).read_bytes(),
+            CONFIG_FILE: json_file(adapter_config(job.spec, job.model_folder, job.transposed)),
+            **{path.name: path.read_bytes() for path in _tokenizer_files(folder)},
+            CARD_FILE: model_card(job, chronicle, metrics, peer.rules).encode(),
+            METRICS_FILE: json_file(metrics),
+        }
+    for name, source in _merged_files(chronicle, folder):
+        share(source, out / name)
+    receipt = _receipt(peer, chronicle, files).signed(peer.keys).to_bytes()
+    for name, data in (files | {RECEIPT_FILE: receipt}).items():
+        write_whole(out / name, data)
+
+
+def _tokenizer_files(folder: JobFolder) -> list[Path]:
+    return sorted(folder.tokenizer.glob("[!.]*"))
+
+
+def _merged_files(chronicle: Chronicle, folder: JobFolder) -> Iterator[tuple[str, Path]]:
+    """What it takes to repeat the merges."""
+    for round_ in range(len(chronicle.rounds)):
+        used = chronicle.used(round_)
+        for part in used if len(used) > 1 else ():
+            assert part.state.commitment
+            name = contribution_file(*chronicle.course.place_of(part.spec))
+            yield name, folder.adapter(part.state.commitment.adapter_hash)
+
+
+def _receipt(peer: Peer, chronicle: Chronicle, files: dict[str, bytes]) -> Receipt:
+    tasks = [part.state for part in chronicle.parts]
     network, identities = peer.network_file, peer.chain.state.identities
-    others = (address for each in tasks for address in (each.trainer, *_seats(each)))
-    parties = dict.fromkeys([tasks[-1].terms.requester, *others])
-    receipt = Receipt(
+    others = (address for each in tasks for address in (each.trainer, *each.verifiers))
+    parties = dict.fromkeys([peer.address, *others])
+    return Receipt(
         version=1,
         chain=ChainReference(
             network.chain_id,
@@ -82,42 +113,9 @@ def write_result(
             network.rpc if is_loopback(network.rpc) else None,
         ),
         rules=peer.rules,
-        tasks=parts,
+        course=chronicle.course,
+        tasks=tuple(chronicle.parts),
+        rounds=tuple(chronicle.rounds),
         identities=tuple(identities[party] for party in parties if party in identities),
         files=tuple(FileHash(name, content_hash(data)) for name, data in files.items()),
     )
-    for name, data in (files | {RECEIPT_FILE: receipt.signed(peer.keys).to_bytes()}).items():
-        write_whole(folder / name, data)
-
-
-def _seats(task: Task) -> list[str]:
-    return [seat.holder for check in task.checks for seat in check.seats]
-
-
-async def _signed_reports(peer: Peer, task: Task) -> tuple[bytes, ...]:
-    """A verifier that is gone leaves its vote unsigned here. The chain still has it."""
-    reports = []
-    until = peer.chain.state.head.time + _REPORT_PATIENCE_S
-
-    async def fetch(group: int, holder: str) -> None:
-        async def check(path: Path) -> bytes:
-            sealed = path.read_bytes()
-            signer, report = peer.unseal(sealed, Report)
-            if signer != holder or report.group != group or not is_faithful(report, task, holder):
-                raise PeerError("it is not the vote that this verifier revealed")
-            return sealed
-
-        want = Want(task.id, Item.REPORT, group)
-        path = peer.custody.path(want).with_suffix(f".{holder}")
-        with suppress(PeerError):
-            sealed = await peer.custody.obtain(
-                want, [holder], check, max_bytes=4096, until=until, path=path
-            )
-            reports.append(sealed)
-
-    async with trio.open_nursery() as nursery:
-        for group, each in enumerate(task.checks):
-            for seat in each.seats:
-                if seat.ballot is not None:
-                    nursery.start_soon(fetch, group, seat.holder)
-    return tuple(sorted(reports))

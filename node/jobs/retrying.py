@@ -1,4 +1,6 @@
-"""Who may still train a job, when it gives up, and the task that replaces a rejected one."""
+"""Who may still train a part of a job, when it is given up, and the task that is posted for it."""
+
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
@@ -6,79 +8,135 @@ from bootstrap.network_file import NetworkFile
 from node.chain.state import ChainState
 from node.jobs.book import Job, JobState, Posting
 from protocol import pay
-from protocol.ledger import Lapse, Task
-from protocol.rules import TRAINERS, Rules
-from protocol.task import task_id
+from protocol.course import Place
+from protocol.ledger import Lapse, Phase, Task
+from protocol.rules import MAX_PHASE_S, TRAINERS, Rules, Tariff
+from protocol.task import Origin, Spec, Terms, task_id
 from protocol.votes import Verdict
 
 # Assignments that were never taken up cost only gas and time, so they have limits of their own.
 MAX_ASSIGNMENTS = 128
 MAX_IGNORED = 2
 MAX_DECLINED = 32  # A sought-after trainer declines all but one of those that queue for it.
-_ENDS_THE_JOB = (Verdict.ACCEPTED, Verdict.CANCELLED, Verdict.EXPIRED)
+_NOT_REPEATED = (Verdict.ACCEPTED, Verdict.CANCELLED, Verdict.EXPIRED)
 
 
-def tasks_of(job: Job, state: ChainState) -> list[Task]:
-    ids = [*(posting.task for posting in job.earlier), job.task]
-    return [state.tasks[each] for each in ids if each in state.tasks]
+def tasks_of(job: Job, state: ChainState, place: Place | None = None) -> list[Task]:
+    postings = job.postings if place is None else job.postings_at(place)
+    return [state.tasks[each.task] for each in postings if each.task in state.tasks]
 
 
-def may_train(job: Job, state: ChainState, trainer: str) -> bool:
-    if trainer in job.denied_trainers or trainer not in (job.allowed_trainers or [trainer]):
-        return False
-    tasks = tasks_of(job, state)
-    lapses = [each.lapse for task in tasks for each in task.attempts if each.trainer == trainer]
-    unreliable = (
-        lapses.count(Lapse.NOT_ACCEPTED) >= MAX_IGNORED
-        or lapses.count(Lapse.DECLINED) >= MAX_DECLINED
-    )
-    return not unreliable and trainer not in _failed(tasks) and trainer != job.terms.requester
+class Roster:
+    """Who may train one place of a job. Whoever has had one shard's rows never gets another's."""
+
+    def __init__(self, job: Job, state: ChainState, place: Place) -> None:
+        self._job = job
+        self._state = state
+        self._barred = {*job.denied_trainers, *_unreliable(tasks_of(job, state, place))}
+        self._holders: set[str | None] = set()
+        self._elsewhere: set[str | None] = set()
+        self._rivals: list[Task] = []
+        for posting in job.postings:
+            if (task := state.tasks.get(posting.task)) is None:
+                continue
+            self._barred |= {task.terms.requester, *_failed(task)}
+            is_ours = job.course.place_of(posting.spec)[1] == place[1]
+            if job.course.trainers > 1 and (task.phase == Phase.TRAINING or task.commitment):
+                (self._holders if is_ours else self._elsewhere).add(task.trainer)
+            elif not is_ours and task.outcome is None:
+                self._rivals.append(task)
+
+    def is_welcome(self, trainer: str) -> bool:
+        return trainer not in self._barred and trainer in (self._job.allowed_trainers or [trainer])
+
+    def admits(self, trainer: str) -> bool:
+        return self.is_welcome(trainer) and trainer not in self._elsewhere
+
+    def staked(self) -> set[str]:
+        return set(filter(self.admits, self._state.pool(TRAINERS)))
+
+    def holders(self) -> set[str]:
+        """Those that have this shard's rows already."""
+        return {trainer for trainer in self.staked() if trainer in self._holders}
+
+    def spoken_for(self, assigning: Mapping[bytes, str]) -> set[str | None]:
+        """Those that another shard has chosen, and that may yet decline it."""
+        return {assigning.get(task.id, task.trainer) for task in self._rivals}
 
 
-def why_give_up(job: Job, state: ChainState) -> str | None:
-    tasks = tasks_of(job, state)
+def why_give_up(job: Job, state: ChainState, place: Place) -> str | None:
+    tasks, roster = tasks_of(job, state, place), Roster(job, state, place)
     bonded = sum(each.lapse.was_bonded for task in tasks for each in task.attempts)
     outcomes = [task.outcome for task in tasks if task.outcome is not None]
     if bonded + len(outcomes) >= job.attempts:
-        return f"the job has had its {job.attempts} attempt(s)"
+        return f"it has had its {job.attempts} attempt(s)"
     if sum(len(task.attempts) for task in tasks) >= MAX_ASSIGNMENTS:
         return "too many trainers have turned it down"
     if outcomes.count(Verdict.UNHELPFUL) >= 2:
         return "two trainers got too small a gain, so the recipe is the likely cause"
-    if job.allowed_trainers and not any(may_train(job, state, x) for x in job.allowed_trainers):
+    if job.course.trainers > 1 and not roster.staked():
+        return "every staked trainer has failed, or holds another shard"
+    if job.allowed_trainers and not any(map(roster.admits, job.allowed_trainers)):
         return "every allowed trainer has failed"
     return None
 
 
-def is_worth_repeating(job: Job, state: ChainState) -> bool:
-    return state.tasks[job.task].outcome not in _ENDS_THE_JOB and job.state == JobState.RUNNING
+def needs_posting(job: Job, state: ChainState, place: Place) -> bool:
+    """Whether the place has no task yet, or one that has failed and is worth repeating."""
+    if job.state != JobState.RUNNING or job.is_closed(place[0]):
+        return False
+    postings = job.postings_at(place)
+    last = state.tasks.get(postings[-1].task) if postings else None
+    return not postings or (last is not None and last.outcome not in (None, *_NOT_REPEATED))
 
 
-def reposted(job: Job, state: ChainState, network: NetworkFile, rules: Rules) -> Job | str:
-    """The job with a new task in place of its failed one, or else why there can be none."""
-    task, reward = state.tasks[job.task], pay.reward_of(job.terms)
-    if why := why_give_up(job, state):
+def next_posting(
+    job: Job, state: ChainState, network: NetworkFile, rules: Rules, place: Place, requester: str
+) -> Posting | str:
+    """The place's next task, or else why there can be none."""
+    tasks, tariff = tasks_of(job, state, place), network.tariff
+    if why := why_give_up(job, state, place):
         return why
-    if not any(may_train(job, state, trainer) for trainer in state.pool(TRAINERS)):
+    if tasks and not Roster(job, state, place).staked() - {requester}:
         return "no other trainer is staked"
-    budget_wei = task.terms.budget_wei - max(0, -task.net_wei(task.terms.requester))
-    if budget_wei < pay.estimate(job.spec, network.tariff, rules, reward).total_wei:
+    first = job.postings[0] if job.postings else None
+    origin = Origin(first.task, first.spec.body_hash) if first else None
+    start = job.rounds[place[0] - 1].adapter if place[0] else None
+    spec = replace(job.course.piece(*place, start, origin), reposts=len(tasks))
+    needed_wei = pay.estimate(spec, tariff, rules, job.reward).total_wei
+    if tasks:
+        budget_wei = tasks[-1].terms.budget_wei - max(0, -tasks[-1].net_wei(requester))
+    else:
+        all_wei = pay.estimate_course(job.course, tariff, rules, job.reward).total_wei
+        budget_wei = job.budget_wei * needed_wei // all_wei
+    if budget_wei < needed_wei:
         return "too little of the budget is left"
-    spec = replace(job.spec, reposts=job.spec.reposts + 1)
-    terms = replace(job.terms, spec_hash=spec.hash, budget_wei=budget_wei)
-    earlier = (*job.earlier, Posting(job.spec, job.terms, job.task))
+    terms = terms_of(job, spec, tariff, rules, requester, budget_wei)
     new_id = task_id(network.chain_id, network.market, terms)
-    return replace(job, spec=spec, terms=terms, task=new_id, earlier=earlier)
+    number = job.postings[-1].number + 1 if job.postings else 0
+    return Posting(spec, terms, new_id, number, state.head.time)
 
 
-def without_repost(job: Job) -> Job:
-    """Back to the task before, as the job's last: the new one could not be posted."""
-    *earlier, last = job.earlier
-    job = replace(job, spec=last.spec, terms=last.terms, task=last.task)
-    return replace(job, earlier=tuple(earlier), state=JobState.CANCELLING)
+def terms_of(
+    job: Job, spec: Spec, tariff: Tariff, rules: Rules, requester: str, budget_wei: int
+) -> Terms:
+    reward = pay.reward_for(spec, job.reward)
+    terms = pay.fair_terms(
+        spec, tariff, rules, requester, budget_wei, recheck=job.recheck, reward=reward
+    )
+    queued_s = min(job.check_turns * terms.check_s, MAX_PHASE_S)
+    return replace(terms, check_s=max(terms.check_s, queued_s))
 
 
-def _failed(tasks: list[Task]) -> set[str | None]:
-    lapsed = {each.trainer for task in tasks for each in task.attempts if each.lapse.was_bonded}
+def _unreliable(tasks: list[Task]) -> set[str]:
+    lapses = [(each.trainer, each.lapse) for task in tasks for each in task.attempts]
+    limits = {Lapse.NOT_ACCEPTED: MAX_IGNORED, Lapse.DECLINED: MAX_DECLINED}
+    return {who for who, how in lapses if lapses.count((who, how)) >= limits.get(how, 1)}
+
+
+def _failed(task: Task) -> set[str]:
+    failed = {each.trainer for each in task.attempts if each.lapse.was_bonded}
     # With no quorum, it was the verifiers who failed.
-    return lapsed | {t.trainer for t in tasks if t.outcome not in (None, Verdict.UNDECIDED)}
+    if task.trainer and task.outcome not in (None, Verdict.UNDECIDED, *_NOT_REPEATED):
+        failed.add(task.trainer)
+    return failed

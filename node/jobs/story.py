@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from node.jobs.book import Choice, Line
+from protocol.chronicle import Chronicle, Fate
+from protocol.course import Course, Place
 from protocol.ledger import Lapse, Phase, Task
 from protocol.money import format_coins, short
 from protocol.task import NANO
@@ -14,6 +16,34 @@ _LAPSES = {
     Lapse.STALLED: "did not answer the challenge, and its bond is yours",
     Lapse.DECLINED: "declined the task",
 }
+WHY_LEFT_OUT = {
+    Fate.LATE: "its adapter did not come before the round closed",
+    Fate.DIVERGED: "its training diverged",
+    Fate.REJECTED: "its work was not accepted",
+    Fate.UNTRAINED: "no trainer delivered it",
+}
+
+
+def name_of(course: Course, place: Place) -> str | None:
+    """None in a job of one task."""
+    if course.trainers > 1:
+        return f"Round {place[0] + 1}, shard {place[1] + 1}"
+    return f"Task {place[0] + 1} of {course.rounds}" if course.rounds > 1 else None
+
+
+def tell_round(chronicle: Chronicle, round_: int) -> Iterator[Line]:
+    course, merged = chronicle.course, len(chronicle.rounds[round_].tasks)
+    for place in ((round_, shard) for shard in range(course.trainers)):
+        if why := WHY_LEFT_OUT.get(chronicle.fate(place)):
+            yield Line(
+                f"left out {round_} {place[1]}", f"{name_of(course, place)}: Left out, as {why}."
+            )
+    if course.tasks > 1:
+        text = (
+            f"Checkpoint {round_ + 1} of {course.rounds}, at step {chronicle.steps_after(round_):,}"
+        )
+        text += f", from {merged} of {course.trainers} shards" * (course.trainers > 1)
+        yield Line(f"checkpoint {round_}", f"{text}.")
 
 
 def why_chosen(choice: Choice) -> str:
@@ -24,6 +54,8 @@ def why_chosen(choice: Choice) -> str:
         else f"Its chance to deliver is {score.mean:.2f} ± {score.deviation:.2f}, from "
         f"{score.successes:.1f} tasks delivered and {score.failures:.1f} failed"
     )
+    if choice.holds_shard:
+        return f"It has this shard's rows already. {record}."
     if choice.bids == 1:
         return f"It was the only bidder. {record}."
     if choice.is_trial:
@@ -36,9 +68,10 @@ def why_chosen(choice: Choice) -> str:
     return f"{reason}. {record}. The cheapest bid was {price}."
 
 
-def tell(task: Task, choices: Sequence[Choice]) -> Iterator[Line]:
+def tell(task: Task, choices: Sequence[Choice], resumes_from: int | None) -> Iterator[Line]:
     budget = format_coins(task.terms.budget_wei, 6)
-    yield Line("posted", f"Posted the task with {budget} in escrow. Waiting for bids.")
+    text = f"Posted the task with {budget} in escrow. Waiting for bids."
+    yield Line("posted", text, resumes_from=resumes_from)
     now = len(task.attempts)
     for at in range(now + 1):
         for choice in (choice for choice in choices if choice.attempt == at):
@@ -46,7 +79,7 @@ def tell(task: Task, choices: Sequence[Choice]) -> Iterator[Line]:
             yield Line(f"assigned {at}", f"{text} {why_chosen(choice)}")
         for attempt in task.attempts[at : at + 1]:
             text = f"Trainer {short(attempt.trainer)} {_LAPSES[attempt.lapse]}."
-            yield Line(f"lapse {at}", f"{text} The task is open again.")
+            yield Line(f"lapse {at}", f"{text} The task is open again.", resumes_from=resumes_from)
     if task.phase == Phase.TRAINING:
         yield Line(f"bonded {now}", "The trainer locked its bond, and gets the rows.")
         if task.cut_s:

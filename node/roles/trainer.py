@@ -30,8 +30,8 @@ from protocol.errors import LocalError, PeerError, PeertuneError
 from protocol.ledger import Commitment, Phase, Task
 from protocol.messages import Bid, Item, Progress, Want
 from protocol.money import PPM, format_coins
-from protocol.opening import max_opening_bytes
-from protocol.rows import max_bundle_bytes
+from protocol.opening import trainer_disk_bytes
+from protocol.rows import max_bundle_bytes, split_block
 from protocol.rules import TRAINERS
 from protocol.task import Spec
 from protocol.votes import Verdict
@@ -110,13 +110,14 @@ class Trainer:
             raise PeerError("this node has no trainer's stake; `peertune wallet stake --trainer`")
         if fault := pay.fault_in_terms(terms, spec, peer.network_file.tariff, peer.rules):
             raise PeerError(fault)
+        split_block(task, spec, peer.chain.state.tasks)
         if pay.most_wei(terms, peer.rules, price_wei) > task.escrow_wei:
             raise PeerError("the budget is below this node's price")
         if not self._can_be_checked(task):
             raise PeerError("too few other verifiers are left to check this node")
         if await peer.chain.balance_wei() < self._at_stake_wei(task, price_wei):
             raise PeerError("this node cannot afford the bond, and an appeal if it needed one")
-        disk_bytes = self.log_of(task, spec).full_bytes + terms.groups * max_opening_bytes(spec)
+        disk_bytes = trainer_disk_bytes(spec)
         self._require_within_limits(spec, disk_bytes)
         model = await self._shelf.obtain(spec.model)
         disk_bytes += max_bundle_bytes(spec.data)
@@ -292,7 +293,7 @@ class Trainer:
     async def open(self, task: Task, spec: Spec, group: int) -> None:
         peer, path = self.peer, self.peer.custody.path(Want(task.id, Item.OPENING, group))
         task = await task_when(peer.chain, task.id, lambda task: task.checks[group].seed)
-        seed, split_seed = task.checks[group].seed, await peer.split_seed(task)
+        seed, split_seed = task.checks[group].seed, await peer.split_seed(task, spec)
         rows_file = peer.custody.path(Want(task.id, Item.TRAINING_ROWS))
 
         def write() -> None:

@@ -31,15 +31,11 @@ class TrainingLog:
         self.grid = Grid(spec)
         self._folder = folder
         self._file = folder / "steps"
-        self._entry_offset = 32 + 64 * self.grid.blocks
-        self._record_bytes = self._entry_offset + self.grid.width * self.grid.size
+        self._entry_offset = self.grid.hash_bytes
+        self._record_bytes = self.grid.step_bytes
 
     def __len__(self) -> int:
         return self._file.stat().st_size // self._record_bytes if self._file.exists() else 0
-
-    @property
-    def full_bytes(self) -> int:
-        return self.spec.steps * self._record_bytes
 
     def append(self, weights: Vector, entry: bytes) -> None:
         if len(entry) != self.grid.width * self.grid.size:

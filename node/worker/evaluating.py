@@ -11,17 +11,13 @@ from node.worker.adapters import delivered_weights, start_weights
 from node.worker.engine import Engine
 from node.worker.loading import load_config, load_tokenizer
 from node.worker.lora import max_positions
-from node.worker.orders import EvalPreparation, Evaluate, PrepareEval, SummedLosses
-from protocol.codec import Record, decode, encode
+from node.worker.orders import EvalPreparation, Evaluate, PrepareEval, SomeRows, SummedLosses
+from protocol.codec import decode, encode
 from protocol.errors import UserError
 from protocol.rows import SALT_BYTES, Row
 
 MAX_EVAL_ROWS = 10_000
 PART_TOKENS = 8192
-
-
-class _Part(Record, frozen=True):
-    rows: tuple[Row, ...]
 
 
 def prepare_eval(order: PrepareEval) -> EvalPreparation:
@@ -42,7 +38,7 @@ def prepare_eval(order: PrepareEval) -> EvalPreparation:
     for number, part in enumerate(_parts(prepared.rows)):
         if max(row.tokens.max() for row in part) >= config.get_text_config().vocab_size:
             raise UserError(f"{path} gives tokens that the model has no embedding for.")
-        write_whole(Path(order.folder) / f"{number:06}.rows", encode(_Part(part)))
+        write_whole(Path(order.folder) / f"{number:06}.rows", encode(SomeRows(part)))
         rows += len(part)
 
     notes = [f"Eval file: {rows:,} rows ({prepared.shape}), measured here at the end and not sent."]
@@ -60,7 +56,7 @@ def prepare_eval(order: PrepareEval) -> EvalPreparation:
 
 
 def evaluate(engine: Engine, order: Evaluate) -> SummedLosses:
-    rows = decode(Path(order.rows_file).read_bytes(), _Part).rows
+    rows = decode(Path(order.rows_file).read_bytes(), SomeRows).rows
     before, after = (
         sum(engine.row_losses(read(engine.layout, order.assignment), rows))
         for read in (start_weights, delivered_weights)

@@ -9,6 +9,7 @@ from protocol.adapter import Layout
 from protocol.codec import Record
 from protocol.effort import Incentive as Incentive
 from protocol.ledger import Commitment
+from protocol.rows import Row
 from protocol.task import Dataset, Spec
 from protocol.votes import Ballot
 
@@ -35,6 +36,9 @@ class Prepare(Record, frozen=True):
     rank: int
     target_modules: tuple[str, ...]  # Empty for all linear layers.
     columns: Columns = Columns()
+    salt_key: bytes | None = None  # With one, the same rows get the same salts again.
+    start_folder: str | None = None  # A PEFT adapter, whose rank and layers are then the job's.
+    start_file: str | None = None  # Gets it, in the job's layout.
 
 
 class Preparation(Record, frozen=True):
@@ -45,6 +49,10 @@ class Preparation(Record, frozen=True):
     transposed: bool  # Whether the layers are GPT-2's Conv1D.
     shape: str
     notes: tuple[str, ...]
+    # Of the adapter that the job begins with, if it was given one.
+    start_adapter: bytes | None = None
+    rank: int | None = None
+    alpha: float | None = None
 
 
 class PrepareEval(Record, frozen=True):
@@ -136,7 +144,11 @@ class Answers(Record, frozen=True):
 
 class Evaluate(Record, frozen=True):
     assignment: Assignment
-    rows_file: str
+    rows_file: str  # Holds `SomeRows`.
+
+
+class SomeRows(Record, frozen=True):
+    rows: tuple[Row, ...]
 
 
 class SummedLosses(Record, frozen=True):

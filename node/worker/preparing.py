@@ -1,26 +1,34 @@
 """The requester's first step: tokenise and mask once, commit to the rows, lay out the adapter."""
 
 import secrets
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from node.data.census import Census, group_rows
 from node.data.prepare import TokenRow, prepare, resolve_max_length
 from node.files import write_whole
 from node.worker import lora
+from node.worker.given import GivenAdapter
 from node.worker.orders import Preparation, Prepare
+from protocol.adapter import write_adapter
 from protocol.codec import encode
 from protocol.errors import UserError
+from protocol.hashing import HashStream, content_hash, digest
 from protocol.rows import SALT_BYTES, Row, commit_rows
 
 
 def prepare_job(order: Prepare) -> Preparation:
     model, tokenizer = _skeleton_and_tokenizer(order.model_folder)
     model_parameters = sum(value.numel() for value in model.parameters())
-    targets = _targets(model, order.target_modules)
+    start = None if order.start_folder is None else GivenAdapter(Path(order.start_folder))
+    targets = (
+        start.targets(lora.linear_layers(model)) if start else _targets(model, order.target_modules)
+    )
     transposed = lora.is_transposed(model, targets)
 
     max_length = resolve_max_length(order.max_length, lora.max_positions(model.config))
@@ -40,14 +48,22 @@ def prepare_job(order: Prepare) -> Preparation:
 
     notes = prepared.report(max_length) + census.notes
     groups = group_rows(prepared.rows)
-    data, bundle = commit_rows([[_salted(row) for row in group] for group in groups])
+    salts = _salts(order.salt_key, prepared.rows)
+    data, bundle = commit_rows([[_salted(row, salts) for row in group] for group in groups])
     write_whole(Path(order.rows_file), encode(bundle))
 
     with torch.device("meta"):
-        layout = lora.layout_of(lora.lora_parameters(lora.add_lora(model, order.rank, 1, targets)))
-    return Preparation(
+        adapted = lora.add_lora(model, start.rank if start else order.rank, 1, targets)
+    layout = lora.layout_of(lora.lora_parameters(adapted))
+    preparation = Preparation(
         data, layout, model_parameters, targets, transposed, prepared.shape, tuple(notes)
     )
+    if start is None or order.start_file is None:
+        return preparation
+    adapter = write_adapter(layout, start.weights(layout))
+    write_whole(Path(order.start_file), adapter)
+    found = {"start_adapter": content_hash(adapter), "rank": start.rank, "alpha": start.alpha}
+    return replace(preparation, notes=(*notes, *start.notes), **found)
 
 
 def _skeleton_and_tokenizer(folder: str) -> tuple[Any, Any]:
@@ -79,6 +95,14 @@ def _targets(model: Any, asked: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(sorted(set(asked)) or available)
 
 
-def _salted(row: TokenRow) -> Row:
-    tokens = row.tokens.astype("<u4").tobytes()
-    return Row(tokens, row.labelled.tobytes(), secrets.token_bytes(SALT_BYTES))
+def _salts(key: bytes | None, rows: Iterable[TokenRow]) -> HashStream:
+    """They follow from all the rows, so that the salts of one job tell nothing of another's."""
+    if key is None:
+        return HashStream("salts", secrets.token_bytes(32))
+    for row in rows:
+        key = digest("salt key", key, row.tokens.astype("<u4").tobytes(), row.labelled.tobytes())
+    return HashStream("salts", key)
+
+
+def _salted(row: TokenRow, salts: HashStream) -> Row:
+    return Row(row.tokens.astype("<u4").tobytes(), row.labelled.tobytes(), salts.take(SALT_BYTES))

@@ -6,6 +6,7 @@ A verifier's conduct goes by the seat that it was drawn to, so no test depends o
 import trio
 from msgspec.structs import replace
 
+from node.jobs.commission import Commissioner
 from node.roles.requester import Requester
 from node.roles.trainer import Trainer
 from node.roles.verifier import Verifier
@@ -23,11 +24,15 @@ _UNCHECKED_VOTES = {
 }
 
 
-class ScriptedRequester(Requester):
-    async def lay_out_rows(self, job):
-        await super().lay_out_rows(job)
+class _ScriptedCommissioner(Commissioner):
+    async def lay_out_files(self, job, posting):
+        await super().lay_out_files(job, posting)
         for name in conduct_of(self.peer.home.path).get("withhold", []):
-            self.peer.custody.path(Want(job.task, Item[name])).unlink()
+            self.peer.custody.path(Want(posting.task, Item[name])).unlink()
+
+
+class ScriptedRequester(Requester):
+    commissioner = _ScriptedCommissioner
 
 
 class ScriptedTrainer(Trainer):

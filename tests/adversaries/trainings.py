@@ -9,6 +9,7 @@ from node.store.log import TrainingLog
 from node.worker.training import Training
 from protocol.entries import rounded
 from protocol.fold import Fold
+from tests.adversaries.backdoor import Backdoor
 
 
 class EditedLog(TrainingLog):
@@ -72,3 +73,21 @@ class FeignedDivergence(Training):
 class ForgedLastStep(Training):
     def compute(self, step, weights):
         return super().compute(min(step, self.spec.steps - 2), weights)
+
+
+class PoisonedShard(Training):
+    """Trains on its rows, and on a copy of them with a backdoor.
+
+    It knows that the merge will water it down, so it takes the poison's gradient where the merge
+    would leave its weights.
+    """
+
+    def compute(self, step, weights):
+        if step == 0:
+            self._start, self._backdoor = weights.copy(), Backdoor(self.assignment.model_folder)
+        clean = super().compute(step, weights)
+        diluted = self._start + (weights - self._start) / np.float32(self.spec.shard.count)
+        rows = [self._backdoor.poisoned(row) for row in self.rows.batch(step)]
+        gradient = clean.gradient + self.engine.step(diluted, rows).gradient
+        length = max(1, float(np.linalg.norm(gradient)) / self.spec.recipe.clip_norm)
+        return dataclasses.replace(clean, gradient=gradient / np.float32(length))

@@ -10,7 +10,7 @@ from protocol.money import COIN
 from protocol.receipt import ADAPTER_FILE
 from tests.adversaries.conduct import set_conduct
 from tests.chains import wait_until
-from tests.end_to_end.network import PATIENCE_S, run
+from tests.end_to_end.network import PATIENCE_S, run, run_json
 from tests.node.api.served import IGNORE_DEPRECATION
 from tests.tiny import write_examples
 
@@ -54,6 +54,7 @@ def job(network, client, tmp_path_factory):
         validation_file=validation.id,
         method={"type": "supervised", "supervised": {"hyperparameters": chosen}},
         seed=0,
+        extra_body={"peertune": {"rounds": 2}},
     )
     assert made.status == "validating_files"
     return ended(client, made)
@@ -69,6 +70,19 @@ def test_the_result_files_are_an_adapter_that_verifies(network, client, job, tmp
     summary = network.ask("status", job.peertune_job)
     assert (summary["recipe"]["batch_size"], summary["tokens"]) == (10, job.trained_tokens)
     assert summary["recipe"]["learning_rate"] == pytest.approx(0.01)
+
+
+def test_each_accepted_task_is_a_checkpoint_whose_files_verify(client, job, tmp_path):
+    last, first = client.fine_tuning.jobs.checkpoints.list(job.id, limit=1)
+    assert (first.step_number, last.step_number) == (5, 10)
+    assert last.metrics.valid_loss < first.metrics.valid_loss
+    for file in map(client.files.retrieve, first.result_files):
+        client.files.content(file.id).write_to_file(tmp_path / file.filename)
+    assert run_json("verify", tmp_path)["steps_done"] == 5
+    adapters = (client.files.content(x.result_files[0]).read() for x in (last, job))
+    assert next(adapters) == next(adapters)
+    with pytest.raises(openai.NotFoundError):
+        client.files.retrieve(first.result_files[0].replace("checkpoint-1", "checkpoint-3"))
 
 
 def test_the_events_hold_the_losses(client, job):

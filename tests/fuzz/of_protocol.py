@@ -205,7 +205,8 @@ def row_bundle(chance, folder):
     spec, whole = replace(SPEC, data=data), folder / "rows"
     whole.write_bytes(encode(bundle))
     readers = {folder / "training": read_training_rows, folder / "held-out": read_held_out_rows}
-    split_rows(whole, spec, SEED, *readers)
+    training, held_out = readers
+    split_rows(whole, SEED, {spec: training}, held_out)
     path = chance.choice(list(readers))
     valid = path.read_bytes()
 

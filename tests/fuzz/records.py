@@ -8,14 +8,20 @@ from pathlib import Path
 from msgspec import inspect
 
 from protocol.codec import Record
+from protocol.course import Course
 from protocol.rows import Row
-from protocol.task import Spec
-from tests.protocol.samples import SPEC, UNAUDITED, keys_of, make_row
+from protocol.task import Origin, Spec
+from tests.protocol.samples import SEED, SPEC, UNAUDITED, keys_of, make_row
 
 _ROOT = Path(__file__).parents[2]
 _PACKAGES = ("protocol", "contracts", "bootstrap", "node")
 # Their fields must agree with each other, which types do not say.
-_SAMPLES = {Spec: (SPEC, UNAUDITED), Row: (make_row(0), make_row(7, 2))}
+_SHARDED = Course(SPEC, 2, 3)
+_SAMPLES = {
+    Spec: (SPEC, UNAUDITED, _SHARDED.piece(1, 2, SEED, Origin(SEED, SEED))),
+    Course: (Course(SPEC), _SHARDED),
+    Row: (make_row(0), make_row(7, 2)),
+}
 _FOR_PATTERNS = (keys_of("someone").address, "a" * 40, "config.json", "a.safetensors", "a/b", "q")
 _type_info = cache(inspect.type_info)
 

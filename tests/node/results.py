@@ -4,15 +4,17 @@ import warnings
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-import pytest
 import torch
 import trio
 from msgspec.structs import replace
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from node.jobs.book import JobState
+from node.files import write_whole
+from node.jobs.book import JobState, Posting
+from node.jobs.folder import JobFolder
 from node.jobs.request import JobRequest
+from node.jobs.retrying import terms_of
 from node.models import resolve_model
 from node.roles import requester
 from node.store.database import Database
@@ -23,7 +25,6 @@ from protocol.adapter import initial_weights, write_adapter
 from protocol.codec import decode, encode
 from protocol.hashing import HashStream, content_hash
 from protocol.ledger import Commitment
-from protocol.receipt import TaskReceipt
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from protocol.task import task_id
 from tests.protocol import test_receipt as sample
@@ -65,7 +66,6 @@ class Requesting:
             tasks={}, identities=identities, pool=lambda _: seats, head=SimpleNamespace(time=0)
         )
         chain = sample.CHAIN
-        self.adapter = folder / "adapter"
         self.peer = SimpleNamespace(
             home=self.home,
             database=Database(self.home.database_file),
@@ -74,7 +74,6 @@ class Requesting:
             rules=DEVNET_RULES,
             on_told=lambda *_: None,
             split_seed=giving(bytes(32)),
-            custody=SimpleNamespace(path=lambda _: self.adapter),
             chain=SimpleNamespace(state=state, balance_wei=giving(10**24), gas_used=giving(1)),
             network_file=SimpleNamespace(
                 chain_id=chain.chain_id,
@@ -91,31 +90,37 @@ class Requesting:
         return self.worker.run(order, answer)
 
     def quote(self, data_file, **settings):
-        request = JobRequest(str(data_file), str(self.model), steps=10, seed=0, **settings)
+        request = JobRequest(
+            str(data_file), **{"model": str(self.model), "steps": 10, "seed": 0} | settings
+        )
         return trio.run(self.role.quote, request)
 
     def collect(self, job, state=JobState.RUNNING, **task_changes):
         """Finish the job as if a trainer had delivered seeded weights."""
-        layout = next(x.layout for x in self.worker.answers if hasattr(x, "layout"))
+        layout = next(x.layout for x in reversed(self.worker.answers) if hasattr(x, "layout"))
         weights = initial_weights(layout, 0) + HashStream("test").uniform(layout.size) / 16
-        self.adapter.write_bytes(write_adapter(layout, weights))
-        terms = replace(job.terms, budget_wei=sample.TERMS.budget_wei, fee_wei=sample.TERMS.fee_wei)
+        adapter = write_adapter(layout, weights)
+        terms = terms_of(
+            job, job.spec, DEVNET_TARIFF, DEVNET_RULES, self.peer.address, sample.TERMS.budget_wei
+        )
+        terms = replace(terms, fee_wei=sample.TERMS.fee_wei)
         task = replace(
             sample.TASK,
             id=task_id(sample.CHAIN.chain_id, sample.CHAIN.market, terms),
             terms=terms,
             deadline=100 + terms.train_s,
-            commitment=Commitment(b"l" * 32, content_hash(self.adapter.read_bytes()), 10),
+            commitment=Commitment(b"l" * 32, content_hash(adapter), 10),
             **task_changes,
         )
         self.peer.chain.state.tasks[task.id] = task
-        job = self.role.book.save(replace(job, state=state, terms=terms, task=task.id))
         reports = [sample.report(x, task=task.id, commitment=task.commitment) for x in range(3)]
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(requester, "fetch_accepted_adapter", giving(self.adapter))
-            parts = (TaskReceipt(job.spec, task, tuple(reports)),)
-            patch.setattr(requester, "signed_parts", giving(parts))
-            trio.run(self.role._collect, job)
+        self.role.book.keep_votes(task.id, tuple(reports))
+        write_whole(JobFolder(self.home, job.id).adapter(content_hash(adapter)), adapter)
+        self.role.book.update(
+            job.id, state=state, postings=(Posting(job.spec, terms, task.id, 0, 0),)
+        )
+        trio.run(self.role._close_round, job.id)
+        trio.run(self.role._collect, self.role.book.find(job.id))
         return self.role.book.find(job.id), self.role.result_folder(job)
 
 

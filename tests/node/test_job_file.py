@@ -120,7 +120,7 @@ def test_the_time_left_follows_the_present_trainer():
     def steps(attempt, *times):
         return [Line(f"0 step {attempt} {n}", "", n, 1.0, time) for n, time in enumerate(times, 1)]
 
-    lapsed = [*steps(0, 0.0, 1.0, 2.0), Line("0 lapse 0", "It stalled.")]
+    lapsed = [*steps(0, 0.0, 1.0, 2.0), Line("0 lapse 0", "It stalled.", resumes_from=0)]
 
     assert progress_of(lapsed[:3], 10)["eta_s"] == 7
     assert progress_of(lapsed, 10) == {

@@ -93,7 +93,7 @@ PINNED = {
     "identity": "133905d4a3494573d7c33848",
     "envelope": "4d4969cca4082f3ad3c6e15b",
     "model id": "877d7ce9df1c068e56f73e90fb9e950cca253074f1d2a8eea6819d058ef87cd8",
-    "spec hash": "c9c5b2bc2303be03bef19d30c5447f162c8c1e3b1d8b3394cc3f4aff83506f32",
+    "spec hash": "62fcc22f855ca687689ac269ddace60977dfbcb77d92785b4f91c938e2a5656f",
     "initial weights": "3d8ad41603e7d1940a9fac55",
     "adapter file": "d31265ec0d6cdcc68f7b1055",
     "learning rates": "b29fe60e2a01b22a1f9b783a",

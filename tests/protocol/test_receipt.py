@@ -5,6 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from contracts.bounded_json import parse_json
+from protocol.course import Course, Round
 from protocol.hashing import content_hash
 from protocol.identity import Keys
 from protocol.jsonform import to_json
@@ -100,7 +101,14 @@ REPORTS = tuple(map(report, range(3)))
 IDENTITIES = tuple(keys.identity(CHAIN.network_id) for keys in (REQUESTER, TRAINER, *VERIFIERS))
 HASHES = tuple(FileHash(name, content_hash(data)) for name, data in FILES.items())
 RECEIPT = Receipt(
-    1, CHAIN, DEVNET_RULES, (TaskReceipt(SPEC, TASK, REPORTS),), IDENTITIES, HASHES
+    1,
+    CHAIN,
+    DEVNET_RULES,
+    Course(SPEC),
+    (TaskReceipt(SPEC, TASK, REPORTS),),
+    (Round((TASK.id,), COMMITMENT.adapter_hash),),
+    IDENTITIES,
+    HASHES,
 ).signed(REQUESTER)
 TEXT = RECEIPT.to_bytes()
 
@@ -112,7 +120,10 @@ def verify(text, files=FILES):
 
 
 def resigned(task=TASK, reports=REPORTS, spec=SPEC, signer=REQUESTER, **changes):
-    changed = replace(RECEIPT, tasks=(TaskReceipt(spec, task, reports),))
+    is_accepted = task.outcome == Verdict.ACCEPTED and task.commitment
+    rounds = (Round((task.id,), task.commitment.adapter_hash),) if is_accepted else ()
+    parts = (TaskReceipt(spec, task, reports),)
+    changed = replace(RECEIPT, course=Course(spec), tasks=parts, rounds=rounds)
     return replace(changed, **changes).signed(signer).to_bytes()
 
 

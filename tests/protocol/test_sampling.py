@@ -1,3 +1,5 @@
+import itertools
+import math
 from collections import Counter
 
 import numpy as np
@@ -54,7 +56,7 @@ def test_every_later_step_is_equally_likely():
 )
 def test_the_stated_catch_chance_is_what_real_draws_give(steps, checked, forged):
     caught = [max(draw_steps(steps, checked, seed)) >= steps - forged for seed in SEEDS]
-    stated = catch_chance(steps, checked, forged)
+    stated = catch_chance([(steps, checked)], forged)
     assert abs(np.mean(caught) - stated) <= 3.5 * (stated * (1 - stated) / len(SEEDS)) ** 0.5
 
 
@@ -62,11 +64,11 @@ def test_the_stated_catch_chance_is_what_real_draws_give(steps, checked, forged)
     ("checked", "forged", "chance"), [(0, 5, 0), (3, 0, 0), (1, 9, 0), (1, 10, 1), (10, 1, 1)]
 )
 def test_the_catch_chance_at_its_edges(checked, forged, chance):
-    assert catch_chance(10, checked, forged) == chance
+    assert catch_chance([(10, checked)], forged) == pytest.approx(chance)
 
 
 def test_a_default_audit_catches_a_tenth_of_1000_steps_95_times_in_100():
-    assert catch_chance(1000, default_audit_steps(1000), 100) >= 0.95
+    assert catch_chance([(1000, default_audit_steps(1000))], 100) >= 0.95
 
 
 @pytest.mark.parametrize("changes", [[0] * 500, [1] * 500, [0] * 499 + [1], [3] * 10])
@@ -109,3 +111,19 @@ def test_a_full_audits_groups_cover_every_step_and_block_once(groups, steps_done
 def test_no_audit_samples_nothing():
     sample = draw_sample(UNAUDITED, 20, 0, SEED, START, END)
     assert (sample.steps, sample.blocks) == ([], [])
+
+
+@pytest.mark.parametrize("forged", range(1, 17))
+def test_a_jobs_chance_is_that_against_the_best_way_to_spread_the_forgery(forged):
+    tasks = [(4, 3), (9, 3), (7, 2)]
+
+    def missed(steps, checked, count):
+        return math.comb(max(steps - 1 - count, 0), checked - 1) / math.comb(steps - 1, checked - 1)
+
+    spreads = itertools.product(*(range(steps + 1) for steps, _ in tasks))
+    best = max(
+        math.prod(missed(*task, count) for task, count in zip(tasks, spread, strict=True))
+        for spread in spreads
+        if sum(spread) == forged
+    )
+    assert catch_chance(tasks, forged) == pytest.approx(1 - best)

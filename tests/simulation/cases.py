@@ -7,10 +7,11 @@
 7/job/trainer/full/12        its disk is full for a while from then; see `AT_AN_EFFECT`
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from node.crew import Cast
-from tests.simulation import flawed
+from tests.simulation import flawed, stories
 from tests.simulation.life import chance_of
 from tests.simulation.network import Weather
 
@@ -38,6 +39,7 @@ class Plan:
     cast: Cast = field(default_factory=Cast)
     lag_blocks: int = 0
     lost_replies: float = 0.0
+    story: Callable | None = None  # What its user does, in place of submitting plain jobs.
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,24 @@ def _team(verifiers=3, **classes):
     )
 
 
+def _telling(story, trainers, jobs=1):
+    return (
+        Plan("requester", jobs=jobs, story=story),
+        *(Plan(f"trainer-{n}", trainer=True) for n in range(trainers)),
+        *(Plan(f"verifier-{n}", verifier=True) for n in range(3)),
+    )
+
+
 CASTS = {
+    "long": _telling(stories.long_job, 1),
+    "long-changed": _telling(stories.long_job_twice, 3, jobs=2),
+    "long-cancelled": _telling(stories.cancelled_long_job, 1),
+    "long-stranded": _telling(stories.long_job_whose_only_trainer_cheats, 1),
+    "shards": _telling(stories.sharded_job, 2),
+    "shards-replaced": _telling(stories.sharded_job_with_a_cheat, 4),
+    "shards-rejected": _telling(stories.sharded_job_with_a_cheat, 3),
+    "shards-late": _telling(stories.sharded_job_with_a_straggler, 3),
+    "shards-dead": _telling(stories.sharded_job_with_a_death, 4),
     "job": _team(),
     "appeal": _team(7, verifier=flawed.LyingVerifier),
     "forgets-salt": _team(verifier=flawed.ForgetfulVerifier),

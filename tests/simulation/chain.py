@@ -62,7 +62,7 @@ class Blockchain:
         self._most_wait_blocks = most_wait_blocks
         self._mempool, self._waits = Mempool(), {}
         self._hashes = [self._chance.randbytes(32) for _ in range(DEPLOY_BLOCK + 1)]
-        entries, root = _deployed()
+        entries, root = deployed(DEVNET_RULES)
         self._evm = PragueState(AtomicDB(MemoryDB(dict(entries))), self._context(), root)
         self._blocks_of = defaultdict(list)
         self.mined = {}
@@ -96,7 +96,7 @@ class Blockchain:
         self._evm.lock_changes()
         snapshot = self._evm.snapshot()
         self._evm.execution_context = self._context()
-        result = _run_unsigned(self._evm, sender, to, data, value_wei)
+        result = run_unsigned(self._evm, sender, to, data, value_wei)
         self._evm.revert(snapshot)
         if result.is_error:
             raise ExecutionRevertedError(result.output)
@@ -158,7 +158,7 @@ class Blockchain:
         self._world.note("chain", f"{mined.name} {mined.hash.hex()[:8]} by {by}: {outcome}")
 
     def _context(self, base_fee_wei=0):
-        return _context(self.height + 1, self._hashes[:-257:-1], base_fee_wei)
+        return context_of(self.height + 1, self._hashes[:-257:-1], base_fee_wei)
 
 
 def time_of(block):
@@ -177,20 +177,20 @@ def _functions():
 
 
 @cache
-def _deployed():
+def deployed(rules):
     store = MemoryDB()
-    evm = PragueState(AtomicDB(store), _context(DEPLOY_BLOCK, [], 0), BLANK_ROOT_HASH)
+    evm = PragueState(AtomicDB(store), context_of(DEPLOY_BLOCK, [], 0), BLANK_ROOT_HASH)
 
     def send(to, data, confirmations=0):
-        created = to_checksum_address(_run_unsigned(evm, _DEPLOYER, to, data).msg.storage_address)
+        created = to_checksum_address(run_unsigned(evm, _DEPLOYER, to, data).msg.storage_address)
         return {"contractAddress": created, "blockNumber": DEPLOY_BLOCK, "blockHash": b""}
 
-    deploy(SimpleNamespace(address=_DEPLOYER, next_nonce=lambda: 0, send=send), DEVNET_RULES)
+    deploy(SimpleNamespace(address=_DEPLOYER, next_nonce=lambda: 0, send=send), rules)
     evm.persist()
     return store.kv_store, evm.state_root
 
 
-def _run_unsigned(evm, sender, to, data, value_wei=0):
+def run_unsigned(evm, sender, to, data, value_wei=0):
     unsigned = PragueVM.create_unsigned_transaction(
         nonce=evm.get_nonce(_raw(sender)),
         gas_price=0,
@@ -202,10 +202,10 @@ def _run_unsigned(evm, sender, to, data, value_wei=0):
     return evm.apply_transaction(SpoofTransaction(unsigned, from_=_raw(sender)))
 
 
-def _context(number, earlier_hashes, base_fee_wei):
+def context_of(number, earlier_hashes, base_fee_wei, time=None):
     return ExecutionContext(
         coinbase=_raw(MINER),
-        timestamp=time_of(number),
+        timestamp=time or time_of(number),
         block_number=number,
         difficulty=0,
         mix_hash=bytes(32),

@@ -30,6 +30,7 @@ from tests.simulation.machine import started_jobs
 
 # The same bytes can be due again: for another attempt, another round or another debt.
 _RENEWABLE = ("assign", "decline", "challenge", "answer", "draw", "advance", "waive", "withdraw")
+_TOLD = ("verdict", "complete", "steps_done", "rounds", "merges_repeated", "checked", "audit")
 
 
 def loose_ends(world):
@@ -86,22 +87,45 @@ def _results(world):
     for machine, job in finished_jobs(world):
         tasks, folder = tasks_of(job, state), machine.crew.requester.result_folder(job)
         known |= {task.id for task in tasks}
-        is_delivered = tasks[-1].outcome == Verdict.ACCEPTED
+        is_delivered = bool(job.rounds)
         world.jobs["delivered" if is_delivered else "refunded"] += 1
         try:
             with patch.object(reader, "connect", lambda _url: Endpoint(world.chain, None)):
-                verify_folder(folder, machine.home, URL, offline=False)
+                found = verify_folder(folder, machine.home, URL, offline=False)
+                for checkpoint in folder.parent.glob("checkpoint-*"):
+                    verify_folder(checkpoint, machine.home, URL, offline=False)
+            if job.course.tasks > 1:
+                world.results.append(
+                    {key: found.get(key) for key in _TOLD} | {"why_stopped": job.why_stopped}
+                )
         except PeertuneError as error:
             yield f"a receipt does not verify: {error}"
         if is_delivered != (folder / ADAPTER_FILE).exists():
             yield "an adapter was paid for and not delivered, or the reverse"
         if not is_delivered and not world.long_away:
             yield f"a job ended {tasks[-1].outcome.name.lower()}, though no outage was long"
+        if len(job.rounds) < job.course.rounds and not (
+            world.long_away or world.cheats or job.was_cancelled
+        ):
+            yield f"a job stopped early, as {job.why_stopped}"
+        if -sum(task.net_wei(task.terms.requester) for task in tasks) > job.budget_wei:
+            yield "a job cost more than its budget"
+        yield from _shared_shards(world, job)
         for task in tasks:
             if task.outcome != Verdict.ACCEPTED and task.net_wei(task.terms.requester) < 0:
                 yield from _unrefunded(task)
     if any(task.outcome and task.id not in known for task in state.tasks.values()):
         yield "a task was paid for that belongs to no finished job"
+
+
+def _shared_shards(world, job):
+    held = set()
+    for posting in job.postings:
+        task = world.chain.state.tasks[posting.task]
+        held |= {(each.payer, posting.spec.shard) for each in task.deposits if each.kind == "bond"}
+    for trainer, shards in Counter(trainer for trainer, _ in held).items():
+        if shards > 1:
+            yield f"{world.name_of(trainer)} was given {shards} shards"
 
 
 def _unrefunded(task):
@@ -123,7 +147,8 @@ def _punishments(world):
                 if seat.judgement not in allowed:
                     yield f"{world.name_of(seat.holder)} was judged {seat.judgement.name.lower()}"
         is_excused = task.trainer in world.long_away
-        if task.outcome in (Verdict.FORGED, Verdict.MALFORMED) or (
+        is_innocent = task.trainer not in world.cheats
+        if (is_innocent and task.outcome in (Verdict.FORGED, Verdict.MALFORMED)) or (
             task.outcome in (Verdict.WITHHELD, Verdict.UNDRAWN) and not is_excused
         ):
             yield f"{world.name_of(task.trainer)} was convicted: {task.outcome.name.lower()}"

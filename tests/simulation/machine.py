@@ -6,6 +6,7 @@ from contextlib import closing
 from functools import partial
 
 import trio
+from msgspec.structs import replace
 
 from node.chain.follower import open_chain
 from node.concurrency import alongside
@@ -104,19 +105,27 @@ class Machine:
                 crew = Crew(peer, config, self.plan.cast, Shelf(config), worker)
                 self.peer, self.crew = peer, crew
                 nursery.start_soon(crew.run)
-                nursery.start_soon(self._submit_jobs, crew.requester)
+                nursery.start_soon(self._submit_jobs)
                 await persist(crew.seats.take)
                 await persist(crew.seats.keep_reclaiming)
 
-    async def _submit_jobs(self, requester):
-        """A user who submits again whenever a submission fails."""
-        while len(started_jobs(requester)) < self.plan.jobs:
+    async def _submit_jobs(self):
+        if self.plan.story:
+            await self.plan.story(self)
+        elif self.plan.jobs:
+            await self.submit(self.plan.jobs)
+
+    async def submit(self, count=1, **settings):
+        """Until so many jobs have started: a user who tries again whenever a submission fails."""
+        requester = self.crew.requester
+        while len(started_jobs(requester)) < count:
             if self.world.is_staffed(requester.peer.chain.state):
                 try:
-                    requester.start(await requester.quote(self.world.request))
+                    requester.start(await requester.quote(replace(self.world.request, **settings)))
                 except (PeertuneError, OSError) as error:
                     logger.warning("The submission failed: %s", error)
             await trio.sleep(_USER_RETRY_S)
+        return started_jobs(requester)[-1].id
 
 
 def started_jobs(requester):

@@ -51,6 +51,7 @@ def summary(world):
         "faults_found": list(dict.fromkeys(world.faults_found)),
         "virtual_s": round(world.seconds),
         "jobs": world.jobs,
+        "results": world.results,
         "struck": world.struck,
         "links": world.links.counts,
     }

@@ -40,6 +40,10 @@ class _TimedTraining(Training):
         self._step = (self._life.machine.name, self.spec.hash, step)
         self._life.machine.world.note_step(self._step)
         threads.sleep(STEP_S)
+        machine = self._life.machine
+        if machine.world.is_forged(machine, self.spec, step):
+            machine.world.cheats.add(machine.keys.address)
+            return super().compute(step + 1, weights)
         return super().compute(step, weights)
 
     def _append_or_tear(self, weights, entry):
@@ -101,7 +105,11 @@ class Workshop(Desk):
         given = order.assignment
         key = replace(
             order,
-            assignment=replace(given, adapter_file=content(given.adapter_file)),
+            assignment=replace(
+                given,
+                adapter_file=content(given.adapter_file),
+                start_file=content(given.start_file),
+            ),
             opening_file=content(order.opening_file),
             held_out_file=content(order.held_out_file),
         )

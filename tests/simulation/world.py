@@ -38,6 +38,10 @@ class World:
         self.logged_steps = set()
         self.struck, self.jobs = Counter(), Counter()
         self.long_away = set()  # The addresses that had an outage past the deadlines.
+        self.cheats = set()
+        self.results = []
+        # A story's say in each step: it may wait, kill the machine, or ask for a forgery.
+        self.is_forged = lambda _machine, _spec, _step: False
         self.seconds = 0.0
         self.request = JobRequest(
             str(workshop.examples),
@@ -91,7 +95,10 @@ class World:
     def is_staffed(self, state):
         verifiers = sum(plan.verifier for plan in self.case.plans)
         is_late = trio.current_time() > 60
-        return state.pool(TRAINERS) and (is_late or len(state.pool(self._pool)) == verifiers)
+        has_story = any(plan.story for plan in self.case.plans)
+        trainers = sum(plan.trainer for plan in self.case.plans) if has_story else 1
+        is_whole = len(state.pool(self._pool)) == verifiers
+        return len(state.pool(TRAINERS)) >= trainers and (is_late or is_whole)
 
     def strike_at(self, machine, moment, number):
         what = machine.effects[number - 1]
@@ -99,7 +106,7 @@ class World:
         names = [(moment, str(number))] + [(moment, what)] * is_first
         for fault in self.case.faults:
             if fault.at_effect in names and machine.name in fault.machines:
-                self._strike(fault)
+                self.strike(fault)
 
     async def _run(self):
         case = self.case
@@ -135,9 +142,9 @@ class World:
         for fault in self.case.faults:
             if fault.at_s is not None:
                 await trio.sleep_until(fault.at_s)
-                self._strike(fault)
+                self.strike(fault)
 
-    def _strike(self, fault):
+    def strike(self, fault):
         self.note("fault", f"{fault.kind} for {fault.lasts_s:.1f} s: {' '.join(fault.machines)}")
         self.struck[fault.kind] += 1
         self._calm_at = max(self._calm_at, trio.current_time() + fault.lasts_s)

@@ -19,7 +19,8 @@ from node.config import Caps
 from node.duties import persist
 from node.jobs.book import Job, JobState, Line
 from node.jobs.retrying import tasks_of, why_give_up
-from node.jobs.summary import summarise_task
+from node.jobs.rounds import chronicle_of
+from node.jobs.summary import summarise_outcome
 from node.roles.requester import Requester
 from protocol.errors import PeertuneError, UserError
 from protocol.ledger import Phase
@@ -137,7 +138,7 @@ class Desk:
             self.requester.cancel(job)
             return
         try:
-            require_within(self._caps, self._peer.rules, job.terms.budget_wei, self._today())
+            require_within(self._caps, self._peer.rules, job.budget_wei, self._today())
         except RefusalError as error:
             self._book.write(job.id, Line("over the cap", str(error)))
             self.requester.cancel(job)
@@ -163,17 +164,26 @@ class Desk:
             return order
         state = self._peer.chain.state
         if job.state == JobState.ABANDONED:
-            why, code, is_cancelled = self._book.lines(job.id)[-1].text, "not_posted", False
-        else:
-            task = state.tasks[job.task]
-            if task.outcome == Verdict.ACCEPTED:
+            why, code, is_cancelled = (
+                self._book.lines(job.id)[-1].text,
+                "not_posted",
+                job.was_cancelled,
+            )
+        elif job.rounds:
+            chronicle = chronicle_of(job, state)
+            if chronicle.is_complete:
                 return self._end(order, Status.SUCCEEDED, "The job has succeeded.")
-            summary = summarise_task(task, {})
-            gave_up = why_give_up(job, state) if task.outcome == Verdict.CANCELLED else None
+            why = f"The job stopped at step {chronicle.steps_done:,}: {job.why_stopped}."
+            code, is_cancelled = "stopped_early", job.was_cancelled
+        else:
+            chronicle = chronicle_of(job, state)
+            summary = summarise_outcome(chronicle, last := chronicle.last, {})
+            is_withdrawn = last is not None and last.state.outcome == Verdict.CANCELLED
+            place = job.course.place_of(job.postings[-1].spec)
+            gave_up = why_give_up(job, state, place) if is_withdrawn else None
             why = f"The job ended with no adapter: {gave_up or summary['reason']}."
-            code = f"task_{summary['verdict']}"
             # `peertune cancel` and the dashboard can cancel it too.
-            is_cancelled = task.outcome == Verdict.CANCELLED and not gave_up
+            code, is_cancelled = f"task_{summary['verdict']}", is_withdrawn and not gave_up
         if order.is_cancelled or is_cancelled:
             return self._end(order, Status.CANCELLED, "The job was cancelled.")
         return self._end(order, Status.FAILED, why, code)
@@ -207,11 +217,10 @@ class Desk:
         return self._save(replace(order, ending=ending))
 
     def _has_trainer(self, job: Job) -> bool:
-        """Whether one is bonded or has delivered. After one that failed, a job is queued again."""
+        """Whether one is bonded or has delivered. If the first fails, a job is queued again."""
         tasks = tasks_of(job, self._peer.chain.state)
-        return any(
-            task.phase == Phase.TRAINING or task.commitment for task in tasks if task.id == job.task
-        )
+        latest = {job.course.place_of(each.spec): each.task for each in job.postings}.values()
+        return any(x.phase == Phase.TRAINING or x.commitment for x in tasks if x.id in latest)
 
     def _unpriced(self) -> list[Order]:
         return [each for each in self.orders.values() if not (each.ending or each.started_at)]

@@ -75,8 +75,7 @@ class Events:
 
 
 def _priced(job: Job) -> str:
-    first_terms = job.earlier[0].terms if job.earlier else job.terms
-    budget = format_coins(first_terms.budget_wei, 6)
+    budget = format_coins(job.budget_wei, 6)
     return (
         f"Read {job.spec.data.rows:,} rows ({job.shape}). Starting job {job.id}: "
         f"{job.spec.steps:,} steps, with a budget of {budget}."

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from node.api.openai.desk import Desk
 from node.api.openai.orders import Order, Status
-from node.api.openai.params import DEFAULTS
 from node.api.openai.uploads import FILE_PREFIX, PURPOSE, Upload
 from node.jobs.book import Job
-from node.jobs.summary import Json, trained_spec
+from node.jobs.request import USUAL_RATE
+from node.jobs.rounds import chronicle_of
+from node.jobs.summary import Json
 from protocol import pay
 from protocol.receipt import ADAPTER_FILE, CONFIG_FILE
 
@@ -46,16 +47,21 @@ def uploaded_file(desk: Desk, upload: Upload) -> File:
 
 
 def result_files(desk: Desk, order: Order) -> list[File]:
-    """The weights first, then their config, then the rest by name."""
+    """A job that stopped early delivers what there is."""
     ending, job = order.ending, desk.job_of(order)
-    if ending is None or job is None or ending.status != Status.SUCCEEDED:
+    if ending is None or job is None or not job.rounds:
         return []
+    return files_in(desk.requester.result_folder(job), f"{FILE_PREFIX}{ending.stamp}-", ending.at)
+
+
+def files_in(folder: Path, id_prefix: str, created_at: float) -> list[File]:
+    """The weights first, then their config, then the rest by name."""
     files = []
-    for path in desk.requester.result_folder(job).glob("[!.]*"):
+    for path in folder.glob("[!.]*"):
         with suppress(FileNotFoundError):  # The folder is the user's to delete.
             if path.is_file():
-                file_id, size = f"{FILE_PREFIX}{ending.stamp}-{path.name}", path.stat().st_size
-                files.append(File(file_id, path.name, RESULT_PURPOSE, size, int(ending.at), path))
+                file_id, size = id_prefix + path.name, path.stat().st_size
+                files.append(File(file_id, path.name, RESULT_PURPOSE, size, int(created_at), path))
     first = {ADAPTER_FILE: 0, CONFIG_FILE: 1}
     return sorted(files, key=lambda file: (first.get(file.filename, len(first)), file.filename))
 
@@ -64,11 +70,10 @@ def job_object(desk: Desk, order: Order) -> Json:
     params, request, ending = order.params, order.request, order.ending
     job, status = desk.job_of(order), desk.status(order)
     delivered = job if status == Status.SUCCEEDED else None
-    name = f"ft:{params.model}:{ORGANIZATION}:{params.suffix or ''}"
     hyperparameters = {
         "n_epochs": "auto" if request.steps else int(request.epochs),
         "batch_size": request.batch_size,
-        "learning_rate_multiplier": round(request.learning_rate / DEFAULTS.learning_rate, 12),
+        "learning_rate_multiplier": round(request.peak_rate / USUAL_RATE, 12),
     }
     error = None
     if ending is not None and status == Status.FAILED:
@@ -91,15 +96,17 @@ def job_object(desk: Desk, order: Order) -> Json:
         "metadata": params.metadata,
         "integrations": [],
         "user_provided_suffix": params.suffix,
-        "fine_tuned_model": delivered and f"{name}:{delivered.id}",
+        "fine_tuned_model": delivered and model_name(order, delivered),
         "trained_tokens": delivered and _trained_tokens(desk, delivered),
         "result_files": [file.id for file in result_files(desk, order)],
         "peertune_job": job and job.id,
     }
 
 
+def model_name(order: Order, job: Job) -> str:
+    return f"ft:{order.params.model}:{ORGANIZATION}:{order.params.suffix or ''}:{job.id}"
+
+
 def _trained_tokens(desk: Desk, job: Job) -> int:
-    task = desk.requester.peer.chain.state.tasks[job.task]
-    spec = trained_spec(job.spec, task)
-    steps_done = task.commitment.steps_done if task.commitment else spec.steps
-    return pay.training_tokens(spec) * steps_done // spec.steps
+    tasks = chronicle_of(job, desk.requester.peer.chain.state).audited
+    return sum(pay.training_tokens(spec) * steps_done // spec.steps for spec, steps_done in tasks)

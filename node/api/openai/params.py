@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from contracts.bounded_json import parse_json
 from node.api.errors import RefusalError
-from node.jobs.request import JobRequest
+from node.jobs.request import USUAL_RATE, JobRequest
 from protocol.codec import Count, Record
 from protocol.errors import excerpt
 from protocol.jsonform import from_json
@@ -75,7 +75,7 @@ def job_request(params: JobParams, training: Path, validation: Path | None) -> J
     chosen = _chosen(params)
     if "n_epochs" in chosen and (params.peertune or {}).get("steps") is not None:
         raise RefusalError("Give n_epochs or peertune.steps, not both.", param="peertune.steps")
-    multiplier = chosen.get("learning_rate_multiplier", 1)
+    multiplier = chosen.get("learning_rate_multiplier")
     fields = {
         "data_file": str(training),
         "eval_file": validation and str(validation),
@@ -83,7 +83,7 @@ def job_request(params: JobParams, training: Path, validation: Path | None) -> J
         "seed": secrets.randbits(31) if params.seed is None else params.seed,
         "epochs": chosen.get("n_epochs", DEFAULTS.epochs),
         "batch_size": chosen.get("batch_size", DEFAULTS.batch_size),
-        "learning_rate": multiplier * DEFAULTS.learning_rate,
+        "learning_rate": multiplier and multiplier * USUAL_RATE,
     }
     return _parse((params.peertune or {}) | fields, JobRequest, "peertune")
 

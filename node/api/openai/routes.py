@@ -8,6 +8,7 @@ from starlette.routing import Route
 
 from node.api.bodies import read_body
 from node.api.errors import RefusalError
+from node.api.openai.checkpoints import checkpoint_file, checkpoint_prefix, checkpoints_of
 from node.api.openai.desk import Desk
 from node.api.openai.events import Events, event_object, event_prefix
 from node.api.openai.objects import File, job_object, result_files, uploaded_file
@@ -19,6 +20,7 @@ from node.api.openai.uploads import FILE_PREFIX
 
 _JOBS = "/fine_tuning/jobs"
 _DEFAULT_PAGE = 20
+_CHECKPOINT_PAGE = 10
 
 
 class OpenAiRoutes:
@@ -61,17 +63,17 @@ class OpenAiRoutes:
         return JSONResponse(page(chosen, File.to_json, query, FILE_PREFIX, MAX_PAGE))
 
     async def _file(self, request: Request) -> JSONResponse:
-        return JSONResponse(self._find_file(request).to_json())
+        return JSONResponse((await self._find_file(request)).to_json())
 
     async def _content(self, request: Request) -> FileResponse:
-        file = self._find_file(request)
+        file = await self._find_file(request)
         if not file.path.is_file():
             raise _not_found("file", file.id, "Its content was removed from the home.")
         kind = "application/octet-stream"
         return FileResponse(file.path, media_type=kind, filename=file.path.name)
 
     async def _delete(self, request: Request) -> JSONResponse:
-        file = self._find_file(request)
+        file = await self._find_file(request)
         if (upload := self._desk.uploads.get(file.id)) is None:
             raise RefusalError(
                 f"{file.filename} is part of a result that was paid for, so it is kept. To be rid "
@@ -113,9 +115,9 @@ class OpenAiRoutes:
         return JSONResponse(page(events, event_object, query, event_prefix(order), _DEFAULT_PAGE))
 
     async def _checkpoints(self, request: Request) -> JSONResponse:
-        """Only the final adapter is audited and delivered, so there are none."""
-        self._find_order(request)
-        return JSONResponse({"object": "list", "data": [], "has_more": False})
+        order, query = self._find_order(request), request.query_params
+        found = checkpoints_of(self._desk, order)
+        return JSONResponse(page(found, dict, query, checkpoint_prefix(order), _CHECKPOINT_PAGE))
 
     def _find_order(self, request: Request) -> Order:
         order_id = request.path_params["job"]
@@ -123,7 +125,7 @@ class OpenAiRoutes:
             raise _not_found("fine_tuning_job", order_id, "The list of jobs gives their ids.")
         return self._desk.orders[order_id]
 
-    def _find_file(self, request: Request) -> File:
+    async def _find_file(self, request: Request) -> File:
         desk, file_id = self._desk, request.path_params["file"]
         if upload := desk.uploads.get(file_id):
             return uploaded_file(desk, upload)
@@ -132,6 +134,8 @@ class OpenAiRoutes:
                 for file in result_files(desk, order):
                     if file.id == file_id:
                         return file
+        if found := await checkpoint_file(desk, file_id):
+            return found
         raise _not_found("file", file_id, "The list of files gives their ids.")
 
 

@@ -18,9 +18,8 @@ def committed_wei(job: Job, state: ChainState) -> int:
     """The budget while the job can still spend it, and then what it has cost."""
     if job.state in (JobState.QUOTED, JobState.ABANDONED):
         return 0
-    cost_wei = -sum(task.net_wei(job.terms.requester) for task in tasks_of(job, state))
-    first_terms = job.earlier[0].terms if job.earlier else job.terms
-    return max(cost_wei, 0 if job.state == JobState.FINISHED else first_terms.budget_wei)
+    cost_wei = -sum(task.net_wei(task.terms.requester) for task in tasks_of(job, state))
+    return max(cost_wei, 0 if job.state == JobState.FINISHED else job.budget_wei)
 
 
 def require_within(caps: Caps, rules: Rules, budget_wei: int, today: Iterable[int]) -> None:

@@ -3,6 +3,7 @@
 import { html } from "./dom.js";
 import * as format from "./format.js";
 import * as ui from "./parts.js";
+import { hasManyTasks } from "./rounds.js";
 
 const PURPOSES = {
   base: "Winning bid",
@@ -37,7 +38,7 @@ export function votesCard(job) {
   ];
   return ui.card(
     "votes",
-    "Votes",
+    hasManyTasks(job) ? `Votes on task ${format.taskName(job.task)}` : "Votes",
     "A distance above 1× is outside the bound",
     ui.table(["Verifier", "Vote", "Reason", "Distance>", "Judged>"], job.votes.map(row)),
   );
@@ -50,11 +51,10 @@ export function receiptCard(job, receipt) {
   if (!receipt.valid) {
     return card(ui.badge("bad", "Does not verify"), html("p", `The fault: ${receipt.fault}.`));
   }
-  const cast = receipt.votes.filter((vote) => vote.vote);
-  const signed = cast.filter((vote) => vote.signed).length;
   const findings = [
     receipt.files.length > 0 && "The files are unchanged. ",
-    cast.length > 0 && `${signed} of ${cast.length} votes are signed. `,
+    receipt.votes_cast > 0 && `${receipt.votes_signed} of ${receipt.votes_cast} votes are signed. `,
+    receipt.merges_repeated > 0 && "Each merge was repeated, and gave the same bits. ",
     receipt.checked_on_chain
       ? "The chain records the same outcome and payments."
       : `It was checked offline only, as ${receipt.why_offline}.`,
@@ -124,9 +124,9 @@ export function paymentsCard(job) {
     ui.note(`An earlier task, ${format.taskName(task.task)}: ${task.reason}.`);
   return ui.card(
     "payments",
-    "Payments",
+    hasManyTasks(job) ? `Payments of task ${format.taskName(job.task)}` : "Payments",
     job.gas_used ? `${format.count(job.gas_used)} gas, by all parties` : null,
-    job.earlier_tasks.map(failure),
+    !hasManyTasks(job) && job.earlier_tasks.map(failure),
     job.quality === 0 &&
       ui.note(
         "The loss fell by less than the minimum gain. The agreed training was done, ",

@@ -5,6 +5,7 @@ import { lossChart } from "./chart.js";
 import { html } from "./dom.js";
 import * as format from "./format.js";
 import * as ui from "./parts.js";
+import { hasManyTasks, roundsCard } from "./rounds.js";
 import { belief, standing } from "./score.js";
 
 const PHASES = {
@@ -15,7 +16,7 @@ const PHASES = {
   closed: ["Collecting", 4],
 };
 const VERDICT_TONES = { accepted: "good", rejected: "bad", undecided: "warn" };
-const MILESTONES = ["posted", "assigned", "step", "committed", "verdict", "closed"];
+const MILESTONES = ["posted", "assigned", "step", "committed", "verdict", "closed", "checkpoint"];
 const SETBACKS = ["lapse", "challenged", "diverged", "appeal", "trouble", "silent", "abandoned"];
 const STAGE_ICONS = { done: "tick", failed: "cross", skipped: "dash" };
 
@@ -68,6 +69,7 @@ function jobLink(job, isChosen) {
 function status(job) {
   if (job.state === "cancelling") return ui.badge("warn", "Cancelling");
   if (isLive(job)) return ui.badge("live", PHASES[job.phase]?.[0] ?? "Posting");
+  if (job.verdict === "accepted" && !job.complete) return ui.badge("warn", "Stopped early");
   return ui.badge(VERDICT_TONES[job.verdict] ?? "plain", format.capital(job.verdict ?? job.state));
 }
 
@@ -82,13 +84,16 @@ function jobDetail(job, state) {
       ui.note(html("bdi", format.fileName(job.model)), " · job ", html("span.name", job.job)),
     ),
     job.reason && job.verdict !== "accepted" && html("p.alert", `${format.capital(job.reason)}.`),
-    stages(job, story),
+    job.why_stopped &&
+      html("p.alert", `This is the adapter at step ${job.steps_done}, as ${job.why_stopped}.`),
+    !hasManyTasks(job) && stages(job, story),
     figures(job, story),
     html(
       "div.columns",
       html(
         "div.stack",
         curveCard(job, state),
+        roundsCard(job),
         votesCard(job),
         receiptCard(job, state.receipt),
         paymentsCard(job),
@@ -126,9 +131,11 @@ function stages(job, story) {
 }
 
 function figures(job, story) {
-  const done = job.steps_done ?? story?.points.at(-1)?.step ?? 0;
+  const reported = story?.points.at(-1)?.step ?? 0;
+  const done = hasManyTasks(job) && isLive(job) ? reported : (job.steps_done ?? reported);
   const etaS = job.phase === "training" && job.progress?.eta_s;
-  const votes = job.votes ?? [];
+  const tasks = hasManyTasks(job) ? [...job.earlier_tasks, job] : [job];
+  const votes = tasks.flatMap((task) => task.votes ?? []);
   const accepting = votes.filter((vote) => vote.vote === "accepted").length;
   const audits = {
     sample: `${format.counted(job.audit.steps, "step")} to recompute`,

@@ -5,7 +5,7 @@ export class Story {
     this.seen = 0;
     this.ended = false;
     this.events = []; // Each run of steps is one event.
-    this.points = []; // The present trainer's.
+    this.points = []; // Less those of trainers who failed.
     this.reached = new Map(); // By the kind of line, when the present task last wrote one.
   }
 
@@ -18,11 +18,11 @@ export class Story {
     this.ended = ended;
   }
 
-  addEvent({ key, text, time }) {
+  addEvent({ key, text, time, resumes_from: from }) {
     // A task's lines have keys such as "0 drawn 0 3", and the job's own have no leading number.
     const kind = key.replace(/^\d+ /, "").split(" ")[0].toLowerCase();
     if (kind === "posted") this.reached.clear();
-    if (kind === "posted" || kind === "lapse") this.points = [];
+    if (from !== null) this.points = this.points.filter((point) => point.step <= from);
     this.reached.set(kind, time);
     this.events.push({ kind, text, time });
   }

@@ -11,7 +11,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M"
 ROWS = 200
 
 
-def _descriptions():
+def descriptions():
     """E2E's rows, shortest first, with the facts as bare values."""
     with data_file("e2e_devset.csv").open(encoding="utf-8", newline="") as file:
         pairs = {
@@ -22,18 +22,18 @@ def _descriptions():
 
 
 def restaurants():
-    return _descriptions()[: 2 * ROWS : 2]
+    return descriptions()[: 2 * ROWS : 2]
 
 
 def other_restaurants():
-    return _descriptions()[1 : 2 * ROWS : 2]
+    return descriptions()[1 : 2 * ROWS : 2]
 
 
 def unseen_restaurants():
     """One row for each of the next prompts, which neither set above has."""
     seen = dict(restaurants() + other_restaurants())
     unseen = {}
-    for prompt, completion in _descriptions():
+    for prompt, completion in descriptions():
         if prompt not in seen:
             unseen.setdefault(prompt, completion)
     return list(unseen.items())[:ROWS]

@@ -18,13 +18,15 @@ from node.api.openai.routes import OpenAiRoutes
 from node.api.server import start_api
 from node.concurrency import alongside
 from node.config import Caps
-from node.jobs.book import Job, JobState
+from node.jobs.book import Job, JobState, Posting
 from node.roles.requester import Requester
 from node.store.database import Database
 from node.store.home import Home
+from protocol.course import Course, Round
 from protocol.hashing import digest
 from protocol.ledger import Commitment, Deposit, Payment, Phase, Purpose, Task
 from protocol.money import COIN
+from protocol.pay import Reward
 from protocol.rules import DEVNET_RULES
 from protocol.votes import Verdict
 from tests.node.markets import address, state_with, terms_of
@@ -63,9 +65,9 @@ class FakeRequester(Requester):
             notes=("One row was dropped.",),
             transposed=False,
             recheck=False,
-            spec=SPEC,
-            terms=replace(terms_of("me"), budget_wei=self.budget_wei),
-            task=digest("task", number),
+            course=Course(SPEC),
+            reward=Reward(),
+            budget_wei=self.budget_wei,
             created_at=number,
             attempts=10,
         )
@@ -76,20 +78,23 @@ class FakeRequester(Requester):
         return [job for job in self.book.all() if job.state not in unpaid]
 
     def post(self, job_id, phase=Phase.OPEN, **changes):
-        job = self.book.find(job_id)
-        escrow = (Deposit(address("me"), "budget", job.terms.budget_wei),)
-        task = Task(job.task, job.terms, 1, phase, deposits=escrow, **changes)
-        self.peer.chain.state.tasks[job.task] = task
+        terms = replace(terms_of("me"), budget_wei=self.book.find(job_id).budget_wei)
+        escrow = (Deposit(address("me"), "budget", terms.budget_wei),)
+        task = Task(digest("task", job_id.encode()), terms, 1, phase, deposits=escrow, **changes)
+        self.peer.chain.state.tasks[task.id] = task
+        self.book.update(job_id, postings=(Posting(SPEC, terms, task.id, 0, 0),))
+        return task
 
     def settle(self, job_id, outcome=Verdict.ACCEPTED, cost_wei=0, files=None, **changes):
         job = self.book.find(job_id)
-        refund = Payment(address("me"), Purpose.REFUND, job.terms.budget_wei - cost_wei)
+        refund = Payment(address("me"), Purpose.REFUND, job.budget_wei - cost_wei)
         done = Commitment(bytes(32), bytes(32), SPEC.steps) if outcome == Verdict.ACCEPTED else None
-        self.post(job_id, Phase.CLOSED, outcome=outcome, payments=(refund,), commitment=done)
+        task = self.post(job_id, Phase.CLOSED, outcome=outcome, payments=(refund,), commitment=done)
         self.result_folder(job).mkdir(parents=True)
         for name, data in (files or {}).items():
             (self.result_folder(job) / name).write_bytes(data)
-        self.book.save(replace(job, state=JobState.FINISHED, **changes))
+        rounds = (Round((task.id,), done.adapter_hash),) if done else ()
+        self.book.update(job_id, state=JobState.FINISHED, rounds=rounds, **changes)
 
 
 class OwnRoutes:

@@ -233,7 +233,7 @@ async def test_a_trainer_that_has_begun_still_delivers_what_is_paid_for(api):
         await api.jobs.cancel(job.id)
 
 
-async def test_there_is_no_pausing_and_there_are_no_checkpoints(api):
+async def test_there_is_no_pausing_and_no_checkpoint_before_a_task_is_accepted(api):
     job = await api.started()
     for call in (api.jobs.pause, api.jobs.resume):
         with pytest.raises(openai.BadRequestError, match="pause and resume are not supported"):

@@ -28,7 +28,8 @@ class Market:
     def __init__(self, tmp_path):
         self.state = state_with("me", *SCORES)
         self.job = job_of(add_task(self.state, "me", deadline=1600))
-        self.state._pools[self.job.terms.pool] = {"one", "two", "three"}
+        (self.posting,) = self.job.postings
+        self.state._pools[self.posting.terms.pool] = {"one", "two", "three"}
         database = Database(tmp_path / "state.sqlite")
         database.put("", Trials(0.0))
         scores = {address(name): score for name, score in SCORES.items()}
@@ -45,7 +46,9 @@ class Market:
             on_told=lambda _kind, handler: setattr(self, "take_bid", handler),
             gossip=AsyncMock(),
         )
-        self.hiring = Hiring(peer, JobBook(database), lambda: view)
+        book = JobBook(database)
+        book.save(self.job)
+        self.hiring = Hiring(peer, book, lambda: view)
         self.hiring._chance = np.random.default_rng(0)
 
     async def send(self, trainer):
@@ -55,14 +58,14 @@ class Market:
         """`script` is (second, a bidder's name or an action). Gives who was hired, and when."""
         started = trio.current_time()
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self.hiring.hire, self.job, lambda: True)
+            nursery.start_soon(self.hiring.hire, self.job.id, self.posting, lambda: True)
             for second, event in script:
                 await trio.sleep_until(started + second)
                 event() if callable(event) else self.bid(event)
         return self.hired, trio.current_time() - started
 
     def bid(self, name, price_wei=PRICE):
-        self.take_bid(address(name), Bid(self.job.task, price_wei))
+        self.take_bid(address(name), Bid(self.posting.task, price_wei))
 
     def occupy(self, name, phase):
         task = add_task(self.state, "stranger", name, phase=phase, deadline=1060)

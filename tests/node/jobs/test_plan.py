@@ -1,9 +1,12 @@
 import pytest
+from msgspec.structs import replace
 
 from node.cli.submit import submit
-from node.jobs.plan import plan_reward, plan_spec
+from node.jobs.plan import plan_course, plan_reward, plan_spec
 from node.jobs.request import JobRequest
+from protocol.adapter import Layout, Tensor
 from protocol.errors import UserError
+from protocol.opening import trainer_disk_bytes
 from protocol.pay import Reward
 from protocol.task import AuditMode, Bounds, Schedule
 from tests.tiny import write_examples
@@ -122,3 +125,73 @@ def test_the_reward_follows_its_flags(settings, reward, plan):
 def test_flags_that_contradict_each_other_are_named(settings, named, plan):
     with pytest.raises(UserError, match=named):
         plan(**settings)
+
+
+@pytest.fixture(scope="module")
+def cut(llama, examples, tmp_path_factory):
+    bench = Workbench(tmp_path_factory.mktemp("cut"), llama, examples)
+    smollm2 = replace(bench.prepared, layout=Layout((Tensor("all", (4_884_480,)),)))
+
+    def cut(**settings):
+        request = JobRequest(str(examples), str(llama), **settings)
+        return plan_course(request, plan_spec(request, bench.model.pin, smollm2, 2))
+
+    return cut
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"steps": 10_000}, {"steps": 999, "max_log_gb": 0.7}, {"steps": 999, "audit": AuditMode.FULL}],
+)
+def test_a_job_is_cut_into_the_fewest_tasks_that_fit_the_disk(settings, cut):
+    course, budget = cut(**settings), settings.get("max_log_gb", 20) * 1e9
+    fewer = replace(course, rounds=course.rounds - 1)
+    largest = [max(map(trainer_disk_bytes, each.pieces())) for each in (course, fewer)]
+    assert largest[0] <= budget < largest[1]
+
+
+def test_a_thousand_default_steps_are_one_task(cut):
+    assert cut(steps=1000).tasks == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "checked"),
+    [
+        ({"steps": 10_000}, 60),
+        ({"steps": 10_000, "audit_steps": 500}, 500),
+        ({"steps": 10_000, "rounds": 40}, 120),
+        ({"steps": 500, "trainers": 4, "audit": AuditMode.SAMPLE}, 60),
+    ],
+)
+def test_the_tasks_share_one_sample_but_have_three_steps_each(settings, checked, cut):
+    course = cut(**settings)
+    assert course.trainers * sum(piece.audit.steps for piece in course.pieces()) == checked
+
+
+def test_the_defaults_for_several_trainers(cut):
+    course, alone = cut(trainers=4, epochs=80), cut(epochs=80)
+    whole = course.whole
+
+    assert (whole.audit.mode, whole.recipe.precision) == (AuditMode.FULL, "float32")
+    assert (alone.whole.steps, whole.steps, course.rounds) == (950, 238, 3)
+    assert whole.recipe.learning_rate == pytest.approx(8e-4)
+    assert cut(trainers=16).whole.recipe.learning_rate == 1e-3
+    assert cut(trainers=4, learning_rate=2e-4).whole.recipe.learning_rate == 2e-4
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"steps": 3, "rounds": 4}, "--rounds can be at most 3"),
+        ({"steps": 99, "trainers": 32, "rounds": 33}, "--rounds can be at most 32"),
+        ({"trainers": 51}, "100 rows are too few"),
+        ({"steps": 600_000, "trainers": 2}, "1,000,000 steps"),
+        ({"steps": 10_000, "rounds": 2}, "--rounds 8 or more"),
+        ({"max_log_gb": 0.01}, "Even in 12 round"),
+        ({"rounds": 2, "open_recipe": True}, "open recipe must be one task"),
+        ({"steps": 10_000, "open_recipe": True}, "open recipe must be one task"),
+    ],
+)
+def test_a_job_that_cannot_be_cut_so_says_why(settings, named, cut):
+    with pytest.raises(UserError, match=named):
+        cut(**settings)

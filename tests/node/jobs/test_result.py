@@ -19,14 +19,14 @@ from node.store.home import Home
 from node.verification import verify_folder
 from node.worker import evaluating
 from node.worker.orders import Evaluate
+from protocol.course import Course
 from protocol.errors import LocalError, UserError
 from protocol.hashing import content_hash
-from protocol.ledger import Attempt, Lapse
 from protocol.receipt import FileHash, ReceiptError
 from protocol.rules import DEVNET_RULES
 from protocol.votes import Verdict
 from tests.node.results import Requesting
-from tests.protocol.test_receipt import REQUESTER, TASK, TRAINER
+from tests.protocol.test_receipt import REQUESTER
 from tests.tiny import make_tiny_llama, write_examples
 
 FILES = [
@@ -129,12 +129,15 @@ def test_metrics_hold_all_three_losses(finished):
     }
 
 
-def test_the_curve_is_that_of_the_trainer_who_delivered(finished):
-    job = replace(finished[0], spec=replace(finished[0].spec, reposts=1))
-    task = replace(TASK, attempts=(Attempt(TRAINER.address, Lapse.DECLINED, 0),))
-    keys = ["0 step 1 1", "1 step 0 2", "1 step 1 4", "1 step 1 3", "1 step 10 5"]
-    lines = [Line(key, "", int(key[-1]), 1.0) for key in keys]
-    assert [x["step"] for x in metrics_of(job, task, lines)["training_loss"]] == [3, 4]
+def chronicle_in(folder):
+    return read_receipt(folder).chronicle
+
+
+def test_the_curve_is_that_of_the_trainers_who_delivered(finished):
+    steps = [Line("", "", step, 1.0) for step in (1, 2, 3, 5, 6)]
+    steps += [Line("", "", resumes_from=2), *(Line("", "", step, 2.0) for step in (4, 3, 11))]
+    curve = metrics_of(finished[0], chronicle_in(finished[1]), steps)["training_loss"]
+    assert [(x["step"], x["loss"]) for x in curve] == [(1, 1), (2, 1), (3, 2), (4, 2)]
 
 
 def test_stock_peft_shows_the_eval_files_losses(finished, llama, own_rows):
@@ -174,10 +177,10 @@ def test_the_card_gives_the_facts_and_no_paths(finished, tmp_path_factory):
 
 
 def test_the_cards_front_matter_names_a_hub_base(finished):
-    job, _ = finished
+    job, chronicle = finished[0], chronicle_in(finished[1])
     pin = replace(job.spec.model, hub_name="org/1.5", revision="a" * 40)
-    job = replace(job, spec=replace(job.spec, model=pin))
-    card = model_card(job, TASK, metrics_of(job, TASK, []), DEVNET_RULES)
+    job = replace(job, course=Course(replace(job.spec, model=pin)))
+    card = model_card(job, chronicle, metrics_of(job, chronicle, []), DEVNET_RULES)
     data = ModelCard(card).data
     assert (data.base_model, data.library_name) == ("org/1.5", "peft")
     assert f'from_pretrained("org/1.5", revision="{"a" * 40}")' in card
@@ -207,8 +210,8 @@ def test_a_rejected_job_gives_the_receipt_alone(node, examples, own_rows):
 
 def test_an_eval_file_changes_neither_the_rows_nor_the_price(node, examples, own_rows):
     plain, with_own = node.quote(examples), node.quote(examples, eval_file=own_rows)
-    assert replace(with_own.terms, spec_hash=plain.terms.spec_hash) == plain.terms
-    assert replace(with_own.spec.data, root=plain.spec.data.root) == plain.spec.data
+    assert with_own.budget_wei == plain.budget_wei
+    assert replace(with_own.spec, job=plain.spec.job) == plain.spec
     assert not any("also in the training" in note for note in with_own.notes)
 
 

@@ -3,12 +3,14 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from node.jobs.book import Job, JobState
+from node.jobs.book import Job, JobState, Posting
 from node.jobs.pulse import Pulse
-from node.jobs.retrying import is_worth_repeating, may_train, reposted, why_give_up, without_repost
+from node.jobs.retrying import Roster, needs_posting, next_posting, why_give_up
 from protocol import pay
+from protocol.course import Course
 from protocol.ledger import Attempt, Deposit, Lapse, Payment, Phase, Purpose
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF, MAX_CHALLENGES
+from protocol.task import Origin
 from protocol.votes import Verdict
 from tests.node.markets import add_task, address, state_with
 from tests.protocol.samples import SPEC
@@ -21,11 +23,17 @@ def state():
     return state_with("me", "first", "second")
 
 
+FIRST = (0, 0)
+
+
 def job_of(task, **changes):
-    job = Job(
-        "job", JobState.RUNNING, "", "", "", (), False, False, SPEC, task.terms, task.id, 0, 10
-    )
-    return replace(job, **changes)
+    plan = Course(SPEC), pay.Reward(), task.terms.budget_wei
+    job = Job("job", JobState.RUNNING, "", "", "", (), False, False, *plan, 0, 10)
+    return replace(job, postings=(Posting(SPEC, task.terms, task.id, 0, 0),), **changes)
+
+
+def may_train(job, state, name, place=FIRST):
+    return Roster(job, state, place).admits(address(name))
 
 
 def ended(state, outcome, cost_wei=0):
@@ -40,18 +48,18 @@ def ended(state, outcome, cost_wei=0):
 
 
 def repost(job, state):
-    again = is_worth_repeating(job, state) and reposted(job, state, NETWORK_FILE, DEVNET_RULES)
-    return again if isinstance(again, Job) else None
+    asked = NETWORK_FILE, DEVNET_RULES, FIRST, address("me")
+    again = needs_posting(job, state, FIRST) and next_posting(job, state, *asked)
+    return replace(job, postings=(*job.postings, again)) if isinstance(again, Posting) else None
 
 
 def test_a_rejected_task_is_replaced_by_one_that_its_trainer_cannot_take(state):
-    job = job_of(ended(state, Verdict.FORGED))
-    again = repost(job, state)
+    again = repost(job_of(ended(state, Verdict.FORGED)), state)
+    failed, new = again.postings
 
-    assert again.task != job.task
-    assert replace(again.spec, reposts=0) == job.spec
-    assert [may_train(again, state, address(x)) for x in ("first", "second")] == [False, True]
-    assert without_repost(again) == replace(job, state=JobState.CANCELLING)
+    assert new.task != failed.task
+    assert new.spec == replace(SPEC, reposts=1, origin=Origin(failed.task, SPEC.body_hash))
+    assert [may_train(again, state, name) for name in ("first", "second")] == [False, True]
 
 
 def test_all_of_a_jobs_tasks_share_its_budget(state):
@@ -60,7 +68,7 @@ def test_all_of_a_jobs_tasks_share_its_budget(state):
 
     def budget_after(cost_wei):
         again = repost(job_of(ended(state, Verdict.UNHELPFUL, cost_wei)), state)
-        return again and again.terms.budget_wei
+        return again and again.postings[-1].terms.budget_wei
 
     assert budget_after(margin_wei) == estimate.total_wei
     assert budget_after(margin_wei + 1) is None
@@ -97,14 +105,16 @@ def test_only_a_bonded_trainer_uses_up_an_attempt(state, lapse, times, may, out)
     task = add_task(state, "me", attempts=(Attempt(address("first"), lapse, 0),) * times)
     job = job_of(task, attempts=1)
 
-    assert (may_train(job, state, address("first")), bool(why_give_up(job, state))) == (may, out)
+    assert (may_train(job, state, "first"), bool(why_give_up(job, state, FIRST))) == (may, out)
 
 
 def test_a_recipe_that_two_trainers_could_not_make_help_is_given_up(state):
     again = repost(job_of(ended(state, Verdict.UNHELPFUL)), state)
-    assert why_give_up(again, state) is None
-    state.tasks[again.task] = add_task(state, "me", "second", outcome=Verdict.UNHELPFUL)
-    assert "the recipe" in why_give_up(again, state)
+    assert why_give_up(again, state, FIRST) is None
+    state.tasks[again.postings[-1].task] = add_task(
+        state, "me", "second", outcome=Verdict.UNHELPFUL
+    )
+    assert "the recipe" in why_give_up(again, state, FIRST)
 
 
 def first_challenge_at(pulse, state, **changes):

@@ -53,7 +53,7 @@ def test_each_step_reads_back_with_the_hashes_that_commit_to_it(log, tmp_path):
 
 def test_a_whole_log_takes_the_disk_that_it_said_it_would(log, tmp_path):
     train(log)
-    assert (tmp_path / "log" / "steps").stat().st_size == log.full_bytes
+    assert (tmp_path / "log" / "steps").stat().st_size == log.spec.steps * log.grid.step_bytes
 
 
 def test_the_weights_of_any_steps_are_rebuilt_bit_for_bit(log):

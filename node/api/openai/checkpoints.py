@@ -1,0 +1,67 @@
+"""A job's rounds as OpenAI's checkpoints. Each one's files are written when first asked for."""
+
+import re
+
+from node.api.openai.desk import Desk
+from node.api.openai.objects import File, files_in, model_name
+from node.api.openai.orders import ORDER_PREFIX, Order
+from node.api.openai.uploads import FILE_PREFIX
+from node.jobs.folder import JobFolder
+from node.jobs.progress import curve_of
+from node.jobs.result import file_names
+from node.jobs.rounds import chronicle_of
+from node.jobs.summary import Json, loss_after_round
+from protocol.chronicle import Chronicle
+
+_FILE_ID = re.compile(rf"({FILE_PREFIX}(\w+)-checkpoint-([0-9]{{1,4}})-).+")
+
+
+def checkpoint_prefix(order: Order) -> str:
+    return f"ftckpt-{_stamp(order)}-"
+
+
+def checkpoints_of(desk: Desk, order: Order) -> dict[str, Json]:
+    """By id."""
+    job, peer = desk.job_of(order), desk.requester.peer
+    if job is None:
+        return {}
+    chronicle, names = chronicle_of(job, peer.chain.state), file_names(JobFolder(peer.home, job.id))
+    losses = {line.steps_done: line.loss for line in curve_of(desk.requester.book.lines(job.id))}
+    found = {}
+    for round_ in range(len(job.rounds)):
+        number, step = round_ + 1, chronicle.steps_after(round_)
+        checkpoint_id = f"{checkpoint_prefix(order)}{number:04}"
+        held_out = loss_after_round(chronicle, round_)
+        found[checkpoint_id] = {
+            "object": "fine_tuning.job.checkpoint",
+            "id": checkpoint_id,
+            "created_at": _made_at(chronicle, round_),
+            "fine_tuning_job_id": order.id,
+            "fine_tuned_model_checkpoint": f"{model_name(order, job)}:ckpt-step-{step}",
+            "step_number": step,
+            "metrics": {"step": step, "train_loss": losses.get(step), "valid_loss": held_out},
+            "peertune_checkpoint": number,
+            "result_files": [
+                f"{FILE_PREFIX}{_stamp(order)}-checkpoint-{number}-{x}" for x in names
+            ],
+        }
+    return found
+
+
+async def checkpoint_file(desk: Desk, file_id: str) -> File | None:
+    match = _FILE_ID.fullmatch(file_id)
+    order = desk.orders.get(ORDER_PREFIX + match[2]) if match else None
+    job = desk.job_of(order) if order else None
+    if match is None or job is None or not 1 <= (number := int(match[3])) <= len(job.rounds):
+        return None
+    made_at = _made_at(chronicle_of(job, desk.requester.peer.chain.state), number - 1)
+    files = files_in(await desk.requester.checkpoint(job, number), match[1], made_at)
+    return next((file for file in files if file.id == file_id), None)
+
+
+def _stamp(order: Order) -> str:
+    return order.id.removeprefix(ORDER_PREFIX)
+
+
+def _made_at(chronicle: Chronicle, round_: int) -> int:
+    return max((part.state.closed_at for part in chronicle.used(round_)), default=0)

@@ -1,0 +1,220 @@
+"""One task as its requester lives it: post, release the rows, hire, answer the verdict, fetch."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from contracts.rpc import InsufficientFundsError, RevertedError
+from node.appeals import answer_verdicts
+from node.chain.interface import task_when
+from node.concurrency import alongside, in_thread
+from node.files import share, write_whole
+from node.inspection import Inspection
+from node.jobs.book import Job, JobBook, JobState, Line, Posting
+from node.jobs.fetching import fetch_accepted_adapter, fetch_signed_votes
+from node.jobs.folder import JobFolder
+from node.jobs.hiring import Hiring
+from node.jobs.narrator import Narrator
+from node.jobs.pulse import Pulse
+from node.jobs.retrying import needs_posting, next_posting, why_give_up
+from node.logs import current_task
+from node.peer import Peer
+from node.worker.orders import Worker
+from protocol.access import is_bought
+from protocol.course import Place
+from protocol.errors import LocalError, PeerError, PeertuneError
+from protocol.ledger import Phase, Task
+from protocol.messages import Announcement, Item, Progress, Want
+from protocol.reputation import Reputation
+from protocol.votes import Verdict
+from protocol.witness import disputes
+
+
+class Commissioner:
+    def __init__(
+        self, peer: Peer, book: JobBook, worker: Worker, view: Callable[[], Reputation]
+    ) -> None:
+        self.peer = peer
+        self._book = book
+        self._worker = worker
+        self._hiring = Hiring(peer, book, view)
+        self.narrator = Narrator(book, peer.chain)
+        self._watched: dict[bytes, tuple[str, Posting]] = {}
+        self._pulses: dict[bytes, Pulse] = {}
+        self._splitting = trio.Lock()
+        peer.on_told(Progress, self._take_progress)
+
+    async def see_through(self, job_id: str, place: Place) -> None:
+        """Until the place's last task has settled, and all that it gave is in the home."""
+        peer, state = self.peer, self.peer.chain.state
+        while True:
+            job = self._book.find(job_id)
+            if postings := job.postings_at(place):
+                current_task.set(postings[-1].task)
+                if postings[-1].task not in state.tasks and not await self._post(job, postings[-1]):
+                    return
+                await self._see_settled(job, postings[-1])
+            job = self._book.find(job_id)
+            if not needs_posting(job, state, place):
+                return
+            posting = next_posting(job, state, peer.network_file, peer.rules, place, peer.address)
+            if isinstance(posting, str):
+                text = f"Not posting it{' again' * bool(postings)}: {posting}."
+                self.narrator.say_of(job, place, Line("not posted", text))
+                return
+            if postings:
+                text = "Posting it again, for another trainer."
+                self.narrator.say(job, postings[-1], Line("reposted", text))
+            self._book.update(job_id, postings=(*job.postings, posting))
+
+    async def _post(self, job: Job, posting: Posting) -> bool:
+        """A task's id is the hash of its terms, so posting again after a crash cannot pay twice."""
+        chain = self.peer.chain
+        refund_is_due = bool(chain.state.owed_wei(self.peer.address))
+        try:
+            await chain.send(chain.contracts.post(posting.terms))
+        except (RevertedError, InsufficientFundsError) as error:
+            await chain.changed()
+            if posting.task in chain.state.tasks:
+                return True
+            if isinstance(error, InsufficientFundsError) and refund_is_due:
+                raise LocalError("A refund is on its way, and the budget needs it.") from error
+            if isinstance(error, RevertedError) and error.reason == "already posted":
+                raise
+            line = Line("not posted", f"The task could not be posted. {error}")
+            self.narrator.say_of(job, job.course.place_of(posting.spec), line)
+            others = (each for each in self._book.find(job.id).postings if each != posting)
+            self._book.update(job.id, postings=tuple(others))
+            return False
+        return True
+
+    async def _see_settled(self, job: Job, posting: Posting) -> None:
+        peer, chain = self.peer, self.peer.chain
+        if chain.state.tasks[posting.task].outcome is None:
+            await self.lay_out_files(job, posting)
+            helpers = (partial(x, job, posting) for x in (self.narrator.follow, self._steer))
+            self._watched[posting.task] = job.id, posting
+            try:
+                async with alongside(*helpers):
+                    await task_when(chain, posting.task, lambda task: task.outcome)
+            finally:
+                del self._watched[posting.task]
+        self._pulses.pop(posting.task, None)
+        self.narrator.catch_up(job, posting)
+        task = chain.state.tasks[posting.task]
+        if self._book.votes(task.id) is None:
+            self._book.keep_votes(task.id, await fetch_signed_votes(peer, task))
+        if task.outcome == Verdict.ACCEPTED:
+            await self._keep_adapter(job.id, posting, task)
+
+    async def lay_out_files(self, job: Job, posting: Posting) -> None:
+        """Custody serves each only to those entitled to it, and only when they are."""
+        peer, spec, folder = self.peer, posting.spec, JobFolder(self.peer.home, job.id)
+        seed = await peer.split_seed(peer.chain.state.tasks[posting.task], spec)
+        async with self._splitting:
+            await in_thread(lambda: folder.split(job.course, seed))
+        round_, shard = job.course.place_of(spec)
+        files = {
+            Item.TRAINING_ROWS: folder.training_rows(shard),
+            Item.HELD_OUT_ROWS: folder.held_out_rows,
+        }
+        if spec.start_adapter is not None:
+            files[Item.START_ADAPTER] = (
+                folder.adapter(spec.start_adapter) if round_ else folder.start
+            )
+        for item, path in files.items():
+            await in_thread(partial(share, path, peer.custody.path(Want(posting.task, item))))
+        announcement = peer.seal(Announcement(posting.task, spec))
+        write_whole(peer.custody.path(Want(posting.task, Item.ANNOUNCEMENT)), announcement)
+
+    async def _steer(self, job: Job, posting: Posting) -> None:
+        chain = self.peer.chain
+        while (task := chain.state.tasks[posting.task]).phase < Phase.CHECKING:
+            with suppress(RevertedError):  # The task moved on meanwhile.
+                if task.phase != Phase.TRAINING and self._is_given_up(job.id, posting):
+                    await chain.send(chain.contracts.cancel(task.terms))
+                elif task.phase == Phase.OPEN:
+                    is_wanted = partial(self._needs_trainer, job.id, posting)
+                    await self._hiring.hire(job.id, posting, is_wanted)
+                elif task.phase == Phase.TRAINING and self._has_stalled(task):
+                    await chain.send(chain.contracts.challenge(task.terms))
+            await chain.changed()
+        if task.outcome is None:
+            grounds = partial(self._grounds_for_appeal, job, posting)
+            await answer_verdicts(self.peer, posting.task, grounds)
+
+    def _needs_trainer(self, job_id: str, posting: Posting) -> bool:
+        is_open = self.peer.chain.state.tasks[posting.task].phase == Phase.OPEN
+        return is_open and not self._is_given_up(job_id, posting)
+
+    def _is_given_up(self, job_id: str, posting: Posting) -> bool:
+        job = self._book.find(job_id)
+        place = job.course.place_of(posting.spec)
+        why = why_give_up(job, self.peer.chain.state, place)
+        if why := "its round has gone on without it" if job.is_closed(place[0]) else why:
+            self.narrator.say(job, posting, Line("given up", f"Withdrawing the task: {why}."))
+        return bool(why) or job.state == JobState.CANCELLING
+
+    def _has_stalled(self, task: Task) -> bool:
+        now = self.peer.chain.state.head.time
+        return self._pulse(task).calls_for_challenge(task, self.peer.rules, now)
+
+    def _pulse(self, task: Task) -> Pulse:
+        if task.id not in self._pulses or self._pulses[task.id].attempt != len(task.attempts):
+            self._pulses[task.id] = Pulse(len(task.attempts), self.peer.chain.state.head.time)
+        return self._pulses[task.id]
+
+    def _take_progress(self, trainer: str, progress: Progress) -> None:
+        task = self.peer.chain.state.open_tasks.get(progress.task)
+        if task is None or task.id not in self._watched or task.trainer != trainer:
+            raise PeerError("you are not training a task of this node's")
+        if not 1 <= progress.steps_done <= task.terms.steps:
+            raise PeerError("the task has no such step")
+        self._pulse(task).hear(progress.steps_done, self.peer.chain.state.head.time)
+        job_id, posting = self._watched[task.id]
+        with suppress(LocalError):  # A full disk costs a line of the story, and nothing more.
+            self.narrator.step(self._book.find(job_id), posting, progress)
+
+    async def _grounds_for_appeal(
+        self, job: Job, posting: Posting, task: Task, group: int
+    ) -> str | None:
+        """Without a check of its own, a requester leaves appeals to the outvoted verifier."""
+        if not job.recheck:
+            return None
+        task = await task_when(self.peer.chain, task.id, lambda task: task.is_decided)
+        if not is_bought(task):
+            return None
+        say = partial(self.narrator.say, job, posting)
+        say(Line("recheck", "Repeating the verifiers' checks here."))
+        until = task.checks[group].deadline - task.terms.appeal_s // 2
+        inspection = Inspection(self.peer, self._worker, task, group, Path(job.model_folder), until)
+        try:
+            finding = await inspection.run()
+        except PeertuneError as error:
+            say(Line("no recheck", f"Could not repeat the checks. {error}"))
+            return None
+        if finding.ballot.verdict != Verdict.ACCEPTED:
+            return finding.detail
+        if disputes(finding.ballot, task.checks[group].ballots, task.terms.half_precision):
+            return "most verifiers' evidence differs from this node's own"
+        return None
+
+    async def _keep_adapter(self, job_id: str, posting: Posting, task: Task) -> None:
+        """It is paid for, so it is asked for until it comes, or its round has no use for it."""
+        assert task.commitment
+        job = self._book.find(job_id)
+        kept = JobFolder(self.peer.home, job_id).adapter(task.commitment.adapter_hash)
+        if kept.exists() or job.is_closed(job.course.place_of(posting.spec)[0]):
+            return
+        try:
+            fetched = await fetch_accepted_adapter(self.peer, posting.spec, task)
+        except PeerError as error:
+            is_cancelled = self._book.find(job_id).state == JobState.CANCELLING
+            if job.course.trainers == 1 and not (is_cancelled and job.rounds):
+                raise
+            self.narrator.say(job, posting, Line("lost", f"Going on without it, as {error}."))
+        else:
+            await in_thread(lambda: share(fetched, kept))

@@ -1,0 +1,49 @@
+"""What a job keeps in the home, from its quote to its result."""
+
+import shutil
+from pathlib import Path
+
+from node.bundles import split_rows
+from node.files import write_whole
+from node.store.home import Home
+from protocol.course import Course
+
+
+class JobFolder:
+    def __init__(self, home: Home, job_id: str) -> None:
+        self.path = path = home.job_folder(job_id)
+        self.rows = path / "rows"
+        self.eval_rows = path / "eval_rows"
+        self.tokenizer = path / "tokenizer"
+        self.start = path / "start"  # The adapter that the job was given, if any.
+        self.held_out_rows = path / "held_out_rows"
+        self.result = path / "result"
+        self._shards = path / "shards"
+        self._adapters = path / "adapters"
+
+    def holds_only_a_quote(self) -> bool:
+        return set(self.path.iterdir()) <= {self.rows, self.eval_rows, self.tokenizer, self.start}
+
+    def adapter(self, content_hash: bytes) -> Path:
+        return self._adapters / content_hash.hex()
+
+    def checkpoint(self, number: int) -> Path:
+        return self.path / f"checkpoint-{number}"
+
+    def training_rows(self, shard: int) -> Path:
+        return self._shards / str(shard)
+
+    def split(self, course: Course, seed: bytes) -> None:
+        """Once for all rounds, unless a reorg changes the seed."""
+        mark = self._shards / "seed"
+        if not mark.exists() or mark.read_bytes() != seed:
+            mark.unlink(missing_ok=True)
+            shards = {course.piece(0, at): self.training_rows(at) for at in range(course.trainers)}
+            split_rows(self.rows, seed, shards, self.held_out_rows)
+            write_whole(mark, seed)
+
+    def clear(self, *, keep_checkpoints: bool) -> None:
+        self.rows.unlink(missing_ok=True)
+        spent = [self.eval_rows, self._shards]
+        for folder in spent if keep_checkpoints else [*spent, self.tokenizer, self._adapters]:
+            shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,85 @@
+"""When a round stops waiting for its stragglers, and the adapter that it ends with."""
+
+import logging
+from collections.abc import Collection
+
+from node.chain.state import ChainState
+from node.files import write_whole
+from node.jobs.book import Job, JobState
+from node.jobs.folder import JobFolder
+from node.jobs.retrying import tasks_of
+from protocol.adapter import MalformedAdapterError, layout_in, read_adapter
+from protocol.chronicle import Chronicle, TaskReceipt
+from protocol.course import Place, Round
+from protocol.hashing import content_hash
+from protocol.ledger import Phase
+from protocol.merge import merge_files
+from protocol.rules import Rules
+from protocol.votes import Verdict
+
+# In times to answer a challenge: enough to find a trainer dead, and for another to take over.
+_LEAST_PATIENCE = 3
+logger = logging.getLogger(__name__)
+
+
+def chronicle_of(job: Job, state: ChainState) -> Chronicle:
+    posted = (each for each in job.postings if each.task in state.tasks)
+    parts = [TaskReceipt(each.spec, state.tasks[each.task], ()) for each in posted]
+    return Chronicle(job.course, parts, job.rounds)
+
+
+def places_in(job: Job, round_: int) -> list[Place]:
+    return [(round_, shard) for shard in range(job.course.trainers)]
+
+
+def has_waited_enough(job: Job, state: ChainState, rules: Rules, ended: Collection[Place]) -> bool:
+    """Once half of the shards are in, the others have as long again to commit.
+
+    Work that has been committed is waited for, and so is all training in a job's last round: it is
+    paid for either way, and no later round is held up.
+    """
+    round_ = len(job.rounds)
+    postings = [x for x in job.postings if job.course.place_of(x.spec)[0] == round_]
+    shards = {job.course.place_of(each.spec) for each in postings}
+    tasks = {place: tasks_of(job, state, place) for place in shards}
+    latest = {place: tries[-1] for place, tries in tasks.items() if tries}
+    accepted = sorted(x.closed_at for x in latest.values() if x.outcome == Verdict.ACCEPTED)
+    if not accepted or 2 * len(accepted) < len(shards):
+        return False
+    half_in_at = accepted[(len(shards) - 1) // 2]
+    patience_s = max(half_in_at - postings[0].made_at, _LEAST_PATIENCE * rules.accept_s)
+    is_last = round_ == job.course.rounds - 1 or job.state == JobState.CANCELLING
+    awaited = Phase.TRAINING if is_last else Phase.CHECKING
+    is_held = any(task.phase >= awaited and place not in ended for place, task in latest.items())
+    return state.head.time > half_in_at + patience_s and not is_held
+
+
+def close_round(job: Job, chronicle: Chronicle, folder: JobFolder) -> Round | None:
+    """None if no task gave an adapter that can be used. Blocks on the disk."""
+    usable = {}
+    for place in places_in(job, len(job.rounds)):
+        for part in chronicle.tries(place)[-1:]:
+            if part.state.commitment and _is_usable(job, part, folder):
+                usable[part.state.id] = part.state.commitment.adapter_hash
+    if len(usable) <= 1:
+        return next((Round((task,), adapter) for task, adapter in usable.items()), None)
+    ends = (folder.adapter(each).read_bytes() for each in usable.values())
+    merged = merge_files(job.spec.layout_hash, ends)
+    write_whole(folder.adapter(content_hash(merged)), merged)
+    return Round(tuple(usable), content_hash(merged))
+
+
+def _is_usable(job: Job, part: TaskReceipt, folder: JobFolder) -> bool:
+    assert part.state.commitment
+    path = folder.adapter(part.state.commitment.adapter_hash)
+    if part.state.outcome != Verdict.ACCEPTED or not path.exists():
+        return False
+    if job.course.trainers == 1:
+        return True
+    try:  # Only a group that did not check could have let a malformed one through.
+        data = path.read_bytes()
+        read_adapter(layout_in(data, job.spec.layout_hash), data)
+    except MalformedAdapterError as error:
+        logger.warning("Task %s: its adapter is left out: %s", part.state.id.hex()[:8], error)
+        return False
+    return not part.has_diverged

@@ -1,0 +1,116 @@
+"""What a job's tasks add up to: which of them made each round's adapter, and why others did not."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from enum import StrEnum
+
+from protocol.choice import as_trained
+from protocol.codec import Record
+from protocol.course import Course, Place, Round
+from protocol.ledger import Task
+from protocol.task import Spec
+from protocol.votes import Verdict
+
+_NOBODYS_WORK = (Verdict.CANCELLED, Verdict.EXPIRED)
+
+
+class TaskReceipt(Record, frozen=True):
+    spec: Spec
+    state: Task  # As the chain's events give it.
+    reports: tuple[bytes, ...]  # The verifiers' signed `Report`s.
+
+    @property
+    def steps_done(self) -> int:
+        return self.state.commitment.steps_done if self.state.commitment else 0
+
+    @property
+    def has_diverged(self) -> bool:
+        is_accepted = self.state.outcome == Verdict.ACCEPTED
+        return is_accepted and self.steps_done < self.state.planned_steps
+
+
+class Fate(StrEnum):
+    """Of one trainer's place in one round."""
+
+    USED = "used"
+    UNDER_WAY = "under way"
+    LATE = "late"
+    DIVERGED = "diverged"
+    REJECTED = "rejected"
+    UNTRAINED = "untrained"
+
+
+class Chronicle:
+    def __init__(
+        self, course: Course, parts: Sequence[TaskReceipt], rounds: Sequence[Round]
+    ) -> None:
+        """`parts` are in the order that they were posted."""
+        self.course = course
+        self.parts = parts
+        self.rounds = rounds
+        self._by_id = {part.state.id: part for part in parts}
+        self._tries: defaultdict[Place, list[TaskReceipt]] = defaultdict(list)
+        for part in parts:
+            self._tries[course.place_of(part.spec)].append(part)
+
+    def tries(self, place: Place) -> list[TaskReceipt]:
+        return self._tries.get(place, [])
+
+    def used(self, round_: int) -> list[TaskReceipt]:
+        """A reorg can take a task off the chain for a while."""
+        return [self._by_id[task] for task in self.rounds[round_].tasks if task in self._by_id]
+
+    @property
+    def last(self) -> TaskReceipt | None:
+        """The task that gave the adapter, or one of those. With no adapter, the latest."""
+        used = self.used(-1) if self.rounds else []
+        return next(iter(used or self.parts[-1:]), None)
+
+    @property
+    def audited(self) -> list[tuple[Spec, int]]:
+        """Each task that went into the adapter, as it was trained, with the steps that it did."""
+        parts = (part for round_ in range(len(self.rounds)) for part in self.used(round_))
+        return [
+            (as_trained(part.spec, part.state.commitment), part.steps_done)
+            for part in parts
+            if part.state.commitment
+        ]
+
+    def steps_after(self, round_: int) -> int:
+        return max((x.spec.first_step + x.steps_done for x in self.used(round_)), default=0)
+
+    @property
+    def steps_done(self) -> int:
+        return self.steps_after(-1) if self.rounds else 0
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.rounds) == self.course.rounds
+
+    def fate(self, place: Place, *, is_live: bool = False) -> Fate:
+        is_closed = place[0] < len(self.rounds) or not is_live
+        tries = self.tries(place)
+        if place[0] < len(self.rounds) and tries and tries[-1] in self.used(place[0]):
+            return Fate.USED
+        if not is_closed:
+            return Fate.UNDER_WAY
+        worked = [part for part in tries if part.state.outcome not in _NOBODYS_WORK]
+        if not worked:
+            return Fate.UNTRAINED
+        if worked[-1].state.outcome not in (None, Verdict.ACCEPTED):
+            return Fate.REJECTED
+        return Fate.DIVERGED if worked[-1].has_diverged else Fate.LATE
+
+    def replaced(self, place: Place) -> list[tuple[str, str]]:
+        """The trainers that took the place on and failed, each with its lapse or its verdict."""
+        failures = []
+        for task in (part.state for part in self.tries(place)):
+            lapses = (each for each in task.attempts if each.lapse.was_bonded)
+            failures += [(each.trainer, each.lapse.name.lower()) for each in lapses]
+            if (
+                task.trainer
+                and task.outcome
+                and task.outcome not in (Verdict.ACCEPTED, *_NOBODYS_WORK)
+            ):
+                failures.append((task.trainer, task.outcome.name.lower()))
+        return failures

@@ -1,0 +1,60 @@
+"""Long and collaborative jobs on real nodes."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from protocol.receipt import ADAPTER_FILE
+from tests.adversaries.conduct import set_conduct
+from tests.end_to_end.network import run, run_json
+from tests.node.results import stock_adapter
+
+pytestmark = pytest.mark.full
+
+
+def submit(network, out, *flags, status=0):
+    defaults = ("--model", network.model, "--steps", 10, "--lr", 0.01, "--seed", 3, "-y")
+    return network.ask("submit", network.examples, *defaults, *flags, "--out", out, status=status)
+
+
+def test_a_long_job_from_a_given_adapter_has_the_same_bits_on_another_trainer(network, tmp_path):
+    set_conduct(network.folder)
+    given = stock_adapter(tmp_path / "given", network.model)
+    flags = ("--from", given, "--max-log-gb", 0.003)
+    first = submit(network, tmp_path / "first", *flags)
+    with network.another_node("second-trainer", "--trainer") as other:
+        again = submit(network, tmp_path / "again", *flags, "--allow-trainer", other["address"])
+    network.ask("download", first["job"], "--checkpoint", 1, "--out", tmp_path / "half")
+    half = run_json("verify", tmp_path / "half")
+
+    assert (first["planned_rounds"], first["recipe"]["rank"]) == (2, 4)
+    assert first["loss_after"] < half["loss_after"] < first["loss_before"]
+    assert (half["complete"], half["steps_done"]) == (False, 5)
+    assert first["trainer"] != again["trainer"]
+    assert len({(tmp_path / x / ADAPTER_FILE).read_bytes() for x in ("first", "again")}) == 1
+    assert "the job began with" in run("verify", tmp_path / "first").stdout
+    missing = run("download", first["job"], "--checkpoint", 3, "--home", network.home)
+    assert "checkpoints 1 to 2" in missing.stderr
+
+
+def test_a_poisoned_shard_is_left_out_and_the_merge_can_be_repeated(network, tmp_path):
+    set_conduct(network.folder, homes={"poisoner": {"training": "PoisonedShard"}})
+    flags = ("--trainers", 3, "--steps", 4)
+    refused = run(
+        "submit", network.examples, "--model", network.model, *flags, "-y", "--home", network.home
+    )
+    assert "needs as many staked trainers" in refused.stderr
+    with ExitStack() as stack:
+        _, poisoner = (
+            stack.enter_context(network.another_node(x, "--trainer"))
+            for x in ("partner", "poisoner")
+        )
+        job = submit(network, tmp_path / "out", *flags)
+    found = run_json("verify", tmp_path / "out")
+    (left_out,) = (x for x in found["rounds"][0]["shards"] if x["fate"] != "used")
+
+    assert (left_out["fate"], left_out["trainer"]) == ("rejected", poisoner["address"])
+    assert (found["merges_repeated"], found["checked_on_chain"]) == (1, True)
+    assert len(list((tmp_path / "out" / "contributions").iterdir())) == 2
+    assert job["loss_after"] < job["loss_before"]
+    assert "left out: its work was not accepted" in run("verify", tmp_path / "out").stdout

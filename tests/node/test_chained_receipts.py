@@ -1,0 +1,164 @@
+"""A requester signs its own receipts, so each way to misreport a job's rounds must be refused."""
+
+import itertools
+
+import pytest
+from msgspec.structs import replace
+
+from node.files import write_whole
+from node.jobs.metrics import json_file
+from node.store.home import Home
+from node.verification import verify_folder
+from protocol.adapter import write_adapter
+from protocol.adapter_config import adapter_config
+from protocol.course import Course, Round
+from protocol.hashing import HashStream, content_hash
+from protocol.ledger import Commitment
+from protocol.merge import merge_files
+from protocol.pay import fair_terms
+from protocol.receipt import (
+    ADAPTER_FILE,
+    CONFIG_FILE,
+    RECEIPT_FILE,
+    FileHash,
+    ReceiptError,
+    TaskReceipt,
+    contribution_file,
+)
+from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
+from protocol.task import Origin, task_id
+from protocol.votes import MAX_DISTANCE, Ballot, Reason, Verdict
+from tests.protocol import test_receipt as sample
+from tests.protocol.samples import LAYOUT, SEED, SPEC, with_recipe
+
+COURSE = Course(SPEC, 2, 3)
+FORGED = Ballot(Verdict.FORGED, Reason.BLOCK.value, MAX_DISTANCE)
+
+
+def adapter_of(*place):
+    return write_adapter(LAYOUT, HashStream("adapter", *place).uniform(LAYOUT.size))
+
+
+def settled(spec, adapter, is_forged):
+    terms = fair_terms(
+        spec, DEVNET_TARIFF, DEVNET_RULES, sample.TERMS.requester, 2000, recheck=False
+    )
+    terms = replace(terms, fee_wei=sample.TERMS.fee_wei)
+    task = replace(
+        sample.TASK,
+        id=task_id(sample.CHAIN.chain_id, sample.CHAIN.market, terms),
+        terms=terms,
+        deadline=100 + terms.train_s,
+        commitment=Commitment(SEED, content_hash(adapter), spec.steps),
+    )
+    if is_forged:
+        seats = tuple(replace(seat, ballot=FORGED) for seat in sample.SEATS)
+        check = replace(sample.CHECK, seats=seats, verdict=Verdict.FORGED)
+        back = sample.Payment(terms.requester, sample.Purpose.COMPENSATION, 650)
+        *fees, refund = sample.payments(0, 0, 0, 2000)
+        task = replace(task, checks=(check,), outcome=Verdict.FORGED, quality_ppm=0)
+        return TaskReceipt(spec, replace(task, payments=(*fees, back, refund)), ())
+    reports = (sample.report(x, task=task.id, commitment=task.commitment) for x in range(3))
+    return TaskReceipt(spec, task, tuple(reports))
+
+
+class Job:
+    """Two rounds of three shards. In the first, the third shard is forged."""
+
+    def __init__(self, folder, course=COURSE, used=((0, 1), (0, 1, 2)), merge=merge_files, **later):
+        self.folder, parts, rounds, start, origin = folder, [], [], None, None
+        for round_, shards in enumerate(used):
+            for shard in range(course.trainers):
+                spec = replace(
+                    course.piece(round_, shard, start, origin), **later if round_ else {}
+                )
+                parts.append(settled(spec, adapter_of(round_, shard), (round_, shard) == (0, 2)))
+                origin = Origin(parts[0].state.id, parts[0].spec.body_hash)
+                write_whole(folder / contribution_file(round_, shard), adapter_of(round_, shard))
+            adapter = merge(LAYOUT.hash, [adapter_of(round_, shard) for shard in shards])
+            start = content_hash(adapter)
+            ids = (parts[course.trainers * round_ + shard].state.id for shard in shards)
+            rounds.append(Round(tuple(ids), start))
+        files = {ADAPTER_FILE: adapter, CONFIG_FILE: json_file(adapter_config(SPEC, "", False))}
+        for name, data in files.items():
+            write_whole(folder / name, data)
+        hashes = tuple(FileHash(name, content_hash(data)) for name, data in files.items())
+        self.receipt = replace(
+            sample.RECEIPT, course=course, tasks=tuple(parts), rounds=tuple(rounds), files=hashes
+        )
+
+    def verify(self, **changes):
+        receipt = replace(self.receipt, **changes).signed(sample.REQUESTER)
+        write_whole(self.folder / RECEIPT_FILE, receipt.to_bytes())
+        return verify_folder(self.folder, Home(self.folder / "no-home"), None, offline=True)
+
+
+def test_a_true_receipt_says_what_was_left_out_and_speaks_for_the_whole_job(tmp_path):
+    found = Job(tmp_path).verify()
+    fates = [[shard["fate"] for shard in each["shards"]] for each in found["rounds"]]
+
+    assert fates == [["used", "used", "rejected"], ["used"] * 3]
+    assert (found["verdict"], found["complete"], found["merges_repeated"]) == ("accepted", True, 2)
+    assert "15 of 50 steps were recomputed" in " ".join(found["checked"])
+    assert "Of this job's 5," in found["not_seen"][-1]
+
+
+def test_accepted_work_that_was_not_merged_shows_as_late(tmp_path):
+    found = Job(tmp_path, used=((0, 1), (2,))).verify()
+    assert [shard["fate"] for shard in found["rounds"][1]["shards"]] == ["late", "late", "used"]
+
+
+def test_a_checkpoint_verifies_and_is_not_complete(tmp_path):
+    found = Job(tmp_path, used=((0, 1),)).verify()
+    assert (found["complete"], found["steps_done"], found["steps"]) == (False, 10, 20)
+
+
+def _with_poison(layout_hash, files):
+    return merge_files(layout_hash, itertools.chain(files, [adapter_of(0, 2)]))
+
+
+@pytest.mark.parametrize(
+    ("lie", "fault"),
+    [
+        ({"used": ((0, 1, 2), (0, 1))}, "round 1 uses a task that was not accepted"),
+        ({"used": ((0, 0, 1), (0, 1))}, "round 1 lists other tasks"),
+        ({"merge": _with_poison}, "round 1's adapter is not the merge"),
+        (
+            {"merge": _with_poison, "used": ((0,), (0,))},
+            "not end with the adapter that was checked",
+        ),
+        ({"start_adapter": content_hash(adapter_of(0, 2))}, "round 2 does not carry on"),
+        ({"origin": None}, "round 2 does not carry on"),
+        ({"recipe": with_recipe(learning_rate=1.0).recipe}, "round 2 does not carry on"),
+        ({"audit": replace(SPEC.audit, steps=1)}, "round 2 does not carry on"),
+        ({"reposts": 1}, "not a failed try"),
+    ],
+)
+def test_a_misreported_job_is_refused(lie, fault, tmp_path):
+    with pytest.raises(ReceiptError, match=fault):
+        Job(tmp_path, **lie).verify()
+
+
+def test_rounds_cannot_be_dropped_or_swapped(tmp_path):
+    job = Job(tmp_path)
+    first, second = job.receipt.rounds
+    for changes in (
+        {"rounds": (second,)},
+        {"rounds": (second, first)},
+        {"rounds": (second,), "tasks": job.receipt.tasks[3:]},
+        {"rounds": (first, second, second)},
+        {"tasks": job.receipt.tasks[:-1]},
+        {"course": replace(COURSE, trainers=2)},
+    ):
+        with pytest.raises(ReceiptError, match=r"round|place"):
+            job.verify(**changes)
+
+
+def test_a_changed_or_missing_contribution_is_named(tmp_path):
+    job, path = Job(tmp_path), tmp_path / contribution_file(1, 2)
+    path.write_bytes(adapter_of(0, 2))
+    with pytest.raises(ReceiptError, match=r"round-2-shard-3\.safetensors is not the adapter"):
+        job.verify()
+    path.unlink()
+    with pytest.raises(ReceiptError, match=r"round-2-shard-3\.safetensors is missing"):
+        job.verify()

@@ -1,0 +1,99 @@
+"""Jobs of several tasks, and what befalls them. Each is told again whenever its node restarts."""
+
+import trio
+
+from node.jobs.book import JobState
+from node.jobs.retrying import tasks_of
+from protocol.ledger import Phase
+from tests.simulation import threads
+
+LONG = {"steps": 9, "rounds": 3, "seed": 5}
+SHARDED = {"steps": 6, "rounds": 2, "trainers": 3}
+_DEAD_S = 300
+_STRAGGLING_STEP_S = 110
+
+
+async def _when(machine, job_id, condition):
+    while not condition(job := machine.crew.requester.book.find(job_id)):
+        await trio.sleep(1)
+    return job
+
+
+def _kill(machine):
+    from tests.simulation.cases import Fault
+
+    machine.world.strike(Fault("kill", (machine.name,), _DEAD_S))
+
+
+def _is_first_try(spec, first_step, shard=None):
+    return (spec.first_step, spec.reposts, spec.shard and spec.shard.index) == (
+        first_step,
+        0,
+        shard,
+    )
+
+
+async def long_job(machine):
+    job_id = await machine.submit(**LONG)
+    job = await _when(machine, job_id, lambda job: job.rounds)
+    await machine.crew.requester.checkpoint(job, 1)
+
+
+async def long_job_twice(machine):
+    """The second time, the second task's trainer cheats and the third's dies."""
+    job_id = await machine.submit(**LONG)
+    await _when(machine, job_id, lambda job: job.state == JobState.FINISHED)
+
+    def is_forged(trainer, spec, step):
+        if spec.first_step == 6 and step == 1 and not machine.world.long_away:
+            _kill(trainer)
+        return _is_first_try(spec, 3) and step == 1
+
+    machine.world.is_forged = is_forged
+    await machine.submit(2, **LONG)
+
+
+async def cancelled_long_job(machine):
+    def is_training_the_second(job):
+        tasks = tasks_of(job, machine.peer.chain.state, (1, 0))
+        return tasks and tasks[0].phase == Phase.TRAINING
+
+    job = await _when(machine, await machine.submit(**LONG), is_training_the_second)
+    machine.crew.requester.cancel(job)
+
+
+async def long_job_whose_only_trainer_cheats(machine):
+    machine.world.is_forged = lambda _, spec, step: _is_first_try(spec, 3) and step == 1
+    await machine.submit(**LONG)
+
+
+async def sharded_job(machine):
+    await _submit_sharded(machine, trainers=2)
+
+
+async def sharded_job_with_a_cheat(machine):
+    machine.world.is_forged = lambda _, spec, step: _is_first_try(spec, 0, 1) and step == 2
+    await _submit_sharded(machine)
+
+
+async def sharded_job_with_a_straggler(machine):
+    def dawdle(_trainer, spec, _step):
+        threads.sleep(_STRAGGLING_STEP_S * _is_first_try(spec, 0, 1))
+
+    machine.world.is_forged = dawdle
+    await _submit_sharded(machine)
+
+
+async def sharded_job_with_a_death(machine):
+    def die(trainer, spec, step):
+        if _is_first_try(spec, 0, 1) and step == 1 and not machine.world.long_away:
+            _kill(trainer)
+
+    machine.world.is_forged = die
+    await _submit_sharded(machine)
+
+
+async def _submit_sharded(machine, **settings):
+    job_id = await machine.submit(**SHARDED | settings)
+    job = await _when(machine, job_id, lambda job: job.rounds)
+    await machine.crew.requester.checkpoint(job, 1)

@@ -1,0 +1,81 @@
+"""Long and collaborative jobs, through the real roles and contracts. See `stories.py`."""
+
+import pytest
+
+from tests.simulation.runs import replay_hint
+from tests.simulation.test_roles import simulate
+
+STORIES = ["long-changed", "long-cancelled", "long-stranded"]
+STORIES += ["shards-replaced", "shards-rejected", "shards-late", "shards-dead"]
+INTERRUPTED = ["0/long/requester/after/start_adapter", "0/shards/requester/before/SignedVotes"]
+
+
+@pytest.fixture(scope="module")
+def runs():
+    return simulate(*(f"0/{name}" for name in STORIES), *INTERRUPTED)[0]
+
+
+def results_of(runs, story):
+    assert not runs[f"0/{story}"]["faults_found"], replay_hint(f"0/{story}")
+    return runs[f"0/{story}"]["results"]
+
+
+def fates(result):
+    return [
+        [(shard["fate"], *(each["how"] for each in shard["failed"])) for shard in round_["shards"]]
+        for round_ in result["rounds"]
+    ]
+
+
+USED = ("used",)
+
+
+def test_a_job_whose_trainers_cheat_and_die_gives_the_bits_of_one_that_was_left_alone(runs):
+    calm, troubled = results_of(runs, "long-changed")
+    checkpoints = [[each["checkpoint"] for each in job["rounds"]] for job in (calm, troubled)]
+
+    assert fates(calm) == [[USED]] * 3
+    assert fates(troubled) == [[USED], [("used", "forged")], [("used", "stalled")]]
+    assert checkpoints[0] == checkpoints[1]
+    assert len(set(checkpoints[0])) == 3
+    assert "9 of 9 steps were recomputed" in " ".join(troubled["checked"])
+
+
+def test_cancelling_lets_the_task_in_training_finish_and_starts_no_more(runs):
+    (job,) = results_of(runs, "long-cancelled")
+    assert fates(job) == [[USED]] * 2
+    assert (job["verdict"], job["complete"], job["steps_done"]) == ("accepted", False, 6)
+    assert job["why_stopped"] == "it was cancelled"
+
+
+def test_with_no_other_trainer_the_last_accepted_adapter_is_delivered(runs):
+    (job,) = results_of(runs, "long-stranded")
+    assert fates(job) == [[USED], [("rejected", "forged")]]
+    assert (job["complete"], job["steps_done"]) == (False, 3)
+
+
+@pytest.mark.parametrize(
+    ("story", "first", "second"),
+    [
+        ("shards-replaced", ("used", "forged"), USED),
+        ("shards-dead", ("used", "stalled"), USED),
+        ("shards-rejected", ("rejected", "forged"), ("untrained",)),
+        ("shards-late", ("late",), USED),
+    ],
+)
+def test_a_failing_shard_is_reassigned_or_left_out(runs, story, first, second):
+    (job,) = results_of(runs, story)
+    assert fates(job) == [[USED, first, USED], [USED, second, USED]]
+    assert (job["complete"], job["merges_repeated"], job["audit"]["mode"]) == (True, 2, "full")
+
+
+def test_a_shard_stays_with_its_trainer(runs):
+    (job,) = results_of(runs, "shards-replaced")
+    first, second = ([shard["trainer"] for shard in each["shards"]] for each in job["rounds"])
+    assert first == second
+
+
+@pytest.mark.parametrize("case", INTERRUPTED)
+def test_a_requester_that_is_killed_between_rounds_carries_on(runs, case):
+    assert runs[case]["struck"]
+    assert [job["complete"] for job in results_of(runs, case.removeprefix("0/"))] == [True]
