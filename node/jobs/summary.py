@@ -69,7 +69,7 @@ def summarise_job(
         "rows": spec.data.rows,
         "held_out_rows": held_out_count(spec.data.rows),
         "steps": spec.steps,
-        "tokens": course.trainers * pay.training_tokens(spec),
+        "tokens": course.trainers * sum(map(pay.training_tokens, pieces)),
         "recipe": to_json(spec.recipe),
         "start_adapter": to_json(spec.start_adapter),
         "audit": summarise_audit(pieces * course.trainers),

@@ -20,7 +20,7 @@ def submit(network, out, *flags, status=0):
 def test_a_long_job_from_a_given_adapter_has_the_same_bits_on_another_trainer(network, tmp_path):
     set_conduct(network.folder)
     given = stock_adapter(tmp_path / "given", network.model)
-    flags = ("--from", given, "--max-log-gb", 0.003)
+    flags = ("--from", given, "--rounds", 2)
     first = submit(network, tmp_path / "first", *flags)
     with network.another_node("second-trainer", "--trainer") as other:
         again = submit(network, tmp_path / "again", *flags, "--allow-trainer", other["address"])
