@@ -94,7 +94,8 @@ def layout_in(data: bytes, layout_hash: bytes) -> Layout:
     """For those who have no model at hand: a task names its layout only by hash."""
     found = sorted(_tensors_in(data).items())
     layout = Layout(tuple(Tensor(name, tuple(entry["shape"])) for name, entry in found))
-    if layout.hash != layout_hash:
+    are_matrices = all(len(x.shape) == 2 and all(x.shape) for x in layout.tensors)
+    if layout.hash != layout_hash or not are_matrices:
         raise MalformedAdapterError("its tensors are not those of the task")
     return layout
 

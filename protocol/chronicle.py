@@ -23,11 +23,6 @@ class TaskReceipt(Record, frozen=True):
     def steps_done(self) -> int:
         return self.state.commitment.steps_done if self.state.commitment else 0
 
-    @property
-    def has_diverged(self) -> bool:
-        is_accepted = self.state.outcome == Verdict.ACCEPTED
-        return is_accepted and self.steps_done < self.state.planned_steps
-
 
 class Fate(StrEnum):
     """Of one trainer's place in one round."""
@@ -84,8 +79,14 @@ class Chronicle:
         return self.steps_after(-1) if self.rounds else 0
 
     @property
+    def has_diverged(self) -> bool:
+        return bool(self.rounds) and any(part.state.has_diverged for part in self.used(-1))
+
+    @property
     def is_complete(self) -> bool:
-        return len(self.rounds) == self.course.rounds
+        """A job of one task has done all that it can, even if that diverged."""
+        is_cut_short = self.has_diverged and self.course.tasks > 1
+        return len(self.rounds) == self.course.rounds and not is_cut_short
 
     def fate(self, place: Place, *, is_live: bool = False) -> Fate:
         is_closed = place[0] < len(self.rounds) or not is_live
@@ -99,7 +100,7 @@ class Chronicle:
             return Fate.UNTRAINED
         if worked[-1].state.outcome not in (None, Verdict.ACCEPTED):
             return Fate.REJECTED
-        return Fate.DIVERGED if worked[-1].has_diverged else Fate.LATE
+        return Fate.DIVERGED if worked[-1].state.has_diverged else Fate.LATE
 
     def replaced(self, place: Place) -> list[tuple[str, str]]:
         """The trainers that took the place on and failed, each with its lapse or its verdict."""

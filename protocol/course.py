@@ -23,7 +23,7 @@ class Course(Record, frozen=True):
 
     def __post_init__(self) -> None:
         whole = self.whole
-        if whole.first_step or whole.shard or whole.reposts:
+        if whole.steps != whole.recipe.total_steps or whole.shard or whole.reposts:
             raise ValueError("the whole is itself a part")
         if self.rounds > whole.steps:
             raise ValueError("more rounds than steps")

@@ -163,6 +163,10 @@ class Task(Record, frozen=True):
         return (self.commitment and self.commitment.chosen_steps) or self.terms.steps
 
     @property
+    def has_diverged(self) -> bool:
+        return self.commitment is not None and self.commitment.steps_done < self.planned_steps
+
+    @property
     def is_decided(self) -> bool:
         return bool(self.checks) and all(check.is_decided for check in self.checks)
 

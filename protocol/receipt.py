@@ -140,17 +140,16 @@ def _check_task(receipt: Receipt, part: TaskReceipt) -> None:
 
 def _check_pieces(receipt: Receipt) -> None:
     """Each task is the one that the course gives for its place, from the round before's adapter."""
-    course, first, chronicle = receipt.course, receipt.tasks[0], receipt.chronicle
-    origin, starts = (
-        Origin(first.state.id, first.spec.body_hash),
-        [None, *(x.adapter for x in receipt.rounds)],
-    )
+    course, chronicle = receipt.course, receipt.chronicle
+    starts = [None, *(each.adapter for each in receipt.rounds)]
+    origins = {x.spec.origin or Origin(x.state.id, x.spec.body_hash) for x in receipt.tasks}
+    _require(len(origins) == 1, "its tasks do not all hold out the same rows")
     for part in receipt.tasks:
         round_, shard = place = course.place_of(part.spec)
         is_inside = round_ < min(course.rounds, len(starts)) and shard < course.trainers
         _require(is_inside, "a task has no place in the job")
         tries = chronicle.tries(place)
-        piece = course.piece(*place, starts[round_], None if part is first else origin)
+        piece = course.piece(*place, starts[round_], part.spec.origin)
         _require(
             replace(part.spec, reposts=0) == piece,
             f"a task of round {round_ + 1} does not carry on from where the job stood",
@@ -174,7 +173,7 @@ def _check_rounds(chronicle: Chronicle) -> None:
         is_accepted = all(part.state.outcome == Verdict.ACCEPTED for part in used)
         _require(is_accepted, f"{name} uses a task that was not accepted")
         may_diverge = course.trainers == 1 and number == len(chronicle.rounds) - 1
-        is_whole = may_diverge or not any(part.has_diverged for part in used)
+        is_whole = may_diverge or not any(part.state.has_diverged for part in used)
         _require(is_whole, f"{name} uses a task that diverged")
         commitment = used[0].state.commitment
         is_own = commitment is not None and commitment.adapter_hash == round_.adapter

@@ -133,6 +133,9 @@ def _show_many(job: Json) -> None:
     if job["verdict"] == "accepted" and not job["complete"]:
         why = f", as {job['why_stopped']}" if job.get("why_stopped") else ""
         show(f"This is the adapter at step {job['steps_done']:,} of {job['steps']:,}{why}.")
+    fates = [shard["fate"] for each in job["rounds"] for shard in each["shards"]]
+    if job["trainers"] > 1:
+        show(f"{fates.count('used'):,} of {len(fates):,} contributions were merged.")
     _show_losses(job)
     if job["loss_before"] and job["rounds"][-1]["checkpoint"] and not job["rounds"][-1]["loss"]:
         show("No verifier sees the last merge, so this node measured it.")

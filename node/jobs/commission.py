@@ -20,6 +20,7 @@ from node.jobs.hiring import Hiring
 from node.jobs.narrator import Narrator
 from node.jobs.pulse import Pulse
 from node.jobs.retrying import needs_posting, next_posting, why_give_up
+from node.jobs.rounds import chronicle_of, usable_adapters
 from node.logs import current_task
 from node.peer import Peer
 from node.worker.orders import Worker
@@ -203,7 +204,7 @@ class Commissioner:
         return None
 
     async def _keep_adapter(self, job_id: str, posting: Posting, task: Task) -> None:
-        """It is paid for, so it is asked for until it comes, or its round has no use for it."""
+        """It is paid for, so it is asked for until it comes, or the job has another to give."""
         assert task.commitment
         job = self._book.find(job_id)
         kept = JobFolder(self.peer.home, job_id).adapter(task.commitment.adapter_hash)
@@ -212,8 +213,10 @@ class Commissioner:
         try:
             fetched = await fetch_accepted_adapter(self.peer, posting.spec, task)
         except PeerError as error:
-            is_cancelled = self._book.find(job_id).state == JobState.CANCELLING
-            if job.course.trainers == 1 and not (is_cancelled and job.rounds):
+            job, folder = self._book.find(job_id), JobFolder(self.peer.home, job_id)
+            chronicle = chronicle_of(job, self.peer.chain.state)
+            others = await in_thread(lambda: usable_adapters(job, chronicle, folder))
+            if not (others or (job.rounds and job.state == JobState.CANCELLING)):
                 raise
             self.narrator.say(job, posting, Line("lost", f"Going on without it, as {error}."))
         else:

@@ -150,7 +150,7 @@ def _losses(job: Job, metrics: Json) -> str:
 def _recipe(spec: Spec, chronicle: Chronicle, metrics: Json) -> str:
     recipe, steps = spec.recipe, f"{metrics['steps']:,}"
     if metrics["steps"] < spec.steps:
-        why = "the next one diverged" if chronicle.used(-1)[0].has_diverged else "a checkpoint"
+        why = "the next one diverged" if chronicle.has_diverged else "a checkpoint"
         steps += f" of {spec.steps:,} ({why})"
     course, more = chronicle.course, []
     if course.rounds > 1:

@@ -3,6 +3,7 @@
 import math
 import secrets
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import trio
@@ -37,7 +38,7 @@ from protocol.messages import PoolRequest
 from protocol.model import ModelPin
 from protocol.money import format_coins
 from protocol.rules import TRAINERS
-from protocol.task import Origin, Spec
+from protocol.task import AuditMode, Origin, Spec
 
 POOL_PATIENCE_S = 45
 _POOL_REQUEST_EVERY_S = 5
@@ -46,10 +47,10 @@ _POOL_REQUEST_EVERY_S = 5
 async def quote_job(peer: Peer, worker: Worker, book: JobBook, request: JobRequest) -> Job:
     request = _with_addresses(peer, request)
     await in_thread(lambda: _check_files(request))
-    model = await in_thread(lambda: _base_model(request))
+    model, tokenizer = await in_thread(lambda: _model_and_tokenizer(request))
     job_id = secrets.token_hex(4)
     try:
-        return await _quote(peer, worker, book, request, model, job_id)
+        return await _quote(peer, worker, book, request, model, tokenizer, job_id)
     except BaseException:
         shutil.rmtree(peer.home.job_folder(job_id), ignore_errors=True)
         raise
@@ -61,14 +62,15 @@ def _check_files(request: JobRequest) -> None:
             check_readable(Path(name), skip_bad_rows=request.skip_bad_rows, columns=request.columns)
 
 
-def _base_model(request: JobRequest) -> LocalModel:
+def _model_and_tokenizer(request: JobRequest) -> tuple[LocalModel, str | None]:
+    """An adapter that brings a tokenizer has learned that one's chat template."""
     if request.start_adapter is None:
-        return resolve_model(request.model)
+        return resolve_model(request.model), None
     usual = JobRequest("", "")
     if any(getattr(request, x) != getattr(usual, x) for x in ("rank", "alpha", "target_modules")):
         raise UserError(SHAPE_IS_THE_ADAPTERS)
     source, pin = open_adapter(Path(request.start_adapter), request.model or None)
-    return LocalModel(pin, Path(source.model_folder))
+    return LocalModel(pin, Path(source.model_folder)), source.tokenizer_folder
 
 
 def _with_addresses(peer: Peer, request: JobRequest) -> JobRequest:
@@ -97,7 +99,13 @@ def _with_addresses(peer: Peer, request: JobRequest) -> JobRequest:
 
 
 async def _quote(
-    peer: Peer, worker: Worker, book: JobBook, request: JobRequest, model: LocalModel, job_id: str
+    peer: Peer,
+    worker: Worker,
+    book: JobBook,
+    request: JobRequest,
+    model: LocalModel,
+    tokenizer: str | None,
+    job_id: str,
 ) -> Job:
     folder = JobFolder(peer.home, job_id)
     order = Prepare(
@@ -111,6 +119,7 @@ async def _quote(
         target_modules=request.target_modules,
         columns=request.columns,
         salt_key=None if request.seed is None else _salt_key(peer, request.seed),
+        tokenizer_folder=tokenizer,
         start_folder=request.start_adapter,
         start_file=request.start_adapter and str(folder.start),
     )
@@ -120,7 +129,7 @@ async def _quote(
         own_rows = await worker.run(eval_order, EvalPreparation)
     prepared = await worker.run(order, Preparation)
     # Saved now, so that the result gets the very tokenizer that made the rows.
-    saving = SaveTokenizer(order.model_folder, prepared.shape, str(folder.tokenizer))
+    saving = SaveTokenizer(tokenizer or order.model_folder, prepared.shape, str(folder.tokenizer))
     prompting = await worker.run(saving, Prompting)
 
     async def priced(verifiers: int) -> Job:
@@ -134,7 +143,7 @@ async def _quote(
             data_file=request.data_file,
             model_folder=str(model.folder),
             shape=prepared.shape,
-            notes=(*prepared.notes, *own_rows.notes),
+            notes=(*prepared.notes, *own_rows.notes, *_cautions(peer, course)),
             transposed=prepared.transposed,
             recheck=request.recheck,
             course=course,
@@ -154,6 +163,18 @@ async def _quote(
     # Priced once before the pool is raised, so that nobody stakes for a job that cannot pay.
     await priced(peer.rules.group_size)
     return await priced(await _require_pool(peer, model.pin))
+
+
+def _cautions(peer: Peer, course: Course) -> Iterator[str]:
+    whole, state = course.whole, peer.chain.state
+    if whole.start_adapter and not whole.origin:
+        yield "If that adapter was trained on these rows, the held-out loss will flatter it."
+    do_both = state.pool(TRAINERS) & state.pool(whole.model.id) - {peer.address}
+    if course.trainers > 1 and whole.audit.mode != AuditMode.NONE and do_both:
+        yield (
+            f"{len(do_both)} trainer(s) also verify this model. One that is drawn to check another "
+            "shard sees the rows of the steps that it redoes."
+        )
 
 
 def _salt_key(peer: Peer, seed: int) -> bytes:

@@ -39,8 +39,7 @@ async def write_result(
         postings = tuple(
             each
             for each in job.postings
-            if job.course.place_of(each.spec)[0] < rounds
-            and (each is job.postings[0] or book.votes(each.task) is not None)
+            if job.course.place_of(each.spec)[0] < rounds and book.votes(each.task) is not None
         )
         job = replace(job, postings=postings, rounds=job.rounds[:rounds])
         job = replace(job, eval_rows=0, evaluation=None, merged_held_out=None)

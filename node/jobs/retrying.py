@@ -103,18 +103,31 @@ def next_posting(
     origin = Origin(first.task, first.spec.body_hash) if first else None
     start = job.rounds[place[0] - 1].adapter if place[0] else None
     spec = replace(job.course.piece(*place, start, origin), reposts=len(tasks))
-    needed_wei = pay.estimate(spec, tariff, rules, job.reward).total_wei
-    if tasks:
-        budget_wei = tasks[-1].terms.budget_wei - max(0, -tasks[-1].net_wei(requester))
-    else:
-        all_wei = pay.estimate_course(job.course, tariff, rules, job.reward).total_wei
-        budget_wei = job.budget_wei * needed_wei // all_wei
-    if budget_wei < needed_wei:
+    budget_wei = _budget_wei(job, state, tariff, rules, place)
+    if budget_wei < pay.estimate(spec, tariff, rules, job.reward).total_wei:
         return "too little of the budget is left"
     terms = terms_of(job, spec, tariff, rules, requester, budget_wei)
     new_id = task_id(network.chain_id, network.market, terms)
     number = job.postings[-1].number + 1 if job.postings else 0
     return Posting(spec, terms, new_id, number, state.head.time)
+
+
+def _budget_wei(job: Job, state: ChainState, tariff: Tariff, rules: Rules, place: Place) -> int:
+    """The place's share. A repeat gets as much of it as the job's other tasks leave."""
+    course = job.course
+    estimates = [pay.estimate(x, tariff, rules, job.reward).total_wei for x in course.pieces()]
+    all_wei = course.trainers * sum(estimates)
+    shares = [job.budget_wei * each // all_wei for each in estimates]
+    if not job.postings_at(place):
+        return shares[place[0]]
+    posted = {course.place_of(each.spec) for each in job.postings}
+    promised_wei = course.trainers * sum(shares) - sum(shares[round_] for round_, _ in posted)
+    for posting in job.postings:
+        task = state.tasks.get(posting.task)
+        is_settled = task is not None and task.outcome is not None
+        cost_wei = -task.net_wei(task.terms.requester) if task else 0
+        promised_wei += max(cost_wei, 0) if is_settled else posting.terms.budget_wei
+    return min(shares[place[0]], job.budget_wei - promised_wei)
 
 
 def terms_of(

@@ -43,7 +43,11 @@ def has_waited_enough(job: Job, state: ChainState, rules: Rules, ended: Collecti
     shards = {job.course.place_of(each.spec) for each in postings}
     tasks = {place: tasks_of(job, state, place) for place in shards}
     latest = {place: tries[-1] for place, tries in tasks.items() if tries}
-    accepted = sorted(x.closed_at for x in latest.values() if x.outcome == Verdict.ACCEPTED)
+    accepted = sorted(
+        task.closed_at
+        for place, task in latest.items()
+        if place in ended and task.outcome == Verdict.ACCEPTED and not task.has_diverged
+    )
     if not accepted or 2 * len(accepted) < len(shards):
         return False
     half_in_at = accepted[(len(shards) - 1) // 2]
@@ -54,13 +58,19 @@ def has_waited_enough(job: Job, state: ChainState, rules: Rules, ended: Collecti
     return state.head.time > half_in_at + patience_s and not is_held
 
 
-def close_round(job: Job, chronicle: Chronicle, folder: JobFolder) -> Round | None:
-    """None if no task gave an adapter that can be used. Blocks on the disk."""
+def usable_adapters(job: Job, chronicle: Chronicle, folder: JobFolder) -> dict[bytes, bytes]:
+    """Those of the round under way, by task. Blocks on the disk."""
     usable = {}
     for place in places_in(job, len(job.rounds)):
         for part in chronicle.tries(place)[-1:]:
             if part.state.commitment and _is_usable(job, part, folder):
                 usable[part.state.id] = part.state.commitment.adapter_hash
+    return usable
+
+
+def close_round(job: Job, chronicle: Chronicle, folder: JobFolder) -> Round | None:
+    """None if no task gave an adapter that can be used. Blocks on the disk."""
+    usable = usable_adapters(job, chronicle, folder)
     if len(usable) <= 1:
         return next((Round((task,), adapter) for task, adapter in usable.items()), None)
     ends = (folder.adapter(each).read_bytes() for each in usable.values())
@@ -82,4 +92,4 @@ def _is_usable(job: Job, part: TaskReceipt, folder: JobFolder) -> bool:
     except MalformedAdapterError as error:
         logger.warning("Task %s: its adapter is left out: %s", part.state.id.hex()[:8], error)
         return False
-    return not part.has_diverged
+    return not part.state.has_diverged

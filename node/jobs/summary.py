@@ -171,10 +171,8 @@ def loss_after_round(chronicle: Chronicle, round_: int) -> float | None:
     """On the held-out rows. Verifiers first see a merged adapter as the next round's start."""
     if len(used := chronicle.used(round_)) == 1:
         return _first_loss(used, "loss_after")
-    shards = range(chronicle.course.trainers)
-    return _first_loss(
-        [x for at in shards for x in chronicle.tries((round_ + 1, at))], "loss_before"
-    )
+    is_last = round_ + 1 == len(chronicle.rounds)
+    return None if is_last else _first_loss(chronicle.used(round_ + 1), "loss_before")
 
 
 def losses_of(chronicle: Chronicle) -> Json:

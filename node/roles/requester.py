@@ -183,7 +183,7 @@ class Requester:
             self.book.update(job_id, why_stopped=why)
             return
         chronicle = chronicle_of(replace(job, rounds=(*job.rounds, closed)), state)
-        diverged = chronicle.used(number)[0].has_diverged and not chronicle.is_complete
+        diverged = chronicle.has_diverged and not chronicle.is_complete
         for line in tell_round(chronicle, number):
             self.book.write(job_id, line)
         why_stopped = f"step {chronicle.steps_done + 1:,} diverged" if diverged else None

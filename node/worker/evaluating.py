@@ -28,7 +28,7 @@ def prepare_eval(order: PrepareEval) -> EvalPreparation:
     prompts = _prompts_to_report_on(DataFile(path, training.columns))
     prepared = prepare(
         path,
-        load_tokenizer(training.model_folder),
+        load_tokenizer(training.tokenizer_folder or training.model_folder),
         max_length=max_length,
         train_on_prompt=training.train_on_prompt,
         skip_bad_rows=training.skip_bad_rows,

@@ -36,6 +36,7 @@ class Prepare(Record, frozen=True):
     rank: int
     target_modules: tuple[str, ...]  # Empty for all linear layers.
     columns: Columns = Columns()
+    tokenizer_folder: str | None = None  # In place of the model's own.
     salt_key: bytes | None = None  # With one, the same rows get the same salts again.
     start_folder: str | None = None  # A PEFT adapter, whose rank and layers are then the job's.
     start_file: str | None = None  # Gets it, in the job's layout.

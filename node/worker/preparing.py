@@ -14,6 +14,7 @@ from node.data.prepare import TokenRow, prepare, resolve_max_length
 from node.files import write_whole
 from node.worker import lora
 from node.worker.given import GivenAdapter
+from node.worker.loading import load_tokenizer
 from node.worker.orders import Preparation, Prepare
 from protocol.adapter import write_adapter
 from protocol.codec import encode
@@ -24,6 +25,8 @@ from protocol.rows import SALT_BYTES, Row, commit_rows
 
 def prepare_job(order: Prepare) -> Preparation:
     model, tokenizer = _skeleton_and_tokenizer(order.model_folder)
+    if order.tokenizer_folder not in (None, order.model_folder):
+        tokenizer = load_tokenizer(str(order.tokenizer_folder))
     model_parameters = sum(value.numel() for value in model.parameters())
     start = None if order.start_folder is None else GivenAdapter(Path(order.start_folder))
     targets = (

@@ -14,6 +14,7 @@ SWEEPS = {
     "trainer": ("job", "trainer"),
     "verifier": ("job", "verifier-0"),
     "appellant": ("appeal", "trainer", "appeal"),
+    "rounds": ("shards", "requester", "post"),
 }
 
 
@@ -21,7 +22,7 @@ def main():
     parser = argparse.ArgumentParser(prog="make bench-roles", description=__doc__)
     parser.add_argument("--seeds", type=int, default=40, help="how many runs with random faults")
     parser.add_argument("--first-seed", type=int, default=0, help="also the sweep's seed")
-    parser.add_argument("--sweep", nargs="*", choices=SWEEPS, default=list(SWEEPS))
+    parser.add_argument("--sweep", nargs="*", choices=SWEEPS, default=list(SWEEPS)[:-1])
     parser.add_argument(
         "--faults", nargs="+", choices=AT_AN_EFFECT, default=["before", "after", "full"]
     )

@@ -11,6 +11,7 @@ from node.store.home import Home
 from node.verification import verify_folder
 from protocol.adapter import write_adapter
 from protocol.adapter_config import adapter_config
+from protocol.chronicle import Chronicle
 from protocol.course import Course, Round
 from protocol.hashing import HashStream, content_hash
 from protocol.ledger import Commitment
@@ -113,6 +114,17 @@ def test_a_checkpoint_verifies_and_is_not_complete(tmp_path):
     assert (found["complete"], found["steps_done"], found["steps"]) == (False, 10, 20)
 
 
+def test_a_long_job_that_diverges_in_its_last_task_is_not_complete():
+    course = Course(SPEC, 2)
+    first, last = (settled(piece, b"", is_forged=False) for piece in course.pieces())
+    stopped = replace(last.state, commitment=replace(last.state.commitment, steps_done=1))
+    rounds = [Round((part.state.id,), SEED) for part in (first, last)]
+    chronicle = Chronicle(course, [first, replace(last, state=stopped)], rounds)
+
+    assert Chronicle(course, [first, last], rounds).is_complete
+    assert (chronicle.is_complete, chronicle.steps_done) == (False, 11)
+
+
 def _with_poison(layout_hash, files):
     return merge_files(layout_hash, itertools.chain(files, [adapter_of(0, 2)]))
 
@@ -128,7 +140,7 @@ def _with_poison(layout_hash, files):
             "not end with the adapter that was checked",
         ),
         ({"start_adapter": content_hash(adapter_of(0, 2))}, "round 2 does not carry on"),
-        ({"origin": None}, "round 2 does not carry on"),
+        ({"origin": None}, "hold out the same rows"),
         ({"recipe": with_recipe(learning_rate=1.0).recipe}, "round 2 does not carry on"),
         ({"audit": replace(SPEC.audit, steps=1)}, "round 2 does not carry on"),
         ({"reposts": 1}, "not a failed try"),

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,7 +7,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from protocol import pay
-from protocol.adapter import MalformedAdapterError, read_adapter, write_adapter
+from protocol.adapter import Layout, MalformedAdapterError, Tensor, read_adapter, write_adapter
 from protocol.course import Course
 from protocol.errors import PeerError
 from protocol.hashing import HashStream, content_hash
@@ -28,12 +30,18 @@ def split_of(spec):
 @given(st.integers(3, 400), st.data())
 def test_the_pieces_cover_each_step_once_and_know_their_place(steps, data):
     whole = replace(with_recipe(total_steps=400), steps=steps)
+    whole = with_recipe(whole, total_steps=steps)
     course = Course(whole, data.draw(st.integers(1, steps)), 2)
     pieces = course.pieces()
     assert [x.first_step + at for x in pieces for at in range(x.steps)] == list(range(steps))
     assert max(x.steps for x in pieces) - min(x.steps for x in pieces) <= 1
     for round_ in range(course.rounds):
         assert course.place_of(course.piece(round_, 1)) == (round_, 1)
+
+
+def test_a_checkpoint_cannot_pass_for_a_whole_job():
+    with pytest.raises(ValueError, match="itself a part"):
+        Course(Course(SPEC, 2).piece(0))
 
 
 def test_one_task_is_the_whole():
@@ -112,3 +120,7 @@ def test_the_merged_file_has_not_drifted():
 def test_files_of_another_layout_are_not_merged():
     with pytest.raises(MalformedAdapterError, match="not those of the task"):
         merge_files(SEED, [write_adapter(LAYOUT, end) for end in ENDS])
+    header = json.dumps({"t": {"dtype": "F32", "shape": [1] * 70, "data_offsets": [0, 4]}}).encode()
+    deep = len(header).to_bytes(8, "little") + header + bytes(4)
+    with pytest.raises(MalformedAdapterError, match="not those of the task"):
+        merge_files(Layout((Tensor("t", (1,) * 70),)).hash, [deep])

@@ -86,6 +86,7 @@ CASTS = {
     "shards": _telling(stories.sharded_job, 2),
     "shards-replaced": _telling(stories.sharded_job_with_a_cheat, 4),
     "shards-rejected": _telling(stories.sharded_job_with_a_cheat, 3),
+    "shards-cut-off": _telling(stories.sharded_job_whose_requester_is_cut_off, 2),
     "shards-late": _telling(stories.sharded_job_with_a_straggler, 3),
     "shards-dead": _telling(stories.sharded_job_with_a_death, 4),
     "job": _team(),

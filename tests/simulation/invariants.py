@@ -100,7 +100,10 @@ def _results(world):
                 )
         except PeertuneError as error:
             yield f"a receipt does not verify: {error}"
-        if is_delivered != (folder / ADAPTER_FILE).exists():
+        if (
+            any(task.outcome == Verdict.ACCEPTED for task in tasks)
+            != (folder / ADAPTER_FILE).exists()
+        ):
             yield "an adapter was paid for and not delivered, or the reverse"
         if not is_delivered and not world.long_away:
             yield f"a job ended {tasks[-1].outcome.name.lower()}, though no outage was long"

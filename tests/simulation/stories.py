@@ -4,12 +4,13 @@ import trio
 
 from node.jobs.book import JobState
 from node.jobs.retrying import tasks_of
-from protocol.ledger import Phase
+from protocol.ledger import CheckPhase, Phase
 from tests.simulation import threads
 
 LONG = {"steps": 9, "rounds": 3, "seed": 5}
 SHARDED = {"steps": 6, "rounds": 2, "trainers": 3}
 _DEAD_S = 300
+_CUT_OFF_S = 700  # Longer than one try at fetching an adapter.
 _STRAGGLING_STEP_S = 110
 
 
@@ -19,10 +20,10 @@ async def _when(machine, job_id, condition):
     return job
 
 
-def _kill(machine):
+def _strike(machine, kind="kill", seconds=_DEAD_S):
     from tests.simulation.cases import Fault
 
-    machine.world.strike(Fault("kill", (machine.name,), _DEAD_S))
+    machine.world.strike(Fault(kind, (machine.name,), seconds))
 
 
 def _is_first_try(spec, first_step, shard=None):
@@ -46,7 +47,7 @@ async def long_job_twice(machine):
 
     def is_forged(trainer, spec, step):
         if spec.first_step == 6 and step == 1 and not machine.world.long_away:
-            _kill(trainer)
+            _strike(trainer)
         return _is_first_try(spec, 3) and step == 1
 
     machine.world.is_forged = is_forged
@@ -78,7 +79,7 @@ async def sharded_job_with_a_cheat(machine):
 
 async def sharded_job_with_a_straggler(machine):
     def dawdle(_trainer, spec, _step):
-        threads.sleep(_STRAGGLING_STEP_S * _is_first_try(spec, 0, 1))
+        threads.sleep(_STRAGGLING_STEP_S * _is_first_try(spec, 0, 0))
 
     machine.world.is_forged = dawdle
     await _submit_sharded(machine)
@@ -87,10 +88,22 @@ async def sharded_job_with_a_straggler(machine):
 async def sharded_job_with_a_death(machine):
     def die(trainer, spec, step):
         if _is_first_try(spec, 0, 1) and step == 1 and not machine.world.long_away:
-            _kill(trainer)
+            _strike(trainer)
 
     machine.world.is_forged = die
     await _submit_sharded(machine)
+
+
+async def sharded_job_whose_requester_is_cut_off(machine):
+    def has_every_vote(job):
+        tasks = tasks_of(job, machine.peer.chain.state)
+        return len(tasks) == 2 and all(
+            x.checks and x.checks[0].phase >= CheckPhase.REVEALING for x in tasks
+        )
+
+    job_id = await machine.submit(**SHARDED | {"trainers": 2, "rounds": 1})
+    await _when(machine, job_id, has_every_vote)
+    _strike(machine, "partition", _CUT_OFF_S)
 
 
 async def _submit_sharded(machine, **settings):

@@ -6,7 +6,7 @@ from tests.simulation.runs import replay_hint
 from tests.simulation.test_roles import simulate
 
 STORIES = ["long-changed", "long-cancelled", "long-stranded"]
-STORIES += ["shards-replaced", "shards-rejected", "shards-late", "shards-dead"]
+STORIES += ["shards-replaced", "shards-rejected", "shards-late", "shards-dead", "shards-cut-off"]
 INTERRUPTED = ["0/long/requester/after/start_adapter", "0/shards/requester/before/SignedVotes"]
 
 
@@ -60,13 +60,22 @@ def test_with_no_other_trainer_the_last_accepted_adapter_is_delivered(runs):
         ("shards-replaced", ("used", "forged"), USED),
         ("shards-dead", ("used", "stalled"), USED),
         ("shards-rejected", ("rejected", "forged"), ("untrained",)),
-        ("shards-late", ("late",), USED),
     ],
 )
 def test_a_failing_shard_is_reassigned_or_left_out(runs, story, first, second):
     (job,) = results_of(runs, story)
     assert fates(job) == [[USED, first, USED], [USED, second, USED]]
     assert (job["complete"], job["merges_repeated"], job["audit"]["mode"]) == (True, 2, "full")
+
+
+def test_a_round_goes_on_without_a_straggler_which_is_back_for_the_next(runs):
+    (job,) = results_of(runs, "shards-late")
+    assert fates(job) == [[("late",), USED, USED], [USED] * 3]
+
+
+def test_paid_adapters_are_asked_for_until_they_come(runs):
+    (job,) = results_of(runs, "shards-cut-off")
+    assert fates(job) == [[USED, USED]]
 
 
 def test_a_shard_stays_with_its_trainer(runs):

@@ -184,6 +184,8 @@ class Desk:
             why = f"The job ended with no adapter: {gave_up or summary['reason']}."
             # `peertune cancel` and the dashboard can cancel it too.
             code, is_cancelled = f"task_{summary['verdict']}", is_withdrawn and not gave_up
+            if job.course.tasks > 1:  # A round that has failed withdraws its other tasks.
+                is_cancelled = job.was_cancelled
         if order.is_cancelled or is_cancelled:
             return self._end(order, Status.CANCELLED, "The job was cancelled.")
         return self._end(order, Status.FAILED, why, code)

@@ -70,7 +70,7 @@ def measure():
 
 
 def _merge_s(parameters):
-    layout = Layout((Tensor("weights", (parameters,)),))
+    layout = Layout((Tensor("weights", (1, parameters)),))
     data, began = write_adapter(layout, np.ones(parameters, np.float32)), time.process_time()
     merge_files(layout.hash, [data] * _MERGED)
     return (time.process_time() - began) / _MERGED

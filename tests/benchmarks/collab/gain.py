@@ -7,38 +7,50 @@ from pathlib import Path
 from node.jobs.request import JobRequest
 from tests.benchmarks.common import say
 
-TRAINERS, ROUNDS, STEPS, BATCH_SIZE = 4, 4, 256, 2
+TRAINERS, STEPS, BATCH_SIZE = 4, 256, 2
+MORE_ROUNDS = 4
 ONE_RATE, SHARED_RATE = (JobRequest("", "", trainers=count).peak_rate for count in (1, TRAINERS))
 
 
-def train(rate, trainers):
+def train(rate, trainers, rounds=None):
+    """With no `rounds`, the product's default."""
     import torch
 
+    from node.jobs.plan import plan_course
     from tests.benchmarks.chaining.candidates import mean_of_factors
     from tests.benchmarks.chaining.runs import Runs
 
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         runs = Runs(Path(folder), 1, steps=STEPS, batch_size=BATCH_SIZE, learning_rate=rate)
-        course = runs.course(ROUNDS, trainers) if trainers > 1 else runs.course()
-        weights, seconds = runs.run(course, mean_of_factors)
-        found = {"trainers": trainers, "rate": rate, "gain": round(runs.gain(weights), 4)}
+        request = JobRequest("", "", trainers=trainers, rounds=rounds)
+        course = plan_course(request, runs.course(trainers=trainers).whole)
+        found = {"trainers": trainers, "rounds": course.rounds, "rate": rate}
+
+        def merge(layout, start, ends):
+            if len(ends) > 1 and course.rounds == 1:  # What merging adds to a single shard.
+                found["gain_of_each_shard"] = [round(runs.gain(end), 4) for end in ends]
+            return mean_of_factors(layout, start, ends)
+
+        weights, seconds = runs.run(course, merge)
+        found |= {"gain": round(runs.gain(weights), 4), "training_s": round(seconds, 1)}
     say(json.dumps(found))
-    return found | {"training_s": round(seconds, 1)}
+    return found
 
 
 def begin(pool):
     """One trainer is tried at its own default rate and at the four's, and the better one counts."""
-    asked = ((SHARED_RATE, TRAINERS), (ONE_RATE, 1), (SHARED_RATE, 1))
-    running = [pool.submit(train, *each) for each in asked]
+    shared = ((SHARED_RATE, TRAINERS), (SHARED_RATE, TRAINERS, MORE_ROUNDS))
+    running = [pool.submit(train, *each) for each in (*shared, (ONE_RATE, 1), (SHARED_RATE, 1))]
 
     def results():
-        shared, *alone = (each.result() for each in running)
+        by_default, in_more_rounds, *alone = runs = [each.result() for each in running]
         best = max(alone, key=lambda run: run["gain"])
         return {
-            "gain_ratio": round(shared["gain"] / best["gain"], 3),
-            "training_time_saved": round(1 - shared["training_s"] / best["training_s"], 3),
-            "gain_runs": [shared, *alone],
+            "gain_ratio": round(by_default["gain"] / best["gain"], 3),
+            "gain_ratio_more_rounds": round(in_more_rounds["gain"] / best["gain"], 3),
+            "training_time_saved": round(1 - by_default["training_s"] / best["training_s"], 3),
+            "gain_runs": runs,
         }
 
     return results

@@ -10,7 +10,7 @@ import random
 import statistics
 import tempfile
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, astuple, dataclass
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -35,6 +35,7 @@ from tests.simulation.chain import CHAIN_ID, DEPLOY_BLOCK, MARKET
 
 STEPS = 100
 SEEDS = {4: 3, 8: 3, 16: 5, 32: 1, 64: 1}  # By trainers. The draws vary the parallel rounds alone.
+IDLE_VERIFIERS = 24
 CENTRAL_RULES = replace(DEVNET_RULES, group_size=1, appeal_size=0)
 _IN_MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None
 
@@ -49,29 +50,33 @@ def _prepared():
         return model, bench.prepared, (bench.folder / "rows").read_bytes()
 
 
+@dataclass(frozen=True)
+class Setting:
+    trainers: int
+    audit: AuditMode
+    verifiers: int = 0  # On machines of their own. With none, the trainers form the pool.
+    steps: int = STEPS
+
+
 class World:
-    def __init__(self, costs, trainers, audit, is_central, seed):
+    def __init__(self, costs, setting, seed):
         self.costs, self.nodes, self.spec = costs, {}, None
         self.model, self.prepared, self.rows = _prepared()
-        self._request = JobRequest(
-            str(data_file(DATA_FILE)), MODEL, steps=STEPS, trainers=trainers, audit=audit
-        )
-        self._is_central, self._seed = is_central, seed
+        asked = {"steps": setting.steps, "trainers": setting.trainers, "audit": setting.audit}
+        self._request = JobRequest(str(data_file(DATA_FILE)), MODEL, **asked)
+        self._verifiers, self._seed = setting.verifiers, seed
 
     async def run(self, folder):
-        self.folder, rules = folder, CENTRAL_RULES if self._is_central else DEVNET_RULES
+        self.folder, rules = folder, CENTRAL_RULES if self._verifiers == 1 else DEVNET_RULES
         self.chain = SharedChain(rules, random.Random(self._seed), self.costs.transaction_s)
         deployed = CHAIN_ID, MARKET, DEPLOY_BLOCK, self.chain.deploy_block_hash
         self.network_file = NetworkFile(
             1, "http://127.0.0.1:1", *deployed, False, (), DEVNET_TARIFF
         )
         self.chain.open(self.network_file.id)
-        roles = {
-            f"trainer-{n}": (True, not self._is_central) for n in range(self._request.trainers)
-        }
-        roles |= {"requester": (False, False)} | (
-            {"central": (False, True)} if self._is_central else {}
-        )
+        roles = {f"trainer-{n}": (True, not self._verifiers) for n in range(self._request.trainers)}
+        roles |= {f"verifier-{n}": (False, True) for n in range(self._verifiers)}
+        roles["requester"] = False, False
         nodes = {name: Node(self, name) for name in roles}
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.chain.keep_mining)
@@ -115,49 +120,53 @@ async def _inline(function, *arguments, **_options):
     return function(*arguments)
 
 
-def simulate(costs, trainers, audit, is_central, seed):
-    world = World(costs, trainers, audit, is_central, seed)
+def simulate(costs, setting, seed):
+    world = World(costs, setting, seed)
     with tempfile.TemporaryDirectory(dir=_IN_MEMORY) as folder, ExitStack() as stack:
         stack.enter_context(patch.object(trio.to_thread, "run_sync", _inline))
         stack.enter_context(patch.object(os, "fsync", lambda _file: None))
         stack.enter_context(patch.object(quote, "resolve_model", lambda _name: world.model))
         clock = trio.testing.MockClock(autojump_threshold=0)
         seconds = trio.run(world.run, Path(folder), clock=clock)
-    say(
-        json.dumps([trainers, audit, "central" if is_central else "parallel", seed, round(seconds)])
-    )
+    say(json.dumps([*astuple(setting), seed, round(seconds)]))
     return seconds
 
 
+# The same tokens by one trainer and by four, each at its default audit or at the other's.
+SAME_TOKENS = {
+    "one_trainer_sample": Setting(1, AuditMode.SAMPLE, IDLE_VERIFIERS, 4 * STEPS),
+    "four_sample": Setting(4, AuditMode.SAMPLE, IDLE_VERIFIERS),
+    "four_full": Setting(4, AuditMode.FULL, IDLE_VERIFIERS),
+    "four_full_checking_each_other": Setting(4, AuditMode.FULL),
+}
+
+
 def begin(pool, costs):
-    kinds = [(audit, False) for audit in AuditMode]
-    kinds += [(AuditMode.FULL, True), (AuditMode.SAMPLE, True)]
+    seeds = dict.fromkeys(SAME_TOKENS.values(), SEEDS[4])
+    for trainers, count in reversed(SEEDS.items()):
+        seeds |= {Setting(trainers, audit): count for audit in AuditMode}
+        seeds |= {Setting(trainers, audit, 1): 1 for audit in (AuditMode.FULL, AuditMode.SAMPLE)}
     running = {
-        (trainers, audit, is_central): [
-            pool.submit(simulate, costs, trainers, audit, is_central, seed)
-            for seed in range(1 if is_central else seeds)
-        ]
-        for trainers, seeds in reversed(SEEDS.items())
-        for audit, is_central in kinds
+        setting: [pool.submit(simulate, costs, setting, seed) for seed in range(count)]
+        for setting, count in seeds.items()
     }
 
     def results():
         runs = {key: [each.result() for each in futures] for key, futures in running.items()}
         table = [_row(runs, trainers) for trainers in SEEDS]
         (at_16,) = (row["full"]["reduction"] for row in table if row["trainers"] == 16)
-        return {
-            "latency_reduction_16": at_16,
-            "simulated": {"costs": asdict(costs), "rounds": table},
-        }
+        wall_s = {name: round(statistics.fmean(runs[x])) for name, x in SAME_TOKENS.items()}
+        simulated = {"costs": asdict(costs), "rounds": table, "same_tokens_s": wall_s}
+        return {"latency_reduction_16": at_16, "simulated": simulated}
 
     return results
 
 
 def _row(runs, trainers):
-    unaudited_s = statistics.fmean(runs[trainers, AuditMode.NONE, False])
+    unaudited_s = statistics.fmean(runs[Setting(trainers, AuditMode.NONE)])
     row = {"trainers": trainers, "unaudited_s": round(unaudited_s)}
     for audit in (AuditMode.FULL, AuditMode.SAMPLE):
-        parallel, (central_s,) = runs[trainers, audit, False], runs[trainers, audit, True]
+        parallel, (central_s,) = runs[Setting(trainers, audit)], runs[Setting(trainers, audit, 1)]
         row[audit] = {
             "parallel_s": round(statistics.fmean(parallel)),
             "slowest_parallel_s": round(max(parallel)),

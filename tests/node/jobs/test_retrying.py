@@ -6,14 +6,16 @@ from msgspec.structs import replace
 from node.jobs.book import Job, JobState, Posting
 from node.jobs.pulse import Pulse
 from node.jobs.retrying import Roster, needs_posting, next_posting, why_give_up
+from node.jobs.rounds import has_waited_enough
 from protocol import pay
-from protocol.course import Course
-from protocol.ledger import Attempt, Deposit, Lapse, Payment, Phase, Purpose
+from protocol.course import Course, Round
+from protocol.deadlines import Head
+from protocol.ledger import Attempt, Commitment, Deposit, Lapse, Payment, Phase, Purpose
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF, MAX_CHALLENGES
 from protocol.task import Origin
 from protocol.votes import Verdict
 from tests.node.markets import add_task, address, state_with
-from tests.protocol.samples import SPEC
+from tests.protocol.samples import SEED, SPEC
 
 NETWORK_FILE = SimpleNamespace(tariff=DEVNET_TARIFF, chain_id=1, market="0x" + "11" * 20)
 
@@ -73,6 +75,52 @@ def test_all_of_a_jobs_tasks_share_its_budget(state):
     assert budget_after(margin_wei) == estimate.total_wei
     assert budget_after(margin_wei + 1) is None
     assert budget_after(-(10**18)) == estimate.budget_wei
+
+
+def test_a_repeat_may_use_what_earlier_rounds_left_but_not_what_later_ones_need(state):
+    course = Course(SPEC, 3)
+    budget_wei = pay.estimate_course(course, DEVNET_TARIFF, DEVNET_RULES, pay.Reward()).total_wei
+    job = replace(job_of(add_task(state, "me")), course=course, budget_wei=budget_wei)
+
+    def post(job, round_, outcome, refund_share):
+        posting = next_posting(job, state, NETWORK_FILE, DEVNET_RULES, (round_, 0), address("me"))
+        if isinstance(posting, str):
+            return posting
+        escrow_wei = posting.terms.budget_wei
+        money = {
+            "deposits": (Deposit(address("me"), "budget", escrow_wei),),
+            "payments": (Payment(address("me"), Purpose.REFUND, int(refund_share * escrow_wei)),),
+        }
+        state.tasks[posting.task] = add_task(state, "me", "first", outcome=outcome, **money)
+        return replace(job, postings=(*job.postings, posting), rounds=(Round((SEED,), SEED),))
+
+    def repeated(first_refund_share):
+        paid = post(replace(job, postings=()), 0, Verdict.ACCEPTED, first_refund_share)
+        return post(post(paid, 1, Verdict.UNDECIDED, 0.9), 1, Verdict.ACCEPTED, 0)
+
+    assert len(repeated(0.2).postings) == 3
+    assert repeated(0.05) == "too little of the budget is left"
+
+
+@pytest.mark.parametrize(
+    ("steps_done", "round_", "now", "is_enough"),
+    [(7, 0, 700, False), (7, 0, 701, True), (2, 0, 9000, False), (7, 2, 9000, False)],
+)
+def test_a_straggler_has_as_long_again_as_a_usable_half(state, steps_done, round_, now, is_enough):
+    course, commitment = Course(SPEC, 3, 2), Commitment(SEED, SEED, steps_done)
+    quick = add_task(state, "me", "first", outcome=Verdict.ACCEPTED, closed_at=400)
+    state.tasks[quick.id] = replace(
+        quick, commitment=commitment, terms=replace(quick.terms, steps=7)
+    )
+    tasks = quick, add_task(state, "me", "second", phase=Phase.TRAINING)
+    postings = (
+        Posting(course.piece(round_, n), x.terms, x.id, n, 100) for n, x in enumerate(tasks)
+    )
+    rounds = (Round((SEED,), SEED),) * round_
+    job = replace(job_of(quick), course=course, postings=tuple(postings), rounds=rounds)
+    state.head = Head(99, now)
+
+    assert has_waited_enough(job, state, DEVNET_RULES, [(round_, 0)]) == is_enough
 
 
 @pytest.mark.parametrize(

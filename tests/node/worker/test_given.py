@@ -6,7 +6,7 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from node.jobs.folder import JobFolder
 from node.jobs.metrics import json_file
@@ -137,3 +137,14 @@ def test_a_cut_file_and_a_rank_of_ones_own_are_refused(node, plain, examples):
     (plain / ADAPTER_FILE).write_bytes((plain / ADAPTER_FILE).read_bytes()[:-9])
     with pytest.raises(UserError, match="not a safetensors file"):
         node.quote(examples, start_adapter=str(plain))
+
+
+def test_the_adapters_own_chat_template_is_kept(node, plain, llama, examples):
+    tokenizer = AutoTokenizer.from_pretrained(llama)
+    tokenizer.chat_template = tokenizer.chat_template.replace("{{ bos_token }}", "Ahoy! ")
+    tokenizer.save_pretrained(plain)
+    job = node.quote(examples, start_adapter=str(plain))
+
+    assert job.prompting.before.startswith("Ahoy! ")
+    assert job.spec.data.tokens > node.quote(examples).spec.data.tokens
+    assert any("flatter" in note for note in job.notes)
