@@ -9,7 +9,8 @@ from contracts.bounded_json import parse_json
 from contracts.rpc import ChainError, is_loopback
 from node.chain.reader import ChainReader
 from node.jobs.metrics import held_out_losses
-from node.jobs.summary import Json, summarise_audit, summarise_outcome, trained_spec
+from node.jobs.outcome import summarise_audit, summarise_outcome
+from node.jobs.summary import Json, trained_spec
 from node.result_files import (
     check_nothing_added,
     read_contribution,

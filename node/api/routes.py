@@ -16,10 +16,11 @@ from node.api.client import PREFIX
 from node.concurrency import in_thread
 from node.dashboard.page import page_routes
 from node.jobs.book import Job, JobState
+from node.jobs.job_summary import summarise_job
 from node.jobs.progress import PACE_LINES, progress_of
 from node.jobs.request import JobRequest
 from node.jobs.rounds import chronicle_of
-from node.jobs.summary import Json, Reports, amount, summarise_job
+from node.jobs.summary import Json, Reports, amount
 from node.names import find_peer
 from node.net.peer_id import peer_id
 from node.reputation.report import explain_peer, list_peers

@@ -11,7 +11,8 @@ import click
 from node.cli.devnet import launched, nodes_option, rpc_option
 from node.cli.options import DEFAULT_MODEL, PATH, job_options, json_option
 from node.cli.output import Json, say, show, show_json
-from node.cli.report import say_quote, show_outcome
+from node.cli.quote import say_quote
+from node.cli.report import show_outcome
 from node.cli.watching import (
     client_for,
     copy_result,

@@ -8,7 +8,8 @@ import click
 
 from node.cli.options import PATH, home_option, job_options, json_option
 from node.cli.output import say, show, show_json
-from node.cli.report import say_quote, show_outcome
+from node.cli.quote import say_quote
+from node.cli.report import show_outcome
 from node.cli.settings_file import with_settings_file
 from node.cli.watching import (
     client_for,

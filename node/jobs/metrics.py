@@ -4,8 +4,9 @@ import json
 from collections.abc import Sequence
 
 from node.jobs.book import Job, Line
+from node.jobs.outcome import losses_of
 from node.jobs.progress import curve_of
-from node.jobs.summary import Json, losses_of
+from node.jobs.summary import Json
 from protocol.chronicle import Chronicle
 from protocol.jsonform import to_json
 from protocol.rows import held_out_count

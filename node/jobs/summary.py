@@ -1,24 +1,17 @@
-"""Tasks and jobs as the JSON that commands print."""
+"""Tasks, scores and amounts as the JSON that commands print."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from node.jobs.book import Choice, Job
-from node.jobs.story import WHY_LEFT_OUT, why_chosen
-from protocol import assurance, pay
 from protocol.choice import as_trained
-from protocol.chronicle import Chronicle, TaskReceipt
 from protocol.errors import PeerError
 from protocol.jsonform import to_json
 from protocol.ledger import Task
 from protocol.messages import Report
 from protocol.money import PPM, format_coins
-from protocol.opening import trainer_disk_bytes
 from protocol.reputation import Score
-from protocol.rows import held_out_count
-from protocol.rules import Rules, Tariff
-from protocol.task import NANO, Spec
+from protocol.task import Spec
 from protocol.votes import BOUND, Ballot, Reason, Verdict, median_ballot
 
 Json = dict[str, Any]
@@ -41,157 +34,7 @@ def amount(name: str, amount_wei: int) -> Json:
     return {name: format_coins(amount_wei), f"{name}_wei": amount_wei}
 
 
-def summarise_job(
-    job: Job,
-    chronicle: Chronicle,
-    choices: Sequence[Choice],
-    reports: Reports,
-    tariff: Tariff,
-    rules: Rules,
-) -> Json:
-    """`reports` are those of the chronicle's last task."""
-    course, reward, part = job.course, job.reward, _leading_part(job, chronicle)
-    task, under_way = part.state if part else None, job.is_live
-    spec = trained_spec(job.spec, task)
-    pieces = [spec] if course.tasks == 1 else course.pieces()
-    estimate = pay.estimate_course(course, tariff, rules, reward)
-    outcome = summarise_outcome(chronicle, part, reports, is_live=under_way)
-    if measured := job.merged_held_out:
-        outcome |= {"loss_before": measured.loss_before, "loss_after": measured.loss_after}
-    return {
-        "job": job.id,
-        "state": job.state,
-        "phase": task.phase.name.lower() if task and under_way else None,
-        "model": spec.model.hub_name or job.model_folder,
-        "data_file": job.data_file,
-        "shape": job.shape,
-        "notes": job.notes,
-        "rows": spec.data.rows,
-        "held_out_rows": held_out_count(spec.data.rows),
-        "steps": spec.steps,
-        "tokens": course.trainers * sum(map(pay.training_tokens, pieces)),
-        "recipe": to_json(spec.recipe),
-        "start_adapter": to_json(spec.start_adapter),
-        "audit": summarise_audit(pieces * course.trainers),
-        "catch_chance": assurance.catch_chances([(x, x.steps) for x in pieces] * course.trainers),
-        # In tokens through a billion parameters, as trainers' speeds are.
-        "training_work": pay.training_work(spec, spec.steps) / 1e9,
-        "checking_work": sum(map(pay.checking_work, pieces)) / 1e9,
-        "train_deadline_s": pay.train_s(course.piece(course.rounds - 1), tariff),
-        "log_bytes": trainer_disk_bytes(course.piece(course.rounds - 1)),
-        "progress": None,
-        "evaluation": to_json(job.evaluation),
-        "why_not_evaluated": job.why_not_evaluated,
-        "bounds": _bounds(job.spec),
-        "bonus": reward.bonus_ppm / PPM,
-        "min_gain": reward.min_gain_ppm / PPM,
-        "target_gain": reward.target_gain_ppm / PPM,
-        "max_attempts": job.attempts,
-        "allowed_trainers": job.allowed_trainers,
-        "denied_trainers": job.denied_trainers,
-        "choices": list(map(_choice, choices)),
-        **amount("estimate", estimate.total_wei),
-        **amount("budget", job.budget_wei),
-        "gas_used": job.gas_used,
-        "why_stopped": job.why_stopped if job.rounds else None,
-        **outcome,
-    }
-
-
-def _leading_part(job: Job, chronicle: Chronicle) -> TaskReceipt | None:
-    """The task that the job waits for, or else the one that it ended with."""
-    if not job.is_live:
-        return chronicle.last
-    places = [(len(job.rounds), shard) for shard in range(job.course.trainers)]
-    latest = [tries[-1] for place in places if (tries := chronicle.tries(place))]
-    if len(chronicle.parts) < len(job.postings) and all(x.state.outcome for x in latest):
-        return None
-    return min(latest, key=lambda part: part.state.phase) if latest else chronicle.last
-
-
-def summarise_audit(tasks: Sequence[Spec]) -> Json:
-    """The steps are those of all the tasks, and the groups those of each."""
-    return dict(to_json(tasks[0].audit), steps=sum(spec.audit.steps for spec in tasks))
-
-
-def summarise_outcome(
-    chronicle: Chronicle, part: TaskReceipt | None, reports: Reports, *, is_live: bool = False
-) -> Json:
-    """The leading task's summary, but with the whole job's verdict, steps and losses."""
-    course, task = chronicle.course, part and part.state
-    summary = summarise_task(task, reports) if task else {"verdict": None}
-    if course.tasks > 1:
-        summary |= {"steps_done": chronicle.steps_done, **losses_of(chronicle), "quality": None}
-        if is_live:
-            summary |= {"verdict": None, "outcome": None, "reason": None}
-        elif task and task.outcome == Verdict.ACCEPTED and not chronicle.rounds:
-            summary |= {"verdict": "unmerged", "reason": "no contribution could be merged"}
-    cost_wei = -sum(x.state.net_wei(x.state.terms.requester) for x in chronicle.parts)
-    begun = min(len(chronicle.rounds) + 1, course.rounds)
-    return summary | {
-        "trainers": course.trainers,
-        "planned_rounds": course.rounds,
-        "complete": chronicle.is_complete,
-        "rounds": [
-            _round(chronicle, round_, is_live=is_live)
-            for round_ in range(begun)
-            if any(chronicle.tries((round_, shard)) for shard in range(course.trainers))
-        ],
-        "earlier_tasks": [summarise_task(x.state, {}) for x in chronicle.parts if x is not part],
-        "cost_wei": cost_wei,
-    }
-
-
-def _round(chronicle: Chronicle, round_: int, *, is_live: bool) -> Json:
-    has_adapter = round_ < len(chronicle.rounds)
-    shards = []
-    for place in ((round_, shard) for shard in range(chronicle.course.trainers)):
-        task = tries[-1].state if (tries := chronicle.tries(place)) else None
-        fate = chronicle.fate(place, is_live=is_live)
-        shards.append(
-            {
-                "shard": place[1] + 1,
-                "task": task and to_json(task.id),
-                "trainer": task and task.trainer,
-                "fate": fate,
-                "why_left_out": WHY_LEFT_OUT.get(fate),
-                "failed": [{"trainer": x, "how": how} for x, how in chronicle.replaced(place)],
-            }
-        )
-    return {
-        "round": round_ + 1,
-        "checkpoint": to_json(chronicle.rounds[round_].adapter) if has_adapter else None,
-        "step": chronicle.steps_after(round_) if has_adapter else None,
-        "loss": loss_after_round(chronicle, round_) if has_adapter else None,
-        "shards": shards,
-    }
-
-
-def loss_after_round(chronicle: Chronicle, round_: int) -> float | None:
-    """On the held-out rows. Verifiers first see a merged adapter as the next round's start."""
-    if len(used := chronicle.used(round_)) == 1:
-        return _first_loss(used, "loss_after")
-    is_last = round_ + 1 == len(chronicle.rounds)
-    return None if is_last else _first_loss(chronicle.used(round_ + 1), "loss_before")
-
-
-def losses_of(chronicle: Chronicle) -> Json:
-    """At the job's start and of its adapter, as verifiers measured them: both, or neither."""
-    before = after = None
-    if chronicle.rounds:
-        before = _first_loss(chronicle.used(0), "loss_before")
-        after = loss_after_round(chronicle, len(chronicle.rounds) - 1)
-    if before is None or after is None:
-        before = after = None
-    return {"loss_before": before, "loss_after": after}
-
-
-def _first_loss(parts: Sequence[TaskReceipt], name: str) -> float | None:
-    losses = (_median_losses(part.state)[name] for part in parts)
-    return next((loss for loss in losses if loss is not None), None)
-
-
-def _median_losses(task: Task) -> Json:
+def median_losses(task: Task) -> Json:
     is_measured = task.outcome in (Verdict.ACCEPTED, Verdict.UNHELPFUL)
     return _losses(median_ballot(task.checks[0].ballots) if is_measured and task.checks else None)
 
@@ -216,31 +59,6 @@ def summarise_score(score: Score) -> Json:
     }
 
 
-def _bounds(spec: Spec) -> Json | None:
-    if spec.bounds is None:
-        return None
-    return {
-        "min_steps": spec.bounds.min_steps,
-        "max_steps": spec.steps,
-        "min_learning_rate": spec.bounds.min_rate_nano / NANO,
-        "max_learning_rate": spec.bounds.max_rate_nano / NANO,
-    }
-
-
-def _choice(choice: Choice) -> Json:
-    return {
-        "task": to_json(choice.task),
-        "trainer": choice.trainer,
-        "why": why_chosen(choice),
-        "trial": choice.is_trial,
-        "bids": choice.bids,
-        "load": choice.load,
-        **summarise_score(choice.score),
-        **amount("price", choice.price_wei),
-        **amount("cheapest", choice.cheapest_wei),
-    }
-
-
 def summarise_task(task: Task, reports: Reports) -> Json:
     votes = _votes(task, reports)
     return {
@@ -251,7 +69,7 @@ def summarise_task(task: Task, reports: Reports) -> Json:
         "outcome": to_json(task.outcome),
         "reason": _reason(task, votes),
         "steps_done": task.commitment and task.commitment.steps_done,
-        **_median_losses(task),
+        **median_losses(task),
         "quality": task.quality_ppm / PPM if task.outcome == Verdict.ACCEPTED else None,
         "attempts": to_json(task.attempts),
         "appeals": [check.appellant for check in task.checks if check.appellant],

@@ -42,10 +42,14 @@ class ScriptedTrainer(Trainer):
 
     async def train(self, task, spec, rows_by):
         conduct = conduct_of(self.peer.home.path)
-        while conduct_of(self.peer.home.path).get("stalls"):
+        while self._stalls(spec):
             await self.peer.chain.changed()
         commitment = await super().train(task, spec, rows_by)
         return replace(commitment, **conduct.get("declares", {}))
+
+    def _stalls(self, spec):
+        conduct = conduct_of(self.peer.home.path)
+        return conduct.get("stalls") or conduct.get("stalls_from_step") == spec.first_step
 
     async def answer(self, challenge):
         if not conduct_of(self.peer.home.path).get("no_answer"):

@@ -122,6 +122,25 @@ def test_a_job_is_told_from_bid_to_payment(network, watched):
     assert all(point in cards["receipt"] for point in verified["checked"] + verified["not_seen"])
 
 
+def test_a_long_job_that_is_cancelled_shows_its_rounds_and_one_curve(network, browser):
+    link = link_to(network.home)
+    with tab(browser, link) as page:
+        page.goto(link)
+        job = network.submit("--steps", 12, "--rounds", 3, stalls=True)
+        page.locator(f"#job-{job['job']}").click()
+        expect(page.locator("#rounds")).to_contain_text("Under way")
+        set_conduct(network.folder, stalls_from_step=4)
+        expect(page.locator("#timeline")).to_contain_text(
+            "Task 2 of 3: The trainer locked its bond"
+        )
+        network.ask("cancel", job["job"])
+        set_conduct(network.folder)
+        expect(page.locator("#receipt")).to_contain_text("Verified")
+        expect(page.locator("#rounds")).to_contain_text("2 of 3 have a checkpoint")
+        expect(page.locator(".alert")).to_contain_text("at step 8, as it was cancelled")
+        assert page.locator("polyline.raw").evaluate("line => line.points.length") == 8
+
+
 def test_a_changed_adapter_does_not_verify(browser, watched, tmp_path):
     adapter = f"{watched.job['result']}/adapter_model.safetensors"
     kept = shutil.copy(adapter, tmp_path)

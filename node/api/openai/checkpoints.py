@@ -7,10 +7,11 @@ from node.api.openai.objects import File, files_in, model_name
 from node.api.openai.orders import ORDER_PREFIX, Order
 from node.api.openai.uploads import FILE_PREFIX
 from node.jobs.folder import JobFolder
+from node.jobs.outcome import loss_after_round
 from node.jobs.progress import curve_of
 from node.jobs.result import file_names
 from node.jobs.rounds import chronicle_of
-from node.jobs.summary import Json, loss_after_round
+from node.jobs.summary import Json
 from protocol.chronicle import Chronicle
 
 _FILE_ID = re.compile(rf"({FILE_PREFIX}(\w+)-checkpoint-([0-9]{{1,4}})-).+")

@@ -18,9 +18,9 @@ from node.api.openai.uploads import Upload, Uploads
 from node.config import Caps
 from node.duties import persist
 from node.jobs.book import Job, JobState, Line
+from node.jobs.outcome import summarise_outcome
 from node.jobs.retrying import tasks_of, why_give_up
 from node.jobs.rounds import chronicle_of
-from node.jobs.summary import summarise_outcome
 from node.roles.requester import Requester
 from protocol.errors import PeertuneError, UserError
 from protocol.ledger import Phase

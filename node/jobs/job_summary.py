@@ -1,0 +1,109 @@
+"""A job as the JSON that commands print."""
+
+from collections.abc import Sequence
+
+from node.jobs.book import Choice, Job
+from node.jobs.outcome import summarise_audit, summarise_outcome
+from node.jobs.story import why_chosen
+from node.jobs.summary import Json, Reports, amount, summarise_score, trained_spec
+from protocol import assurance, pay
+from protocol.chronicle import Chronicle, TaskReceipt
+from protocol.jsonform import to_json
+from protocol.money import PPM
+from protocol.opening import trainer_disk_bytes
+from protocol.rows import held_out_count
+from protocol.rules import Rules, Tariff
+from protocol.task import NANO, Spec
+
+
+def summarise_job(
+    job: Job,
+    chronicle: Chronicle,
+    choices: Sequence[Choice],
+    reports: Reports,
+    tariff: Tariff,
+    rules: Rules,
+) -> Json:
+    """`reports` are those of the chronicle's last task."""
+    course, reward, part = job.course, job.reward, _leading_part(job, chronicle)
+    task, under_way = part.state if part else None, job.is_live
+    spec = trained_spec(job.spec, task)
+    pieces = [spec] if course.tasks == 1 else course.pieces()
+    estimate = pay.estimate_course(course, tariff, rules, reward)
+    outcome = summarise_outcome(chronicle, part, reports, is_live=under_way)
+    if measured := job.merged_held_out:
+        outcome |= {"loss_before": measured.loss_before, "loss_after": measured.loss_after}
+    return {
+        "job": job.id,
+        "state": job.state,
+        "phase": task.phase.name.lower() if task and under_way else None,
+        "model": spec.model.hub_name or job.model_folder,
+        "data_file": job.data_file,
+        "shape": job.shape,
+        "notes": job.notes,
+        "rows": spec.data.rows,
+        "held_out_rows": held_out_count(spec.data.rows),
+        "steps": spec.steps,
+        "tokens": course.trainers * sum(map(pay.training_tokens, pieces)),
+        "recipe": to_json(spec.recipe),
+        "start_adapter": to_json(spec.start_adapter),
+        "audit": summarise_audit(pieces * course.trainers),
+        "catch_chance": assurance.catch_chances([(x, x.steps) for x in pieces] * course.trainers),
+        # In tokens through a billion parameters, as trainers' speeds are.
+        "training_work": pay.training_work(spec, spec.steps) / 1e9,
+        "checking_work": sum(map(pay.checking_work, pieces)) / 1e9,
+        "train_deadline_s": pay.train_s(course.piece(course.rounds - 1), tariff),
+        "log_bytes": trainer_disk_bytes(course.piece(course.rounds - 1)),
+        "progress": None,
+        "evaluation": to_json(job.evaluation),
+        "why_not_evaluated": job.why_not_evaluated,
+        "bounds": _bounds(job.spec),
+        "bonus": reward.bonus_ppm / PPM,
+        "min_gain": reward.min_gain_ppm / PPM,
+        "target_gain": reward.target_gain_ppm / PPM,
+        "max_attempts": job.attempts,
+        "allowed_trainers": job.allowed_trainers,
+        "denied_trainers": job.denied_trainers,
+        "choices": list(map(_choice, choices)),
+        **amount("estimate", estimate.total_wei),
+        **amount("budget", job.budget_wei),
+        "gas_used": job.gas_used,
+        "why_stopped": job.why_stopped if job.rounds else None,
+        **outcome,
+    }
+
+
+def _leading_part(job: Job, chronicle: Chronicle) -> TaskReceipt | None:
+    """The task that the job waits for, or else the one that it ended with."""
+    if not job.is_live:
+        return chronicle.last
+    places = [(len(job.rounds), shard) for shard in range(job.course.trainers)]
+    latest = [tries[-1] for place in places if (tries := chronicle.tries(place))]
+    if len(chronicle.parts) < len(job.postings) and all(x.state.outcome for x in latest):
+        return None
+    return min(latest, key=lambda part: part.state.phase) if latest else chronicle.last
+
+
+def _bounds(spec: Spec) -> Json | None:
+    if spec.bounds is None:
+        return None
+    return {
+        "min_steps": spec.bounds.min_steps,
+        "max_steps": spec.steps,
+        "min_learning_rate": spec.bounds.min_rate_nano / NANO,
+        "max_learning_rate": spec.bounds.max_rate_nano / NANO,
+    }
+
+
+def _choice(choice: Choice) -> Json:
+    return {
+        "task": to_json(choice.task),
+        "trainer": choice.trainer,
+        "why": why_chosen(choice),
+        "trial": choice.is_trial,
+        "bids": choice.bids,
+        "load": choice.load,
+        **summarise_score(choice.score),
+        **amount("price", choice.price_wei),
+        **amount("cheapest", choice.cheapest_wei),
+    }

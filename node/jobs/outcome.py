@@ -1,0 +1,92 @@
+"""What came of a job's tasks, as JSON. It needs no more than a receipt holds."""
+
+from collections.abc import Sequence
+
+from node.jobs.story import WHY_LEFT_OUT
+from node.jobs.summary import Json, Reports, median_losses, summarise_task
+from protocol.chronicle import Chronicle, TaskReceipt
+from protocol.jsonform import to_json
+from protocol.task import Spec
+from protocol.votes import Verdict
+
+
+def summarise_outcome(
+    chronicle: Chronicle, part: TaskReceipt | None, reports: Reports, *, is_live: bool = False
+) -> Json:
+    """The leading task's summary, but with the whole job's verdict, steps and losses."""
+    course, task = chronicle.course, part and part.state
+    summary = summarise_task(task, reports) if task else {"verdict": None}
+    if course.tasks > 1:
+        summary |= {"steps_done": chronicle.steps_done, **losses_of(chronicle), "quality": None}
+        if is_live:
+            summary |= {"verdict": None, "outcome": None, "reason": None}
+        elif task and task.outcome == Verdict.ACCEPTED and not chronicle.rounds:
+            summary |= {"verdict": "unmerged", "reason": "no contribution could be merged"}
+    cost_wei = -sum(x.state.net_wei(x.state.terms.requester) for x in chronicle.parts)
+    begun = min(len(chronicle.rounds) + 1, course.rounds)
+    return summary | {
+        "trainers": course.trainers,
+        "planned_rounds": course.rounds,
+        "complete": chronicle.is_complete,
+        "rounds": [
+            _round(chronicle, round_, is_live=is_live)
+            for round_ in range(begun)
+            if any(chronicle.tries((round_, shard)) for shard in range(course.trainers))
+        ],
+        "earlier_tasks": [summarise_task(x.state, {}) for x in chronicle.parts if x is not part],
+        "cost_wei": cost_wei,
+    }
+
+
+def summarise_audit(tasks: Sequence[Spec]) -> Json:
+    """The steps are those of all the tasks, and the groups those of each."""
+    return dict(to_json(tasks[0].audit), steps=sum(spec.audit.steps for spec in tasks))
+
+
+def _round(chronicle: Chronicle, round_: int, *, is_live: bool) -> Json:
+    has_adapter = round_ < len(chronicle.rounds)
+    shards = []
+    for place in ((round_, shard) for shard in range(chronicle.course.trainers)):
+        task = tries[-1].state if (tries := chronicle.tries(place)) else None
+        fate = chronicle.fate(place, is_live=is_live)
+        shards.append(
+            {
+                "shard": place[1] + 1,
+                "task": task and to_json(task.id),
+                "trainer": task and task.trainer,
+                "fate": fate,
+                "why_left_out": WHY_LEFT_OUT.get(fate),
+                "failed": [{"trainer": x, "how": how} for x, how in chronicle.replaced(place)],
+            }
+        )
+    return {
+        "round": round_ + 1,
+        "checkpoint": to_json(chronicle.rounds[round_].adapter) if has_adapter else None,
+        "step": chronicle.steps_after(round_) if has_adapter else None,
+        "loss": loss_after_round(chronicle, round_) if has_adapter else None,
+        "shards": shards,
+    }
+
+
+def loss_after_round(chronicle: Chronicle, round_: int) -> float | None:
+    """On the held-out rows. Verifiers first see a merged adapter as the next round's start."""
+    if len(used := chronicle.used(round_)) == 1:
+        return _first_loss(used, "loss_after")
+    is_last = round_ + 1 == len(chronicle.rounds)
+    return None if is_last else _first_loss(chronicle.used(round_ + 1), "loss_before")
+
+
+def losses_of(chronicle: Chronicle) -> Json:
+    """At the job's start and of its adapter, as verifiers measured them: both, or neither."""
+    before = after = None
+    if chronicle.rounds:
+        before = _first_loss(chronicle.used(0), "loss_before")
+        after = loss_after_round(chronicle, len(chronicle.rounds) - 1)
+    if before is None or after is None:
+        before = after = None
+    return {"loss_before": before, "loss_after": after}
+
+
+def _first_loss(parts: Sequence[TaskReceipt], name: str) -> float | None:
+    losses = (median_losses(part.state)[name] for part in parts)
+    return next((loss for loss in losses if loss is not None), None)
