@@ -56,7 +56,7 @@ def measure_cheat(trial, name, run, task):
             honest_gain_ppm=trial.honest_gain_ppm,
         )
     if name in RECEIPT_SHARES:
-        claim = catch_chances(trial.spec, trial.spec.steps)[RECEIPT_SHARES[name]]
+        claim = catch_chances([(trial.spec, trial.spec.steps)])[RECEIPT_SHARES[name]]
         error = math.sqrt(claim * (1 - claim) / row["sample"]["draws"])
         row["receipt_claims"] = round(claim, 4)
         row["agrees_with_receipt"] = abs(row["sample"]["caught"] - claim) <= 3 * error
