@@ -89,7 +89,7 @@ def what_was_not_seen(tasks: Audited, rules: Rules) -> list[str]:
     if (groups := sum(each.audit.groups for each, _ in tasks)) > 1:
         some = [1 - (1 - collusion_chance(share, seats)) ** groups for share in (0.1, 0.2)]
         unseen.append(
-            f"One group is enough for them. Of this job's {groups:,}, they win at least one "
+            f"Collusion in any one of the job's {groups:,} groups, which is enough. It succeeds "
             f"{some[0]:.1%} of the time with 10% of the seats, and {some[1]:.1%} with 20%."
         )
     return unseen

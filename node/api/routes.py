@@ -151,7 +151,7 @@ class Routes:
         job, text = self._find(request), request.path_params["number"]
         if text != "latest" and not (text.isascii() and text.isdigit() and len(text) <= 9):
             raise UserError('A checkpoint is named by its number, or as "latest".')
-        number = max(len(job.rounds), 1) if text == "latest" else int(text)
+        number = len(job.rounds) if text == "latest" else int(text)
         folder = await self._requester.checkpoint(job, number)
         step = chronicle_of(job, self._peer.chain.state).steps_after(number - 1)
         found = {"job": job.id, "checkpoint": number, "step": step, "verdict": "accepted"}

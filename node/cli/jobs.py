@@ -152,4 +152,6 @@ def _standing(job: Json) -> str:
         )
     if job["verdict"] == "accepted" and not job["complete"]:
         return f"accepted up to step {job['steps_done']:,}"
+    if job["state"] == "cancelling" and job["phase"]:
+        return f"cancelling, and still {job['phase']}"
     return str(job["verdict"] or job["phase"] or job["state"])

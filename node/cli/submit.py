@@ -73,7 +73,7 @@ def _submit(
     if not (yes or sys.stdin.isatty()):
         raise UserError("There is no terminal to confirm the price at. Pass -y or --budget.")
 
-    say(f"Preparing {data} for {model}.")
+    say(f"Preparing {data} for {model or settings['start_adapter']}.")
     job = client.post("/jobs", request)
     say_quote(job, client.get("/reputation")["peers"])
     if not (yes or click.confirm("Post it?", err=True)):

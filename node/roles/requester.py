@@ -84,9 +84,10 @@ class Requester:
 
     async def checkpoint(self, job: Job, number: int) -> Path:
         """A result folder for the job as it stood after round `number`, written on demand."""
+        if not job.rounds:
+            raise UserError(f"Job {job.id} has no checkpoint: no round has given an adapter.")
         if not 1 <= number <= len(job.rounds):
-            held = f"checkpoints 1 to {len(job.rounds)}" if job.rounds else "no checkpoint"
-            raise UserError(f"Job {job.id} has {held}, and not {number}.")
+            raise UserError(f"Job {job.id} has checkpoints 1 to {len(job.rounds)}, not {number}.")
         if job.state == JobState.FINISHED and number == len(job.rounds):
             return self.result_folder(job)
         folder = JobFolder(self.peer.home, job.id).checkpoint(number)

@@ -101,7 +101,7 @@ def test_a_true_receipt_says_what_was_left_out_and_speaks_for_the_whole_job(tmp_
     assert fates == [["used", "used", "rejected"], ["used"] * 3]
     assert (found["verdict"], found["complete"], found["merges_repeated"]) == ("accepted", True, 2)
     assert "15 of 50 steps were recomputed" in " ".join(found["checked"])
-    assert "Of this job's 5," in found["not_seen"][-1]
+    assert "the job's 5 groups" in found["not_seen"][-1]
 
 
 def test_accepted_work_that_was_not_merged_shows_as_late(tmp_path):
