@@ -52,6 +52,8 @@ async def write_result(
         await in_thread(lambda: _write(peer, job, chronicle, lines, out))
     except FileNotFoundError as error:
         raise LocalError(f"{error.filename} is missing from the home.") from error
+    except OSError as error:
+        raise LocalError(f"Cannot write the result to {out}: {error.strerror}.") from error
 
 
 def file_names(folder: JobFolder) -> list[str]:

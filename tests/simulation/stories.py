@@ -1,9 +1,12 @@
 """Jobs of several tasks, and what befalls them. Each is told again whenever its node restarts."""
 
+from contextlib import suppress
+
 import trio
 
 from node.jobs.book import JobState
 from node.jobs.retrying import tasks_of
+from protocol.errors import LocalError
 from protocol.ledger import CheckPhase, Phase
 from tests.simulation import threads
 
@@ -18,6 +21,14 @@ async def _when(machine, job_id, condition):
     while not condition(job := machine.crew.requester.book.find(job_id)):
         await trio.sleep(1)
     return job
+
+
+async def _download_a_checkpoint(machine, job_id):
+    while job := await _when(machine, job_id, lambda job: job.rounds):
+        with suppress(LocalError):  # The disk is full, and the user is told so.
+            await machine.crew.requester.checkpoint(job, 1)
+            return
+        await trio.sleep(5)
 
 
 def _strike(machine, kind="kill", seconds=_DEAD_S):
@@ -36,8 +47,7 @@ def _is_first_try(spec, first_step, shard=None):
 
 async def long_job(machine):
     job_id = await machine.submit(**LONG)
-    job = await _when(machine, job_id, lambda job: job.rounds)
-    await machine.crew.requester.checkpoint(job, 1)
+    await _download_a_checkpoint(machine, job_id)
 
 
 async def long_job_twice(machine):
@@ -108,5 +118,4 @@ async def sharded_job_whose_requester_is_cut_off(machine):
 
 async def _submit_sharded(machine, **settings):
     job_id = await machine.submit(**SHARDED | settings)
-    job = await _when(machine, job_id, lambda job: job.rounds)
-    await machine.crew.requester.checkpoint(job, 1)
+    await _download_a_checkpoint(machine, job_id)

@@ -8,6 +8,7 @@ from tests.simulation.test_roles import simulate
 STORIES = ["long-changed", "long-cancelled", "long-stranded"]
 STORIES += ["shards-replaced", "shards-rejected", "shards-late", "shards-dead", "shards-cut-off"]
 INTERRUPTED = ["0/long/requester/after/start_adapter", "0/shards/requester/before/SignedVotes"]
+INTERRUPTED += ["0/shards/requester/full/round-1-shard-1.safetens"]
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +86,6 @@ def test_a_shard_stays_with_its_trainer(runs):
 
 
 @pytest.mark.parametrize("case", INTERRUPTED)
-def test_a_requester_that_is_killed_between_rounds_carries_on(runs, case):
+def test_a_requester_that_is_interrupted_between_rounds_carries_on(runs, case):
     assert runs[case]["struck"]
     assert [job["complete"] for job in results_of(runs, case.removeprefix("0/"))] == [True]
