@@ -6,14 +6,14 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from node.cli.merge import base_option
-from node.cli.options import PATH, Number, json_option
+from node.cli.options import Number, json_option
 from node.cli.output import complain, say, show, show_json
+from node.cli.watching import adapter_argument
 from protocol.errors import UserError
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _AskSide = Callable[[str, tuple[str, ...]], "Reply"]
 
 
 @click.command()
-@click.argument("folder", metavar="DIR", type=PATH)
+@click.argument("adapter")
 @click.argument("prompt", required=False)
 @base_option
 @click.option("--system", metavar="TEXT", help="A system message, if the training rows had one.")
@@ -38,7 +38,7 @@ _AskSide = Callable[[str, tuple[str, ...]], "Reply"]
 @click.option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
 @json_option
 def chat(
-    folder: Path,
+    adapter: str,
     prompt: str | None,
     model: str | None,
     system: str | None,
@@ -48,7 +48,10 @@ def chat(
     device: str,
     as_json: bool,
 ) -> int:
-    """Try an adapter beside its base: on PROMPT, or else on each line that you type."""
+    """Try an adapter beside its base: on PROMPT, or else on each line that you type.
+
+    ADAPTER is a folder or a Hub name.
+    """
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
         raise click.BadParameter("expected auto, cpu, cuda or cuda:N", param_hint="--device")
     if math.isnan(temperature):
@@ -63,7 +66,7 @@ def chat(
     from node.worker.direct import direct_worker
     from node.worker.orders import Ask, OpenChat, Prompting, Reply
 
-    source, base = open_adapter(folder, model)
+    source, base = open_adapter(adapter_argument(adapter), model)
     say(f"Loading {base.label} and the adapter.")
     with direct_worker(device) as worker:
         prompting = worker.run(OpenChat(source), Prompting)

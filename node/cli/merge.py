@@ -11,6 +11,7 @@ import click
 
 from node.cli.options import PATH, json_option
 from node.cli.output import say, show, show_json
+from node.cli.watching import adapter_argument
 from protocol.errors import UserError
 
 base_option = click.option(
@@ -22,7 +23,7 @@ base_option = click.option(
 
 
 @click.command()
-@click.argument("folder", metavar="DIR", type=PATH)
+@click.argument("adapter")
 @click.option("--out", type=PATH, required=True, metavar="DIR", help="A new or empty folder.")
 @base_option
 @click.option(
@@ -32,8 +33,11 @@ base_option = click.option(
     help="A narrower type halves the size, and rounds away some of the adapter's change.",
 )
 @json_option
-def merge(folder: Path, out: Path, model: str | None, dtype: str, as_json: bool) -> None:
-    """Merge an adapter into its base, as a stand-alone model."""
+def merge(adapter: str, out: Path, model: str | None, dtype: str, as_json: bool) -> None:
+    """Merge an adapter into its base, as a stand-alone model.
+
+    ADAPTER is a folder or a Hub name.
+    """
     from node.adapter_folder import open_adapter
     from node.jobs.model_card import merged_card
     from node.worker.direct import direct_worker
@@ -41,7 +45,7 @@ def merge(folder: Path, out: Path, model: str | None, dtype: str, as_json: bool)
     from protocol.receipt import CARD_FILE
 
     with whole_folder(out) as draft:
-        source, base = open_adapter(folder, model)
+        source, base = open_adapter(adapter_argument(adapter), model)
         say(f"Merging the adapter into {base.label}.")
         with direct_worker("cpu") as worker:
             merged = worker.run(Merge(source, str(draft), dtype), Merged)

@@ -174,9 +174,8 @@ _JOB_OPTIONS = [
     click.option(
         "--from",
         "start_adapter",
-        type=PATH,
         metavar="ADAPTER",
-        help="Continue from this PEFT LoRA folder, at its rank and on its layers.",
+        help="Continue from this PEFT LoRA folder or Hub name, at its rank and on its layers.",
     ),
     click.option(
         "--trainers",

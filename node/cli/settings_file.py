@@ -13,7 +13,7 @@ from protocol.errors import UserError
 VERSION = 1
 # Consent to spend, and whose money it is, are never a shared file's to give.
 _COMMAND_LINE_ONLY = ("yes", "home", "as_json", "config_file", "supervised")
-_MAY_BE_NAMES = ("data", "model", "models")
+_MAY_BE_NAMES = ("data", "model", "models", "start_adapter")
 _EITHER_OR = {"steps": "epochs", "epochs": "steps"}
 
 

@@ -48,6 +48,20 @@ def data_argument(text: str | Path, split: str | None = None, config: str | None
     return path
 
 
+def adapter_argument(text: str) -> Path:
+    """A folder, or else a Hub adapter, which is fetched."""
+    path = user_path(text)
+    if not os.path.exists(path.parent):  # noqa: PTH110  # Never raises.
+        from node.models.faults import reported_as
+        from node.models.hub import download_adapter, is_hub_name
+
+        if is_hub_name(text):
+            say(f"There is no folder {text}, so fetching the Hub adapter of that name.")
+            with reported_as(UserError, text):
+                return download_adapter(text)
+    return path
+
+
 def job_request(data: str | Path, model: str, settings: dict[str, Any]) -> Json:
     """Paths are made absolute, as the node runs in another folder."""
     if settings["steps"] is not None and settings["epochs"] is not None:
@@ -58,6 +72,8 @@ def job_request(data: str | Path, model: str, settings: dict[str, Any]) -> Json:
         from node.jobs.request import SHAPE_IS_THE_ADAPTERS
 
         raise UserError(SHAPE_IS_THE_ADAPTERS)
+    if "start_adapter" in given:
+        given["start_adapter"] = adapter_argument(given["start_adapter"])
     for name in given.keys() & {"eval_file", "start_adapter"}:
         given[name] = str(given[name].absolute())
     return {"data_file": str(path.absolute()), "model": model_argument(model), **given}

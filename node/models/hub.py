@@ -1,4 +1,4 @@
-"""Models from the Hugging Face Hub and its cache."""
+"""Models and adapters from the Hugging Face Hub and its cache."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -24,8 +24,10 @@ from node.models.layout import (
 )
 from node.models.pins import check_same_content, check_same_files
 from protocol.model import HubName, ModelFile, ModelPin
+from protocol.receipt import ADAPTER_FILE, CARD_FILE, CONFIG_FILE, METRICS_FILE, RECEIPT_FILE
 
 HUB_TIMEOUT_S = 10
+_BESIDE_AN_ADAPTER = TOKENIZER_AND_GENERATION_FILES | {CARD_FILE, METRICS_FILE, RECEIPT_FILE}
 
 
 class _NoProgress(tqdm):
@@ -155,6 +157,25 @@ def download_without_weights(name: str) -> Path:
             _download(name, folder.name, file_name)
     except Unavailable as error:
         cached = hub.try_to_load_from_cache(name, CONFIG)
+        if not isinstance(cached, str):
+            raise Unusable(f"no such folder, and {error}") from error
+        return Path(cached).parent
+    return folder
+
+
+def download_adapter(name: str) -> Path:
+    try:
+        _, names = _list_files(name, None)
+        if CONFIG_FILE not in names:
+            raise Unusable(f"this is not an adapter: on the Hub it has no {CONFIG_FILE}.")
+        if ADAPTER_FILE not in names:
+            raise Unusable(f"it has no {ADAPTER_FILE}, and other weight formats are never loaded.")
+        folder = _download(name, None, CONFIG_FILE)
+        # The weights go last, so that a cached copy which has them is whole.
+        for file_name in (*(names & _BESIDE_AN_ADAPTER), ADAPTER_FILE):
+            _download(name, folder.name, file_name)
+    except Unavailable as error:
+        cached = hub.try_to_load_from_cache(name, ADAPTER_FILE)
         if not isinstance(cached, str):
             raise Unusable(f"no such folder, and {error}") from error
         return Path(cached).parent

@@ -86,7 +86,7 @@ class GivenAdapter:
         if not np.isfinite(weights).all():
             raise UserError(f"{self._folder / ADAPTER_FILE} has values that are not finite.")
         given = sum(a.size + b.size for a, b in self._factors.values())
-        self.notes = [f"It begins from the adapter in {self._folder.name}, at rank {self.rank}."]
+        self.notes = [f"It begins from the given adapter, at rank {self.rank}."]
         if given < layout.size:
             self.notes.append(
                 f"That adapter grows from {given:,} to {layout.size:,} weights, to have one rank "

@@ -1,18 +1,23 @@
 import hashlib
 import json
+from pathlib import Path
 
 import huggingface_hub
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from huggingface_hub import constants
 from huggingface_hub.utils import _http, httpx
 from msgspec.structs import replace
 from safetensors.numpy import save
 
+from node.cli import submit
+from node.cli.watching import adapter_argument, job_request
 from node.models import fetch_pinned, resolve_model
 from protocol.codec import encode
 from protocol.errors import PeerError, UserError
 from protocol.model import ModelFile, ModelPin
+from protocol.receipt import ADAPTER_FILE, CONFIG_FILE, RECEIPT_FILE
 
 NAME = "maker/model"
 COMMIT = "c" * 40
@@ -274,3 +279,55 @@ def test_a_real_model_has_one_id_by_name_by_folder_and_by_pin():
     assert model.pin.revision == model.folder.name
     assert resolve_model(str(model.folder)).pin.id == model.pin.id
     assert fetch_pinned(model.pin) == model
+
+
+ADAPTER = {CONFIG_FILE: b"{}", ADAPTER_FILE: tensors(4), "tokenizer.json": b"{}", RECEIPT_FILE: b""}
+
+
+def test_a_hub_adapter_comes_with_its_tokenizer_and_receipt_and_no_pickle(hub):
+    hub.files = ADAPTER | {"training_args.bin": b"", "handler.py": b""}
+    folder = adapter_argument(NAME)
+    hub.is_down = True
+
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == ADAPTER
+    assert adapter_argument(NAME) == folder
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "cause"),
+    [
+        (NAME, SINGLE, "not an adapter"),
+        (NAME, {CONFIG_FILE: b"{}", "adapter_model.bin": b""}, "never loaded"),
+        ("maker/other", ADAPTER, "no such folder, and the Hugging Face Hub has no such"),
+    ],
+)
+def test_an_unusable_hub_adapter_is_refused_before_anything_moves(hub, name, files, cause):
+    hub.files = files
+    with pytest.raises(UserError, match=f"{name}: .*{cause}"):
+        adapter_argument(name)
+    assert not hub.downloaded
+
+
+def test_a_path_is_not_taken_for_a_hub_adapter(hub, tmp_path, monkeypatch):
+    hub.files = ADAPTER
+    monkeypatch.chdir(tmp_path)
+    assert adapter_argument(f"./{NAME}") == Path(NAME)
+    Path(NAME).parent.mkdir()
+    assert adapter_argument(NAME) == Path(NAME)
+
+
+def test_a_job_file_starts_from_a_folder_beside_it_or_else_from_the_hub(hub, tmp_path, monkeypatch):
+    def start_of(name):
+        (tmp_path / "job.toml").write_text(f'data = "rows.csv"\nfrom = "{name}"')
+        CliRunner().invoke(submit.submit, [str(tmp_path / "job.toml")], catch_exceptions=False)
+        return Path(asked.pop()["start_adapter"])
+
+    def record(data, model, wait, out, yes, home, as_json, **settings):
+        asked.append(job_request(data, model, settings))
+
+    asked, hub.files = [], ADAPTER
+    monkeypatch.setattr(submit, "_submit", record)
+    write(tmp_path / "runs" / "first", ADAPTER)
+
+    assert start_of("runs/first") == tmp_path / "runs" / "first"
+    assert (start_of(NAME) / ADAPTER_FILE).read_bytes() == ADAPTER[ADAPTER_FILE]
