@@ -56,15 +56,14 @@ async def write_result(
         raise LocalError(f"Cannot write the result to {out}: {error.strerror}.") from error
 
 
-def file_names(folder: JobFolder) -> list[str]:
-    """Those of a checkpoint, whether or not it has been written yet."""
+def checkpoint_names(chronicle: Chronicle, folder: JobFolder) -> Iterator[list[str]]:
+    """Each checkpoint's files, whether or not they have been written yet."""
     paths = [*_tokenizer_files(folder), *folder.result.glob("[!.]*")]
-    names = {path.name for path in paths if path.is_file()} | {
-        CARD_FILE,
-        METRICS_FILE,
-        RECEIPT_FILE,
-    }
-    return [ADAPTER_FILE, CONFIG_FILE, *sorted(names - {ADAPTER_FILE, CONFIG_FILE})]
+    names = {path.name for path in paths if path.is_file()} - {ADAPTER_FILE, CONFIG_FILE}
+    names |= {CARD_FILE, METRICS_FILE, RECEIPT_FILE}
+    for round_ in range(len(chronicle.rounds)):
+        names |= _merged_files(chronicle, folder, round_).keys()
+        yield [ADAPTER_FILE, CONFIG_FILE, *sorted(names)]
 
 
 def _write(peer: Peer, job: Job, chronicle: Chronicle, lines: Sequence[Line], out: Path) -> None:
@@ -78,8 +77,9 @@ def _write(peer: Peer, job: Job, chronicle: Chronicle, lines: Sequence[Line], ou
             CARD_FILE: model_card(job, chronicle, metrics, peer.rules).encode(),
             METRICS_FILE: json_file(metrics),
         }
-    for name, source in _merged_files(chronicle, folder):
-        share(source, out / name)
+    for round_ in range(len(chronicle.rounds)):
+        for name, source in _merged_files(chronicle, folder, round_).items():
+            share(source, out / name)
     receipt = _receipt(peer, chronicle, files).signed(peer.keys).to_bytes()
     for name, data in (files | {RECEIPT_FILE: receipt}).items():
         write_whole(out / name, data)
@@ -89,14 +89,14 @@ def _tokenizer_files(folder: JobFolder) -> list[Path]:
     return sorted(folder.tokenizer.glob("[!.]*"))
 
 
-def _merged_files(chronicle: Chronicle, folder: JobFolder) -> Iterator[tuple[str, Path]]:
-    """What it takes to repeat the merges."""
-    for round_ in range(len(chronicle.rounds)):
-        used = chronicle.used(round_)
-        for part in used if len(used) > 1 else ():
-            assert part.state.commitment
-            name = contribution_file(*chronicle.course.place_of(part.spec))
-            yield name, folder.adapter(part.state.commitment.adapter_hash)
+def _merged_files(chronicle: Chronicle, folder: JobFolder, round_: int) -> dict[str, Path]:
+    """What it takes to repeat the round's merge, if it had one."""
+    used, files = chronicle.used(round_), {}
+    for part in used if len(used) > 1 else ():
+        assert part.state.commitment
+        name = contribution_file(*chronicle.course.place_of(part.spec))
+        files[name] = folder.adapter(part.state.commitment.adapter_hash)
+    return files
 
 
 def _receipt(peer: Peer, chronicle: Chronicle, files: dict[str, bytes]) -> Receipt:

@@ -4,16 +4,20 @@ from collections import Counter
 from unittest.mock import patch
 
 from contracts.binding import decode_event
+from node.api.openai.objects import files_in
 from node.chain import reader
 from node.jobs.book import JobState
+from node.jobs.folder import JobFolder
+from node.jobs.result import checkpoint_names
 from node.jobs.retrying import tasks_of
+from node.jobs.rounds import chronicle_of
 from node.reputation.archive import KeptAttestation
 from node.verification import verify_folder
 from protocol.attestations import Attestation, attestations_due
 from protocol.errors import PeertuneError
 from protocol.ledger import Purpose
 from protocol.messages import unseal
-from protocol.receipt import ADAPTER_FILE
+from protocol.receipt import ADAPTER_FILE, RECEIPT_FILE
 from protocol.votes import Judgement, Verdict
 from tests.simulation import flawed
 from tests.simulation.chain import (
@@ -82,6 +86,15 @@ def finished_jobs(world):
                 yield machine, job
 
 
+def _listed_files(job, state, folder):
+    """The OpenAI routes name a checkpoint's files before they are written."""
+    for number, names in enumerate(checkpoint_names(chronicle_of(job, state), folder), 1):
+        written = folder.result if number == len(job.rounds) else folder.checkpoint(number)
+        found = [file.filename for file in files_in(written, "", 0)]
+        if RECEIPT_FILE in found and found != names:
+            yield f"checkpoint {number} is listed with {names}, and holds {found}"
+
+
 def _results(world):
     state, known = world.chain.state, set()
     for machine, job in finished_jobs(world):
@@ -100,6 +113,7 @@ def _results(world):
                 )
         except PeertuneError as error:
             yield f"a receipt does not verify: {error}"
+        yield from _listed_files(job, state, JobFolder(machine.home, job.id))
         if (
             any(task.outcome == Verdict.ACCEPTED for task in tasks)
             != (folder / ADAPTER_FILE).exists()

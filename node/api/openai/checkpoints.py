@@ -3,13 +3,13 @@
 import re
 
 from node.api.openai.desk import Desk
-from node.api.openai.objects import File, files_in, model_name
+from node.api.openai.objects import File, files_in, model_name, result_file_id
 from node.api.openai.orders import ORDER_PREFIX, Order
 from node.api.openai.uploads import FILE_PREFIX
 from node.jobs.folder import JobFolder
 from node.jobs.outcome import loss_after_round
 from node.jobs.progress import curve_of
-from node.jobs.result import file_names
+from node.jobs.result import checkpoint_names
 from node.jobs.rounds import chronicle_of
 from node.jobs.summary import Json
 from protocol.chronicle import Chronicle
@@ -26,12 +26,13 @@ def checkpoints_of(desk: Desk, order: Order) -> dict[str, Json]:
     job, peer = desk.job_of(order), desk.requester.peer
     if job is None:
         return {}
-    chronicle, names = chronicle_of(job, peer.chain.state), file_names(JobFolder(peer.home, job.id))
+    chronicle, folder = chronicle_of(job, peer.chain.state), JobFolder(peer.home, job.id)
     losses = {line.steps_done: line.loss for line in curve_of(desk.requester.book.lines(job.id))}
     found = {}
-    for round_ in range(len(job.rounds)):
+    for round_, names in enumerate(checkpoint_names(chronicle, folder)):
         number, step = round_ + 1, chronicle.steps_after(round_)
         checkpoint_id = f"{checkpoint_prefix(order)}{number:04}"
+        file_prefix = f"{FILE_PREFIX}{_stamp(order)}-checkpoint-{number}-"
         held_out = loss_after_round(chronicle, round_)
         found[checkpoint_id] = {
             "object": "fine_tuning.job.checkpoint",
@@ -42,9 +43,7 @@ def checkpoints_of(desk: Desk, order: Order) -> dict[str, Json]:
             "step_number": step,
             "metrics": {"step": step, "train_loss": losses.get(step), "valid_loss": held_out},
             "peertune_checkpoint": number,
-            "result_files": [
-                f"{FILE_PREFIX}{_stamp(order)}-checkpoint-{number}-{x}" for x in names
-            ],
+            "result_files": [result_file_id(file_prefix, name) for name in names],
         }
     return found
 

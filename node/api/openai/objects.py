@@ -12,7 +12,7 @@ from node.jobs.request import USUAL_RATE
 from node.jobs.rounds import chronicle_of
 from node.jobs.summary import Json
 from protocol import pay
-from protocol.receipt import ADAPTER_FILE, CONFIG_FILE
+from protocol.receipt import ADAPTER_FILE, CONFIG_FILE, CONTRIBUTIONS_FOLDER
 
 RESULT_PURPOSE = "fine-tune-results"
 ORGANIZATION = "peertune"
@@ -54,14 +54,19 @@ def result_files(desk: Desk, order: Order) -> list[File]:
     return files_in(desk.requester.result_folder(job), f"{FILE_PREFIX}{ending.stamp}-", ending.at)
 
 
+def result_file_id(prefix: str, name: str) -> str:
+    return prefix + name.replace("/", "-")  # An id is one segment of a URL's path.
+
+
 def files_in(folder: Path, id_prefix: str, created_at: float) -> list[File]:
     """The weights first, then their config, then the rest by name."""
     files = []
-    for path in folder.glob("[!.]*"):
+    for path in (*folder.glob("[!.]*"), *folder.glob(f"{CONTRIBUTIONS_FOLDER}/[!.]*")):
         with suppress(FileNotFoundError):  # The folder is the user's to delete.
             if path.is_file():
-                file_id, size = id_prefix + path.name, path.stat().st_size
-                files.append(File(file_id, path.name, RESULT_PURPOSE, size, int(created_at), path))
+                name, size = str(path.relative_to(folder)), path.stat().st_size
+                file_id = result_file_id(id_prefix, name)
+                files.append(File(file_id, name, RESULT_PURPOSE, size, int(created_at), path))
     first = {ADAPTER_FILE: 0, CONFIG_FILE: 1}
     return sorted(files, key=lambda file: (first.get(file.filename, len(first)), file.filename))
 

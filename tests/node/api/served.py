@@ -18,6 +18,7 @@ from node.api.openai.routes import OpenAiRoutes
 from node.api.server import start_api
 from node.concurrency import alongside
 from node.config import Caps
+from node.files import write_whole
 from node.jobs.book import Job, JobState, Posting
 from node.roles.requester import Requester
 from node.store.database import Database
@@ -92,7 +93,7 @@ class FakeRequester(Requester):
         task = self.post(job_id, Phase.CLOSED, outcome=outcome, payments=(refund,), commitment=done)
         self.result_folder(job).mkdir(parents=True)
         for name, data in (files or {}).items():
-            (self.result_folder(job) / name).write_bytes(data)
+            write_whole(self.result_folder(job) / name, data)
         rounds = (Round((task.id,), done.adapter_hash),) if done else ()
         self.book.update(job_id, state=JobState.FINISHED, rounds=rounds, **changes)
 

@@ -8,7 +8,7 @@ from node.jobs.book import Evaluation, JobState, Line
 from protocol import pay
 from protocol.errors import LocalError, UserError
 from protocol.ledger import Phase
-from protocol.receipt import ADAPTER_FILE, CONFIG_FILE, RECEIPT_FILE
+from protocol.receipt import ADAPTER_FILE, CONFIG_FILE, RECEIPT_FILE, contribution_file
 from protocol.votes import Verdict
 from tests.node.api.served import IGNORE_DEPRECATION, ROWS, until
 from tests.protocol.samples import SPEC
@@ -16,6 +16,7 @@ from tests.protocol.samples import SPEC
 pytestmark = IGNORE_DEPRECATION
 
 RESULT = {"README.md": b"card", RECEIPT_FILE: b"{}", CONFIG_FILE: b"[]", ADAPTER_FILE: b"\x00\xff"}
+RESULT[contribution_file(0, 1)] = b"a shard's"
 CHOSEN = {"n_epochs": 3, "batch_size": 2, "learning_rate_multiplier": 2.5}
 
 
@@ -39,6 +40,7 @@ async def test_a_job_goes_through_each_status_to_its_files(api):
         ADAPTER_FILE,
         CONFIG_FILE,
         "README.md",
+        contribution_file(0, 1),
         RECEIPT_FILE,
     ]
     assert {file.filename: (await api.files.content(file.id)).content for file in files} == RESULT
