@@ -25,7 +25,7 @@ from protocol.votes import Judgement, Verdict
 from tests.benchmarks.chaos import evidence
 from tests.benchmarks.chaos.faults import Faults
 from tests.benchmarks.chaos.lan import HUB_IP, make_lan, start_again_inside
-from tests.benchmarks.chaos.users import run_job
+from tests.benchmarks.chaos.users import CUTS, run_job
 from tests.benchmarks.common import finish, say
 from tests.benchmarks.market.books import errors_wei, read_state
 from tests.chains import wait_until
@@ -55,7 +55,7 @@ def run_users(folder, model, machines, is_enough):
         with machines[name].inside():
             while not is_enough(number := next(numbers)):
                 data_file = write_examples(folder / "data" / f"{number}.jsonl", 40, seed=number)
-                jobs.append(run_job(folder / name, model, data_file))
+                jobs.append(run_job(folder / name, model, data_file, CUTS[number % len(CUTS)]))
         return jobs
 
     users = REQUESTERS * JOBS_AT_ONCE
@@ -84,7 +84,10 @@ def judge(devnet, members, jobs):
     movements = read_history(home, None, everyone=True)["movements"]
     errors = errors_wei(reader, network, movements, addresses, FAUCET_WEI)
     ended, tasks = [job for job in jobs if job], list(state.tasks.values())
-    delivered = sum(is_delivered(job, home) for job in ended)
+    in_hand = [job for job in ended if is_delivered(job, home)]
+    outcomes = (each["outcome"] for job in in_hand for each in (job, *job["earlier_tasks"]))
+    delivered = sum(outcome == "accepted" for outcome in outcomes)
+    fates = (x["fate"] for job in ended for each in job["rounds"] for x in each["shards"])
     refunded = sum(task.outcome not in (None, Verdict.ACCEPTED) for task in tasks)
     seconds = [job["seconds"] for job in ended]
     return {
@@ -98,6 +101,9 @@ def judge(devnet, members, jobs):
         "honest_convicted": evidence.convictions(tasks),
         "sent_twice": dict(evidence.sent_twice(reader, network)),
         "jobs": len(jobs),
+        "jobs_complete": sum(job["complete"] for job in in_hand),
+        "jobs_of_several_tasks": sum(job["planned_rounds"] > 1 for job in ended),
+        "fates": Counter(fates),
         "outcomes": Counter(task.outcome.name.lower() for task in tasks if task.outcome),
         "lapses": Counter(x.lapse.name.lower() for task in tasks for x in task.attempts),
         "absent_verifiers": evidence.judgements(tasks)[Judgement.ABSENT],

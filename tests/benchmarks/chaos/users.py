@@ -8,6 +8,8 @@ from protocol.errors import LocalError, UserError
 from tests.benchmarks.common import say
 
 SETTINGS = {"steps": 6, "batch_size": 2, "rank": 4, "learning_rate": 1e-2}
+# Of every six jobs, one is long and one is collaborative.
+CUTS = ({}, {}, {"rounds": 2}, {}, {}, {"rounds": 2, "trainers": 2})
 STUCK_AFTER_S = 1500  # Longer than any one of a devnet's deadlines.
 
 
@@ -23,10 +25,10 @@ def _insist(home, call, deadline):
     raise TimeoutError
 
 
-def run_job(home, model, data_file):
+def run_job(home, model, data_file, cut):
     """Its summary, or None if it never ended. A quote that a kill has voided is asked for again."""
     started = time.monotonic()
-    order = {"data_file": str(data_file), "model": str(model), **SETTINGS}
+    order = {"data_file": str(data_file), "model": str(model), **SETTINGS, **cut}
 
     def ask(method, path, *body):
         return _insist(home, lambda node: method(node, path, *body), started + STUCK_AFTER_S)

@@ -18,6 +18,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--costs", type=Path, help="an earlier run's JSON, to simulate from again")
+    parser.add_argument("--seed", type=int, default=1, help="of the gain's rows and start")
     options = parser.parse_args()
     from tests.benchmarks.collab import backdoor, costs, gain, latency
 
@@ -30,7 +31,7 @@ def main():
         measured = costs.Costs(**earlier) if earlier else costs.measure()
     # Neither is timed by the wall's clock, so they can share the cores.
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:
-        gains = gain.begin(pool) if "gain" in options.only else dict
+        gains = gain.begin(pool, options.seed) if "gain" in options.only else dict
         latencies = latency.begin(pool, measured) if "latency" in options.only else dict
         results |= gains() | latencies()
     finish(results)

@@ -12,7 +12,7 @@ MORE_ROUNDS = 4
 ONE_RATE, SHARED_RATE = (JobRequest("", "", trainers=count).peak_rate for count in (1, TRAINERS))
 
 
-def train(rate, trainers, rounds=None):
+def train(seed, rate, trainers, rounds=None):
     """With no `rounds`, the product's default."""
     import torch
 
@@ -22,7 +22,7 @@ def train(rate, trainers, rounds=None):
 
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        runs = Runs(Path(folder), 1, steps=STEPS, batch_size=BATCH_SIZE, learning_rate=rate)
+        runs = Runs(Path(folder), seed, steps=STEPS, batch_size=BATCH_SIZE, learning_rate=rate)
         request = JobRequest("", "", trainers=trainers, rounds=rounds)
         course = plan_course(request, runs.course(trainers=trainers).whole)
         found = {"trainers": trainers, "rounds": course.rounds, "rate": rate}
@@ -38,10 +38,11 @@ def train(rate, trainers, rounds=None):
     return found
 
 
-def begin(pool):
+def begin(pool, seed):
     """One trainer is tried at its own default rate and at the four's, and the better one counts."""
     shared = ((SHARED_RATE, TRAINERS), (SHARED_RATE, TRAINERS, MORE_ROUNDS))
-    running = [pool.submit(train, *each) for each in (*shared, (ONE_RATE, 1), (SHARED_RATE, 1))]
+    alone = ((ONE_RATE, 1), (SHARED_RATE, 1))
+    running = [pool.submit(train, seed, *each) for each in (*shared, *alone)]
 
     def results():
         by_default, in_more_rounds, *alone = runs = [each.result() for each in running]
