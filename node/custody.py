@@ -45,6 +45,11 @@ class Custody:
         by_group = want.item in (Item.OPENING, Item.REPORT)
         return self.folder(want.task) / (f"{name}-{want.group}" if by_group else name)
 
+    def bytes_under_way(self, want: Want) -> int:
+        """In the longest of its unfinished downloads."""
+        drafts = self.folder(want.task).glob(f"{self.path(want).name}.from-*")
+        return max((draft.stat().st_size for draft in drafts), default=0)
+
     async def _provide(self, caller: bytes, name: bytes) -> Path:
         want, state = decode(name, Want), self._chain.state
         task, address = state.tasks.get(want.task), state.addresses.get(caller)

@@ -1,5 +1,6 @@
 """Check a result folder against its receipt, and the receipt against the chain."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from contracts.rpc import ChainError, is_loopback
 from node.chain.reader import ChainReader
 from node.jobs.metrics import held_out_losses
 from node.jobs.outcome import summarise_audit, summarise_outcome
-from node.jobs.summary import Json, trained_spec
+from node.jobs.summary import Json, Reports, trained_spec
 from node.result_files import (
     check_nothing_added,
     read_contribution,
@@ -30,10 +31,10 @@ from protocol.receipt import (
     Receipt,
     ReceiptError,
     check_receipt,
+    has_signed_verdict,
     signed_votes,
 )
 from protocol.task import Spec
-from protocol.votes import Verdict, majority
 
 
 def verify_folder(folder: Path, home: Home, rpc: str | None, *, offline: bool) -> Json:
@@ -52,10 +53,11 @@ def verify_folder(folder: Path, home: Home, rpc: str | None, *, offline: bool) -
             _check_metrics(files[METRICS_FILE], held_out_losses(chronicle))
     merges = sum(_repeat_merge(folder, chronicle, at) for at in range(len(receipt.rounds)))
     why_offline = "--offline was given" if offline else _compare_with_chain(receipt, home, rpc)
+    signed = {each.state.id: signed_votes(receipt, each) for each in receipt.tasks}
     if why_offline is not None:
-        _require_signed_verdicts(receipt)
+        _require_signed_verdicts(receipt, signed)
     audited = chronicle.audited
-    summary = summarise_outcome(chronicle, part, signed_votes(receipt, part))
+    summary = summarise_outcome(chronicle, part, signed.__getitem__)
     summary |= {"valid": True, "checked_on_chain": why_offline is None, "why_offline": why_offline}
     summary |= {"model": spec.model.label, "steps": spec.steps, "merges_repeated": merges}
     summary |= {"audit": summarise_audit([each for each, _ in audited] or [spec])}
@@ -66,7 +68,7 @@ def verify_folder(folder: Path, home: Home, rpc: str | None, *, offline: bool) -
     if audited:
         summary["checked"] = assurance.what_was_checked(audited)
         summary["catch_chance"] = assurance.catch_chances(audited)
-        summary["not_seen"] = assurance.what_was_not_seen(audited, receipt.rules)
+        summary["not_seen"] = assurance.what_was_not_seen(chronicle, receipt.rules)
     return summary
 
 
@@ -101,14 +103,11 @@ def _check_metrics(data: bytes, held_out: Json | None) -> None:
     raise ReceiptError(f"{METRICS_FILE} does not give the held-out losses that the verifiers found")
 
 
-def _require_signed_verdicts(receipt: Receipt) -> None:
-    chronicle = receipt.chronicle
-    for part in (part for at in range(len(receipt.rounds)) for part in chronicle.used(at)):
-        signed = signed_votes(receipt, part)
-        for group in range(len(part.state.checks)):
-            ballots = [report.ballot for (at, _), report in signed.items() if at == group]
-            if majority(ballots, receipt.rules.group_size) != Verdict.ACCEPTED:
-                raise ReceiptError("too few of its votes are signed to check it without --rpc")
+def _require_signed_verdicts(receipt: Receipt, signed: Mapping[bytes, Reports]) -> None:
+    chronicle, group_size = receipt.chronicle, receipt.rules.group_size
+    for task in (part.state for at in range(len(receipt.rounds)) for part in chronicle.used(at)):
+        if not has_signed_verdict(task, signed[task.id], group_size):
+            raise ReceiptError("too few of its votes are signed to check it without --rpc")
 
 
 def _compare_with_chain(receipt: Receipt, home: Home, rpc: str | None) -> str | None:

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Sequence
 
+from protocol.chronicle import Chronicle
 from protocol.compare import TOLERANCES
 from protocol.grid import Grid
+from protocol.money import short
 from protocol.rules import Rules
 from protocol.sampling import SAMPLED_BLOCKS, catch_chance
 from protocol.task import AuditMode, Precision, Spec
+from protocol.votes import Verdict
 
 FORGED_SHARES = (0.01, 0.1, 0.5)
 Audited = Sequence[tuple[Spec, int]]  # A job's tasks, each with the steps that it did.
@@ -55,8 +58,9 @@ def what_was_checked(tasks: Audited) -> list[str]:
     ]
 
 
-def what_was_not_seen(tasks: Audited, rules: Rules) -> list[str]:
-    spec, unseen = tasks[0][0], []
+def what_was_not_seen(chronicle: Chronicle, rules: Rules) -> list[str]:
+    tasks = chronicle.audited
+    spec, unseen = tasks[0][0], _work_of_forgers(chronicle)
     if spec.start_adapter is not None:
         unseen.append(
             f"How the adapter that the job began with was made: {spec.start_adapter.hex()}."
@@ -70,6 +74,13 @@ def what_was_not_seen(tasks: Audited, rules: Rules) -> list[str]:
             "Poison. This audit shows that the work was done, but one forged step, or a small edit "
             "to a few blocks, can pass it and move the adapter far. --audit full checks them all."
         )
+        if len(tasks) > 1:
+            least = min(catch_chances([each])["10%"] for each in tasks)
+            unseen.append(
+                "Forgery in one task alone. The chances above are that some task is caught, and "
+                "only that one is trained again. A task with a tenth of its steps forged is "
+                f"accepted up to {math.ceil(100 * (1 - least))}% of the time."
+            )
     if spec.audit.mode != AuditMode.NONE and spec.recipe.precision == Precision.BFLOAT16:
         unseen.append(
             "Small changes to a step. In bfloat16 the tolerance shows a skipped step, but hides a "
@@ -93,3 +104,18 @@ def what_was_not_seen(tasks: Audited, rules: Rules) -> list[str]:
             f"{some[0]:.1%} of the time with 10% of the seats, and {some[1]:.1%} with 20%."
         )
     return unseen
+
+
+def _work_of_forgers(chronicle: Chronicle) -> list[str]:
+    states = (part.state for part in chronicle.parts)
+    forgers = {x.trainer for x in states if x.outcome in (Verdict.FORGED, Verdict.MALFORMED)}
+    rounds: dict[str, list[int]] = {}
+    for round_ in range(len(chronicle.rounds)):
+        for trainer in (part.state.trainer for part in chronicle.used(round_)):
+            if trainer and trainer in forgers:
+                rounds.setdefault(trainer, []).append(round_ + 1)
+    return [
+        f"Whether {short(trainer)}, which was caught cheating in this job, had done so before. The "
+        f"adapter holds {len(numbers):,} accepted task(s) of its own, from round {numbers[0]} on."
+        for trainer, numbers in rounds.items()
+    ]

@@ -23,7 +23,7 @@ from protocol.pay import mismatch
 from protocol.rules import Rules
 from protocol.settlement import fault_in_settlement
 from protocol.task import Origin, task_id
-from protocol.votes import Verdict
+from protocol.votes import Verdict, majority
 
 ADAPTER_FILE = "adapter_model.safetensors"
 CONFIG_FILE = "adapter_config.json"
@@ -213,6 +213,17 @@ def signed_votes(receipt: Receipt, part: TaskReceipt) -> dict[tuple[int, str], R
         _require((report.group, voter.address) not in found, "a signed vote is listed twice")
         found[report.group, voter.address] = report
     return found
+
+
+def has_signed_verdict(
+    task: Task, signed: Mapping[tuple[int, str], Report], group_size: int
+) -> bool:
+    """Whether the signed votes alone accept the task, in each of its groups."""
+    return all(
+        majority([x.ballot for (at, _), x in signed.items() if at == group], group_size)
+        == Verdict.ACCEPTED
+        for group in range(len(task.checks))
+    )
 
 
 def is_faithful(report: Report, task: Task, address: str) -> bool:

@@ -154,7 +154,7 @@ class Split:
     def batch(self, step: int) -> list[int]:
         """The rows of the task's `step`. Epochs run into each other, so every batch is full."""
         size = self._spec.recipe.batch_size
-        start = (self._spec.first_step + step) * size
+        start = self._spec.skipped_rows + (self._spec.first_step + step) * size
         places = (divmod(position, len(self.training)) for position in range(start, start + size))
         return [self.training[self._order(epoch)[offset]] for epoch, offset in places]
 

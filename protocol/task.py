@@ -115,6 +115,7 @@ class Spec(Record, frozen=True):
     bounds: Bounds | None = None  # None for a pinned recipe.
     origin: Origin | None = None
     shard: Shard | None = None
+    skipped_rows: Annotated[int, Meta(ge=0, lt=2**48)] = 0  # Of the order: earlier jobs' share.
     # These give the tasks of two equal jobs, and the one that replaces a failure, ids of their own.
     job: Count = 0
     reposts: Count = 0

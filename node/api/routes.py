@@ -1,8 +1,6 @@
 """The routes. Each takes and gives JSON; an error is {"error": message}."""
 
-import json
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TypeVar
 
 import trio
@@ -20,7 +18,7 @@ from node.jobs.job_summary import summarise_job
 from node.jobs.progress import PACE_LINES, progress_of
 from node.jobs.request import JobRequest
 from node.jobs.rounds import chronicle_of
-from node.jobs.summary import Json, Reports, amount
+from node.jobs.summary import Json, amount
 from node.names import find_peer
 from node.net.peer_id import peer_id
 from node.reputation.report import explain_peer, list_peers
@@ -30,7 +28,7 @@ from node.wallet import Wallet, WalletRequest
 from protocol.codec import Record
 from protocol.errors import UserError
 from protocol.jsonform import from_json, to_json
-from protocol.receipt import RECEIPT_FILE, Receipt, ReceiptError, signed_votes
+from protocol.receipt import ReceiptError
 from protocol.reputation import Reputation
 from protocol.rules import TRAINERS
 
@@ -48,7 +46,6 @@ class Routes:
         self._peer = requester.peer
         self._book = requester.book
         self._roles = roles
-        self._signed: dict[str, Reports] = {}
 
     def table(self) -> list[Route]:
         return [
@@ -186,26 +183,13 @@ class Routes:
         peer, folder = self._peer, self._requester.result_folder(job)
         chronicle, tariff = chronicle_of(job, peer.chain.state), peer.network_file.tariff
         choices = [x for part in chronicle.parts for x in self._book.choices(job.id, part.state)]
-        summary = summarise_job(job, chronicle, choices, self._reports(job), tariff, peer.rules)
+        votes = self._requester.votes.of
+        summary = summarise_job(job, chronicle, choices, votes, tariff, peer.rules)
         if summary["phase"] is not None:
             lines = self._book.latest_lines(job.id, PACE_LINES)
             summary["progress"] = progress_of(lines, summary["steps"], chronicle.steps_done)
         result = str(folder) if job.state == JobState.FINISHED else None
         return summary | {"created_at": job.created_at, "result": result}
-
-    def _reports(self, job: Job) -> Reports:
-        """Kept, since the dashboard asks every few seconds and signatures are slow to check.
-
-        A receipt that is missing or damaged must not hide the job. Its own route names the fault.
-        """
-        if job.id not in self._signed:
-            path = self._requester.result_folder(job) / RECEIPT_FILE
-            with suppress(OSError, ValueError, ReceiptError):
-                receipt = from_json(json.loads(path.read_bytes()), Receipt)
-                self._signed[job.id] = signed_votes(
-                    receipt, receipt.chronicle.last or receipt.tasks[-1]
-                )
-        return self._signed.get(job.id, {})
 
 
 async def _read(request: Request, kind: type[R]) -> R:

@@ -37,6 +37,7 @@ def say_quote(job: Json, trainers: list[Json]) -> None:
         say(
             f"Tasks    {job['trainers'] * rounds:,}, audited and paid one by one; each takes {disk}"
         )
+        say(f"         This node keeps their adapters: {job['checkpoints_bytes'] / 1e9:.3g} GB")
     bonus, least, target = (
         f"{100 * job[key]:.4g}%" for key in ("bonus", "min_gain", "target_gain")
     )
@@ -70,4 +71,7 @@ def _assurance(job: Json) -> str:
     if job["audit"]["mode"] == "full" and job["recipe"]["precision"] == "float32":
         return "It shows that the agreed training was followed."
     chance = int(job["catch_chance"]["10%"] * 100)
-    return f"If a tenth are forged, it sees that {chance}% of the time. It does not exclude poison."
+    seen = f"If a tenth are forged, it sees that {chance}% of the time"
+    if has_many_tasks(job):
+        seen += ", and repeats only the task that it caught"
+    return f"{seen}. It does not exclude poison."

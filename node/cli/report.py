@@ -69,7 +69,7 @@ def _show_many(job: Json) -> None:
     if job["trainers"] > 1:
         show(f"{fates.count('used'):,} of {len(fates):,} contributions were merged.")
     _show_losses(job)
-    if job["loss_before"] and job["rounds"][-1]["checkpoint"] and not job["rounds"][-1]["loss"]:
+    if job["loss_before"] and job["rounds"][-1]["adapter"] and not job["rounds"][-1]["loss"]:
         show("No verifier sees the last merge, so this node measured it.")
     show_rounds(job)
     tasks = [*job["earlier_tasks"], job]

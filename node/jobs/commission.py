@@ -7,20 +7,22 @@ from pathlib import Path
 
 import trio
 
-from contracts.rpc import InsufficientFundsError, RevertedError
+from contracts.rpc import RevertedError
 from node.appeals import answer_verdicts
 from node.chain.interface import task_when
 from node.concurrency import alongside, in_thread
 from node.files import share, write_whole
 from node.inspection import Inspection
 from node.jobs.book import Job, JobBook, JobState, Line, Posting
-from node.jobs.fetching import fetch_accepted_adapter, fetch_signed_votes
+from node.jobs.fetching import can_spare, fetch_accepted_adapter
 from node.jobs.folder import JobFolder
 from node.jobs.hiring import Hiring
 from node.jobs.narrator import Narrator
+from node.jobs.posting import post
 from node.jobs.pulse import Pulse
 from node.jobs.retrying import needs_posting, next_posting, why_give_up
 from node.jobs.rounds import chronicle_of, usable_adapters
+from node.jobs.votes import Votes
 from node.logs import current_task
 from node.peer import Peer
 from node.worker.orders import Worker
@@ -43,6 +45,7 @@ class Commissioner:
         self._worker = worker
         self._hiring = Hiring(peer, book, view)
         self.narrator = Narrator(book, peer.chain)
+        self.votes = Votes(peer, book)
         self._watched: dict[bytes, tuple[str, Posting]] = {}
         self._pulses: dict[bytes, Pulse] = {}
         self._splitting = trio.Lock()
@@ -55,7 +58,10 @@ class Commissioner:
             job = self._book.find(job_id)
             if postings := job.postings_at(place):
                 current_task.set(postings[-1].task)
-                if postings[-1].task not in state.tasks and not await self._post(job, postings[-1]):
+                is_posted = postings[-1].task in state.tasks
+                if not (
+                    is_posted or await post(peer, self._book, self.narrator, job, postings[-1])
+                ):
                     return
                 await self._see_settled(job, postings[-1])
             job = self._book.find(job_id)
@@ -71,29 +77,8 @@ class Commissioner:
                 self.narrator.say(job, postings[-1], Line("reposted", text))
             self._book.update(job_id, postings=(*job.postings, posting))
 
-    async def _post(self, job: Job, posting: Posting) -> bool:
-        """A task's id is the hash of its terms, so posting again after a crash cannot pay twice."""
-        chain = self.peer.chain
-        refund_is_due = bool(chain.state.owed_wei(self.peer.address))
-        try:
-            await chain.send(chain.contracts.post(posting.terms))
-        except (RevertedError, InsufficientFundsError) as error:
-            await chain.changed()
-            if posting.task in chain.state.tasks:
-                return True
-            if isinstance(error, InsufficientFundsError) and refund_is_due:
-                raise LocalError("A refund is on its way, and the budget needs it.") from error
-            if isinstance(error, RevertedError) and error.reason == "already posted":
-                raise
-            line = Line("not posted", f"The task could not be posted. {error}")
-            self.narrator.say_of(job, job.course.place_of(posting.spec), line)
-            others = (each for each in self._book.find(job.id).postings if each != posting)
-            self._book.update(job.id, postings=tuple(others))
-            return False
-        return True
-
     async def _see_settled(self, job: Job, posting: Posting) -> None:
-        peer, chain = self.peer, self.peer.chain
+        chain = self.peer.chain
         if chain.state.tasks[posting.task].outcome is None:
             await self.lay_out_files(job, posting)
             helpers = (partial(x, job, posting) for x in (self.narrator.follow, self._steer))
@@ -106,8 +91,7 @@ class Commissioner:
         self._pulses.pop(posting.task, None)
         self.narrator.catch_up(job, posting)
         task = chain.state.tasks[posting.task]
-        if self._book.votes(task.id) is None:
-            self._book.keep_votes(task.id, await fetch_signed_votes(peer, task))
+        await self.votes.fetch_once(task)
         if task.outcome == Verdict.ACCEPTED:
             await self._keep_adapter(job.id, posting, task)
 
@@ -206,7 +190,7 @@ class Commissioner:
     async def _keep_adapter(self, job_id: str, posting: Posting, task: Task) -> None:
         """It is paid for, so it is asked for until it comes, or the job has another to give."""
         assert task.commitment
-        job = self._book.find(job_id)
+        job, state = self._book.find(job_id), self.peer.chain.state
         kept = JobFolder(self.peer.home, job_id).adapter(task.commitment.adapter_hash)
         if kept.exists() or job.is_closed(job.course.place_of(posting.spec)[0]):
             return
@@ -214,9 +198,11 @@ class Commissioner:
             fetched = await fetch_accepted_adapter(self.peer, posting.spec, task)
         except PeerError as error:
             job, folder = self._book.find(job_id), JobFolder(self.peer.home, job_id)
-            chronicle = chronicle_of(job, self.peer.chain.state)
+            chronicle, now = chronicle_of(job, state), state.head.time
             others = await in_thread(lambda: usable_adapters(job, chronicle, folder))
-            if not (others or (job.rounds and job.state == JobState.CANCELLING)):
+            if not can_spare(job, task, now, round_has_another=bool(others)):
+                if others or job.rounds:
+                    raise PeerError(f"{error}. `peertune cancel` ends without it.") from error
                 raise
             self.narrator.say(job, posting, Line("lost", f"Going on without it, as {error}."))
         else:

@@ -1,53 +1,41 @@
-"""What a requester takes home from a settled task: the adapter, and the signed votes."""
+"""Fetch an accepted task's adapter, and decide when a job may go on without it."""
 
-from contextlib import suppress
 from pathlib import Path
 
-import trio
-
 from node.assignments import fetch_adapter
+from node.custody import KEEP_S
+from node.jobs.book import Job, JobState
 from node.peer import Peer
 from protocol.errors import PeerError
 from protocol.ledger import Task
-from protocol.messages import Item, Report, Want
-from protocol.receipt import is_faithful
+from protocol.messages import Item, Want
 from protocol.task import Spec
 
-_ADAPTER_PATIENCE_S = 600
-_REPORT_PATIENCE_S = 15
+_TRY_S = 300
+_LEAST_PROGRESS_BYTES = 2**20  # In a try. A trickle must not hold a round for ever.
 
 
 async def fetch_accepted_adapter(peer: Peer, spec: Spec, task: Task) -> Path:
+    """Raises `PeerError` after two idle tries in a row: one can pass while this node is offline."""
     assert task.commitment and task.trainer
-    want, until = Want(task.id, Item.ADAPTER), peer.chain.state.head.time + _ADAPTER_PATIENCE_S
+    want, adapter_hash = Want(task.id, Item.ADAPTER), task.commitment.adapter_hash
     sources = list(dict.fromkeys([task.trainer, *task.verifiers]))
-    return await fetch_adapter(peer, want, spec, task.commitment.adapter_hash, sources, until)
+    most_bytes, idle_tries = peer.custody.bytes_under_way(want), 0
+    while True:
+        try:
+            until = peer.chain.state.head.time + _TRY_S
+            return await fetch_adapter(peer, want, spec, adapter_hash, sources, until)
+        except PeerError:
+            held_bytes = peer.custody.bytes_under_way(want)
+            idle_tries = 0 if held_bytes >= most_bytes + _LEAST_PROGRESS_BYTES else idle_tries + 1
+            most_bytes = max(most_bytes, held_bytes)
+            if idle_tries == 2:
+                raise
 
 
-async def fetch_signed_votes(peer: Peer, task: Task) -> tuple[bytes, ...]:
-    """A verifier that is gone leaves its vote unsigned here. The chain still has it."""
-    reports = []
-    until = peer.chain.state.head.time + _REPORT_PATIENCE_S
-
-    async def fetch(group: int, holder: str) -> None:
-        async def check(path: Path) -> bytes:
-            sealed = path.read_bytes()
-            signer, report = peer.unseal(sealed, Report)
-            if signer != holder or report.group != group or not is_faithful(report, task, holder):
-                raise PeerError("it is not the vote that this verifier revealed")
-            return sealed
-
-        want = Want(task.id, Item.REPORT, group)
-        path = peer.custody.path(want).with_suffix(f".{holder}")
-        with suppress(PeerError):
-            sealed = await peer.custody.obtain(
-                want, [holder], check, max_bytes=4096, until=until, path=path
-            )
-            reports.append(sealed)
-
-    async with trio.open_nursery() as nursery:
-        for group, each in enumerate(task.checks):
-            for seat in each.seats:
-                if seat.ballot is not None:
-                    nursery.start_soon(fetch, group, seat.holder)
-    return tuple(sorted(reports))
+def can_spare(job: Job, task: Task, now: int, *, round_has_another: bool) -> bool:
+    """A last round holds no other up, so it asks for as long as peers keep an adapter."""
+    if job.state == JobState.CANCELLING:
+        return round_has_another or bool(job.rounds)
+    is_last = len(job.rounds) == job.course.rounds - 1
+    return round_has_another and (not is_last or now > task.closed_at + KEEP_S)

@@ -9,6 +9,12 @@ from node.store.home import Home
 from protocol.course import Course
 
 
+def checkpoints_bytes(course: Course) -> int:
+    """Every task's adapter, and every merge."""
+    adapters = course.tasks + course.rounds * (course.trainers > 1)
+    return adapters * 4 * course.whole.adapter_parameters
+
+
 class JobFolder:
     def __init__(self, home: Home, job_id: str) -> None:
         self.path = path = home.job_folder(job_id)

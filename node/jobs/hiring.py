@@ -10,7 +10,7 @@ import trio
 
 from node.concurrency import alongside
 from node.jobs.book import Choice, Job, JobBook, Line, Posting
-from node.jobs.retrying import Roster
+from node.jobs.roster import Roster
 from node.jobs.story import name_of
 from node.peer import Peer
 from protocol import pay

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from node.jobs.book import Choice, Job
+from node.jobs.folder import checkpoints_bytes
 from node.jobs.outcome import summarise_audit, summarise_outcome
 from node.jobs.story import why_chosen
-from node.jobs.summary import Json, Reports, amount, summarise_score, trained_spec
+from node.jobs.summary import Json, ReportsOf, amount, summarise_score, trained_spec
 from protocol import assurance, pay
 from protocol.chronicle import Chronicle, TaskReceipt
 from protocol.jsonform import to_json
@@ -20,17 +21,16 @@ def summarise_job(
     job: Job,
     chronicle: Chronicle,
     choices: Sequence[Choice],
-    reports: Reports,
+    reports_of: ReportsOf,
     tariff: Tariff,
     rules: Rules,
 ) -> Json:
-    """`reports` are those of the chronicle's last task."""
     course, reward, part = job.course, job.reward, _leading_part(job, chronicle)
     task, under_way = part.state if part else None, job.is_live
     spec = trained_spec(job.spec, task)
     pieces = [spec] if course.tasks == 1 else course.pieces()
     estimate = pay.estimate_course(course, tariff, rules, reward)
-    outcome = summarise_outcome(chronicle, part, reports, is_live=under_way)
+    outcome = summarise_outcome(chronicle, part, reports_of, is_live=under_way)
     if measured := job.merged_held_out:
         outcome |= {"loss_before": measured.loss_before, "loss_after": measured.loss_after}
     return {
@@ -54,6 +54,7 @@ def summarise_job(
         "checking_work": sum(map(pay.checking_work, pieces)) / 1e9,
         "train_deadline_s": pay.train_s(course.piece(course.rounds - 1), tariff),
         "log_bytes": trainer_disk_bytes(course.piece(course.rounds - 1)),
+        "checkpoints_bytes": checkpoints_bytes(course),
         "progress": None,
         "evaluation": to_json(job.evaluation),
         "why_not_evaluated": job.why_not_evaluated,

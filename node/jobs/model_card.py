@@ -206,7 +206,7 @@ def _audit(chronicle: Chronicle, rules: Rules) -> str:
         parts.append(_table(("Steps forged", "Chance of being caught"), *rows))
     parts += [
         "### What the audit could not see",
-        _points(assurance.what_was_not_seen(audited, rules)),
+        _points(assurance.what_was_not_seen(chronicle, rules)),
     ]
     return "\n\n".join(parts)
 

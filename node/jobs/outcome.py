@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from node.jobs.story import WHY_LEFT_OUT
-from node.jobs.summary import Json, Reports, median_losses, summarise_task
+from node.jobs.summary import Json, ReportsOf, amount, median_losses, summarise_task
 from protocol.chronicle import Chronicle, TaskReceipt
 from protocol.jsonform import to_json
 from protocol.task import Spec
@@ -11,11 +11,11 @@ from protocol.votes import Verdict
 
 
 def summarise_outcome(
-    chronicle: Chronicle, part: TaskReceipt | None, reports: Reports, *, is_live: bool = False
+    chronicle: Chronicle, part: TaskReceipt | None, reports_of: ReportsOf, *, is_live: bool = False
 ) -> Json:
     """The leading task's summary, but with the whole job's verdict, steps and losses."""
     course, task = chronicle.course, part and part.state
-    summary = summarise_task(task, reports) if task else {"verdict": None}
+    summary = summarise_task(task, reports_of(task.id)) if task else {"verdict": None}
     if course.tasks > 1:
         summary |= {"steps_done": chronicle.steps_done, **losses_of(chronicle), "quality": None}
         if is_live:
@@ -33,8 +33,12 @@ def summarise_outcome(
             for round_ in range(begun)
             if any(chronicle.tries((round_, shard)) for shard in range(course.trainers))
         ],
-        "earlier_tasks": [summarise_task(x.state, {}) for x in chronicle.parts if x is not part],
-        "cost_wei": cost_wei,
+        "earlier_tasks": [
+            summarise_task(x.state, reports_of(x.state.id))
+            for x in chronicle.parts
+            if x is not part
+        ],
+        **amount("cost", cost_wei),
     }
 
 
@@ -61,7 +65,7 @@ def _round(chronicle: Chronicle, round_: int, *, is_live: bool) -> Json:
         )
     return {
         "round": round_ + 1,
-        "checkpoint": to_json(chronicle.rounds[round_].adapter) if has_adapter else None,
+        "adapter": to_json(chronicle.rounds[round_].adapter) if has_adapter else None,
         "step": chronicle.steps_after(round_) if has_adapter else None,
         "loss": loss_after_round(chronicle, round_) if has_adapter else None,
         "shards": shards,

@@ -10,14 +10,16 @@ import trio
 from msgspec.structs import replace
 
 from node.adapter_folder import open_adapter
+from node.capacity import SPARE_DISK_BYTES
 from node.chain.interface import wait_for
 from node.concurrency import in_thread
 from node.data.read import check_readable
 from node.jobs.book import Job, JobBook, JobState
-from node.jobs.folder import JobFolder
+from node.jobs.folder import JobFolder, checkpoints_bytes
 from node.jobs.plan import plan_course, plan_reward, plan_spec
 from node.jobs.request import SHAPE_IS_THE_ADAPTERS, JobRequest
-from node.jobs.retrying import terms_of
+from node.jobs.retrying import terms_of, unposted_wei
+from node.jobs.sequel import earlier_origin, job_behind, rows_done, salt_key
 from node.models import LocalModel, resolve_model
 from node.names import find_peer, parse_address
 from node.peer import Peer
@@ -31,14 +33,14 @@ from node.worker.orders import (
     Worker,
 )
 from protocol import pay
+from protocol.chronicle import Chronicle
 from protocol.course import Course
 from protocol.errors import UserError
-from protocol.hashing import digest
 from protocol.messages import PoolRequest
 from protocol.model import ModelPin
 from protocol.money import format_coins
 from protocol.rules import TRAINERS
-from protocol.task import AuditMode, Origin, Spec
+from protocol.task import AuditMode
 
 POOL_PATIENCE_S = 45
 _POOL_REQUEST_EVERY_S = 5
@@ -48,9 +50,13 @@ async def quote_job(peer: Peer, worker: Worker, book: JobBook, request: JobReque
     request = _with_addresses(peer, request)
     await in_thread(lambda: _check_files(request))
     model, tokenizer = await in_thread(lambda: _model_and_tokenizer(request))
+    before = await in_thread(lambda: job_behind(request.start_adapter))
+    if request.seed is None:
+        seed = before.course.whole.recipe.seed if before else secrets.randbits(32)
+        request = replace(request, seed=seed)
     job_id = secrets.token_hex(4)
     try:
-        return await _quote(peer, worker, book, request, model, tokenizer, job_id)
+        return await _quote(peer, worker, book, request, model, tokenizer, before, job_id)
     except BaseException:
         shutil.rmtree(peer.home.job_folder(job_id), ignore_errors=True)
         raise
@@ -105,6 +111,7 @@ async def _quote(
     request: JobRequest,
     model: LocalModel,
     tokenizer: str | None,
+    before: Chronicle | None,
     job_id: str,
 ) -> Job:
     folder = JobFolder(peer.home, job_id)
@@ -118,7 +125,7 @@ async def _quote(
         rank=request.rank,
         target_modules=request.target_modules,
         columns=request.columns,
-        salt_key=None if request.seed is None else _salt_key(peer, request.seed),
+        salt_key=salt_key(peer, request),
         tokenizer_folder=tokenizer,
         start_folder=request.start_adapter,
         start_file=request.start_adapter and str(folder.start),
@@ -134,7 +141,8 @@ async def _quote(
 
     async def priced(verifiers: int) -> Job:
         spec = plan_spec(request, model.pin, prepared, verifiers // peer.rules.group_size)
-        spec = replace(spec, job=int(job_id, 16), origin=_earlier_origin(peer, book, spec))
+        spec = replace(spec, job=int(job_id, 16), origin=earlier_origin(peer, book, spec))
+        spec = replace(spec, skipped_rows=rows_done(before, spec, request.trainers))
         course, reward = plan_course(request, spec), plan_reward(request, spec)
         seats = course.trainers * spec.audit.groups * peer.rules.group_size
         job = Job(
@@ -148,7 +156,7 @@ async def _quote(
             recheck=request.recheck,
             course=course,
             reward=reward,
-            budget_wei=await _budget_wei(peer, request, course, reward),
+            budget_wei=await _budget_wei(peer, book, request, course, reward),
             created_at=peer.chain.state.head.time,
             attempts=request.attempts,
             allowed_trainers=request.allowed_trainers,
@@ -158,6 +166,7 @@ async def _quote(
             eval_rows=own_rows.rows,
         )
         _require_fair(peer, job)
+        _require_disk(peer, course)
         return job
 
     # Priced once before the pool is raised, so that nobody stakes for a job that cannot pay.
@@ -167,7 +176,9 @@ async def _quote(
 
 def _cautions(peer: Peer, course: Course) -> Iterator[str]:
     whole, state = course.whole, peer.chain.state
-    if whole.start_adapter and not whole.origin:
+    if whole.skipped_rows:
+        yield "These are that adapter's rows, so training goes on from the row where it stopped."
+    elif whole.start_adapter and not whole.origin:
         yield "If that adapter was trained on these rows, the held-out loss will flatter it."
     do_both = state.pool(TRAINERS) & state.pool(whole.model.id) - {peer.address}
     if course.trainers > 1 and whole.audit.mode != AuditMode.NONE and do_both:
@@ -177,19 +188,9 @@ def _cautions(peer: Peer, course: Course) -> Iterator[str]:
         )
 
 
-def _salt_key(peer: Peer, seed: int) -> bytes:
-    return digest("salt key", peer.keys.peer_seed, str(seed).encode())
-
-
-def _earlier_origin(peer: Peer, book: JobBook, spec: Spec) -> Origin | None:
-    """With an earlier job's rows and seed comes its split, so that a job can be repeated."""
-    for first in (job.postings[0] for job in book.all() if job.postings):
-        if first.spec.data == spec.data and first.task in peer.chain.state.tasks:
-            return first.spec.origin or Origin(first.task, first.spec.body_hash)
-    return None
-
-
-async def _budget_wei(peer: Peer, request: JobRequest, course: Course, reward: pay.Reward) -> int:
+async def _budget_wei(
+    peer: Peer, book: JobBook, request: JobRequest, course: Course, reward: pay.Reward
+) -> int:
     tariff = peer.network_file.tariff
     estimate = pay.estimate_course(course, tariff, peer.rules, reward)
     budget_wei = estimate.budget_wei if request.budget_wei is None else request.budget_wei
@@ -203,12 +204,24 @@ async def _budget_wei(peer: Peer, request: JobRequest, course: Course, reward: p
             "Raise --budget, or leave it out."
         )
     balance_wei = await peer.chain.balance_wei()
-    if balance_wei < budget_wei + course.tasks * tariff.flat_fee_wei:
+    promised_wei = sum(unposted_wei(job, tariff, peer.rules) for job in book.all() if job.is_live)
+    if balance_wei < promised_wei + budget_wei + course.tasks * tariff.flat_fee_wei:
+        beside = f", beside the {format_coins(promised_wei, 6)} that its running jobs still need"
         raise UserError(
             f"This node has {format_coins(balance_wei, 6)}, too little for a budget of "
-            f"{format_coins(budget_wei, 6)} and gas. Send funds to {peer.address}."
+            f"{format_coins(budget_wei, 6)} and gas{beside * bool(promised_wei)}. "
+            f"Send funds to {peer.address}."
         )
     return budget_wei
+
+
+def _require_disk(peer: Peer, course: Course) -> None:
+    needed = checkpoints_bytes(course) + SPARE_DISK_BYTES
+    if needed > (free := shutil.disk_usage(peer.home.path).free):
+        raise UserError(
+            f"The job's adapters need {needed / 1e9:,.1f} GB in {peer.home.path}, which has "
+            f"{free / 1e9:,.1f} free. Make room, or use fewer --rounds or a lower --rank."
+        )
 
 
 def _require_fair(peer: Peer, job: Job) -> None:

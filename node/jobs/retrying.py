@@ -1,67 +1,25 @@
-"""Who may still train a part of a job, when it is given up, and the task that is posted for it."""
-
-from collections.abc import Mapping
+"""When a part of a job is given up, and the task that is posted for it."""
 
 from msgspec.structs import replace
 
 from bootstrap.network_file import NetworkFile
 from node.chain.state import ChainState
 from node.jobs.book import Job, JobState, Posting
+from node.jobs.roster import Roster
 from protocol import pay
 from protocol.course import Place
-from protocol.ledger import Lapse, Phase, Task
-from protocol.rules import MAX_PHASE_S, TRAINERS, Rules, Tariff
+from protocol.ledger import Task
+from protocol.rules import MAX_PHASE_S, Rules, Tariff
 from protocol.task import Origin, Spec, Terms, task_id
 from protocol.votes import Verdict
 
-# Assignments that were never taken up cost only gas and time, so they have limits of their own.
-MAX_ASSIGNMENTS = 128
-MAX_IGNORED = 2
-MAX_DECLINED = 32  # A sought-after trainer declines all but one of those that queue for it.
+MAX_ASSIGNMENTS = 128  # With those that were never taken up, which cost only gas and time.
 _NOT_REPEATED = (Verdict.ACCEPTED, Verdict.CANCELLED, Verdict.EXPIRED)
 
 
 def tasks_of(job: Job, state: ChainState, place: Place | None = None) -> list[Task]:
     postings = job.postings if place is None else job.postings_at(place)
     return [state.tasks[each.task] for each in postings if each.task in state.tasks]
-
-
-class Roster:
-    """Who may train one place of a job. Whoever has had one shard's rows never gets another's."""
-
-    def __init__(self, job: Job, state: ChainState, place: Place) -> None:
-        self._job = job
-        self._state = state
-        self._barred = {*job.denied_trainers, *_unreliable(tasks_of(job, state, place))}
-        self._holders: set[str | None] = set()
-        self._elsewhere: set[str | None] = set()
-        self._rivals: list[Task] = []
-        for posting in job.postings:
-            if (task := state.tasks.get(posting.task)) is None:
-                continue
-            self._barred |= {task.terms.requester, *_failed(task)}
-            is_ours = job.course.place_of(posting.spec)[1] == place[1]
-            if job.course.trainers > 1 and (task.phase == Phase.TRAINING or task.commitment):
-                (self._holders if is_ours else self._elsewhere).add(task.trainer)
-            elif not is_ours and task.outcome is None:
-                self._rivals.append(task)
-
-    def is_welcome(self, trainer: str) -> bool:
-        return trainer not in self._barred and trainer in (self._job.allowed_trainers or [trainer])
-
-    def admits(self, trainer: str) -> bool:
-        return self.is_welcome(trainer) and trainer not in self._elsewhere
-
-    def staked(self) -> set[str]:
-        return set(filter(self.admits, self._state.pool(TRAINERS)))
-
-    def holders(self) -> set[str]:
-        """Those that have this shard's rows already."""
-        return {trainer for trainer in self.staked() if trainer in self._holders}
-
-    def spoken_for(self, assigning: Mapping[bytes, str]) -> set[str | None]:
-        """Those that another shard has chosen, and that may yet decline it."""
-        return {assigning.get(task.id, task.trainer) for task in self._rivals}
 
 
 def why_give_up(job: Job, state: ChainState, place: Place) -> str | None:
@@ -75,7 +33,11 @@ def why_give_up(job: Job, state: ChainState, place: Place) -> str | None:
     if outcomes.count(Verdict.UNHELPFUL) >= 2:
         return "two trainers got too small a gain, so the recipe is the likely cause"
     if job.course.trainers > 1 and not roster.staked():
-        return "every staked trainer has failed, or holds another shard"
+        if not roster.has_holder():
+            return "every staked trainer has failed, or holds another shard"
+        others = ((place[0], shard) for shard in range(job.course.trainers))
+        if any(x.outcome == Verdict.ACCEPTED for at in others for x in tasks_of(job, state, at)):
+            return "its trainer has left, and did not return while another shard was trained"
     if job.allowed_trainers and not any(map(roster.admits, job.allowed_trainers)):
         return "every allowed trainer has failed"
     return None
@@ -112,22 +74,36 @@ def next_posting(
     return Posting(spec, terms, new_id, number, state.head.time)
 
 
+def unposted_wei(job: Job, tariff: Tariff, rules: Rules) -> int:
+    """The shares of the budget that the job's later tasks will take from the wallet."""
+    posted = {job.course.place_of(each.spec) for each in job.postings}
+    return sum(
+        share
+        for round_, share in enumerate(_shares_wei(job, tariff, rules))
+        for shard in range(job.course.trainers)
+        if (round_, shard) not in posted and not job.is_closed(round_)
+    )
+
+
+def _shares_wei(job: Job, tariff: Tariff, rules: Rules) -> list[int]:
+    """That of one task in each round."""
+    estimates = [pay.estimate(x, tariff, rules, job.reward).total_wei for x in job.course.pieces()]
+    all_wei = job.course.trainers * sum(estimates)
+    return [job.budget_wei * each // all_wei for each in estimates]
+
+
 def _budget_wei(job: Job, state: ChainState, tariff: Tariff, rules: Rules, place: Place) -> int:
     """The place's share. A repeat gets as much of it as the job's other tasks leave."""
-    course = job.course
-    estimates = [pay.estimate(x, tariff, rules, job.reward).total_wei for x in course.pieces()]
-    all_wei = course.trainers * sum(estimates)
-    shares = [job.budget_wei * each // all_wei for each in estimates]
+    share_wei = _shares_wei(job, tariff, rules)[place[0]]
     if not job.postings_at(place):
-        return shares[place[0]]
-    posted = {course.place_of(each.spec) for each in job.postings}
-    promised_wei = course.trainers * sum(shares) - sum(shares[round_] for round_, _ in posted)
+        return share_wei
+    promised_wei = unposted_wei(job, tariff, rules)
     for posting in job.postings:
         task = state.tasks.get(posting.task)
         is_settled = task is not None and task.outcome is not None
         cost_wei = -task.net_wei(task.terms.requester) if task else 0
         promised_wei += max(cost_wei, 0) if is_settled else posting.terms.budget_wei
-    return min(shares[place[0]], job.budget_wei - promised_wei)
+    return min(share_wei, job.budget_wei - promised_wei)
 
 
 def terms_of(
@@ -139,17 +115,3 @@ def terms_of(
     )
     queued_s = min(job.check_turns * terms.check_s, MAX_PHASE_S)
     return replace(terms, check_s=max(terms.check_s, queued_s))
-
-
-def _unreliable(tasks: list[Task]) -> set[str]:
-    lapses = [(each.trainer, each.lapse) for task in tasks for each in task.attempts]
-    limits = {Lapse.NOT_ACCEPTED: MAX_IGNORED, Lapse.DECLINED: MAX_DECLINED}
-    return {who for who, how in lapses if lapses.count((who, how)) >= limits.get(how, 1)}
-
-
-def _failed(task: Task) -> set[str]:
-    failed = {each.trainer for each in task.attempts if each.lapse.was_bonded}
-    # With no quorum, it was the verifiers who failed.
-    if task.trainer and task.outcome not in (None, Verdict.UNDECIDED, *_NOT_REPEATED):
-        failed.add(task.trainer)
-    return failed

@@ -1,6 +1,6 @@
 """Tasks, scores and amounts as the JSON that commands print."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +16,7 @@ from protocol.votes import BOUND, Ballot, Reason, Verdict, median_ballot
 
 Json = dict[str, Any]
 Reports = Mapping[tuple[int, str], Report]
+ReportsOf = Callable[[bytes], Reports]  # By task.
 
 _REASONS: dict[int, str] = {
     Reason.PASSED: "every check passed",

@@ -41,6 +41,7 @@ class Requester:
         self.book = JobBook(peer.database)
         self._worker = worker
         self._tasks = self.commissioner(peer, self.book, worker, view)
+        self.votes = self._tasks.votes
         self._live: set[str] = set()
         self._start_in, self._started = trio.open_memory_channel[str](float("inf"))
         for job in self.book.all():
@@ -133,6 +134,7 @@ class Requester:
             for posting in job.postings:
                 begin(job.course.place_of(posting.spec))
             while len(job.rounds) < job.course.rounds and job.why_stopped is None:
+                await self._insist(job_id, partial(self.votes.fetch_missing, job))
                 await self._run_round(job, begin)
                 await self._insist(job_id, partial(self._close_round, job_id))
                 job = self.book.find(job_id)
@@ -193,6 +195,7 @@ class Requester:
     async def _collect(self, job: Job) -> None:
         peer, folder = self.peer, JobFolder(self.peer.home, job.id)
         gas_used = sum([await peer.chain.gas_used(x) for x in tasks_of(job, peer.chain.state)])
+        await self.votes.fetch_missing(job)
         if job.rounds:
             job = await measure(peer, self._worker, self.book, job)
         await write_result(peer, self.book, job, folder.result)

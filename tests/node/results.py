@@ -25,6 +25,7 @@ from protocol.adapter import initial_weights, write_adapter
 from protocol.codec import decode, encode
 from protocol.hashing import HashStream, content_hash
 from protocol.ledger import Commitment
+from protocol.messages import unseal
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from protocol.task import task_id
 from tests.protocol import test_receipt as sample
@@ -72,6 +73,7 @@ class Requesting:
             address=sample.REQUESTER.address,
             keys=sample.REQUESTER,
             rules=DEVNET_RULES,
+            unseal=self._unseal,
             on_told=lambda *_: None,
             split_seed=giving(bytes(32)),
             chain=SimpleNamespace(state=state, balance_wei=giving(10**24), gas_used=giving(1)),
@@ -85,6 +87,10 @@ class Requesting:
             ),
         )
         self.role = requester.Requester(self.peer, self, None)
+
+    def _unseal(self, data, kind):
+        signer, message = unseal(data, kind, sample.CHAIN.network_id)
+        return next(x.address for x in sample.IDENTITIES if x.peer_key == signer), message
 
     async def run(self, order, answer):
         return self.worker.run(order, answer)

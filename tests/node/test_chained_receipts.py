@@ -104,6 +104,21 @@ def test_a_true_receipt_says_what_was_left_out_and_speaks_for_the_whole_job(tmp_
     assert "the job's 5 groups" in found["not_seen"][-1]
 
 
+def test_a_receipt_warns_of_what_a_catch_does_not_undo(tmp_path):
+    forger, *others = Job(tmp_path).verify()["not_seen"]
+    (alone,) = (line for line in others if "one task alone" in line)
+
+    assert "caught cheating in this job" in forger
+    assert "5 accepted task(s) of its own, from round 1 on" in forger
+    assert "accepted up to 78% of the time" in alone  # 2 of the other 9 steps are drawn.
+
+
+def test_the_votes_on_every_accepted_task_show_as_signed(tmp_path):
+    tasks = Job(tmp_path).verify()["earlier_tasks"]
+    signed = {(task["outcome"], vote["signed"]) for task in tasks for vote in task["votes"]}
+    assert signed == {("accepted", True), ("forged", False)}
+
+
 def test_accepted_work_that_was_not_merged_shows_as_late(tmp_path):
     found = Job(tmp_path, used=((0, 1), (2,))).verify()
     assert [shard["fate"] for shard in found["rounds"][1]["shards"]] == ["late", "late", "used"]

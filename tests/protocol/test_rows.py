@@ -135,7 +135,8 @@ def test_each_epoch_has_its_own_order():
 
 def test_a_task_that_continues_a_job_continues_its_order():
     later = split_of([1] * 40, spec=replace(SPEC, first_step=12, steps=8))
-    assert later.batch(2) == split_of([1] * 40).batch(14)
+    sequel = split_of([1] * 40, spec=replace(SPEC, skipped_rows=12 * SPEC.recipe.batch_size))
+    assert later.batch(2) == sequel.batch(2) == split_of([1] * 40).batch(14)
 
 
 def test_the_requester_cannot_tell_which_row_will_be_held_out():

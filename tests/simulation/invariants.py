@@ -35,6 +35,7 @@ from tests.simulation.machine import started_jobs
 # The same bytes can be due again: for another attempt, another round or another debt.
 _RENEWABLE = ("assign", "decline", "challenge", "answer", "draw", "advance", "waive", "withdraw")
 _TOLD = ("verdict", "complete", "steps_done", "rounds", "merges_repeated", "checked", "audit")
+_TOLD += ("not_seen", "votes_cast", "votes_signed")
 
 
 def loose_ends(world):
@@ -190,8 +191,11 @@ def _repeats(world):
             # It lost a race, if somebody else moved the task on after it was sent.
             others = (x for x in history[latest[key] : at] if x.sender != mined.sender)
             was_needless = not mined.succeeded and all(x.block <= mined.offered_at for x in others)
-            is_renewable = mined.name in _RENEWABLE or (
-                mined.name == "join" and _lost_a_seat(mined.sender, history[latest[key] : at])
+            between = history[latest[key] : at]
+            is_renewable = (
+                mined.name in _RENEWABLE
+                or (mined.name == "join" and _lost_a_seat(mined.sender, between))
+                or (mined.name == "accept" and any(x.name == "back_out" for x in between))
             )
             if not is_renewable or overlapped or was_needless:
                 yield f"{world.name_of(mined.sender)} sent its {mined.name} twice"

@@ -1,20 +1,25 @@
 """Jobs of several tasks, and what befalls them. Each is told again whenever its node restarts."""
 
 from contextlib import suppress
+from functools import partial
 
 import trio
 
 from node.jobs.book import JobState
 from node.jobs.retrying import tasks_of
+from node.net.interface import RefusedError
 from protocol.errors import LocalError
 from protocol.ledger import CheckPhase, Phase
 from tests.simulation import threads
 
 LONG = {"steps": 9, "rounds": 3, "seed": 5}
 SHARDED = {"steps": 6, "rounds": 2, "trainers": 3}
+PAIR = SHARDED | {"trainers": 2}
 _DEAD_S = 300
-_CUT_OFF_S = 700  # Longer than one try at fetching an adapter.
+_CUT_OFF_S = 700  # Longer than a requester's patience for an adapter.
+_SLOW_STEP_S = 5
 _STRAGGLING_STEP_S = 110
+_UNSEATED_S = 30
 
 
 async def _when(machine, job_id, condition):
@@ -105,15 +110,68 @@ async def sharded_job_with_a_death(machine):
 
 
 async def sharded_job_whose_requester_is_cut_off(machine):
-    def has_every_vote(job):
-        tasks = tasks_of(job, machine.peer.chain.state)
-        return len(tasks) == 2 and all(
-            x.checks and x.checks[0].phase >= CheckPhase.REVEALING for x in tasks
-        )
-
-    job_id = await machine.submit(**SHARDED | {"trainers": 2, "rounds": 1})
-    await _when(machine, job_id, has_every_vote)
+    job_id = await machine.submit(**PAIR | {"rounds": 1})
+    await _when(machine, job_id, partial(_has_every_vote, machine))
     _strike(machine, "partition", _CUT_OFF_S)
+
+
+async def sharded_job_whose_requester_is_cut_off_with_one_adapter(machine):
+    machine.world.is_forged = lambda _, spec, step: threads.sleep(_SLOW_STEP_S * spec.shard.index)
+    job_id = await machine.submit(**PAIR | {"rounds": 1})
+    await _when(machine, job_id, partial(_has_every_vote, machine))
+    _strike(machine, "partition", _CUT_OFF_S)
+
+
+async def sharded_job_whose_rows_do_not_come(machine):
+    def is_assigned(job):
+        tasks = tasks_of(job, machine.peer.chain.state)
+        return len(tasks) == 2 and all(task.trainer for task in tasks)
+
+    async def serve_nothing(*_):
+        raise RefusedError("the uplink is down")
+
+    job_id, network = await machine.submit(**PAIR), machine.peer.network
+    machine.world.long_away.add(machine.keys.address)
+    network.serve_blobs(serve_nothing)
+    await _when(machine, job_id, is_assigned)
+    await _when(machine, job_id, lambda job: not is_assigned(job))
+    network.serve_blobs(machine.peer.custody._provide)
+
+
+async def long_job_whose_pool_runs_short(machine):
+    await _unseat_between_rounds(machine, await machine.submit(**LONG), "verifier-0")
+
+
+async def sharded_job_whose_trainers_restart(machine):
+    await _unseat_between_rounds(machine, await machine.submit(**PAIR), "trainer-0", "trainer-1")
+
+
+def _has_every_vote(machine, job):
+    tasks = tasks_of(job, machine.peer.chain.state)
+    return len(tasks) == job.course.trainers and all(
+        x.checks and x.checks[0].phase >= CheckPhase.REVEALING for x in tasks
+    )
+
+
+async def _unseat_between_rounds(machine, job_id, *names):
+    """As a clean stop and a start do."""
+
+    async def restart(seats):
+        await seats.leave(_UNSEATED_S)
+        await back.wait()
+        await seats.take()
+
+    def is_drawn(job):
+        tasks = tasks_of(job, machine.peer.chain.state)
+        return len(tasks) == job.course.trainers and all(x.verifiers for x in tasks)
+
+    back = trio.Event()
+    await _when(machine, job_id, is_drawn)
+    for other in map(machine.world.machines.get, names):
+        other.life.start(partial(restart, other.crew.seats))
+    await _when(machine, job_id, lambda job: job.rounds)
+    await trio.sleep(_UNSEATED_S)
+    back.set()
 
 
 async def _submit_sharded(machine, **settings):

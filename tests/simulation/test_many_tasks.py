@@ -7,6 +7,7 @@ from tests.simulation.test_roles import simulate
 
 STORIES = ["long-changed", "long-cancelled", "long-stranded"]
 STORIES += ["shards-replaced", "shards-rejected", "shards-late", "shards-dead", "shards-cut-off"]
+STORIES += ["shards-half-in", "shards-withdrawn", "shards-unseated", "long-unseated"]
 INTERRUPTED = ["0/long/requester/after/start_adapter", "0/shards/requester/before/SignedVotes"]
 INTERRUPTED += ["0/shards/requester/full/round-1-shard-1.safetens"]
 
@@ -33,12 +34,13 @@ USED = ("used",)
 
 def test_a_job_whose_trainers_cheat_and_die_gives_the_bits_of_one_that_was_left_alone(runs):
     calm, troubled = results_of(runs, "long-changed")
-    checkpoints = [[each["checkpoint"] for each in job["rounds"]] for job in (calm, troubled)]
+    checkpoints = [[each["adapter"] for each in job["rounds"]] for job in (calm, troubled)]
 
     assert fates(calm) == [[USED]] * 3
     assert fates(troubled) == [[USED], [("used", "forged")], [("used", "stalled")]]
     assert checkpoints[0] == checkpoints[1]
     assert len(set(checkpoints[0])) == 3
+    assert ["caught cheating" in job["not_seen"][0] for job in (calm, troubled)] == [False, True]
     assert "9 of 9 steps were recomputed" in " ".join(troubled["checked"])
 
 
@@ -74,9 +76,24 @@ def test_a_round_goes_on_without_a_straggler_which_is_back_for_the_next(runs):
     assert fates(job) == [[("late",), USED, USED], [USED] * 3]
 
 
-def test_paid_adapters_are_asked_for_until_they_come(runs):
-    (job,) = results_of(runs, "shards-cut-off")
+@pytest.mark.parametrize("story", ["shards-cut-off", "shards-half-in"])
+def test_paid_adapters_and_their_votes_are_asked_for_until_they_come(runs, story):
+    (job,) = results_of(runs, story)
     assert fates(job) == [[USED, USED]]
+    assert job["votes_signed"] == job["votes_cast"] == 6
+
+
+@pytest.mark.parametrize(
+    ("story", "rounds"), [("long-unseated", [[USED]] * 3), ("shards-unseated", [[USED] * 2] * 2)]
+)
+def test_a_job_outlasts_a_restart_of_its_verifier_or_its_trainers(runs, story, rounds):
+    (job,) = results_of(runs, story)
+    assert fates(job) == rounds
+
+
+def test_trainers_that_withdrew_for_want_of_rows_are_hired_again(runs):
+    (job,) = results_of(runs, "shards-withdrawn")
+    assert fates(job) == [[("used", "withdrew")] * 2, [USED] * 2]
 
 
 def test_a_shard_stays_with_its_trainer(runs):

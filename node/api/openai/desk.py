@@ -177,7 +177,7 @@ class Desk:
             code, is_cancelled = "stopped_early", job.was_cancelled
         else:
             chronicle = chronicle_of(job, state)
-            summary = summarise_outcome(chronicle, last := chronicle.last, {})
+            summary = summarise_outcome(chronicle, last := chronicle.last, self.requester.votes.of)
             is_withdrawn = last is not None and last.state.outcome == Verdict.CANCELLED
             place = job.course.place_of(job.postings[-1].spec)
             gave_up = why_give_up(job, state, place) if is_withdrawn else None

@@ -18,11 +18,11 @@ export function roundsCard(job) {
       shard.why_left_out && ui.note(`Left out: ${shard.why_left_out}.`),
       shard.failed.map(failure),
     ],
-    round.checkpoint && format.count(round.step),
+    round.adapter && format.count(round.step),
     round.loss === null ? null : format.loss(round.loss),
   ];
   const rows = job.rounds.flatMap((round) => round.shards.map((shard) => row(round, shard)));
-  const done = job.rounds.filter((round) => round.checkpoint).length;
+  const done = job.rounds.filter((round) => round.adapter).length;
   return ui.card(
     "rounds",
     "Rounds",

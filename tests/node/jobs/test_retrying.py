@@ -5,7 +5,8 @@ from msgspec.structs import replace
 
 from node.jobs.book import Job, JobState, Posting
 from node.jobs.pulse import Pulse
-from node.jobs.retrying import Roster, needs_posting, next_posting, why_give_up
+from node.jobs.retrying import needs_posting, next_posting, unposted_wei, why_give_up
+from node.jobs.roster import Roster
 from node.jobs.rounds import has_waited_enough
 from protocol import pay
 from protocol.course import Course, Round
@@ -142,6 +143,7 @@ def test_a_job_ends_when_there_is_no_use_in_posting_it_again(state, outcome, cha
     ("lapse", "times", "may", "out"),
     [
         (Lapse.STALLED, 1, False, True),
+        (Lapse.WITHDREW, 1, False, True),
         (Lapse.NOT_ACCEPTED, 1, True, False),
         (Lapse.NOT_ACCEPTED, 2, False, False),
         (Lapse.DECLINED, 31, True, False),
@@ -154,6 +156,53 @@ def test_only_a_bonded_trainer_uses_up_an_attempt(state, lapse, times, may, out)
     job = job_of(task, attempts=1)
 
     assert (may_train(job, state, "first"), bool(why_give_up(job, state, FIRST))) == (may, out)
+
+
+def sharded(state, *rounds):
+    """Each round is its two tasks' settings. A task of "first" that is accepted is not merged."""
+    course, postings, closed = Course(SPEC, 6, 2), [], []
+    for round_, settings in enumerate(rounds):
+        tasks = [add_task(state, "me", *trainer, **changes) for trainer, changes in settings]
+        pieces = (course.piece(round_, shard) for shard in range(2))
+        postings += [Posting(x, y.terms, y.id, 0, 0) for x, y in zip(pieces, tasks, strict=True)]
+        closed.append(Round((tasks[1].id,), SEED))
+    job = replace(job_of(tasks[0]), course=course, budget_wei=10**20)
+    return replace(job, postings=tuple(postings), rounds=tuple(closed[:-1]))
+
+
+ACCEPTED = {"outcome": Verdict.ACCEPTED, "commitment": Commitment(SEED, SEED, SPEC.steps)}
+BOTH_DONE, BOTH_OPEN = [(["first"], ACCEPTED), (["second"], ACCEPTED)], [([], {}), ([], {})]
+
+
+@pytest.mark.parametrize(("times_late", "may"), [(2, True), (3, False)])
+def test_a_trainer_that_is_always_late_is_not_paid_round_after_round(state, times_late, may):
+    job = sharded(state, *[BOTH_DONE] * times_late, BOTH_OPEN)
+
+    assert may_train(job, state, "first", (times_late, 0)) == may
+    assert may_train(job, state, "second", (times_late, 1))
+
+
+def test_a_shard_waits_for_its_unseated_trainer_until_another_shard_is_done():
+    state = state_with("me", "second")
+    assert why_give_up(sharded(state, BOTH_DONE, BOTH_OPEN), state, (1, 0)) is None
+    job = sharded(state, BOTH_DONE, [BOTH_OPEN[0], BOTH_DONE[1]])
+    assert "its trainer has left" in why_give_up(job, state, (1, 0))
+
+
+@pytest.mark.parametrize(("times", "may"), [(1, True), (2, False)])
+def test_a_trainer_that_withdrew_gets_one_more_try_and_never_another_shard(state, times, may):
+    attempts = (Attempt(address("first"), Lapse.WITHDREW, 0),) * times
+    job = sharded(state, [([], {"attempts": attempts}), BOTH_OPEN[1]])
+
+    assert [may_train(job, state, "first", (0, shard)) for shard in range(2)] == [may, False]
+
+
+def test_only_the_rounds_to_come_are_promised_money(state):
+    job = sharded(state, BOTH_DONE, BOTH_DONE, BOTH_OPEN)
+    promised_wei = unposted_wei(job, DEVNET_TARIFF, DEVNET_RULES)
+
+    assert promised_wei / job.budget_wei == pytest.approx(0.5, abs=0.02)
+    assert unposted_wei(replace(job, why_stopped="cancelled"), DEVNET_TARIFF, DEVNET_RULES) == 0
 
 
 def test_a_recipe_that_two_trainers_could_not_make_help_is_given_up(state):

@@ -1,0 +1,92 @@
+"""Who may still train one part of a job."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+from node.chain.state import ChainState
+from node.jobs.book import Job
+from protocol.course import Place
+from protocol.ledger import Lapse, Phase, Task
+from protocol.rules import TRAINERS
+from protocol.votes import Verdict
+
+# Assignments that were never taken up cost only gas and time, so they have limits of their own.
+MAX_IGNORED = 2
+MAX_DECLINED = 32  # A sought-after trainer declines all but one of those that queue for it.
+MAX_LATE = 3  # In a row. One long hitch can make a quick trainer late twice.
+# With no quorum, it was the verifiers who failed.
+_BLAMELESS = (None, Verdict.ACCEPTED, Verdict.UNDECIDED, Verdict.CANCELLED, Verdict.EXPIRED)
+
+
+class Roster:
+    """Whoever has had one shard's rows never gets another's."""
+
+    def __init__(self, job: Job, state: ChainState, place: Place) -> None:
+        self._job = job
+        self._state = state
+        self._barred = set(job.denied_trainers)
+        self._holders: set[str] = set()
+        self._elsewhere: set[str] = set()
+        self._rivals: list[Task] = []
+        tries: list[Task] = []
+        lateness: defaultdict[str, list[bool]] = defaultdict(list)
+        for posting in job.postings:
+            if (task := state.tasks.get(posting.task)) is None:
+                continue
+            round_, shard = job.course.place_of(posting.spec)
+            tries += [task] * ((round_, shard) == place)
+            self._barred |= {task.terms.requester, *_failed(job, task)}
+            if job.course.trainers == 1:
+                continue
+            bonded = {each.trainer for each in task.attempts if each.lapse.was_bonded}
+            if task.trainer and (task.phase == Phase.TRAINING or task.commitment):
+                bonded.add(task.trainer)
+                lateness[task.trainer].append(_was_late(job, round_, task))
+            elif shard != place[1] and task.outcome is None:
+                self._rivals.append(task)
+            (self._holders if shard == place[1] else self._elsewhere).update(bonded)
+        self._barred |= _unwilling(tries)
+        # Late work is paid for and never merged.
+        self._barred |= {who for who, late in lateness.items() if sum(late[-MAX_LATE:]) == MAX_LATE}
+
+    def is_welcome(self, trainer: str) -> bool:
+        return trainer not in self._barred and trainer in (self._job.allowed_trainers or [trainer])
+
+    def admits(self, trainer: str) -> bool:
+        return self.is_welcome(trainer) and trainer not in self._elsewhere
+
+    def staked(self) -> set[str]:
+        return set(filter(self.admits, self._state.pool(TRAINERS)))
+
+    def holders(self) -> set[str]:
+        """Those that have this shard's rows already, and are staked."""
+        return self.staked() & self._holders
+
+    def has_holder(self) -> bool:
+        """Staked or not: a trainer gives up its seat while it restarts."""
+        return any(map(self.admits, self._holders))
+
+    def spoken_for(self, assigning: Mapping[bytes, str]) -> set[str | None]:
+        """Those that another shard has chosen, and that may yet decline it."""
+        return {assigning.get(task.id, task.trainer) for task in self._rivals}
+
+
+def _unwilling(tries: list[Task]) -> set[str]:
+    lapses = Counter((each.trainer, each.lapse) for task in tries for each in task.attempts)
+    limits = {Lapse.NOT_ACCEPTED: MAX_IGNORED, Lapse.DECLINED: MAX_DECLINED}
+    return {who for (who, how), count in lapses.items() if how in limits and count >= limits[how]}
+
+
+def _failed(job: Job, task: Task) -> set[str]:
+    lapses = Counter((each.trainer, each.lapse) for each in task.attempts if each.lapse.was_bonded)
+    # A requester's own outage makes every trainer withdraw, which must not end a long job.
+    excused = {Lapse.WITHDREW: 1} if job.course.tasks > 1 else {}
+    failed = {who for (who, how), count in lapses.items() if count > excused.get(how, 0)}
+    if task.trainer and task.outcome not in _BLAMELESS:
+        failed.add(task.trainer)
+    return failed
+
+
+def _was_late(job: Job, round_: int, task: Task) -> bool:
+    is_left_out = round_ < len(job.rounds) and task.id not in job.rounds[round_].tasks
+    return is_left_out and task.outcome in (None, Verdict.ACCEPTED) and not task.has_diverged

@@ -1,0 +1,42 @@
+"""What a job takes over from an earlier one of this home, if it has the same rows and seed."""
+
+from pathlib import Path
+
+from node.jobs.book import JobBook
+from node.jobs.request import JobRequest
+from node.peer import Peer
+from node.result_files import read_receipt
+from protocol.chronicle import Chronicle
+from protocol.hashing import digest
+from protocol.receipt import RECEIPT_FILE
+from protocol.task import Origin, Spec
+
+
+def job_behind(adapter: str | None) -> Chronicle | None:
+    """The one that made a start adapter, whose folder has been checked. Blocks on the disk."""
+    if adapter is None or not (Path(adapter) / RECEIPT_FILE).exists():
+        return None
+    return read_receipt(Path(adapter)).chronicle
+
+
+def salt_key(peer: Peer, request: JobRequest) -> bytes:
+    """The same rows and seed get the same commitment, which only this home can work out."""
+    return digest("salt key", peer.keys.peer_seed, str(request.seed).encode())
+
+
+def earlier_origin(peer: Peer, book: JobBook, spec: Spec) -> Origin | None:
+    """With an earlier job's rows and seed comes its split, so that a job can be repeated."""
+    for first in (job.postings[0] for job in book.all() if job.postings):
+        if first.spec.data == spec.data and first.task in peer.chain.state.tasks:
+            return first.spec.origin or Origin(first.task, first.spec.body_hash)
+    return None
+
+
+def rows_done(before: Chronicle | None, spec: Spec, trainers: int) -> int:
+    """How far `before` came in the order of rows that `spec` has too."""
+    if before is None or spec.origin is None:
+        return 0
+    earlier = before.course.whole
+    if (earlier.data, before.course.trainers) != (spec.data, trainers):
+        return 0
+    return earlier.skipped_rows + before.steps_done * earlier.recipe.batch_size

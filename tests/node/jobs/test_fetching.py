@@ -1,0 +1,59 @@
+from types import SimpleNamespace
+
+import pytest
+from msgspec.structs import replace
+
+from node.custody import KEEP_S, Custody
+from node.jobs import fetching
+from node.jobs.book import JobState
+from protocol.course import Course, Round
+from protocol.errors import PeerError
+from protocol.ledger import Commitment
+from tests.node.fakes import HandChain
+from tests.node.jobs.test_retrying import job_of
+from tests.node.markets import add_task, state_with
+from tests.node.test_custody import Holders
+from tests.protocol.samples import SEED, SPEC
+
+TASK = add_task(state_with(), "me", "first", commitment=Commitment(SEED, SEED, 1))
+
+
+@pytest.mark.parametrize(
+    ("held_mib", "tries"),
+    [([0, 0], 2), ([0, 1, 2, 2, 3, 3, 3], 7), ([0.1, 0.2], 2), ([5, 0, 5], 3)],
+)
+async def test_an_adapter_is_asked_for_while_more_of_it_comes(
+    held_mib, tries, tmp_path, monkeypatch
+):
+    chain, asked = HandChain(), []
+    peer = SimpleNamespace(chain=chain, custody=Custody(tmp_path, chain, Holders(), "me"))
+    peer.custody.folder(TASK.id).mkdir()
+
+    async def run_out_of_time(_peer, want, *_):
+        draft = peer.custody.path(want).with_suffix(".from-first.00.part")
+        draft.write_bytes(bytes(int(held_mib[len(asked)] * 2**20)))
+        asked.append(want)
+        raise PeerError("no answer in time")
+
+    monkeypatch.setattr(fetching, "fetch_adapter", run_out_of_time)
+    with pytest.raises(PeerError):
+        await fetching.fetch_accepted_adapter(peer, SPEC, TASK)
+    assert len(asked) == tries
+
+
+@pytest.mark.parametrize(
+    ("round_", "state", "has_another", "age_s", "can"),
+    [
+        (0, JobState.RUNNING, True, 0, True),
+        (0, JobState.RUNNING, False, 0, False),
+        (1, JobState.RUNNING, True, KEEP_S, False),
+        (1, JobState.RUNNING, True, KEEP_S + 1, True),
+        (1, JobState.CANCELLING, False, 0, True),
+        (0, JobState.CANCELLING, False, 0, False),
+    ],
+)
+def test_when_a_paid_adapter_may_be_left_behind(round_, state, has_another, age_s, can):
+    rounds = (Round((SEED,), SEED),) * round_
+    job = replace(job_of(TASK), course=Course(SPEC, 2, 2), rounds=rounds, state=state)
+    now = TASK.closed_at + age_s
+    assert fetching.can_spare(job, TASK, now, round_has_another=has_another) == can
