@@ -13,6 +13,7 @@ from protocol.task import AuditMode, Precision, Spec
 from protocol.votes import Verdict
 
 FORGED_SHARES = (0.01, 0.1, 0.5)
+_REJECTIONS = (Verdict.FORGED, Verdict.MALFORMED, Verdict.WITHHELD, Verdict.UNDRAWN)
 Audited = Sequence[tuple[Spec, int]]  # A job's tasks, each with the steps that it did.
 
 
@@ -60,7 +61,7 @@ def what_was_checked(tasks: Audited) -> list[str]:
 
 def what_was_not_seen(chronicle: Chronicle, rules: Rules) -> list[str]:
     tasks = chronicle.audited
-    spec, unseen = tasks[0][0], _work_of_forgers(chronicle)
+    spec, unseen = tasks[0][0], _work_of_rejected_trainers(chronicle)
     if spec.start_adapter is not None:
         unseen.append(
             f"How the adapter that the job began with was made: {spec.start_adapter.hex()}."
@@ -106,16 +107,17 @@ def what_was_not_seen(chronicle: Chronicle, rules: Rules) -> list[str]:
     return unseen
 
 
-def _work_of_forgers(chronicle: Chronicle) -> list[str]:
+def _work_of_rejected_trainers(chronicle: Chronicle) -> list[str]:
+    """A forger that sees the draw can withhold its opening, so any rejection counts."""
     states = (part.state for part in chronicle.parts)
-    forgers = {x.trainer for x in states if x.outcome in (Verdict.FORGED, Verdict.MALFORMED)}
+    rejected = {task.trainer for task in states if task.outcome in _REJECTIONS}
     rounds: dict[str, list[int]] = {}
     for round_ in range(len(chronicle.rounds)):
         for trainer in (part.state.trainer for part in chronicle.used(round_)):
-            if trainer and trainer in forgers:
+            if trainer and trainer in rejected:
                 rounds.setdefault(trainer, []).append(round_ + 1)
     return [
-        f"Whether {short(trainer)}, which was caught cheating in this job, had done so before. The "
-        f"adapter holds {len(numbers):,} accepted task(s) of its own, from round {numbers[0]} on."
+        f"Whether {short(trainer)}, whose work was once rejected in this job, cheated unseen in "
+        f"its {len(numbers):,} accepted task(s). The adapter holds them from round {numbers[0]} on."
         for trainer, numbers in rounds.items()
     ]

@@ -50,7 +50,7 @@ async def quote_job(peer: Peer, worker: Worker, book: JobBook, request: JobReque
     request = _with_addresses(peer, request)
     await in_thread(lambda: _check_files(request))
     model, tokenizer = await in_thread(lambda: _model_and_tokenizer(request))
-    before = await in_thread(lambda: job_behind(request.start_adapter))
+    before = await job_behind(peer, book, request.start_adapter)
     if request.seed is None:
         seed = before.course.whole.recipe.seed if before else secrets.randbits(32)
         request = replace(request, seed=seed)
@@ -204,7 +204,7 @@ async def _budget_wei(
             "Raise --budget, or leave it out."
         )
     balance_wei = await peer.chain.balance_wei()
-    promised_wei = sum(unposted_wei(job, tariff, peer.rules) for job in book.all() if job.is_live)
+    promised_wei = sum(_still_needs_wei(peer, job) for job in book.all())
     if balance_wei < promised_wei + budget_wei + course.tasks * tariff.flat_fee_wei:
         beside = f", beside the {format_coins(promised_wei, 6)} that its running jobs still need"
         raise UserError(
@@ -213,6 +213,14 @@ async def _budget_wei(
             f"Send funds to {peer.address}."
         )
     return budget_wei
+
+
+def _still_needs_wei(peer: Peer, job: Job) -> int:
+    if job.state != JobState.RUNNING:
+        return 0
+    waiting = (each for each in job.postings if each.task not in peer.chain.state.tasks)
+    later_wei = unposted_wei(job, peer.network_file.tariff, peer.rules)
+    return later_wei + sum(each.terms.budget_wei for each in waiting)
 
 
 def _require_disk(peer: Peer, course: Course) -> None:

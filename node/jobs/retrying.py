@@ -14,7 +14,8 @@ from protocol.task import Origin, Spec, Terms, task_id
 from protocol.votes import Verdict
 
 MAX_ASSIGNMENTS = 128  # With those that were never taken up, which cost only gas and time.
-_NOT_REPEATED = (Verdict.ACCEPTED, Verdict.CANCELLED, Verdict.EXPIRED)
+UNTRAINED = (Verdict.CANCELLED, Verdict.EXPIRED)
+_NOT_REPEATED = (Verdict.ACCEPTED, *UNTRAINED)
 
 
 def tasks_of(job: Job, state: ChainState, place: Place | None = None) -> list[Task]:
@@ -35,12 +36,21 @@ def why_give_up(job: Job, state: ChainState, place: Place) -> str | None:
     if job.course.trainers > 1 and not roster.staked():
         if not roster.has_holder():
             return "every staked trainer has failed, or holds another shard"
-        others = ((place[0], shard) for shard in range(job.course.trainers))
-        if any(x.outcome == Verdict.ACCEPTED for at in others for x in tasks_of(job, state, at)):
-            return "its trainer has left, and did not return while another shard was trained"
+        if _has_missed_a_round(job, state, place):
+            return "its trainer has left, and is not back"
     if job.allowed_trainers and not any(map(roster.admits, job.allowed_trainers)):
         return "every allowed trainer has failed"
     return None
+
+
+def _has_missed_a_round(job: Job, state: ChainState, place: Place) -> bool:
+    """The last one, or as much of this one as another shard took."""
+    round_, shard = place
+    before = tasks_of(job, state, (round_ - 1, shard))
+    if round_ and all(task.outcome in UNTRAINED for task in before):
+        return True
+    beside = (tasks_of(job, state, (round_, other)) for other in range(job.course.trainers))
+    return any(task.outcome == Verdict.ACCEPTED for tasks in beside for task in tasks)
 
 
 def needs_posting(job: Job, state: ChainState, place: Place) -> bool:

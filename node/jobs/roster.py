@@ -14,6 +14,7 @@ from protocol.votes import Verdict
 MAX_IGNORED = 2
 MAX_DECLINED = 32  # A sought-after trainer declines all but one of those that queue for it.
 MAX_LATE = 3  # In a row. One long hitch can make a quick trainer late twice.
+MAX_WITHDRAWALS = 4  # In a job of several tasks, and two in any one.
 # With no quorum, it was the verifiers who failed.
 _BLAMELESS = (None, Verdict.ACCEPTED, Verdict.UNDECIDED, Verdict.CANCELLED, Verdict.EXPIRED)
 
@@ -29,6 +30,7 @@ class Roster:
         self._elsewhere: set[str] = set()
         self._rivals: list[Task] = []
         tries: list[Task] = []
+        withdrawals = Counter[str]()
         lateness: defaultdict[str, list[bool]] = defaultdict(list)
         for posting in job.postings:
             if (task := state.tasks.get(posting.task)) is None:
@@ -36,6 +38,7 @@ class Roster:
             round_, shard = job.course.place_of(posting.spec)
             tries += [task] * ((round_, shard) == place)
             self._barred |= {task.terms.requester, *_failed(job, task)}
+            withdrawals.update(x.trainer for x in task.attempts if x.lapse == Lapse.WITHDREW)
             if job.course.trainers == 1:
                 continue
             bonded = {each.trainer for each in task.attempts if each.lapse.was_bonded}
@@ -46,6 +49,7 @@ class Roster:
                 self._rivals.append(task)
             (self._holders if shard == place[1] else self._elsewhere).update(bonded)
         self._barred |= _unwilling(tries)
+        self._barred |= {who for who, count in withdrawals.items() if count >= MAX_WITHDRAWALS}
         # Late work is paid for and never merged.
         self._barred |= {who for who, late in lateness.items() if sum(late[-MAX_LATE:]) == MAX_LATE}
 

@@ -7,7 +7,7 @@ from node.chain.state import ChainState
 from node.files import write_whole
 from node.jobs.book import Job, JobState
 from node.jobs.folder import JobFolder
-from node.jobs.retrying import tasks_of
+from node.jobs.retrying import UNTRAINED, tasks_of
 from protocol.adapter import MalformedAdapterError, layout_in, read_adapter
 from protocol.chronicle import Chronicle, TaskReceipt
 from protocol.course import Place, Round
@@ -43,6 +43,7 @@ def has_waited_enough(job: Job, state: ChainState, rules: Rules, ended: Collecti
     shards = {job.course.place_of(each.spec) for each in postings}
     tasks = {place: tasks_of(job, state, place) for place in shards}
     latest = {place: tries[-1] for place, tries in tasks.items() if tries}
+    shards -= {place for place, task in latest.items() if task.outcome in UNTRAINED}
     accepted = sorted(
         task.closed_at
         for place, task in latest.items()

@@ -2,21 +2,29 @@
 
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from node.concurrency import in_thread
 from node.jobs.book import JobBook
 from node.jobs.request import JobRequest
+from node.jobs.rounds import chronicle_of
 from node.peer import Peer
-from node.result_files import read_receipt
 from protocol.chronicle import Chronicle
-from protocol.hashing import digest
-from protocol.receipt import RECEIPT_FILE
+from protocol.hashing import content_hash, digest
+from protocol.receipt import ADAPTER_FILE
 from protocol.task import Origin, Spec
 
 
-def job_behind(adapter: str | None) -> Chronicle | None:
-    """The one that made a start adapter, whose folder has been checked. Blocks on the disk."""
-    if adapter is None or not (Path(adapter) / RECEIPT_FILE).exists():
+async def job_behind(peer: Peer, book: JobBook, adapter: str | None) -> Chronicle | None:
+    """This home's job as it stood when it gave `adapter`. A receipt could be anyone's invention."""
+    if adapter is None:
         return None
-    return read_receipt(Path(adapter)).chronicle
+    adapter_hash = await in_thread(lambda: content_hash(Path(adapter, ADAPTER_FILE).read_bytes()))
+    for job in reversed(book.all()):
+        for number, round_ in enumerate(job.rounds, 1):
+            if round_.adapter == adapter_hash:
+                return chronicle_of(replace(job, rounds=job.rounds[:number]), peer.chain.state)
+    return None
 
 
 def salt_key(peer: Peer, request: JobRequest) -> bytes:

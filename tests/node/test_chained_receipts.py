@@ -11,6 +11,7 @@ from node.store.home import Home
 from node.verification import verify_folder
 from protocol.adapter import write_adapter
 from protocol.adapter_config import adapter_config
+from protocol.assurance import what_was_not_seen
 from protocol.chronicle import Chronicle
 from protocol.course import Course, Round
 from protocol.hashing import HashStream, content_hash
@@ -108,9 +109,17 @@ def test_a_receipt_warns_of_what_a_catch_does_not_undo(tmp_path):
     forger, *others = Job(tmp_path).verify()["not_seen"]
     (alone,) = (line for line in others if "one task alone" in line)
 
-    assert "caught cheating in this job" in forger
-    assert "5 accepted task(s) of its own, from round 1 on" in forger
+    assert "its 5 accepted task(s). The adapter holds them from round 1 on" in forger
     assert "accepted up to 78% of the time" in alone  # 2 of the other 9 steps are drawn.
+
+
+@pytest.mark.parametrize(("outcome", "named"), [("WITHHELD", True), ("UNDECIDED", False)])
+def test_a_forger_is_named_though_it_withholds_its_opening(outcome, named, tmp_path):
+    receipt = Job(tmp_path).receipt
+    parts = list(receipt.tasks)
+    parts[2] = replace(parts[2], state=replace(parts[2].state, outcome=Verdict[outcome]))
+    unseen = what_was_not_seen(Chronicle(COURSE, parts, receipt.rounds), DEVNET_RULES)
+    assert ("once rejected" in unseen[0]) == named
 
 
 def test_the_votes_on_every_accepted_task_show_as_signed(tmp_path):

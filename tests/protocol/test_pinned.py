@@ -25,6 +25,7 @@ from tests.protocol.samples import (
     keys_of,
     make_row,
 )
+from tests.protocol.test_receipt import RECEIPT, REQUESTER
 
 
 def stream():
@@ -78,6 +79,8 @@ DERIVED = {
     "batch of the second epoch": lambda: split().batch(19),
     "step root": lambda: step_root().hex(),
     "log root": lambda: log_root([step_root(), SEED]).hex(),
+    # It holds every field, even at its default, and one that is written otherwise is refused.
+    "receipt text": lambda: brief(RECEIPT.signed(REQUESTER).to_bytes()),
 }
 PINNED = {
     "digest": "3a855315c88298e3c97c58bf613dca81ec1822937b64c35bd645490deb8a68c7",
@@ -103,6 +106,7 @@ PINNED = {
     "batch of the second epoch": [35, 42, 4, 23],
     "step root": "a482f90e8a95fc6df64a29fb552432c7efb82f3b8b890b7b50083c8f7bb10ceb",
     "log root": "45f6d1d4790485554b6dfa909aa92540f0caa4808380b2a78b319897148edf2a",
+    "receipt text": "3dd49ec1e64586c87eea9cc5",
 }
 
 

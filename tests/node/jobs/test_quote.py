@@ -28,6 +28,15 @@ def test_a_job_from_its_own_result_keeps_the_split_and_goes_on_in_the_order(node
     assert "from the row where it stopped" in second.notes[-1]
 
 
+def test_another_homes_receipt_has_no_say_in_the_order(node, examples, llama, tmp_path):
+    other = Requesting(tmp_path / "other", llama)
+    _, result = other.collect(other.quote(examples, seed=7, rank=2))
+    node.collect(node.quote(examples, seed=7))
+    spec = node.quote(examples, seed=None, start_adapter=str(result)).spec
+
+    assert (spec.origin, spec.skipped_rows) == (None, 0)
+
+
 def test_other_rows_or_another_seed_begin_anew(node, examples, tmp_path):
     _, result = node.collect(node.quote(examples))
     other_rows = write_examples(tmp_path / "other.jsonl", 40, seed=9)
@@ -52,6 +61,8 @@ def test_money_that_a_running_job_has_yet_to_post_is_not_offered_twice(node, exa
 
     with pytest.raises(UserError, match="that its running jobs still need"):
         node.quote(examples, rounds=2)
+    node.role.book.update(job.id, state=JobState.CANCELLING)
+    assert node.quote(examples, rounds=2).budget_wei == job.budget_wei
 
 
 def test_a_job_whose_checkpoints_would_fill_the_disk_is_refused(node, examples, monkeypatch):

@@ -171,6 +171,7 @@ def sharded(state, *rounds):
 
 
 ACCEPTED = {"outcome": Verdict.ACCEPTED, "commitment": Commitment(SEED, SEED, SPEC.steps)}
+WITHDRAWN = [], {"outcome": Verdict.CANCELLED, "phase": Phase.CLOSED}
 BOTH_DONE, BOTH_OPEN = [(["first"], ACCEPTED), (["second"], ACCEPTED)], [([], {}), ([], {})]
 
 
@@ -187,6 +188,26 @@ def test_a_shard_waits_for_its_unseated_trainer_until_another_shard_is_done():
     assert why_give_up(sharded(state, BOTH_DONE, BOTH_OPEN), state, (1, 0)) is None
     job = sharded(state, BOTH_DONE, [BOTH_OPEN[0], BOTH_DONE[1]])
     assert "its trainer has left" in why_give_up(job, state, (1, 0))
+    job = sharded(state, BOTH_DONE, [WITHDRAWN, BOTH_DONE[1]], BOTH_OPEN)
+    assert "its trainer has left" in why_give_up(job, state, (2, 0))
+
+
+def test_shards_that_nobody_trains_do_not_keep_a_round_waiting_for_a_straggler(state):
+    quick = add_task(state, "me", "first", **ACCEPTED)
+    slow = add_task(state, "me", "second", phase=Phase.TRAINING)
+    tasks = [quick, slow, *(add_task(state, "me", **WITHDRAWN[1]) for _ in range(2))]
+    course = Course(SPEC, 2, 4)
+    postings = (Posting(course.piece(0, n), x.terms, x.id, n, 0) for n, x in enumerate(tasks))
+    job = replace(job_of(quick), course=course, postings=tuple(postings))
+
+    assert has_waited_enough(job, state, DEVNET_RULES, [(0, 0), (0, 2), (0, 3)])
+
+
+@pytest.mark.parametrize(("rounds", "may"), [(3, True), (4, False)])
+def test_a_trainer_cannot_withdraw_in_every_round(state, rounds, may):
+    withdrew = [], {"attempts": (Attempt(address("first"), Lapse.WITHDREW, 0),)}
+    job = sharded(state, *[[withdrew, BOTH_DONE[1]]] * rounds, BOTH_OPEN)
+    assert may_train(job, state, "first", (rounds, 0)) == may
 
 
 @pytest.mark.parametrize(("times", "may"), [(1, True), (2, False)])
