@@ -185,7 +185,8 @@ _JOB_OPTIONS = [
     click.option(
         "--rounds",
         type=click.IntRange(1, 1024),
-        help="Each ends in a checkpoint. [default: as few as fit; with --trainers, 100 steps each]",
+        help="Each ends in a checkpoint. [default: as few as fit; with --trainers, 16 to 100 "
+        "steps each]",
     ),
     click.option(
         "--max-log-gb",

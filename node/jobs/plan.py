@@ -22,6 +22,7 @@ from protocol.task import MAX_STEPS, NANO, Audit, AuditMode, Bounds, Recipe, Spe
 
 _WARMUP_SHARE = 0.05
 _ROUND_STEPS = 100  # With several trainers, the most between two merges, unless --rounds says.
+_FEW_ROUNDS, _SHORT_ROUND_STEPS = 4, 16  # One merge alone is little better than any one shard.
 # An open recipe's default bounds, as multiples of its steps and its learning rate.
 _FEWEST_STEPS = 0.5
 _LOWEST_RATE = 0.5
@@ -89,7 +90,8 @@ def plan_course(request: JobRequest, whole: Spec) -> Course:
             f"In {request.rounds:,} round(s), a task's log would pass {request.max_log_gb:g} GB. "
             f"Give --rounds {fewest} or more, or raise --max-log-gb."
         )
-    usual = min(most, math.ceil(steps / _ROUND_STEPS)) if trainers > 1 else 1
+    merges = max(math.ceil(steps / _ROUND_STEPS), min(_FEW_ROUNDS, steps // _SHORT_ROUND_STEPS))
+    usual = min(most, merges) if trainers > 1 else 1
     rounds = request.rounds or max(fewest, usual)
     if whole.bounds and rounds * trainers > 1:
         raise UserError(

@@ -8,7 +8,6 @@ from node.jobs.request import JobRequest
 from tests.benchmarks.common import say
 
 TRAINERS, STEPS, BATCH_SIZE = 4, 256, 2
-MORE_ROUNDS = 4
 ONE_RATE, SHARED_RATE = (JobRequest("", "", trainers=count).peak_rate for count in (1, TRAINERS))
 
 
@@ -40,16 +39,16 @@ def train(seed, rate, trainers, rounds=None):
 
 def begin(pool, seed):
     """One trainer is tried at its own default rate and at the four's, and the better one counts."""
-    shared = ((SHARED_RATE, TRAINERS), (SHARED_RATE, TRAINERS, MORE_ROUNDS))
+    shared = ((SHARED_RATE, TRAINERS), (SHARED_RATE, TRAINERS, 1))
     alone = ((ONE_RATE, 1), (SHARED_RATE, 1))
     running = [pool.submit(train, seed, *each) for each in (*shared, *alone)]
 
     def results():
-        by_default, in_more_rounds, *alone = runs = [each.result() for each in running]
+        by_default, in_one_round, *alone = runs = [each.result() for each in running]
         best = max(alone, key=lambda run: run["gain"])
         return {
             "gain_ratio": round(by_default["gain"] / best["gain"], 3),
-            "gain_ratio_more_rounds": round(in_more_rounds["gain"] / best["gain"], 3),
+            "gain_ratio_one_round": round(in_one_round["gain"] / best["gain"], 3),
             "training_time_saved": round(1 - by_default["training_s"] / best["training_s"], 3),
             "gain_runs": runs,
         }

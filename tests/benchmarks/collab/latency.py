@@ -63,7 +63,7 @@ class World:
         self.costs, self.nodes, self.spec = costs, {}, None
         self.model, self.prepared, self.rows = _prepared()
         asked = {"steps": setting.steps, "trainers": setting.trainers, "audit": setting.audit}
-        self._request = JobRequest(str(data_file(DATA_FILE)), MODEL, **asked)
+        self._request = JobRequest(str(data_file(DATA_FILE)), MODEL, rounds=1, **asked)
         self._verifiers, self._seed = setting.verifiers, seed
 
     async def run(self, folder):

@@ -173,7 +173,9 @@ def test_the_defaults_for_several_trainers(cut):
     whole = course.whole
 
     assert (whole.audit.mode, whole.recipe.precision) == (AuditMode.FULL, "float32")
-    assert (alone.whole.steps, whole.steps, course.rounds) == (950, 238, 3)
+    assert (alone.whole.steps, whole.steps, course.rounds) == (950, 238, 4)
+    rounds = [cut(trainers=4, steps=steps).rounds for steps in (3, 31, 32, 64, 400, 401)]
+    assert rounds == [1, 1, 2, 4, 4, 5]
     assert whole.recipe.learning_rate == pytest.approx(8e-4)
     assert cut(trainers=16).whole.recipe.learning_rate == 1e-3
     assert cut(trainers=4, learning_rate=2e-4).whole.recipe.learning_rate == 2e-4
