@@ -75,8 +75,8 @@ def what_was_not_seen(chronicle: Chronicle, rules: Rules) -> list[str]:
             "Poison. This audit shows that the work was done, but one forged step, or a small edit "
             "to a few blocks, can pass it and move the adapter far. --audit full checks them all."
         )
-        if len(tasks) > 1:
-            least = min(catch_chances([each])["10%"] for each in tasks)
+        least = min((catch_chances([each])["10%"] for each in tasks if each[1]), default=1)
+        if len(tasks) > 1 and least < 1:
             unseen.append(
                 "Forgery in one task alone. The chances above are that some task is caught, and "
                 "only that one is trained again. A task with a tenth of its steps forged is "

@@ -41,6 +41,7 @@ def test_a_job_whose_trainers_cheat_and_die_gives_the_bits_of_one_that_was_left_
     assert checkpoints[0] == checkpoints[1]
     assert len(set(checkpoints[0])) == 3
     assert ["once rejected" in job["not_seen"][0] for job in (calm, troubled)] == [False, True]
+    assert "one task alone" not in " ".join(calm["not_seen"])
     assert "9 of 9 steps were recomputed" in " ".join(troubled["checked"])
 
 
