@@ -104,7 +104,9 @@ class Requesting:
     def collect(self, job, state=JobState.RUNNING, **task_changes):
         """Finish the job as if a trainer had delivered seeded weights."""
         layout = next(x.layout for x in reversed(self.worker.answers) if hasattr(x, "layout"))
-        weights = initial_weights(layout, 0) + HashStream("test").uniform(layout.size) / 16
+        # As in real training, a job that goes on from an adapter ends at another one.
+        moves = HashStream("test", *filter(None, [job.spec.start_adapter]))
+        weights = initial_weights(layout, 0) + moves.uniform(layout.size) / 16
         adapter = write_adapter(layout, weights)
         terms = terms_of(
             job, job.spec, DEVNET_TARIFF, DEVNET_RULES, self.peer.address, sample.TERMS.budget_wei
