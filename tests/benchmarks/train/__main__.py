@@ -25,27 +25,37 @@ from tests.workbench import Workbench
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 SEARCH_STEPS = 3
 EVALUATED_ROWS = 16
+# TRL gets our workers' allocator settings, except where `allocator` is false.
 TRL_SETTINGS = {
-    "defaults": {"micro_batch": 8, "gradient_checkpointing": True},
+    "defaults": {"micro_batch": 8, "gradient_checkpointing": True, "allocator": False},
     "1 row": {"micro_batch": 1},
-    "1 row, a worker's allocator": {"micro_batch": 1, "allocator": True},
     "2 rows, sorted by length": {"micro_batch": 2, "sorted": True},
-    "4 rows, sorted by length": {"micro_batch": 4, "sorted": True},
     "2 rows, padding-free": {"micro_batch": 2, "padding_free": True},
+    "2 rows, padding-free, stock allocator": {
+        "micro_batch": 2,
+        "padding_free": True,
+        "allocator": False,
+    },
+    "4 rows, padding-free": {"micro_batch": 4, "padding_free": True},
     "packed to 512": {"packed_to": 512},
     "1 row, checkpointing": {"micro_batch": 1, "gradient_checkpointing": True},
+    "1 row, checkpointing, stock allocator": {
+        "micro_batch": 1,
+        "gradient_checkpointing": True,
+        "allocator": False,
+    },
 }
 WIKITEXT_SEARCH = 3  # So many of GSM8K's best settings are tried again.
 
 
 def run_apart(bench, steps, settings=None):
-    """Ours, or TRL's with these settings. Each gets the environment that its users would."""
+    """Ours, or TRL's with these settings."""
     job = bench.folder / "job"
     job.write_bytes(pickle.dumps((bench.assignment(bench.folder / "adapter"), steps, settings)))
     module = "tests.benchmarks.train." + ("ours" if settings is None else "stock")
     environment = training_environment()
     if settings is not None:
-        lent = ["GLIBC_TUNABLES"] if settings.get("allocator") else []
+        lent = ["GLIBC_TUNABLES"] if settings.get("allocator", True) else []
         environment = os.environ | {name: environment[name] for name in lent}
     command = [sys.executable, "-m", module, str(bench.folder)]
     done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
@@ -69,6 +79,17 @@ def search(bench, names):
         found[name] = summary([run_apart(bench, SEARCH_STEPS, TRL_SETTINGS[name])])
         say(f"TRL, {name}: {found[name]}")
     return dict(sorted(found.items(), key=lambda pair: -pair[1]["tokens_s"]))
+
+
+def against_leanest(bench, comparison):
+    """TRL's setting of least memory, run for as many steps as ours: the peak follows the rows."""
+    searched = comparison["trl_search"]
+    name = min(searched, key=lambda each: searched[each]["peak_mb"])
+    leanest = summary([run_apart(bench, bench.spec.steps, TRL_SETTINGS[name])])
+    return {
+        "memory_ratio_leanest": round(comparison["ours"]["peak_mb"] / leanest["peak_mb"], 3),
+        "trl_leanest": leanest | {"settings": name},
+    }
 
 
 def compare(bench, names, rounds):
@@ -133,20 +154,23 @@ def matmul_peak_flops():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=6)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     files = data_file("gsm8k_train_first3000.jsonl"), data_file("wikitext2_valid.txt")
     with tempfile.TemporaryDirectory() as folder:
         bench = Workbench(Path(folder) / "gsm8k", MODEL, files[0], steps=options.steps)
         gsm8k = compare(bench, TRL_SETTINGS, options.rounds)
+        gsm8k |= against_leanest(bench, gsm8k)
         peak = matmul_peak_flops() / 1e9
         bench = Workbench(Path(folder) / "wikitext", MODEL, files[1], steps=options.steps)
         names = list(gsm8k["trl_search"])[:WIKITEXT_SEARCH]
-        wikitext = compare(bench, names, max(1, options.rounds - 1))
+        wikitext = compare(bench, names, max(1, options.rounds // 2))
     finish(
         {
             "speed_ratio": gsm8k["speed_ratio"],
+            "speed_ratio_range": [min(gsm8k["by_round"]), max(gsm8k["by_round"])],
             "memory_ratio": gsm8k["memory_ratio"],
+            "memory_ratio_leanest": gsm8k["memory_ratio_leanest"],
             "share_of_matmul_peak": round(gsm8k["gflop_s"] / peak, 3),
             "speed_ratio_wikitext": wikitext["speed_ratio"],
             "matmul_peak_gflop_s": round(peak, 1),
