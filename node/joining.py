@@ -19,7 +19,7 @@ from node.net.interface import Network, UnreachableError
 from node.net.peer_id import peer_key_of
 from node.store.database import Database
 from node.store.home import Home
-from protocol.codec import Record
+from protocol.codec import TaggedRecord
 from protocol.errors import PeerError, UserError
 from protocol.identity import Keys
 from protocol.money import COIN, format_coins
@@ -32,11 +32,15 @@ _PATIENCE_S = 15
 logger = logging.getLogger(__name__)
 
 
-class Listening(Record, frozen=True):
+class Listening(TaggedRecord, frozen=True):
+    TAG = "Listening"
+
     port: int
 
 
-class Acquaintances(Record, frozen=True):
+class Acquaintances(TaggedRecord, frozen=True):
+    TAG = "Acquaintances"
+
     multiaddrs: tuple[str, ...]
 
 

@@ -17,7 +17,7 @@ from node.net.interface import Judgement, Network
 from node.store.database import Database
 from node.store.home import Home
 from protocol.attestations import Attestation
-from protocol.codec import Record
+from protocol.codec import TaggedRecord
 from protocol.errors import PeerError
 from protocol.identity import Keys
 from protocol.ledger import Task
@@ -28,7 +28,7 @@ from protocol.task import Spec
 
 # A message can outrun the block that it speaks of.
 CHAIN_LAG_S = 3.0
-M = TypeVar("M", bound=Record)
+M = TypeVar("M", bound=TaggedRecord)
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Peer:
     def rules(self) -> Rules:
         return self.chain.contracts.rules
 
-    def seal(self, message: Record) -> bytes:
+    def seal(self, message: TaggedRecord) -> bytes:
         return seal(message, self.keys, self.network_file.id)
 
     def unseal(self, data: bytes, kind: type[M]) -> tuple[str | None, M]:
@@ -60,11 +60,11 @@ class Peer:
     async def gossip(self, message: Announcement | PoolRequest | Attestation) -> None:
         await self.network.publish(self.topic(type(message)), self.seal(message))
 
-    async def tell(self, address: str, message: Record) -> None:
+    async def tell(self, address: str, message: TaggedRecord) -> None:
         identity = self.chain.state.identities.get(address)
         if identity is None:
             raise PeerError(f"{address} has not proven its peer key")
-        await self.network.request(identity.peer_key, type(message).__name__, self.seal(message))
+        await self.network.request(identity.peer_key, message.TAG, self.seal(message))
 
     def on_told(self, kind: type[M], handler: Callable[[str, M], None]) -> None:
         async def receive(caller: bytes, data: bytes) -> bytes:
@@ -74,7 +74,7 @@ class Peer:
             handler(sender, message)
             return b""
 
-        self.network.serve(kind.__name__, receive)
+        self.network.serve(kind.TAG, receive)
 
     async def relay_pool_requests(self, listener: Callable[[PoolRequest], None]) -> None:
         async def judge(_sender: str, message: PoolRequest, _data: bytes) -> Judgement:
@@ -94,8 +94,8 @@ class Peer:
 
         await self.network.subscribe(self.topic(kind), handle)
 
-    def topic(self, kind: type[Record]) -> str:
-        return f"/peertune/1/{self.network_file.id.hex()[:16]}/{kind.__name__}"
+    def topic(self, kind: type[TaggedRecord]) -> str:
+        return f"/peertune/1/{self.network_file.id.hex()[:16]}/{kind.TAG}"
 
     async def spec_of(self, task: Task, sources: list[str], until: int) -> Spec:
         """The task's spec, from its announcement: on disk, or else from one of `sources`."""

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from protocol.codec import Address, Count, Hash, Record
+from protocol.codec import Address, Count, Hash, Record, TaggedRecord
 from protocol.errors import PeerError
 from protocol.ledger import Lapse, Task
 from protocol.votes import Verdict
@@ -52,8 +52,10 @@ _OF_OUTCOME = {
 }
 
 
-class Attestation(Record, frozen=True):
+class Attestation(TaggedRecord, frozen=True):
     """Gossiped: a requester on its trainer, or a trainer on the requester that paid it."""
+
+    TAG = "Attestation"
 
     task: Hash
     attempt: Count

@@ -1,7 +1,7 @@
 """Canonical msgpack: each record has exactly one encoding, so its hash names it."""
 
 from collections.abc import Sized
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgpack
 import msgspec
@@ -26,6 +26,19 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     Defaults are left out of the encoding, so a later release can add a field without changing
     the hash of any earlier record.
     """
+
+
+class TaggedRecord(Record, frozen=True):
+    """A record that is stored, signed or routed under its `TAG`.
+
+    The tag is part of a released format, and never changes. The class's name may.
+    """
+
+    TAG: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        if "TAG" not in vars(cls):
+            raise TypeError(f"{cls.__name__} needs a TAG of its own")
 
 
 R = TypeVar("R", bound=Record)

@@ -5,7 +5,7 @@ from typing import Annotated, TypeVar
 
 from msgspec import Meta
 
-from protocol.codec import Count, Hash, PeerKey, Record, Wei, decode, encode
+from protocol.codec import Count, Hash, PeerKey, Record, TaggedRecord, Wei, decode, encode
 from protocol.errors import PeerError
 from protocol.hashing import digest
 from protocol.identity import Keys, is_signed
@@ -26,25 +26,33 @@ class Envelope(Record, frozen=True):
     signature: Annotated[bytes, Meta(min_length=64, max_length=64)]
 
 
-class PoolRequest(Record, frozen=True):
+class PoolRequest(TaggedRecord, frozen=True):
     """Gossiped: a requester wants verifiers for this model."""
+
+    TAG = "PoolRequest"
 
     model: ModelPin
 
 
-class Announcement(Record, frozen=True):
+class Announcement(TaggedRecord, frozen=True):
     """Gossiped: a funded task is open for bids."""
+
+    TAG = "Announcement"
 
     task: Hash
     spec: Spec
 
 
-class Bid(Record, frozen=True):
+class Bid(TaggedRecord, frozen=True):
+    TAG = "Bid"
+
     task: Hash
     price_wei: Wei
 
 
-class Progress(Record, frozen=True):
+class Progress(TaggedRecord, frozen=True):
+    TAG = "Progress"
+
     task: Hash
     steps_done: Count
     loss: Annotated[float, Meta(ge=0, le=1e30)]
@@ -69,8 +77,10 @@ class Want(Record, frozen=True):
     group: Annotated[int, Meta(ge=0, le=255)] = 0
 
 
-class Report(Record, frozen=True):
+class Report(TaggedRecord, frozen=True):
     """A verifier's vote, in a form that can be checked without the chain."""
+
+    TAG = "Report"
 
     task: Hash
     group: Count
@@ -79,12 +89,12 @@ class Report(Record, frozen=True):
     detail: Annotated[str, Meta(max_length=400)]
 
 
-M = TypeVar("M", bound=Record)
+M = TypeVar("M", bound=TaggedRecord)
 
 
-def seal(message: Record, keys: Keys, network_id: bytes) -> bytes:
-    """The signature covers the message's class name, so those names are part of the protocol."""
-    kind, body = type(message).__name__, encode(message)
+def seal(message: TaggedRecord, keys: Keys, network_id: bytes) -> bytes:
+    """Sign the message, with its tag and its network, and put it in an envelope."""
+    kind, body = message.TAG, encode(message)
     signature = keys.sign(_statement(kind, network_id, keys.peer_key, body))
     return encode(Envelope(VERSION, kind, network_id, keys.peer_key, body, signature))
 
@@ -96,8 +106,8 @@ def unseal(data: bytes, kind: type[M], network_id: bytes) -> tuple[bytes, M]:
         raise PeerError(f"message version {envelope.version} is not supported")
     if envelope.network != network_id:
         raise PeerError("the message is for another network")
-    if envelope.kind != kind.__name__:
-        raise PeerError(f"expected {kind.__name__}, got {envelope.kind!r}")
+    if envelope.kind != kind.TAG:
+        raise PeerError(f"expected {kind.TAG}, got {envelope.kind!r}")
     statement = _statement(envelope.kind, network_id, envelope.sender, envelope.body)
     if not is_signed(envelope.sender, statement, envelope.signature):
         raise PeerError("the message's signature is wrong")

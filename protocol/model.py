@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from protocol.codec import Count, Hash, Record, encode
+from protocol.codec import Count, Hash, Record, TaggedRecord, encode
 from protocol.hashing import digest
 
 # ASCII only: which other characters are letters depends on the version of Python.
@@ -23,8 +23,10 @@ class ModelFile(Record, frozen=True):
     sha256: Hash
 
 
-class ModelPin(Record, frozen=True):
+class ModelPin(TaggedRecord, frozen=True):
     """The config and weights, in name order. The Hub name and revision are only hints."""
+
+    TAG = "ModelPin"
 
     files: Annotated[tuple[ModelFile, ...], Meta(min_length=2, max_length=256)]
     hub_name: HubName | None = None

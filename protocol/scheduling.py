@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from protocol.codec import Count, Record
+from protocol.codec import Count, TaggedRecord
 from protocol.reputation import Score
 from protocol.rules import Rules
 
@@ -39,8 +39,10 @@ class Decision:
     is_trial: bool  # Whether it was preferred to a proven trainer.
 
 
-class Trials(Record, frozen=True):
+class Trials(TaggedRecord, frozen=True):
     """A requester's exploration budget. Only the first trials can be more than a few."""
+
+    TAG = "Trials"
 
     left: float = FIRST_TRIALS
     passed_over: Count = 0  # Assignments since an untried trainer last had one.

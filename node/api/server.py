@@ -22,7 +22,7 @@ from node.api.guard import Guard
 from node.files import write_whole
 from node.store.database import Database
 from node.store.home import Home
-from protocol.codec import Record
+from protocol.codec import TaggedRecord
 from protocol.errors import PeertuneError, UserError
 
 
@@ -30,7 +30,9 @@ class RouteTable(Protocol):
     def table(self) -> Sequence[BaseRoute]: ...
 
 
-class ApiPort(Record, frozen=True):
+class ApiPort(TaggedRecord, frozen=True):
+    TAG = "ApiPort"
+
     port: int
 
 

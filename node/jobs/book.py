@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from node.store.database import Database
 from node.worker.orders import Prompting
-from protocol.codec import Hash, Record, Wei
+from protocol.codec import Hash, Record, TaggedRecord, Wei
 from protocol.course import Course, Place, Round
 from protocol.errors import UserError
 from protocol.ledger import Task
@@ -35,8 +35,10 @@ class Posting(Record, frozen=True):
     made_at: int  # In chain time.
 
 
-class SignedVotes(Record, frozen=True):
+class SignedVotes(TaggedRecord, frozen=True):
     """Fetched as each task ends, since its verifiers may be gone when the job does."""
+
+    TAG = "SignedVotes"
 
     reports: tuple[bytes, ...]
 
@@ -49,7 +51,9 @@ class Evaluation(Record, frozen=True):
     loss_after: float
 
 
-class Job(Record, frozen=True):
+class Job(TaggedRecord, frozen=True):
+    TAG = "Job"
+
     id: str
     state: JobState
     data_file: str
@@ -92,8 +96,10 @@ class Job(Record, frozen=True):
         return round_ < len(self.rounds) or self.why_stopped is not None
 
 
-class Choice(Record, frozen=True):
+class Choice(TaggedRecord, frozen=True):
     """What was known when a trainer was chosen."""
+
+    TAG = "Choice"
 
     task: Hash
     attempt: int
@@ -115,7 +121,9 @@ class Choice(Record, frozen=True):
         return Score(self.successes, self.failures, self.work_per_s, self.is_hearsay)
 
 
-class Line(Record, frozen=True):
+class Line(TaggedRecord, frozen=True):
+    TAG = "Line"
+
     key: str  # A line is written once for each key, also across restarts.
     text: str
     steps_done: int | None = None

@@ -14,7 +14,7 @@ from protocol.attestations import (
     Page,
     evidence_of,
 )
-from protocol.codec import Count, Record
+from protocol.codec import Count, TaggedRecord
 from protocol.errors import PeerError
 from protocol.messages import unseal
 from protocol.reputation import Reputation
@@ -27,7 +27,9 @@ class UnknownAuthorError(PeerError):
     """Not worth waiting on: a party registers long before its attempt ends."""
 
 
-class KeptAttestation(Record, frozen=True):
+class KeptAttestation(TaggedRecord, frozen=True):
+    TAG = "KeptAttestation"
+
     number: Count
     sealed: bytes
 

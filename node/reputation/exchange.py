@@ -17,7 +17,7 @@ from node.peer import CHAIN_LAG_S, Peer
 from node.reputation.archive import Archive, UnknownAuthorError
 from protocol import pay
 from protocol.attestations import Attestation, Conduct, NotYetError, Page, Pull, attestations_due
-from protocol.codec import Count, PeerKey, Record, decode, encode
+from protocol.codec import Count, PeerKey, TaggedRecord, decode, encode
 from protocol.errors import LocalError, PeerError
 from protocol.ledger import Task
 from protocol.reputation import Reputation
@@ -31,8 +31,10 @@ _NO_PEERS_RETRY_S = 1
 logger = logging.getLogger(__name__)
 
 
-class Bookmark(Record, frozen=True):
+class Bookmark(TaggedRecord, frozen=True):
     """How far this node has read in a peer's archive."""
+
+    TAG = "Bookmark"
 
     peer_key: PeerKey
     after: Count

@@ -15,7 +15,7 @@ from node.logs import current_task
 from node.peer import Peer
 from node.shelf import Shelf
 from node.worker.orders import Finding, Worker
-from protocol.codec import Hash, Record
+from protocol.codec import Hash, TaggedRecord
 from protocol.errors import LocalError, PeertuneError
 from protocol.ledger import CheckPhase, Task
 from protocol.messages import Item, Report, Want
@@ -27,8 +27,10 @@ _NOT_CHECKED = Finding(Ballot(Verdict.UNDECIDED, Reason.OWN_FAILURE), "this node
 logger = logging.getLogger(__name__)
 
 
-class Vote(Record, frozen=True):
+class Vote(TaggedRecord, frozen=True):
     """Stored before the commit is sent: without the salt there can be no reveal."""
+
+    TAG = "Vote"
 
     finding: Finding
     salt: Hash

@@ -1,4 +1,4 @@
-"""The node's SQLite file: the chain's events, and records by kind and key."""
+"""The node's SQLite file: the chain's events, and records by tag and key."""
 
 import sqlite3
 from collections.abc import Iterator, Sequence
@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from contracts.binding import Log
-from protocol.codec import Record, decode, encode
+from protocol.codec import TaggedRecord, decode, encode
 from protocol.errors import LocalError, PeerError
 
-R = TypeVar("R", bound=Record)
+R = TypeVar("R", bound=TaggedRecord)
 MAX_ANCHORS = 128
 
 _SCHEMA = """
@@ -34,7 +34,7 @@ class Anchor(NamedTuple):
 
 
 class Database:
-    """Records are filed under their class's name, so those names are part of the home's format."""
+    """The home's `state.sqlite`. A record is filed under its tag and a key."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -70,17 +70,17 @@ class Database:
             for row in self._connection.execute("SELECT * FROM logs ORDER BY block, position"):
                 yield Log(*row)
 
-    def put(self, key: str, record: Record) -> None:
+    def put(self, key: str, record: TaggedRecord) -> None:
         with self._own_fault(), self._connection:
-            row = (type(record).__name__, key, encode(record))
+            row = (record.TAG, key, encode(record))
             self._connection.execute("INSERT OR REPLACE INTO records VALUES (?,?,?)", row)
 
     def get(self, kind: type[R], key: str) -> R | None:
         return next(iter(self._select(kind, key, key, 1)), None)
 
-    def delete(self, kind: type[Record], keys: Sequence[str]) -> None:
+    def delete(self, kind: type[TaggedRecord], keys: Sequence[str]) -> None:
         with self._own_fault(), self._connection:
-            rows = [(kind.__name__, key) for key in keys]
+            rows = [(kind.TAG, key) for key in keys]
             self._connection.executemany("DELETE FROM records WHERE kind = ? AND key = ?", rows)
 
     def all(self, kind: type[R], prefix: str = "", start: str = "", limit: int = -1) -> list[R]:
@@ -90,7 +90,7 @@ class Database:
     def _select(self, kind: type[R], first: str, last: str, limit: int) -> list[R]:
         query = "SELECT body FROM records WHERE kind = ? AND key BETWEEN ? AND ? ORDER BY key"
         with self._own_fault():
-            rows = self._connection.execute(f"{query} LIMIT ?", (kind.__name__, first, last, limit))
+            rows = self._connection.execute(f"{query} LIMIT ?", (kind.TAG, first, last, limit))
             return [decode(body, kind) for (body,) in rows]
 
     @contextmanager

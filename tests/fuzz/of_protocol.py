@@ -78,7 +78,7 @@ def signed_body(chance, folder):
     kind = chance.choice(_SEALED)
 
     def read(body):
-        name, key = kind.__name__, _SENDER.peer_key
+        name, key = kind.TAG, _SENDER.peer_key
         signature = _SENDER.sign(messages._statement(name, NETWORK, key, body))
         sealed = messages.Envelope(messages.VERSION, name, NETWORK, key, body, signature)
         return messages.unseal(encode(sealed), kind, NETWORK)[1]

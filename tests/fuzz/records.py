@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import inspect
 
-from protocol.codec import Record
+from protocol.codec import Record, TaggedRecord
 from protocol.course import Course
 from protocol.rows import Row
 from protocol.task import Origin, Spec
@@ -29,11 +29,11 @@ _type_info = cache(inspect.type_info)
 def all_records():
     for package in _PACKAGES:
         for path in sorted((_ROOT / package).rglob("*.py")):
-            if path.stem != "__main__" and re.search(r"\bRecord\b", path.read_text()):
+            if path.stem != "__main__" and re.search(r"Record\b", path.read_text()):
                 parts = path.relative_to(_ROOT).with_suffix("").parts
                 importlib.import_module(".".join(parts).removesuffix(".__init__"))
     ours = {kind for kind in _subclasses(Record) if kind.__module__.split(".")[0] in _PACKAGES}
-    return sorted(ours, key=name_of)
+    return sorted(ours - {TaggedRecord}, key=name_of)
 
 
 def name_of(kind):

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from protocol.codec import Hash, Record, Wei, decode, encode
+from protocol.codec import Hash, TaggedRecord, Wei, decode, encode
 from protocol.errors import PeerError
 from protocol.ledger import Commitment
 from protocol.messages import Announcement, Bid, Envelope, Item, Report, Want, seal, unseal
@@ -13,8 +13,10 @@ BID = Bid(b"t" * 32, 5 * 10**20)
 SEALED = seal(BID, ALICE, NETWORK)
 
 
-class Offer(Record, frozen=True):
+class Offer(TaggedRecord, frozen=True):
     """Has a bid's very encoding."""
+
+    TAG = "Offer"
 
     task: Hash
     price_wei: Wei

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from node.api.openai.params import JobParams
 from node.jobs.request import JobRequest
-from protocol.codec import Record
+from protocol.codec import Record, TaggedRecord
 
 ORDER_PREFIX = "ftjob-"
 
@@ -27,8 +27,10 @@ class Ending(Record, frozen=True):
     param: str | None = None
 
 
-class Order(Record, frozen=True):
+class Order(TaggedRecord, frozen=True):
     """It exists before its job does, and even if there is never one."""
+
+    TAG = "Order"
 
     id: str
     created_at: float

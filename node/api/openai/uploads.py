@@ -16,7 +16,7 @@ from node.api.openai.form import Form, Write
 from node.api.openai.paging import new_stamp
 from node.files import replacing
 from node.store.database import Database
-from protocol.codec import Record
+from protocol.codec import TaggedRecord
 from protocol.errors import LocalError
 
 FILE_PREFIX = "file-"
@@ -26,7 +26,9 @@ MAX_TOTAL_BYTES = 8 * 2**30
 MAX_FILES = 10_000
 
 
-class Upload(Record, frozen=True):
+class Upload(TaggedRecord, frozen=True):
+    TAG = "Upload"
+
     id: str
     filename: str
     size_bytes: int

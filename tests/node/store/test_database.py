@@ -5,15 +5,19 @@ import pytest
 
 from contracts.binding import Log
 from node.store.database import MAX_ANCHORS, Anchor, Database
-from protocol.codec import Record
+from protocol.codec import TaggedRecord
 from protocol.errors import LocalError
 
 
-class Note(Record, frozen=True):
+class Note(TaggedRecord, frozen=True):
+    TAG = "Note"
+
     text: str
 
 
-class Other(Record, frozen=True):
+class Other(TaggedRecord, frozen=True):
+    TAG = "Other"
+
     text: str
 
 
