@@ -15,7 +15,7 @@ from node.models.anatomy import Anatomy
 from node.worker.footprint import least_bytes, weight_bytes
 from node.worker.orders import Device
 from protocol import pay
-from protocol.entries import entry_width
+from protocol.log_encoding import entry_width
 from protocol.model import ModelPin
 from protocol.rules import Rules, Tariff
 from protocol.task import Precision, Spec

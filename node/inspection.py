@@ -15,10 +15,10 @@ from node.concurrency import alongside, in_thread
 from node.custody import T, as_it_is
 from node.peer import Peer
 from node.worker.orders import Assignment, CheckForm, CheckWork, Finding, Worker
-from protocol.choice import as_trained
 from protocol.errors import PeerError
 from protocol.ledger import Task
 from protocol.messages import Item, Want
+from protocol.open_recipe import as_trained
 from protocol.opening import max_opening_bytes
 from protocol.pay import fault_in_terms
 from protocol.rows import max_bundle_bytes

@@ -7,7 +7,7 @@ from typing import IO
 from node.bundles import TrainingRows
 from node.files import frame, replacing
 from node.store.log import TrainingLog
-from protocol.entries import to_entry
+from protocol.log_encoding import to_entry
 from protocol.merkle import MerkleTree
 from protocol.opening import BlockOpening, OpeningHeader, StepOpening
 from protocol.sampling import draw_sample

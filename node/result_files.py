@@ -4,9 +4,9 @@ from pathlib import Path
 
 from contracts.bounded_json import parse_json
 from protocol.adapter import max_adapter_bytes
-from protocol.chronicle import TaskReceipt
-from protocol.course import Course
 from protocol.hashing import content_hash
+from protocol.job_history import TaskReceipt
+from protocol.job_plan import Course
 from protocol.receipt import RECEIPT_FILE, Receipt, ReceiptError, contribution_file, parse_receipt
 
 MAX_RECEIPT_BYTES = 128 * 2**20

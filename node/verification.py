@@ -19,11 +19,11 @@ from node.result_files import (
     read_receipt,
 )
 from node.store.home import Home
-from protocol import assurance, ledger
+from protocol import audit_claims, ledger
 from protocol.adapter import MalformedAdapterError
 from protocol.adapter_config import fits_spec
-from protocol.chronicle import Chronicle
 from protocol.hashing import content_hash
+from protocol.job_history import Chronicle
 from protocol.merge import merge_files
 from protocol.receipt import (
     CONFIG_FILE,
@@ -66,9 +66,9 @@ def verify_folder(folder: Path, home: Home, rpc: str | None, *, offline: bool) -
     summary["votes_cast"] = sum(len(x.ballots) for each in receipt.tasks for x in each.state.checks)
     summary["votes_signed"] = sum(len(each.reports) for each in receipt.tasks)
     if audited:
-        summary["checked"] = assurance.what_was_checked(audited)
-        summary["catch_chance"] = assurance.catch_chances(audited)
-        summary["not_seen"] = assurance.what_was_not_seen(chronicle, receipt.rules)
+        summary["checked"] = audit_claims.what_was_checked(audited)
+        summary["catch_chance"] = audit_claims.catch_chances(audited)
+        summary["not_seen"] = audit_claims.what_was_not_seen(chronicle, receipt.rules)
     return summary
 
 

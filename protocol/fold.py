@@ -12,8 +12,8 @@ from itertools import count
 import numpy as np
 
 from protocol.adapter import Vector
-from protocol.entries import pieces
 from protocol.errors import LocalError
+from protocol.log_encoding import pieces
 from protocol.task import Recipe, Schedule
 
 _ROUNDING = 2.0**-22  # More than the float32 operations of one step can add to a weight.

@@ -12,8 +12,8 @@ from blake3 import blake3
 from numpy.typing import NDArray
 
 from protocol.adapter import Vector
-from protocol.entries import entry_width, to_entry
 from protocol.hashing import digest
+from protocol.log_encoding import entry_width, to_entry
 from protocol.merkle import MerkleTree
 from protocol.task import Spec
 

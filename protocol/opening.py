@@ -12,10 +12,10 @@ import numpy as np
 
 from protocol.adapter import Vector
 from protocol.codec import Record
-from protocol.entries import entry_width, from_entry, pieces, rounded, rounding_share
 from protocol.errors import PeerError, PeertuneError
 from protocol.fold import Fold, reach
 from protocol.grid import MAX_BLOCKS, Grid, log_root, split_hashes
+from protocol.log_encoding import entry_width, from_entry, pieces, rounded, rounding_share
 from protocol.merkle import MerkleTree
 from protocol.rows import ProvenRows
 from protocol.sampling import SAMPLED_BLOCKS

@@ -3,7 +3,7 @@
 from dataclasses import astuple, dataclass
 
 from protocol.codec import Record
-from protocol.course import Course
+from protocol.job_plan import Course
 from protocol.money import PPM
 from protocol.opening import max_opening_bytes
 from protocol.rows import held_out_count, max_bundle_bytes

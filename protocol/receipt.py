@@ -8,17 +8,17 @@ from eth_utils.address import is_checksum_address
 from msgspec import Meta
 from msgspec.structs import replace
 
-from protocol.choice import as_trained
-from protocol.chronicle import Chronicle
-from protocol.chronicle import TaskReceipt as TaskReceipt
 from protocol.codec import Address, Count, Hash, Record, encode
-from protocol.course import MAX_TASKS, Course, Round
 from protocol.errors import PeerError, PeertuneError
 from protocol.hashing import content_hash, digest
 from protocol.identity import Identity, Keys, is_signed, network_id
+from protocol.job_history import Chronicle
+from protocol.job_history import TaskReceipt as TaskReceipt
+from protocol.job_plan import MAX_TASKS, Course, Round
 from protocol.jsonform import from_json, to_json
 from protocol.ledger import Task
 from protocol.messages import Report, unseal
+from protocol.open_recipe import as_trained
 from protocol.pay import mismatch
 from protocol.rules import Rules
 from protocol.settlement import fault_in_settlement

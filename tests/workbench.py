@@ -20,9 +20,9 @@ from node.worker.orders import Assignment, CheckForm, CheckWork, Prepare
 from node.worker.preparing import prepare_job
 from node.worker.scribe import Scribe
 from node.worker.training import Training
-from protocol.choice import as_trained
 from protocol.hashing import digest
 from protocol.ledger import Commitment
+from protocol.open_recipe import as_trained
 from protocol.task import AuditMode
 from protocol.votes import Verdict
 from tests.adversaries.trainings import EditedLog

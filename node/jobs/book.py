@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from node.store.database import Database
 from node.worker.orders import Prompting
 from protocol.codec import Hash, Record, TaggedRecord, Wei
-from protocol.course import Course, Place, Round
 from protocol.errors import UserError
+from protocol.job_plan import Course, Place, Round
 from protocol.ledger import Task
 from protocol.pay import Reward
 from protocol.reputation import Score

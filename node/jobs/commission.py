@@ -27,8 +27,8 @@ from node.logs import current_task
 from node.peer import Peer
 from node.worker.orders import Worker
 from protocol.access import is_bought
-from protocol.course import Place
 from protocol.errors import LocalError, PeerError, PeertuneError
+from protocol.job_plan import Place
 from protocol.ledger import Phase, Task
 from protocol.messages import Announcement, Item, Progress, Want
 from protocol.reputation import Reputation

@@ -6,7 +6,7 @@ from pathlib import Path
 from node.bundles import split_rows
 from node.files import write_whole
 from node.store.home import Home
-from protocol.course import Course
+from protocol.job_plan import Course
 
 
 def checkpoints_bytes(course: Course) -> int:

@@ -14,8 +14,8 @@ from node.jobs.roster import Roster
 from node.jobs.story import name_of
 from node.peer import Peer
 from protocol import pay
-from protocol.course import Place
 from protocol.errors import PeerError
+from protocol.job_plan import Place
 from protocol.ledger import Phase, Task
 from protocol.messages import Announcement, Bid
 from protocol.reputation import Reputation

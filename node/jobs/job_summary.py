@@ -7,8 +7,8 @@ from node.jobs.folder import checkpoints_bytes
 from node.jobs.outcome import summarise_audit, summarise_outcome
 from node.jobs.story import why_chosen
 from node.jobs.summary import Json, ReportsOf, amount, summarise_score, trained_spec
-from protocol import assurance, pay
-from protocol.chronicle import Chronicle, TaskReceipt
+from protocol import audit_claims, pay
+from protocol.job_history import Chronicle, TaskReceipt
 from protocol.jsonform import to_json
 from protocol.money import PPM
 from protocol.opening import trainer_disk_bytes
@@ -48,7 +48,9 @@ def summarise_job(
         "recipe": to_json(spec.recipe),
         "start_adapter": to_json(spec.start_adapter),
         "audit": summarise_audit(pieces * course.trainers),
-        "catch_chance": assurance.catch_chances([(x, x.steps) for x in pieces] * course.trainers),
+        "catch_chance": audit_claims.catch_chances(
+            [(x, x.steps) for x in pieces] * course.trainers
+        ),
         # In tokens through a billion parameters, as trainers' speeds are.
         "training_work": pay.training_work(spec, spec.steps) / 1e9,
         "checking_work": sum(map(pay.checking_work, pieces)) / 1e9,

@@ -7,7 +7,7 @@ from node.jobs.book import Job, Line
 from node.jobs.outcome import losses_of
 from node.jobs.progress import curve_of
 from node.jobs.summary import Json
-from protocol.chronicle import Chronicle
+from protocol.job_history import Chronicle
 from protocol.jsonform import to_json
 from protocol.rows import held_out_count
 

@@ -5,8 +5,8 @@ import json
 from node.jobs.book import Job
 from node.jobs.summary import Json, trained_spec
 from node.worker.orders import Prompting, PromptStyle
-from protocol import assurance
-from protocol.chronicle import Chronicle
+from protocol import audit_claims
+from protocol.job_history import Chronicle
 from protocol.model import ModelPin
 from protocol.rules import Rules
 from protocol.task import AuditMode, Spec
@@ -198,15 +198,15 @@ def _audit(chronicle: Chronicle, rules: Rules) -> str:
         f"The audit was `{mode}`, and {accepting} of {len(ballots)} verifiers voted to "
         f"accept {what}.",
         "### What was checked",
-        _points(assurance.what_was_checked(audited)),
+        _points(audit_claims.what_was_checked(audited)),
     ]
     if mode == AuditMode.SAMPLE:
-        chances = assurance.catch_chances(audited).items()
+        chances = audit_claims.catch_chances(audited).items()
         rows = ((share, f"{int(chance * 1000) / 10:g}%") for share, chance in chances)
         parts.append(_table(("Steps forged", "Chance of being caught"), *rows))
     parts += [
         "### What the audit could not see",
-        _points(assurance.what_was_not_seen(chronicle, rules)),
+        _points(audit_claims.what_was_not_seen(chronicle, rules)),
     ]
     return "\n\n".join(parts)
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from node.chain.interface import Chain
 from node.jobs.book import Job, JobBook, Line, Posting
 from node.jobs.story import name_of, tell
-from protocol.course import Place
+from protocol.job_plan import Place
 from protocol.messages import Progress
 
 _SILENT_CHAIN_S = 60

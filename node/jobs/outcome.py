@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from node.jobs.story import WHY_LEFT_OUT
 from node.jobs.summary import Json, ReportsOf, amount, median_losses, summarise_task
-from protocol.chronicle import Chronicle, TaskReceipt
+from protocol.job_history import Chronicle, TaskReceipt
 from protocol.jsonform import to_json
 from protocol.task import Spec
 from protocol.votes import Verdict

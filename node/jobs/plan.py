@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from node.jobs.request import JobRequest
 from node.worker.orders import Preparation
 from protocol import pay
-from protocol.course import MAX_TASKS, Course
 from protocol.errors import UserError
 from protocol.grid import Grid
+from protocol.job_plan import MAX_TASKS, Course
 from protocol.jsonform import from_json, to_json
 from protocol.model import ModelPin
 from protocol.money import PPM

@@ -33,9 +33,9 @@ from node.worker.orders import (
     Worker,
 )
 from protocol import pay
-from protocol.chronicle import Chronicle
-from protocol.course import Course
 from protocol.errors import UserError
+from protocol.job_history import Chronicle
+from protocol.job_plan import Course
 from protocol.messages import PoolRequest
 from protocol.model import ModelPin
 from protocol.money import format_coins

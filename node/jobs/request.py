@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from node.data.columns import Columns
 from protocol.codec import Record, Wei
-from protocol.course import MAX_TASKS
+from protocol.job_plan import MAX_TASKS
 from protocol.task import MAX_SHARDS, MAX_STEPS, AuditMode, Precision, Schedule
 
 MAX_ATTEMPTS = 32

@@ -15,9 +15,9 @@ from node.jobs.model_card import model_card
 from node.jobs.rounds import chronicle_of
 from node.peer import Peer
 from protocol.adapter_config import adapter_config
-from protocol.chronicle import Chronicle
 from protocol.errors import LocalError
 from protocol.hashing import content_hash
+from protocol.job_history import Chronicle
 from protocol.receipt import (
     ADAPTER_FILE,
     CARD_FILE,

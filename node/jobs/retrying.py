@@ -7,7 +7,7 @@ from node.chain.state import ChainState
 from node.jobs.book import Job, JobState, Posting
 from node.jobs.roster import Roster
 from protocol import pay
-from protocol.course import Place
+from protocol.job_plan import Place
 from protocol.ledger import Task
 from protocol.rules import MAX_PHASE_S, Rules, Tariff
 from protocol.task import Origin, Spec, Terms, task_id

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from node.chain.state import ChainState
 from node.jobs.book import Job
-from protocol.course import Place
+from protocol.job_plan import Place
 from protocol.ledger import Lapse, Phase, Task
 from protocol.rules import TRAINERS
 from protocol.votes import Verdict

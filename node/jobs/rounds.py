@@ -9,9 +9,9 @@ from node.jobs.book import Job, JobState
 from node.jobs.folder import JobFolder
 from node.jobs.retrying import UNTRAINED, tasks_of
 from protocol.adapter import MalformedAdapterError, layout_in, read_adapter
-from protocol.chronicle import Chronicle, TaskReceipt
-from protocol.course import Place, Round
 from protocol.hashing import content_hash
+from protocol.job_history import Chronicle, TaskReceipt
+from protocol.job_plan import Place, Round
 from protocol.ledger import Phase
 from protocol.merge import merge_files
 from protocol.rules import Rules

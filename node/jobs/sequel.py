@@ -9,8 +9,8 @@ from node.jobs.book import JobBook
 from node.jobs.request import JobRequest
 from node.jobs.rounds import chronicle_of
 from node.peer import Peer
-from protocol.chronicle import Chronicle
 from protocol.hashing import content_hash, digest
+from protocol.job_history import Chronicle
 from protocol.receipt import ADAPTER_FILE
 from protocol.task import Origin, Spec
 

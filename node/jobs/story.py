@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from node.jobs.book import Choice, Line
-from protocol.chronicle import Chronicle, Fate
-from protocol.course import Course, Place
+from protocol.job_history import Chronicle, Fate
+from protocol.job_plan import Course, Place
 from protocol.ledger import Lapse, Phase, Task
 from protocol.money import format_coins, short
 from protocol.task import NANO

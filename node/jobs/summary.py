@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from protocol.choice import as_trained
 from protocol.errors import PeerError
 from protocol.jsonform import to_json
 from protocol.ledger import Task
 from protocol.messages import Report
 from protocol.money import PPM, format_coins
+from protocol.open_recipe import as_trained
 from protocol.reputation import Score
 from protocol.task import Spec
 from protocol.votes import BOUND, Ballot, Reason, Verdict, median_ballot

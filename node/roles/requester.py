@@ -26,8 +26,8 @@ from node.jobs.rounds import chronicle_of, close_round, has_waited_enough, place
 from node.jobs.story import tell_round
 from node.peer import Peer
 from node.worker.orders import Answers, Try, Worker
-from protocol.course import Place
 from protocol.errors import PeertuneError, UserError
+from protocol.job_plan import Place
 from protocol.ledger import Phase
 from protocol.receipt import ADAPTER_FILE, RECEIPT_FILE
 from protocol.reputation import Reputation

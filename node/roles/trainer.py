@@ -25,11 +25,11 @@ from node.shelf import Shelf
 from node.store.log import TrainingLog
 from node.worker.orders import Incentive, StepDone, Train, Worker
 from protocol import pay
-from protocol.choice import as_trained
 from protocol.errors import LocalError, PeerError, PeertuneError
 from protocol.ledger import Commitment, Phase, Task
 from protocol.messages import Bid, Item, Progress, Want
 from protocol.money import PPM, format_coins
+from protocol.open_recipe import as_trained
 from protocol.opening import trainer_disk_bytes
 from protocol.rows import max_bundle_bytes, split_block
 from protocol.rules import TRAINERS

@@ -9,10 +9,10 @@ import numpy as np
 
 from node.files import write_whole
 from protocol.adapter import Vector
-from protocol.entries import from_entry, rounded
 from protocol.errors import LocalError
 from protocol.fold import Fold
 from protocol.grid import Grid, split_hashes
+from protocol.log_encoding import from_entry, rounded
 from protocol.merkle import MerkleTree
 from protocol.task import Spec
 

@@ -16,13 +16,13 @@ from node.worker.engine import Engine, Step
 from node.worker.orders import CheckForm, CheckWork, Finding
 from protocol import opening
 from protocol.adapter import MalformedAdapterError, Vector
-from protocol.compare import MAX_PROBES, TOLERANCES, fast_share, saturation_allowance, slow_share
-from protocol.entries import rounded
 from protocol.errors import PeerError
 from protocol.fold import reach
+from protocol.log_encoding import rounded
 from protocol.rows import ProvenRows, Row, RowTree, Split
 from protocol.sampling import draw_sample
 from protocol.task import AuditMode, Recipe, Spec
+from protocol.tolerance import MAX_PROBES, TOLERANCES, fast_share, saturation_allowance, slow_share
 from protocol.votes import (
     MAX_DISTANCE,
     Ballot,

@@ -14,18 +14,18 @@ from node.worker.adapters import start_weights
 from node.worker.engine import Engine
 from node.worker.orders import Assignment, StepDone
 from node.worker.training import Training
-from protocol import effort
+from protocol import early_stopping
 from protocol.adapter import Vector
-from protocol.choice import pinned
 from protocol.codec import Record, decode, encode
-from protocol.compare import STOP_AT_DIVERGENCE
-from protocol.effort import Incentive, Reading
+from protocol.early_stopping import Incentive, Reading
 from protocol.errors import LocalError, PeerError
 from protocol.fold import Fold
 from protocol.hashing import HashStream
 from protocol.ledger import Commitment
+from protocol.open_recipe import pinned
 from protocol.rows import Row
 from protocol.task import Spec
+from protocol.tolerance import STOP_AT_DIVERGENCE
 
 MakeTraining = Callable[[Engine, Assignment, TrainingRows, TrainingLog], Training]
 
@@ -59,9 +59,9 @@ class Choosing:
         engine.require_runnable(rows.tree.rows.values())
         saved = self._saved_notes()
         incentive = saved.incentive if saved else incentive
-        self._plan = effort.plan_effort(spec, spec.bounds, incentive)
+        self._plan = early_stopping.plan_effort(spec, spec.bounds, incentive)
         self._watched, unseen_steps = last_reached(spec, rows, self._plan.watched_rows)
-        self._readings_at = effort.readable(self._plan, unseen_steps)
+        self._readings_at = early_stopping.readable(self._plan, unseen_steps)
         self._notes = saved or self._choose_rate(incentive)
 
     def run(self, training: MakeTraining, report: Callable[[StepDone], None]) -> Commitment:
@@ -84,7 +84,7 @@ class Choosing:
             rate: -math.inf if end is None else self._read(0, before, end).gain
             for rate, end in ends
         }
-        return _Notes(incentive, effort.pick_rate(gains), before)
+        return _Notes(incentive, early_stopping.pick_rate(gains), before)
 
     def _is_enough(self, steps: int, weights: Vector) -> bool:
         notes = self._notes
@@ -92,13 +92,13 @@ class Choosing:
             reading = self._read(steps, notes.losses_before, weights)
             self._save(replace(notes, readings=(*notes.readings, reading)))
         readings = [reading for reading in self._notes.readings if reading.steps <= steps]
-        return steps in self._plan.stops and effort.should_stop(
+        return steps in self._plan.stops and early_stopping.should_stop(
             self._spec, notes.incentive, readings, steps
         )
 
     def _read(self, steps: int, before: tuple[float, ...], weights: Vector) -> Reading:
         after = self._engine.row_losses(weights, self._watched)
-        return effort.take_reading(self._spec, steps, before, after)
+        return early_stopping.take_reading(self._spec, steps, before, after)
 
     def _save(self, notes: _Notes) -> None:
         write_whole(self._notes_file, encode(notes))
@@ -126,7 +126,7 @@ def probe(
     """Each rate, and the weights that a few unlogged steps reach with it, unless they diverge."""
     first = engine.step(start, rows.batch(0))
     for rate in rates_nano:
-        fold = Fold(effort.probe_recipe(spec.recipe, rate), spec.first_step, start)
+        fold = Fold(early_stopping.probe_recipe(spec.recipe, rate), spec.first_step, start)
         for step in range(steps):
             result = engine.step(fold.weights, rows.batch(step)) if step else first
             if result.divergence > STOP_AT_DIVERGENCE:

@@ -22,10 +22,10 @@ from node.worker.pacing import Pacing
 from node.worker.plain import PlainPath
 from node.worker.sums import Sums, labels_in
 from protocol.adapter import Layout, Vector
-from protocol.compare import divergence
 from protocol.errors import PeerError
 from protocol.rows import SALT_BYTES, Row
 from protocol.task import Precision, Recipe
+from protocol.tolerance import divergence
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 from node.data.columns import Columns
 from protocol.adapter import Layout
 from protocol.codec import Record
-from protocol.effort import Incentive as Incentive
+from protocol.early_stopping import Incentive as Incentive
 from protocol.ledger import Commitment
 from protocol.rows import Row
 from protocol.task import Dataset, Spec

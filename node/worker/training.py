@@ -13,11 +13,11 @@ from node.worker.folding import start_fold
 from node.worker.orders import Assignment, StepDone
 from node.worker.scribe import Scribe
 from protocol.adapter import Vector, write_adapter
-from protocol.compare import STOP_AT_DIVERGENCE
-from protocol.entries import rounded, to_entry
 from protocol.grid import log_root
 from protocol.hashing import content_hash
 from protocol.ledger import Commitment
+from protocol.log_encoding import rounded, to_entry
+from protocol.tolerance import STOP_AT_DIVERGENCE
 
 
 class Training:

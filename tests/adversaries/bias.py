@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from protocol.compare import fast_share, tensor_distances
+from protocol.tolerance import fast_share, tensor_distances
 from tests.adversaries.determined import Cheat
 
 # The rest of the tolerance is left for the noise between the cheat's machine and the verifier's.

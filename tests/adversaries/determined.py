@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from node.bundles import TrainingRows
 from node.worker.engine import Engine
 from node.worker.training import Training
-from protocol.entries import rounded
 from protocol.fold import Fold
+from protocol.log_encoding import rounded
 from protocol.sampling import SAMPLED_BLOCKS
 from protocol.task import Schedule
 from tests.adversaries.backdoor import Backdoor

@@ -7,8 +7,8 @@ import numpy as np
 
 from node.store.log import TrainingLog
 from node.worker.training import Training
-from protocol.entries import rounded
 from protocol.fold import Fold
+from protocol.log_encoding import rounded
 from tests.adversaries.backdoor import Backdoor
 
 

@@ -38,8 +38,8 @@ def measure(name, tokens, rank, precision, checking):
     from node.worker.engine import Engine
     from node.worker.lora import linear_layers
     from protocol.adapter import initial_weights
-    from protocol.entries import to_entry
     from protocol.fold import Fold
+    from protocol.log_encoding import to_entry
 
     torch.set_num_threads(1)
     model = resolve_model(name)

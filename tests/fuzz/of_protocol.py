@@ -14,10 +14,10 @@ from protocol import messages
 from protocol.adapter import MalformedAdapterError, initial_weights, read_adapter, write_adapter
 from protocol.attestations import Attestation
 from protocol.codec import decode, encode
-from protocol.entries import to_entry
 from protocol.errors import PeerError, UserError
 from protocol.grid import log_root
 from protocol.jsonform import from_json, to_json
+from protocol.log_encoding import to_entry
 from protocol.merkle import MerkleTree
 from protocol.money import format_coins, parse_coins
 from protocol.opening import (

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import inspect
 
 from protocol.codec import Record, TaggedRecord
-from protocol.course import Course
+from protocol.job_plan import Course
 from protocol.rows import Row
 from protocol.task import Origin, Spec
 from tests.protocol.samples import SEED, SPEC, UNAUDITED, keys_of, make_row

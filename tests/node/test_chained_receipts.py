@@ -11,10 +11,10 @@ from node.store.home import Home
 from node.verification import verify_folder
 from protocol.adapter import write_adapter
 from protocol.adapter_config import adapter_config
-from protocol.assurance import what_was_not_seen
-from protocol.chronicle import Chronicle
-from protocol.course import Course, Round
+from protocol.audit_claims import what_was_not_seen
 from protocol.hashing import HashStream, content_hash
+from protocol.job_history import Chronicle
+from protocol.job_plan import Course, Round
 from protocol.ledger import Commitment
 from protocol.merge import merge_files
 from protocol.pay import fair_terms

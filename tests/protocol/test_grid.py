@@ -1,8 +1,8 @@
 import pytest
 from msgspec.structs import replace
 
-from protocol.entries import to_entry
 from protocol.grid import MAX_BLOCKS, Grid, log_root
+from protocol.log_encoding import to_entry
 from tests.protocol.samples import SEED, SPEC, flipped, gradients
 
 FLOAT32 = SPEC.recipe.precision

@@ -4,10 +4,10 @@ from msgspec.structs import replace
 
 from protocol.adapter import initial_weights
 from protocol.codec import encode
-from protocol.entries import from_entry, to_entry
 from protocol.errors import PeerError
 from protocol.fold import Fold
 from protocol.grid import Grid, log_root
+from protocol.log_encoding import from_entry, to_entry
 from protocol.merkle import MerkleTree
 from protocol.opening import (
     BlockOpening,

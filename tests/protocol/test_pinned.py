@@ -6,11 +6,11 @@ import pytest
 from msgspec.structs import replace
 
 from protocol.adapter import initial_weights, write_adapter
-from protocol.entries import to_entry
 from protocol.fold import learning_rate
 from protocol.grid import Grid, log_root
 from protocol.hashing import HashStream, content_hash, digest
 from protocol.identity import network_id
+from protocol.log_encoding import to_entry
 from protocol.merkle import MerkleTree
 from protocol.messages import Bid, seal
 from protocol.rows import Split, commit_rows

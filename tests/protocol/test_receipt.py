@@ -5,9 +5,9 @@ import pytest
 from msgspec.structs import replace
 
 from contracts.bounded_json import parse_json
-from protocol.course import Course, Round
 from protocol.hashing import content_hash
 from protocol.identity import Keys
+from protocol.job_plan import Course, Round
 from protocol.jsonform import to_json
 from protocol.ledger import (
     Attempt,

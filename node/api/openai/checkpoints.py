@@ -12,7 +12,7 @@ from node.jobs.progress import curve_of
 from node.jobs.result import checkpoint_names
 from node.jobs.rounds import chronicle_of
 from node.jobs.summary import Json
-from protocol.chronicle import Chronicle
+from protocol.job_history import Chronicle
 
 _FILE_ID = re.compile(rf"({FILE_PREFIX}(\w+)-checkpoint-([0-9]{{1,4}})-).+")
 

@@ -13,7 +13,7 @@ from node.store.log import TrainingLog
 from node.worker.orders import Assignment
 from node.worker.training import Training
 from protocol.adapter import initial_weights, read_adapter, write_adapter
-from protocol.course import Course
+from protocol.job_plan import Course
 from protocol.rows import Split
 from tests.benchmarks.cheats.rows import SMOL, descriptions
 from tests.workbench import InlineScribe, Workbench

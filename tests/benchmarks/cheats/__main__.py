@@ -13,7 +13,7 @@ import transformers
 
 from node.worker.checking import check_form
 from node.worker.orders import CheckForm
-from protocol.assurance import catch_chances
+from protocol.audit_claims import catch_chances
 from protocol.money import PPM
 from protocol.pay import MIN_GAIN_PPM
 from protocol.task import Precision

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from node.worker.checking import check_step
 from protocol import opening
-from protocol.entries import to_entry
 from protocol.hashing import digest
+from protocol.log_encoding import to_entry
 from protocol.merkle import MerkleTree
 from protocol.sampling import block_changes, draw_blocks, draw_sample, draw_steps
 from protocol.task import Audit, AuditMode

@@ -6,11 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from protocol.compare import fast_share
 from protocol.fold import Fold, learning_rate
 from protocol.hashing import HashStream, digest
 from protocol.sampling import draw_steps
 from protocol.task import AuditMode
+from protocol.tolerance import fast_share
 from tests.adversaries.bias import (
     AdamScale,
     BiasInsideScaledTolerance,

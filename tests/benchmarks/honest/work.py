@@ -13,7 +13,7 @@ from node.worker.devices import pick_device
 from node.worker.engine import Engine
 from node.worker.fused import products
 from node.worker.orders import Finding
-from protocol.compare import tensor_distances
+from protocol.tolerance import tensor_distances
 from tests.workbench import Workbench
 
 

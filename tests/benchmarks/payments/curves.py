@@ -13,8 +13,8 @@ from node.store.log import TrainingLog
 from node.worker.adapters import start_weights
 from node.worker.choosing import last_reached, probe
 from node.worker.training import Training
-from protocol.choice import pinned
 from protocol.jsonform import to_json
+from protocol.open_recipe import pinned
 from tests.benchmarks.common import data_file, say
 from tests.benchmarks.payments.jobs import CHECKPOINTS, RATES_NANO, STEPS
 from tests.workbench import Workbench

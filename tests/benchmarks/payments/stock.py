@@ -4,31 +4,35 @@ import math
 
 import numpy as np
 
-from protocol import effort
+from protocol import early_stopping
 from protocol.money import PPM
 
 
 def choose(job, incentive, chance):
     """Its rate, its steps, and what choosing cost it, in steps."""
     spec = job.spec
-    plan = effort.plan_effort(spec, spec.bounds, incentive)
+    plan = early_stopping.plan_effort(spec, spec.bounds, incentive)
     rows = job.draw_rows(chance, plan.watched_rows)
 
     def read(steps, losses):
         after = np.array(losses)[rows].tolist()
-        return effort.take_reading(spec, steps, job.before[rows].tolist(), after)
+        return early_stopping.take_reading(spec, steps, job.before[rows].tolist(), after)
 
     def probed_gain(rate):
         losses = job.probes[rate, plan.probe_steps]
         return -math.inf if losses is None else read(0, losses).gain
 
     rates = plan.rates_nano
-    rate = effort.pick_rate({r: probed_gain(r) for r in rates}) if plan.probe_steps else rates[0]
+    rate = (
+        early_stopping.pick_rate({r: probed_gain(r) for r in rates})
+        if plan.probe_steps
+        else rates[0]
+    )
     readings = []
     for steps in range(spec.steps + 1):
         if steps in plan.readings_at:
             readings.append(read(steps, job.losses[rate][steps]))
-        if steps in plan.stops and effort.should_stop(spec, incentive, readings, steps):
+        if steps in plan.stops and early_stopping.should_stop(spec, incentive, readings, steps):
             break
     return rate, steps, plan.cost_in_steps(spec.recipe.batch_size, len(readings))
 
@@ -42,7 +46,7 @@ def profits(market, reward, chance):
     rows = []
     for cost_wei in market.costs_wei.tolist():
         by_choice = dict(zip(job.choices, pay_wei - cost_wei * job.steps, strict=True))
-        incentive = effort.Incentive(
+        incentive = early_stopping.Incentive(
             cost_wei, bonus_wei, reward.min_gain_ppm, reward.target_gain_ppm
         )
         rate, steps, choosing = choose(job, incentive, chance)

@@ -23,8 +23,8 @@ from node.jobs.book import Job, JobState, Posting
 from node.roles.requester import Requester
 from node.store.database import Database
 from node.store.home import Home
-from protocol.course import Course, Round
 from protocol.hashing import digest
+from protocol.job_plan import Course, Round
 from protocol.ledger import Commitment, Deposit, Payment, Phase, Purpose, Task
 from protocol.money import COIN
 from protocol.pay import Reward

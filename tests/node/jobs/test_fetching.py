@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from node.custody import KEEP_S, Custody
 from node.jobs import fetching
 from node.jobs.book import JobState
-from protocol.course import Course, Round
 from protocol.errors import PeerError
+from protocol.job_plan import Course, Round
 from protocol.ledger import Commitment
 from tests.node.fakes import HandChain
 from tests.node.jobs.test_retrying import job_of

@@ -19,9 +19,9 @@ from node.store.home import Home
 from node.verification import verify_folder
 from node.worker import evaluating
 from node.worker.orders import Evaluate
-from protocol.course import Course
 from protocol.errors import LocalError, UserError
 from protocol.hashing import content_hash
+from protocol.job_plan import Course
 from protocol.receipt import FileHash, ReceiptError
 from protocol.rules import DEVNET_RULES
 from protocol.votes import Verdict

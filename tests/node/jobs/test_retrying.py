@@ -9,8 +9,8 @@ from node.jobs.retrying import needs_posting, next_posting, unposted_wei, why_gi
 from node.jobs.roster import Roster
 from node.jobs.rounds import has_waited_enough
 from protocol import pay
-from protocol.course import Course, Round
 from protocol.deadlines import Head
+from protocol.job_plan import Course, Round
 from protocol.ledger import Attempt, Commitment, Deposit, Lapse, Payment, Phase, Purpose
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF, MAX_CHALLENGES
 from protocol.task import Origin

@@ -5,9 +5,9 @@ from msgspec.structs import replace
 
 from node.store.log import TrainingLog
 from protocol.adapter import initial_weights
-from protocol.entries import from_entry, rounded, to_entry
 from protocol.errors import LocalError
 from protocol.fold import Fold
+from protocol.log_encoding import from_entry, rounded, to_entry
 from protocol.merkle import MerkleTree
 from protocol.task import Precision
 from tests.protocol.samples import LAYOUT, SPEC, gradients, with_recipe

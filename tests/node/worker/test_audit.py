@@ -10,7 +10,7 @@ from node.bundles import read_training_rows
 from node.files import frame, read_frame
 from node.worker import checking
 from node.worker.training import Training
-from protocol import compare
+from protocol import tolerance
 from protocol.adapter import write_adapter
 from protocol.errors import PeerError
 from protocol.hashing import content_hash, digest
@@ -144,8 +144,8 @@ def test_another_steps_rows_or_a_short_opening_count_as_withheld(bench, engine, 
 def test_the_slow_path_clears_honest_noise_that_fails_the_fuzzy_match_and_still_convicts(
     bench, engine, honest, monkeypatch
 ):
-    strict = dataclasses.replace(compare.TOLERANCES[Precision.FLOAT32], distance=2e-7)
-    monkeypatch.setitem(compare.TOLERANCES, Precision.FLOAT32, strict)
+    strict = dataclasses.replace(tolerance.TOLERANCES[Precision.FLOAT32], distance=2e-7)
+    monkeypatch.setitem(tolerance.TOLERANCES, Precision.FLOAT32, strict)
     verifier = bench.engine("eager")
     verifier.micro_batch_tokens = 1
     (weights,) = honest.log.weights_before([5])

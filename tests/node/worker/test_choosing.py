@@ -12,7 +12,7 @@ from node.worker.desk import Desk
 from node.worker.training import Training
 from protocol.adapter import initial_weights
 from protocol.codec import encode
-from protocol.effort import CHOOSING_SHARE, Incentive
+from protocol.early_stopping import CHOOSING_SHARE, Incentive
 from protocol.errors import LocalError, PeerError
 from protocol.hashing import digest
 from protocol.task import AuditMode

@@ -6,9 +6,9 @@ from safetensors.torch import load
 from transformers import AutoModelForCausalLM
 
 from protocol.adapter import initial_weights, write_adapter
-from protocol.compare import tensor_distances
 from protocol.errors import PeerError
 from protocol.rows import Row
+from protocol.tolerance import tensor_distances
 from tests.workbench import Workbench
 
 

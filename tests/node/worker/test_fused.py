@@ -17,9 +17,9 @@ from node.worker.fused.packing import Packed
 from node.worker.fused.path import FusedPath
 from node.worker.lora import add_lora, linear_layers, lora_parameters
 from node.worker.plain import PlainPath
-from protocol.compare import fast_share, tensor_distances
 from protocol.rows import Row
 from protocol.task import Precision
+from protocol.tolerance import fast_share, tensor_distances
 from tests.node.worker.test_engine import trained_looking
 from tests.protocol.samples import SPEC
 

@@ -9,9 +9,9 @@ import torch
 import transformers
 
 from node.worker.checking import check_divergence, check_step
-from protocol.compare import TOLERANCES
 from protocol.hashing import digest
 from protocol.task import AuditMode, Precision
+from protocol.tolerance import TOLERANCES
 from protocol.votes import Verdict
 from protocol.witness import agree
 from tests.tiny import make_gpt2_tokenizer

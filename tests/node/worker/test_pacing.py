@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from node.worker.footprint import Pace, paces
-from protocol.compare import tensor_distances
 from protocol.errors import LocalError
+from protocol.tolerance import tensor_distances
 from tests.node.worker.test_engine import trained_looking
 from tests.workbench import Workbench
 

@@ -1,10 +1,10 @@
 import pytest
 from msgspec.structs import replace
 
-from protocol.choice import as_trained
 from protocol.errors import PeerError
 from protocol.fold import learning_rate
 from protocol.ledger import Commitment
+from protocol.open_recipe import as_trained
 from protocol.task import Audit, AuditMode, Bounds
 from tests.protocol.samples import SPEC
 

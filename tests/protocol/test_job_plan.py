@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from protocol import pay
 from protocol.adapter import Layout, MalformedAdapterError, Tensor, read_adapter, write_adapter
-from protocol.course import Course
 from protocol.errors import PeerError
 from protocol.hashing import HashStream, content_hash
+from protocol.job_plan import Course
 from protocol.ledger import Phase, Task
 from protocol.merge import merge, merge_files
 from protocol.rows import Split, commit_rows, split_block

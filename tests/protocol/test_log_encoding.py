@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from protocol.entries import entry_width, from_entry, rounded, rounding_share, to_entry
+from protocol.log_encoding import entry_width, from_entry, rounded, rounding_share, to_entry
 from protocol.task import Precision
 
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from protocol.adapter import Layout, Tensor
-from protocol.compare import (
+from protocol.task import Precision, Recipe, Schedule
+from protocol.tolerance import (
     MAX_PROBES,
     STOP_AT_DIVERGENCE,
     TOLERANCES,
@@ -13,7 +14,6 @@ from protocol.compare import (
     slow_share,
     tensor_distances,
 )
-from protocol.task import Precision, Recipe, Schedule
 
 TENSORS, SIZE = 40, 64
 LAYOUT = Layout(tuple(Tensor(f"tensor {at:02}", (8, 8)) for at in range(TENSORS)))

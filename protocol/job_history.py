@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from enum import StrEnum
 
-from protocol.choice import as_trained
 from protocol.codec import Record
-from protocol.course import Course, Place, Round
+from protocol.job_plan import Course, Place, Round
 from protocol.ledger import Task
+from protocol.open_recipe import as_trained
 from protocol.task import Spec
 from protocol.votes import Verdict
 

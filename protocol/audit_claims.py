@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from protocol.chronicle import Chronicle
-from protocol.compare import TOLERANCES
 from protocol.grid import Grid
+from protocol.job_history import Chronicle
 from protocol.money import short
 from protocol.rules import Rules
 from protocol.sampling import SAMPLED_BLOCKS, catch_chance
 from protocol.task import AuditMode, Precision, Spec
+from protocol.tolerance import TOLERANCES
 from protocol.votes import Verdict
 
 FORGED_SHARES = (0.01, 0.1, 0.5)
