@@ -8,7 +8,7 @@ import trio
 
 from contracts.rpc import RevertedError
 from node.chain.interface import task_when
-from node.concurrency import alongside
+from node.common.concurrency import alongside
 from node.peer import Peer
 from protocol.ledger import CheckPhase, Task
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from node.files import write_whole
+from node.common.files import write_whole
 from protocol.codec import decode, encode
 from protocol.rows import Row, RowBundle, RowTree, Split
 from protocol.task import Spec

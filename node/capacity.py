@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from node.config import NodeConfig, available_cores
-from node.memory import find_memory
+from node.common.config import NodeConfig, available_cores
+from node.common.memory import find_memory
 from node.models.anatomy import Anatomy
 from node.worker.footprint import least_bytes, weight_bytes
 from node.worker.orders import Device

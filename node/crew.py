@@ -8,7 +8,7 @@ import trio
 
 from node.announcements import Announcements
 from node.chain.keeper import Keeper
-from node.config import NodeConfig
+from node.common.config import NodeConfig
 from node.duties import persist
 from node.peer import Peer
 from node.reputation.exchange import AttestationExchange

@@ -11,7 +11,7 @@ from typing import TypeVar
 import trio
 
 from node.chain.interface import Chain, wait_for
-from node.concurrency import alongside, in_thread
+from node.common.concurrency import alongside, in_thread
 from node.net.interface import Network, RefusedError
 from protocol.access import is_entitled
 from protocol.codec import decode, encode

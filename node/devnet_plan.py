@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bootstrap.devnet import Member
-from node.config import available_cores
+from node.common.config import available_cores
 from node.net.peer_id import peer_id
 from node.store.home import Home
 from protocol.identity import Keys

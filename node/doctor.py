@@ -18,8 +18,8 @@ from node.api.client import NodeClient
 from node.chain.follower import reader_for
 from node.chain.reader import ChainReader
 from node.chain.state import ChainState
-from node.config import NodeConfig
-from node.jobs.summary import Json
+from node.common.config import NodeConfig
+from node.common.summaries import Json
 from node.stakes import DUTY_GAS
 from node.store.home import Home
 from node.worker import direct

@@ -7,7 +7,7 @@ from bootstrap.network_file import read_network_file
 from contracts.binding import decode_event
 from node.chain.follower import reader_for
 from node.chain.state import ChainState
-from node.jobs.summary import Json, amount, summarise_task
+from node.common.summaries import Json, amount, summarise_task
 from node.store.home import Home
 from protocol.errors import UserError
 from protocol.jsonform import to_json

@@ -11,7 +11,7 @@ import trio
 
 from node.assignments import fetch_adapter, gather_assignment
 from node.bundles import read_held_out_rows
-from node.concurrency import alongside, in_thread
+from node.common.concurrency import alongside, in_thread
 from node.custody import T, as_it_is
 from node.peer import Peer
 from node.worker.orders import Assignment, CheckForm, CheckWork, Finding, Worker

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import IO
 
 from node.bundles import TrainingRows
-from node.files import frame, replacing
+from node.common.files import frame, replacing
 from node.store.log import TrainingLog
 from protocol.log_encoding import to_entry
 from protocol.merkle import MerkleTree

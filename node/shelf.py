@@ -7,8 +7,8 @@ import trio
 from huggingface_hub import constants
 
 from node.capacity import Capacity
-from node.concurrency import in_thread
-from node.config import NodeConfig
+from node.common.concurrency import in_thread
+from node.common.config import NodeConfig
 from node.models import LocalModel, fetch_pinned, resolve_model
 from node.models.hub import find_cached
 from node.worker.orders import Device

@@ -3,7 +3,7 @@
 import logging
 import shutil
 
-from node.files import remove_drafts
+from node.common.files import remove_drafts
 from node.jobs.book import JobBook
 from node.jobs.folder import JobFolder
 from node.store.database import Database

@@ -11,8 +11,8 @@ from contracts.binding import Call
 from contracts.rpc import ChainError, RevertedError
 from node.chain.follower import ReorganisedError, open_chain
 from node.chain.interface import Chain
-from node.concurrency import alongside, in_thread
-from node.jobs.summary import Json, amount, role_in
+from node.common.concurrency import alongside, in_thread
+from node.common.summaries import Json, amount, role_in
 from node.models import resolve_model
 from node.names import parse_address
 from node.seats import Seats

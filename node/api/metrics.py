@@ -15,7 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from contracts.rpc import ChainError
-from node.jobs.summary import role_in
+from node.common.summaries import role_in
 from node.peer import Peer
 from protocol.jsonform import to_json
 from protocol.money import COIN

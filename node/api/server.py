@@ -19,7 +19,7 @@ from bootstrap.ports import is_free
 from node.api.draining import Draining
 from node.api.errors import RefusalError, failure
 from node.api.guard import Guard
-from node.files import write_whole
+from node.common.files import write_whole
 from node.store.database import Database
 from node.store.home import Home
 from protocol.codec import TaggedRecord

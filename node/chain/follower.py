@@ -12,7 +12,7 @@ from contracts.sender import Sender
 from node.chain.interface import wait_for
 from node.chain.reader import BLOCKS_PER_QUERY, Block, ChainReader
 from node.chain.state import ChainState
-from node.concurrency import in_thread
+from node.common.concurrency import in_thread
 from node.store.database import Anchor, Database
 from protocol.deadlines import Head
 from protocol.errors import LocalError

@@ -44,7 +44,7 @@ def _has_browser() -> bool:
 
 def _open(url: str, opener: Path) -> None:
     """Through a private file, since other users can read a browser's command line."""
-    from node.files import write_whole
+    from node.common.files import write_whole
 
     page = f'<!doctype html><meta http-equiv="refresh" content="0;url={html.escape(url)}">\n'
     try:

@@ -7,7 +7,7 @@ import click
 
 from node.cli.options import PATH, home_option, json_option
 from node.cli.output import say, show, show_json
-from node.files import write_whole
+from node.common.files import write_whole
 from protocol.errors import UserError
 
 

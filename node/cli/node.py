@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 import click
 
 from node.cli.node_options import node_options, read_config
-from node.config import NodeConfig
+from node.common.config import NodeConfig
+from node.common.logs import start_logging
 from node.launch import Briefing, Place, helper_command, torchrun_place
-from node.logs import start_logging
 
 
 @click.command()
@@ -31,7 +31,7 @@ def node(context: click.Context, /, supervised: bool, **given: Any) -> None:
 
     import trio
 
-    from node.concurrency import alongside
+    from node.common.concurrency import alongside
     from node.crew import Cast
     from node.runtime import run_node
     from node.store.home import Home

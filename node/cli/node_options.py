@@ -9,7 +9,7 @@ import click
 
 from node.cli.options import PATH, POSITIVE, F, home_option, to_wei, with_options
 from node.cli.settings_file import with_settings_file
-from node.config import Asking, Caps, NodeConfig, available_cores
+from node.common.config import Asking, Caps, NodeConfig, available_cores
 from node.launch import torchrun_place
 
 CONFIG_FILE = "config.toml"

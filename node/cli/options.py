@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from node.files import user_path
+from node.common.files import user_path
 from protocol.errors import UserError
 from protocol.money import parse_coins
 

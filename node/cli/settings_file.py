@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from node.files import user_path
+from node.common.files import user_path
 from protocol.errors import UserError
 
 VERSION = 1

@@ -20,7 +20,7 @@ from node.cli.watching import (
     job_request,
     require_room,
 )
-from node.files import user_path
+from node.common.files import user_path
 from protocol.errors import UserError
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from node.cli.output import Json, printable, say
-from node.files import user_path
+from node.common.files import user_path
 from protocol.errors import UserError
 
 if TYPE_CHECKING:

@@ -10,8 +10,9 @@ import trio
 from contracts.rpc import RevertedError
 from node.appeals import answer_verdicts
 from node.chain.interface import task_when
-from node.concurrency import alongside, in_thread
-from node.files import share, write_whole
+from node.common.concurrency import alongside, in_thread
+from node.common.files import share, write_whole
+from node.common.logs import current_task
 from node.inspection import Inspection
 from node.jobs.book import Job, JobBook, JobState, Line, Posting
 from node.jobs.fetching import can_spare, fetch_accepted_adapter
@@ -23,7 +24,6 @@ from node.jobs.pulse import Pulse
 from node.jobs.retrying import needs_posting, next_posting, why_give_up
 from node.jobs.rounds import chronicle_of, usable_adapters
 from node.jobs.votes import Votes
-from node.logs import current_task
 from node.peer import Peer
 from node.worker.orders import Worker
 from protocol.access import is_bought

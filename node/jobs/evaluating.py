@@ -7,11 +7,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from node.bundles import read_held_out_rows
-from node.concurrency import in_thread
-from node.files import write_whole
+from node.common.concurrency import in_thread
+from node.common.files import write_whole
+from node.common.memory import find_memory
 from node.jobs.book import Evaluation, Job, JobBook, JobState, Line
 from node.jobs.folder import JobFolder
-from node.memory import find_memory
 from node.models import resolve_model
 from node.peer import Peer
 from node.worker.orders import Assignment, Evaluate, SomeRows, SummedLosses, Worker

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from node.bundles import split_rows
-from node.files import write_whole
+from node.common.files import write_whole
 from node.store.home import Home
 from protocol.job_plan import Course
 

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import trio
 
-from node.concurrency import alongside
+from node.common.concurrency import alongside
 from node.jobs.book import Choice, Job, JobBook, Line, Posting
 from node.jobs.roster import Roster
 from node.jobs.story import name_of

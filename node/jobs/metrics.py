@@ -3,10 +3,10 @@
 import json
 from collections.abc import Sequence
 
+from node.common.summaries import Json
 from node.jobs.book import Job, Line
 from node.jobs.outcome import losses_of
 from node.jobs.progress import curve_of
-from node.jobs.summary import Json
 from protocol.job_history import Chronicle
 from protocol.jsonform import to_json
 from protocol.rows import held_out_count

@@ -2,8 +2,8 @@
 
 import json
 
+from node.common.summaries import Json, trained_spec
 from node.jobs.book import Job
-from node.jobs.summary import Json, trained_spec
 from node.worker.orders import Prompting, PromptStyle
 from protocol import audit_claims
 from protocol.job_history import Chronicle

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from node.adapter_folder import open_adapter
 from node.capacity import SPARE_DISK_BYTES
 from node.chain.interface import wait_for
-from node.concurrency import in_thread
+from node.common.concurrency import in_thread
 from node.data.read import check_readable
 from node.jobs.book import Job, JobBook, JobState
 from node.jobs.folder import JobFolder, checkpoints_bytes

@@ -6,8 +6,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from contracts.rpc import is_loopback
-from node.concurrency import in_thread
-from node.files import share, write_whole
+from node.common.concurrency import in_thread
+from node.common.files import share, write_whole
 from node.jobs.book import Job, JobBook, Line
 from node.jobs.folder import JobFolder
 from node.jobs.metrics import json_file, metrics_of

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection
 
 from node.chain.state import ChainState
-from node.files import write_whole
+from node.common.files import write_whole
 from node.jobs.book import Job, JobState
 from node.jobs.folder import JobFolder
 from node.jobs.retrying import UNTRAINED, tasks_of

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from node.concurrency import in_thread
+from node.common.concurrency import in_thread
 from node.jobs.book import JobBook
 from node.jobs.request import JobRequest
 from node.jobs.rounds import chronicle_of

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import trio
 
+from node.common.summaries import Reports
 from node.custody import KEEP_S
 from node.jobs.book import Job, JobBook
-from node.jobs.summary import Reports
 from node.peer import Peer
 from protocol.errors import PeerError
 from protocol.ledger import Task

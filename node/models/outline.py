@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import huggingface_hub as hub
 from huggingface_hub.errors import NotASafetensorsRepoError, SafetensorsParsingError
 
-from node.files import user_path
+from node.common.files import user_path
 from node.models import resolve_model
 from node.models.anatomy import tensor_shapes
 from node.models.faults import Unusable, reported_as

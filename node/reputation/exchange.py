@@ -9,7 +9,7 @@ from itertools import islice
 import trio
 
 from node.chain.interface import wait_for
-from node.concurrency import alongside
+from node.common.concurrency import alongside
 from node.duties import persist
 from node.net.interface import Judgement
 from node.net.peer_id import peer_key_of

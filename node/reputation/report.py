@@ -1,7 +1,7 @@
 """Scores and their evidence as the JSON that commands print."""
 
 from node.chain.state import ChainState
-from node.jobs.summary import Json, summarise_score
+from node.common.summaries import Json, summarise_score
 from node.net.peer_id import peer_id
 from protocol.jsonform import to_json
 from protocol.reputation import Reputation

@@ -12,7 +12,7 @@ import trio
 from msgspec.structs import replace
 
 from node.chain.interface import wait_for
-from node.concurrency import alongside, in_thread
+from node.common.concurrency import alongside, in_thread
 from node.duties import persist
 from node.jobs.book import Job, JobBook, JobState, Line
 from node.jobs.commission import Commissioner

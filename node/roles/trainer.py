@@ -14,11 +14,11 @@ from node.appeals import answer_verdicts
 from node.assignments import gather_assignment
 from node.bundles import read_training_rows
 from node.chain.interface import task_when, wait_for
-from node.concurrency import alongside, in_thread
-from node.config import Asking
+from node.common.concurrency import alongside, in_thread
+from node.common.config import Asking
+from node.common.files import write_whole
+from node.common.logs import current_task
 from node.duties import attend
-from node.files import write_whole
-from node.logs import current_task
 from node.opener import write_opening
 from node.peer import Peer
 from node.shelf import Shelf

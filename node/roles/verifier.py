@@ -7,11 +7,11 @@ import trio
 
 from node.appeals import appeal
 from node.chain.interface import task_when, wait_for
-from node.concurrency import alongside
+from node.common.concurrency import alongside
+from node.common.files import write_whole
+from node.common.logs import current_task
 from node.duties import attend
-from node.files import write_whole
 from node.inspection import Inspection
-from node.logs import current_task
 from node.peer import Peer
 from node.shelf import Shelf
 from node.worker.orders import Finding, Worker

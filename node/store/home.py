@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from node.files import write_whole
+from node.common.files import write_whole
 from node.store.seed import SEED_BYTES, DamagedSeedError, SeedFile, read_seed_file, seed_text
 from protocol.errors import UserError
 

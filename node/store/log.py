@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from node.files import write_whole
+from node.common.files import write_whole
 from protocol.adapter import Vector
 from protocol.errors import LocalError
 from protocol.fold import Fold

@@ -5,7 +5,7 @@ import sys
 from getpass import getpass
 from pathlib import Path
 
-from node.files import user_path
+from node.common.files import user_path
 from protocol.errors import UserError
 
 VARIABLE = "PEERTUNE_PASSPHRASE_FILE"

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from node.bundles import read_held_out_rows
-from node.files import read_frame
+from node.common.files import read_frame
 from node.worker.adapters import delivered_weights, start_weights
 from node.worker.engine import Engine, Step
 from node.worker.orders import CheckForm, CheckWork, Finding

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from node.bundles import TrainingRows
-from node.files import write_whole
+from node.common.files import write_whole
 from node.store.log import TrainingLog
 from node.worker.adapters import start_weights
 from node.worker.engine import Engine

@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 import trio
 
-from node.concurrency import alongside
-from node.files import LENGTH_BYTES, frame
+from node.common.concurrency import alongside
+from node.common.files import LENGTH_BYTES, frame
 from node.worker.environment import training_environment
 from node.worker.orders import Failure, Packet, R, StepDone
 from protocol.codec import Record, decode, encode

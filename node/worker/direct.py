@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
-from node.config import available_cores
-from node.files import frame, read_frame
+from node.common.config import available_cores
+from node.common.files import frame, read_frame
 from node.worker.client import answer_in, cause_of_death, worker_command
 from node.worker.environment import worker_environment
 from node.worker.orders import Packet, R

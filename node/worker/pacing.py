@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
-from node.memory import find_memory
+from node.common.memory import find_memory
 from node.worker.footprint import Pace, paces
 from protocol.errors import LocalError
 from protocol.rows import Row

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from node.files import frame, read_frame
+from node.common.files import frame, read_frame
 from node.worker.orders import Failure, Packet
 from protocol.codec import Record, encode
 from protocol.errors import LocalError, PeerError, UserError

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from node.bundles import TrainingRows
-from node.files import write_whole
+from node.common.files import write_whole
 from node.store.log import TrainingLog
 from node.worker.adapters import start_weights
 from node.worker.engine import Engine, Step

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from node.files import write_whole
+from node.common.files import write_whole
 from node.jobs.book import JobState, Posting
 from node.jobs.folder import JobFolder
 from node.jobs.request import JobRequest

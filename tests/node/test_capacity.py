@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from node import capacity
 from node.capacity import SPARE_DISK_BYTES, Capacity
-from node.config import NodeConfig
-from node.memory import Memory, find_memory
+from node.common.config import NodeConfig
+from node.common.memory import Memory, find_memory
 from node.models import resolve_model
 from node.models.anatomy import MAX_HEADER_BYTES, Anatomy, read_anatomy
 from node.models.faults import Unusable

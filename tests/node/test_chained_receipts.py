@@ -5,7 +5,7 @@ import itertools
 import pytest
 from msgspec.structs import replace
 
-from node.files import write_whole
+from node.common.files import write_whole
 from node.jobs.metrics import json_file
 from node.store.home import Home
 from node.verification import verify_folder

@@ -13,7 +13,7 @@ from contracts.binding import Log
 from contracts.rpc import ChainError, RefusedError, SlowReplyError, UnusableReplyError, connect
 from node.chain.follower import ChainFollower, ReorganisedError
 from node.chain.reader import BLOCKS_PER_QUERY, Block, ChainReader
-from node.concurrency import alongside
+from node.common.concurrency import alongside
 from node.store.database import MAX_ANCHORS, Database
 from protocol.errors import LocalError
 from tests.bootstrap.test_network_file import NETWORK

@@ -3,7 +3,7 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from node.config import Asking
+from node.common.config import Asking
 from node.roles.trainer import Trainer
 from protocol import pay
 from protocol.errors import PeerError

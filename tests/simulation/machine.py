@@ -9,8 +9,8 @@ import trio
 from msgspec.structs import replace
 
 from node.chain.follower import open_chain
-from node.concurrency import alongside
-from node.config import NodeConfig
+from node.common.concurrency import alongside
+from node.common.config import NodeConfig
 from node.crew import Crew
 from node.custody import Custody
 from node.duties import persist

@@ -17,7 +17,7 @@ import trio
 
 from node import capacity
 from node.chain import reader
-from node.memory import Memory
+from node.common.memory import Memory
 from node.worker import pacing
 from tests.simulation import threads
 from tests.simulation.life import current_life, wall_time

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import trio
 from msgspec.structs import replace
 
-from node.files import write_whole
+from node.common.files import write_whole
 from node.worker import orders
 from node.worker.client import answer_in
 from node.worker.desk import Desk

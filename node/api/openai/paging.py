@@ -8,7 +8,7 @@ from typing import TypeVar
 from starlette.datastructures import QueryParams
 
 from node.api.errors import RefusalError
-from node.jobs.summary import Json
+from node.common.summaries import Json
 
 MAX_PAGE = 10_000
 T = TypeVar("T")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from node.api.errors import RefusalError
 from node.chain.state import ChainState
-from node.config import Caps
+from node.common.config import Caps
 from node.jobs.book import Job, JobState
 from node.jobs.retrying import tasks_of
 from protocol.money import format_coins

@@ -14,7 +14,7 @@ import trio
 from node.api.errors import RefusalError
 from node.api.openai.form import Form, Write
 from node.api.openai.paging import new_stamp
-from node.files import replacing
+from node.common.files import replacing
 from node.store.database import Database
 from protocol.codec import TaggedRecord
 from protocol.errors import LocalError

@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from node.config import available_cores
+from node.common.config import available_cores
 from node.worker.environment import training_environment
 from protocol.hashing import HashStream, digest
 from protocol.sampling import default_audit_steps, draw_steps

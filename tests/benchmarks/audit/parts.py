@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 from node import opener
-from node.files import read_frame
+from node.common.files import read_frame
 from node.store.log import TrainingLog
 from node.worker import checking, training
 from node.worker.engine import Engine

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from node.announcements import Announcements
 from node.chain.interface import task_when
 from node.chain.keeper import Keeper
-from node.config import Asking
+from node.common.config import Asking
+from node.common.files import write_whole
 from node.custody import Custody
-from node.files import write_whole
 from node.peer import Peer
 from node.roles.requester import Requester
 from node.roles.trainer import Trainer

@@ -17,11 +17,11 @@ from libp2p.io.trio import TrioTCPStream
 from bootstrap.network_file import read_network_file
 from node.announcements import Announcements
 from node.chain.follower import open_chain
-from node.concurrency import alongside, in_thread
+from node.common.concurrency import alongside, in_thread
+from node.common.files import write_whole
+from node.common.logs import start_logging
 from node.custody import Custody
-from node.files import write_whole
 from node.joining import fund_and_register, meet_peers
-from node.logs import start_logging
 from node.net.host import open_network
 from node.net.interface import Judgement
 from node.peer import Peer

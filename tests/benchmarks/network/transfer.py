@@ -11,7 +11,7 @@ from pathlib import Path
 
 import trio
 
-from node.concurrency import in_thread
+from node.common.concurrency import in_thread
 from node.net.host import open_network
 from tests.benchmarks.common import peak_rss_mb, say
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from node.config import available_cores
+from node.common.config import available_cores
 from node.worker.environment import training_environment
 from protocol.adapter import initial_weights
 from tests.benchmarks.common import data_file, finish, say

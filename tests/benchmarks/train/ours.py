@@ -3,7 +3,7 @@
 import tempfile
 import time
 
-from node.config import available_cores
+from node.common.config import available_cores
 from node.store.log import TrainingLog
 from node.worker.desk import Desk
 from node.worker.orders import Packet, Train

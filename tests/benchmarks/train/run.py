@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from node.bundles import read_training_rows
-from node.config import available_cores
+from node.common.config import available_cores
 from tests.benchmarks.common import finish, peak_rss_mb
 
 

@@ -16,9 +16,9 @@ from starlette.routing import Route
 from node.api.openai.desk import Desk
 from node.api.openai.routes import OpenAiRoutes
 from node.api.server import start_api
-from node.concurrency import alongside
-from node.config import Caps
-from node.files import write_whole
+from node.common.concurrency import alongside
+from node.common.config import Caps
+from node.common.files import write_whole
 from node.jobs.book import Job, JobState, Posting
 from node.roles.requester import Requester
 from node.store.database import Database

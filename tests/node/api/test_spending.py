@@ -9,7 +9,7 @@ import trio.testing
 
 from node.api.openai.repeats import OVERTAKEN_WINDOW_S, RETRY_WINDOW_S
 from node.api.openai.spending import DAY_S
-from node.config import Caps
+from node.common.config import Caps
 from protocol.errors import LocalError
 from protocol.money import COIN
 from protocol.rules import DEVNET_RULES

@@ -7,7 +7,7 @@ import pytest
 import trio
 from multiaddr import Multiaddr
 
-from node.concurrency import alongside
+from node.common.concurrency import alongside
 from node.net import circuit, dial_back, wire
 from node.net.addresses import signed_addresses
 from node.net.dial_back import DialBack, DialledBack

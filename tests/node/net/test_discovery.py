@@ -5,7 +5,7 @@ import trio.testing
 from multiaddr import Multiaddr
 
 from node import joining
-from node.concurrency import alongside
+from node.common.concurrency import alongside
 from node.net.addresses import worth_keeping
 from node.net.interface import UnreachableError
 from node.net.peer_id import peer_id, peer_key_of

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from node.bundles import read_training_rows
-from node.files import frame, read_frame
+from node.common.files import frame, read_frame
 from node.worker import checking
 from node.worker.training import Training
 from protocol import tolerance

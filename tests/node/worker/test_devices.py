@@ -7,7 +7,7 @@ import torch
 import trio
 
 from node import runtime
-from node.config import NodeConfig
+from node.common.config import NodeConfig
 from node.crew import Cast
 from node.store.home import Home
 from node.worker.devices import pick_device

@@ -3,7 +3,7 @@ import logging
 import sys
 from contextvars import copy_context
 
-from node.logs import JsonLines, TextLines, current_task
+from node.common.logs import JsonLines, TextLines, current_task
 
 QUOTED = "no\n12:00:00 Ready\x1b[2J"
 

@@ -2,7 +2,7 @@ from io import BytesIO
 
 import pytest
 
-from node.files import LENGTH_BYTES, frame, read_frame, replacing, write_whole
+from node.common.files import LENGTH_BYTES, frame, read_frame, replacing, write_whole
 from protocol.errors import PeerError
 from protocol.messages import Bid, Want
 

@@ -1,0 +1,1 @@
+"""Small helpers and settings. Nothing here imports the rest of the node."""
