@@ -10,10 +10,10 @@ from pathlib import Path
 import trio
 
 from node.assignments import fetch_adapter, gather_assignment
-from node.bundles import read_held_out_rows
 from node.common.concurrency import alongside, in_thread
 from node.custody import T, as_it_is
 from node.peer import Peer
+from node.store.row_files import read_held_out_rows
 from node.worker.orders import Assignment, CheckForm, CheckWork, Finding, Worker
 from protocol.errors import PeerError
 from protocol.ledger import Task

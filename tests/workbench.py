@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
-from node.bundles import read_training_rows, split_rows
 from node.jobs.plan import plan_spec
 from node.jobs.request import JobRequest
 from node.models import resolve_model
-from node.opener import write_opening
-from node.store.log import TrainingLog
+from node.store.gradient_log import TrainingLog
+from node.store.opening import write_opening
+from node.store.row_files import read_training_rows, split_rows
 from node.worker.checking import check_form, check_work
 from node.worker.choosing import Choosing
 from node.worker.engine import Engine

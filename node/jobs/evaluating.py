@@ -6,7 +6,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from node.bundles import read_held_out_rows
 from node.common.concurrency import in_thread
 from node.common.files import write_whole
 from node.common.memory import find_memory
@@ -14,6 +13,7 @@ from node.jobs.book import Evaluation, Job, JobBook, JobState, Line
 from node.jobs.folder import JobFolder
 from node.models import resolve_model
 from node.peer import Peer
+from node.store.row_files import read_held_out_rows
 from node.worker.orders import Assignment, Evaluate, SomeRows, SummedLosses, Worker
 from protocol.codec import encode
 from protocol.errors import LocalError, PeertuneError, UserError

@@ -3,9 +3,9 @@
 import shutil
 from pathlib import Path
 
-from node.bundles import split_rows
 from node.common.files import write_whole
 from node.store.home import Home
+from node.store.row_files import split_rows
 from protocol.job_plan import Course
 
 

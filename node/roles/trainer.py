@@ -12,17 +12,17 @@ import trio
 from contracts.rpc import RevertedError
 from node.appeals import answer_verdicts
 from node.assignments import gather_assignment
-from node.bundles import read_training_rows
 from node.chain.interface import task_when, wait_for
 from node.common.concurrency import alongside, in_thread
 from node.common.config import Asking
 from node.common.files import write_whole
 from node.common.logs import current_task
 from node.duties import attend
-from node.opener import write_opening
 from node.peer import Peer
 from node.shelf import Shelf
-from node.store.log import TrainingLog
+from node.store.gradient_log import TrainingLog
+from node.store.opening import write_opening
+from node.store.row_files import read_training_rows
 from node.worker.orders import Incentive, StepDone, Train, Worker
 from protocol import pay
 from protocol.errors import LocalError, PeerError, PeertuneError

@@ -9,8 +9,8 @@ from itertools import chain
 from pathlib import Path
 from typing import IO
 
-from node.bundles import read_held_out_rows
 from node.common.files import read_frame
+from node.store.row_files import read_held_out_rows
 from node.worker.adapters import delivered_weights, start_weights
 from node.worker.engine import Engine, Step
 from node.worker.orders import CheckForm, CheckWork, Finding

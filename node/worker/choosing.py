@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from node.bundles import TrainingRows
 from node.common.files import write_whole
-from node.store.log import TrainingLog
+from node.store.gradient_log import TrainingLog
+from node.store.row_files import TrainingRows
 from node.worker.adapters import start_weights
 from node.worker.engine import Engine
 from node.worker.orders import Assignment, StepDone

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 import transformers
 
-from node.bundles import read_training_rows
-from node.store.log import TrainingLog
+from node.store.gradient_log import TrainingLog
+from node.store.row_files import read_training_rows
 from node.worker import orders
 from node.worker.chatting import Chatting
 from node.worker.checking import check_form, check_work

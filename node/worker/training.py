@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from node.bundles import TrainingRows
 from node.common.files import write_whole
-from node.store.log import TrainingLog
+from node.store.gradient_log import TrainingLog
+from node.store.row_files import TrainingRows
 from node.worker.adapters import start_weights
 from node.worker.engine import Engine, Step
 from node.worker.folding import start_fold

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, GenerationConfig
 
-from node.bundles import read_held_out_rows
+from node.store.row_files import read_held_out_rows
 from node.worker.adapters import delivered_weights, start_weights
 from node.worker.engine import Engine
 from node.worker.lora import max_positions

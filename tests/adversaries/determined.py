@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from node.bundles import TrainingRows
+from node.store.row_files import TrainingRows
 from node.worker.engine import Engine
 from node.worker.training import Training
 from protocol.fold import Fold

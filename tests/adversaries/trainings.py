@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from node.store.log import TrainingLog
+from node.store.gradient_log import TrainingLog
 from node.worker.training import Training
 from protocol.fold import Fold
 from protocol.log_encoding import rounded

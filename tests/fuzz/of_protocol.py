@@ -7,9 +7,9 @@ from functools import cache, partial
 import numpy as np
 from msgspec.structs import replace
 
-from node.bundles import read_held_out_rows, read_training_rows, split_rows
 from node.common.files import LENGTH_BYTES, frame, read_frame
 from node.result_files import read_receipt
+from node.store.row_files import read_held_out_rows, read_training_rows, split_rows
 from protocol import messages
 from protocol.adapter import MalformedAdapterError, initial_weights, read_adapter, write_adapter
 from protocol.attestations import Attestation

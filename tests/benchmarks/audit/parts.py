@@ -6,9 +6,9 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
-from node import opener
 from node.common.files import read_frame
-from node.store.log import TrainingLog
+from node.store import opening
+from node.store.gradient_log import TrainingLog
 from node.worker import checking, training
 from node.worker.engine import Engine
 from node.worker.orders import CheckForm, CheckWork
@@ -83,8 +83,8 @@ def measure(bench):
     say(f"Trained {spec.steps} steps in {watch.seconds['training']:.0f} s of processor time.")
     with watch.timing(
         "opening once",
-        (opener, "_write_blocks", "opening blocks"),
-        (opener, "_write_steps", "opening steps"),
+        (opening, "_write_blocks", "opening blocks"),
+        (opening, "_write_steps", "opening steps"),
         (TrainingLog, "gradient", "refolding"),
         (Fold, "apply", "refolding"),
     ):

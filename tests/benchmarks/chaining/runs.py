@@ -8,8 +8,8 @@ import time
 import numpy as np
 from msgspec.structs import replace
 
-from node.bundles import TrainingRows, read_held_out_rows
-from node.store.log import TrainingLog
+from node.store.gradient_log import TrainingLog
+from node.store.row_files import TrainingRows, read_held_out_rows
 from node.worker.orders import Assignment
 from node.worker.training import Training
 from protocol.adapter import initial_weights, read_adapter, write_adapter

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from node.bundles import read_held_out_rows
+from node.store.row_files import read_held_out_rows
 from node.worker.engine import Engine
 from protocol.task import Precision
 from protocol.votes import Ballot, Reason, Verdict, loss_to_ballot

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import torch
 import transformers
 
-from node.bundles import read_training_rows
+from node.store.row_files import read_training_rows
 from node.worker import checking
 from node.worker.devices import pick_device
 from node.worker.engine import Engine

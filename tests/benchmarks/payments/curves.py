@@ -9,7 +9,7 @@ import torch
 import transformers
 from msgspec.structs import replace
 
-from node.store.log import TrainingLog
+from node.store.gradient_log import TrainingLog
 from node.worker.adapters import start_weights
 from node.worker.choosing import last_reached, probe
 from node.worker.training import Training

@@ -4,7 +4,7 @@ import tempfile
 import time
 
 from node.common.config import available_cores
-from node.store.log import TrainingLog
+from node.store.gradient_log import TrainingLog
 from node.worker.desk import Desk
 from node.worker.orders import Packet, Train
 from node.worker.training import Training

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from node.bundles import read_training_rows
 from node.common.config import available_cores
+from node.store.row_files import read_training_rows
 from tests.benchmarks.common import finish, peak_rss_mb
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from node.bundles import read_training_rows
 from node.common.files import frame, read_frame
+from node.store.row_files import read_training_rows
 from node.worker import checking
 from node.worker.training import Training
 from protocol import tolerance

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from node.store.log import TrainingLog
+from node.store.gradient_log import TrainingLog
 from node.worker.training import Training
 from tests.workbench import Workbench
 

@@ -5,7 +5,7 @@ import torch
 from msgspec.structs import replace
 
 from node.launch import Place, torchrun_place
-from node.store.log import TrainingLog
+from node.store.gradient_log import TrainingLog
 from node.worker.desk import Desk
 from node.worker.engine import Engine
 from node.worker.orders import Packet, Train

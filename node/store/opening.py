@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
-from node.bundles import TrainingRows
 from node.common.files import frame, replacing
-from node.store.log import TrainingLog
+from node.store.gradient_log import TrainingLog
+from node.store.row_files import TrainingRows
 from protocol.log_encoding import to_entry
 from protocol.merkle import MerkleTree
 from protocol.opening import BlockOpening, OpeningHeader, StepOpening

@@ -3,7 +3,7 @@ import os
 import pytest
 from msgspec.structs import replace
 
-from node.store.log import TrainingLog
+from node.store.gradient_log import TrainingLog
 from protocol.adapter import initial_weights
 from protocol.errors import LocalError
 from protocol.fold import Fold
