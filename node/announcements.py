@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import trio
 
 from node.chain.interface import wait_for
-from node.duties import attend
+from node.chain.reconcile import attend
 from node.net.interface import Judgement
 from node.peer import CHAIN_LAG_S, Peer
 from protocol.errors import PeerError

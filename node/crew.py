@@ -8,8 +8,8 @@ import trio
 
 from node.announcements import Announcements
 from node.chain.keeper import Keeper
+from node.chain.reconcile import persist
 from node.common.config import NodeConfig
-from node.duties import persist
 from node.peer import Peer
 from node.reputation.exchange import AttestationExchange
 from node.roles.requester import Requester

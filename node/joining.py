@@ -12,9 +12,9 @@ from bootstrap.network_file import NetworkFile, parse_network_file, read_network
 from bootstrap.ports import is_free
 from contracts.rpc import InsufficientFundsError
 from node.chain.follower import ChainFollower
+from node.chain.reconcile import persist
 from node.common.config import NodeConfig
 from node.common.files import write_whole
-from node.duties import persist
 from node.net.interface import Network, UnreachableError
 from node.net.peer_id import peer_key_of
 from node.store.database import Database

@@ -11,8 +11,8 @@ import trio
 from bootstrap.network_file import NetworkFile
 from contracts.rpc import ChainError
 from node.chain.interface import Chain
+from node.chain.reconcile import RETRY_S
 from node.custody import Custody
-from node.duties import RETRY_S
 from node.net.interface import Judgement, Network
 from node.store.database import Database
 from node.store.home import Home

@@ -18,12 +18,12 @@ from node.api.openai.routes import OpenAiRoutes
 from node.api.routes import Routes
 from node.api.server import choose_api_port, remember_api_port, start_api
 from node.chain.follower import ChainFollower, ReorganisedError, open_chain
+from node.chain.reconcile import RETRY_S, persist
 from node.common.concurrency import alongside, in_thread
 from node.common.config import NodeConfig
 from node.common.files import write_whole
 from node.crew import Cast, Crew
 from node.custody import Custody
-from node.duties import RETRY_S, persist
 from node.joining import (
     find_network,
     fund_and_register,

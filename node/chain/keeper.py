@@ -7,7 +7,7 @@ import trio
 from contracts.binding import Call
 from contracts.rpc import RevertedError
 from node.chain.interface import Chain
-from node.duties import attend
+from node.chain.reconcile import attend
 from protocol.deadlines import Move, due_moves
 from protocol.ledger import Task
 

@@ -9,8 +9,8 @@ from itertools import islice
 import trio
 
 from node.chain.interface import wait_for
+from node.chain.reconcile import persist
 from node.common.concurrency import alongside
-from node.duties import persist
 from node.net.interface import Judgement
 from node.net.peer_id import peer_key_of
 from node.peer import CHAIN_LAG_S, Peer

@@ -12,8 +12,8 @@ import trio
 from msgspec.structs import replace
 
 from node.chain.interface import wait_for
+from node.chain.reconcile import persist
 from node.common.concurrency import alongside, in_thread
-from node.duties import persist
 from node.jobs.book import Job, JobBook, JobState, Line
 from node.jobs.commission import Commissioner
 from node.jobs.evaluating import final_assignment, measure

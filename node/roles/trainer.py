@@ -13,11 +13,11 @@ from contracts.rpc import RevertedError
 from node.appeals import answer_verdicts
 from node.assignments import gather_assignment
 from node.chain.interface import task_when, wait_for
+from node.chain.reconcile import attend
 from node.common.concurrency import alongside, in_thread
 from node.common.config import Asking
 from node.common.files import write_whole
 from node.common.logs import current_task
-from node.duties import attend
 from node.peer import Peer
 from node.shelf import Shelf
 from node.store.gradient_log import TrainingLog

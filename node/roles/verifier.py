@@ -7,10 +7,10 @@ import trio
 
 from node.appeals import appeal
 from node.chain.interface import task_when, wait_for
+from node.chain.reconcile import attend
 from node.common.concurrency import alongside
 from node.common.files import write_whole
 from node.common.logs import current_task
-from node.duties import attend
 from node.inspection import Inspection
 from node.peer import Peer
 from node.shelf import Shelf

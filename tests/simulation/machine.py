@@ -9,11 +9,11 @@ import trio
 from msgspec.structs import replace
 
 from node.chain.follower import open_chain
+from node.chain.reconcile import persist
 from node.common.concurrency import alongside
 from node.common.config import NodeConfig
 from node.crew import Crew
 from node.custody import Custody
-from node.duties import persist
 from node.jobs.book import JobState
 from node.joining import fund_and_register
 from node.peer import Peer

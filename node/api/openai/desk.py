@@ -15,8 +15,8 @@ from node.api.openai.params import JobParams, job_request
 from node.api.openai.repeats import Try, repeated_order
 from node.api.openai.spending import DAY_S, committed_wei, require_within
 from node.api.openai.uploads import Upload, Uploads
+from node.chain.reconcile import persist
 from node.common.config import Caps
-from node.duties import persist
 from node.jobs.book import Job, JobState, Line
 from node.jobs.outcome import summarise_outcome
 from node.jobs.retrying import tasks_of, why_give_up

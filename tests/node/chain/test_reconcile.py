@@ -1,6 +1,6 @@
 import trio
 
-from node.duties import attend, persist
+from node.chain.reconcile import attend, persist
 from protocol.errors import PeerError
 from tests.node.fakes import HandChain
 
