@@ -19,7 +19,7 @@ from multiaddr import Multiaddr
 from node.net import circuit
 from node.net.addresses import id_of, parse_peer_address, relays_of
 from node.net.interface import UnreachableError
-from node.net.workarounds import MendedDHT
+from node.net.libp2p_patches import MendedDHT
 
 logger = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from libp2p.stream_muxer.yamux import yamux
 from libp2p.transport.tcp.tcp import TCP
 from multiaddr import Multiaddr
 
-from node.net import workarounds
+from node.net import libp2p_patches
 from node.net.addresses import (
     dialable_addresses,
     key_of,
@@ -26,11 +26,11 @@ from node.net.addresses import (
 )
 from node.net.blob_receiver import Download
 from node.net.discovery import Discovery
-from node.net.exchange import Exchange
-from node.net.gossip import Gossip
+from node.net.gossip.topics import Gossip
 from node.net.interface import BlobProvider, GossipHandler, Network, Reachability, RequestHandler
-from node.net.reach import AdvertisingHost, Reach
+from node.net.reachability import AdvertisingHost, Reach
 from node.net.relay import Relay
+from node.net.request_response import Exchange
 from protocol.errors import UserError
 
 HANDSHAKE_TIMEOUT_S = 30
@@ -46,7 +46,7 @@ async def open_network(
     Leaving the block, or cancelling it, cancels every handler and closes every socket at once.
     An error raised in the block comes out as it is, not in an exception group.
     """
-    workarounds.silence_libp2p_logs()
+    libp2p_patches.silence_libp2p_logs()
     failure: BaseException | None = None
     with ExitStack() as sockets:
         listeners = [await _bind(address, sockets) for address in listen]
@@ -80,7 +80,7 @@ class Libp2pNetwork:
 
     async def start(self, nursery: trio.Nursery, listeners: list[trio.SocketListener]) -> None:
         for service in (self.swarm, self.gossip.pubsub, self.gossip.router):
-            manager = workarounds.MendedManager(service)
+            manager = libp2p_patches.MendedManager(service)
             nursery.start_soon(manager.run)
             await manager.wait_started()
         await self.gossip.pubsub.wait_until_ready()
@@ -142,13 +142,13 @@ class Libp2pNetwork:
             await Download(open_channel, name, destination, max_bytes, expected_hash).run()
 
 
-def _new_swarm(peer_seed: bytes) -> workarounds.MendedSwarm:
+def _new_swarm(peer_seed: bytes) -> libp2p_patches.MendedSwarm:
     keys = ed25519.create_new_key_pair(peer_seed)
     own_id = ID.from_pubkey(keys.public_key)
     peerstore = PeerStore()
     peerstore.add_key_pair(own_id, keys)
     # Naming the transports keeps out libp2p's defaults, which include plaintext.
-    upgrader = workarounds.MendedUpgrader(
+    upgrader = libp2p_patches.MendedUpgrader(
         {noise.PROTOCOL_ID: noise.Transport(keys, x25519.create_new_key_pair().private_key)},
         {TProtocol(yamux.PROTOCOL_ID): yamux.Yamux},
     )
@@ -159,7 +159,7 @@ def _new_swarm(peer_seed: bytes) -> workarounds.MendedSwarm:
         inbound_stream_protocol_negotiation_timeout=HANDSHAKE_TIMEOUT_S,
         outbound_stream_protocol_negotiation_timeout=HANDSHAKE_TIMEOUT_S,
     )
-    return workarounds.MendedSwarm(
+    return libp2p_patches.MendedSwarm(
         own_id, peerstore, upgrader, [TCP()], RetryConfig(max_retries=0), config
     )
 

@@ -13,7 +13,7 @@ from multiaddr import Multiaddr
 
 from node.net import circuit
 from node.net.addresses import relays_of, signed_addresses, subnet_of, worth_keeping
-from node.net.rates import Allowances, Rate
+from node.net.rate_limits import Allowances, Rate
 
 logger = logging.getLogger(__name__)
 

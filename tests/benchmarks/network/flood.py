@@ -13,7 +13,7 @@ from nacl.signing import SigningKey
 
 from node.announcements import SERVICE
 from node.net.addresses import id_of
-from node.net.rates import Allowances, Rate
+from node.net.rate_limits import Allowances, Rate
 from protocol.errors import PeerError
 from protocol.hashing import digest
 from protocol.identity import Keys

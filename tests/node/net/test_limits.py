@@ -16,12 +16,12 @@ from libp2p.peer.peerstore import create_signed_peer_record
 from libp2p.utils.varint import encode_varint_prefixed, read_varint_prefixed_bytes
 from multiaddr import Multiaddr
 
-from node.net import chores, doorway, exchange, peer_store, workarounds
+from node.net import connection_gater, libp2p_limits, libp2p_patches, peer_store, request_response
 from node.net.interface import RefusedError, UnreachableError
-from node.net.rates import Allowances, Rate
+from node.net.rate_limits import Allowances, Rate
 from tests.node.net.peers import PATIENCE_S, connection, key, libp2p_id, port_of, seed, until
 from tests.node.net.stopped_clock import OnAStoppableClock, settled
-from tests.node.net.test_workarounds import stream_pair
+from tests.node.net.test_libp2p_patches import stream_pair
 
 pytestmark = pytest.mark.usefixtures("no_lookup_on_joining")
 FEW = Rate(per_s=1, burst=4)
@@ -37,7 +37,7 @@ async def is_answered(stream, question):
 
 class TestExchange(OnAStoppableClock):
     async def test_requests_are_refused_before_their_handler(self, peers, mock_clock, monkeypatch):
-        monkeypatch.setattr(exchange, "REQUESTS", FEW)
+        monkeypatch.setattr(request_response, "REQUESTS", FEW)
         first, second = await peers.pair()
         third, handled = await peers.start(2, join=first), []
         second.exchange._own_requests = Allowances(UNLIMITED)
@@ -59,7 +59,7 @@ class TestExchange(OnAStoppableClock):
 
     async def test_a_stock_node_waits_rather_than_be_refused(self, peers, monkeypatch, tmp_path):
         for name in ("REQUESTS", "FETCHES"):
-            monkeypatch.setattr(exchange, name, Rate(per_s=40, burst=8))
+            monkeypatch.setattr(request_response, name, Rate(per_s=40, burst=8))
         _, second = await peers.pair()
 
         for _ in range(20):
@@ -69,7 +69,7 @@ class TestExchange(OnAStoppableClock):
                 await second.fetch(key(0), b"", tmp_path / "blob", max_bytes=1)
 
     async def test_bytes_of_requests_and_replies(self, peers, mock_clock, monkeypatch):
-        monkeypatch.setattr(exchange, "REQUEST_BYTES", Rate(per_s=1, burst=3000))
+        monkeypatch.setattr(request_response, "REQUEST_BYTES", Rate(per_s=1, burst=3000))
         _, second = await peers.pair()
         mock_clock.rate = 0
         await second.request(key(0), "echo", bytes(1000))
@@ -78,7 +78,7 @@ class TestExchange(OnAStoppableClock):
         await second.request(key(0), "echo", bytes(1000))
 
     async def test_fetches(self, peers, mock_clock, monkeypatch, tmp_path):
-        monkeypatch.setattr(exchange, "FETCHES", FEW)
+        monkeypatch.setattr(request_response, "FETCHES", FEW)
         _, second = await peers.pair()
         second.exchange._own_fetches = Allowances(UNLIMITED)
         mock_clock.rate = 0
@@ -101,7 +101,7 @@ class TestStreams(OnAStoppableClock):
     async def test_streams_left_half_open(self, peers, monkeypatch):
         first, second = await peers.pair()
         await until(lambda: first.gossip.pubsub.peers and second.gossip.pubsub.peers)
-        monkeypatch.setattr(workarounds, "MAX_UNFINISHED_STREAMS", 6)
+        monkeypatch.setattr(libp2p_patches, "MAX_UNFINISHED_STREAMS", 6)
         muxed = connection(first, 1)
         for _ in range(4):  # Gossip has two more.
             await stream_pair(first, second)
@@ -111,7 +111,7 @@ class TestStreams(OnAStoppableClock):
         await until(lambda: muxed.is_closed)
 
     async def test_the_peer_with_most_unread_bytes_is_dropped(self, peers, monkeypatch):
-        monkeypatch.setattr(workarounds, "MAX_UNREAD_BYTES_IN_ALL", 1_000_000)
+        monkeypatch.setattr(libp2p_patches, "MAX_UNREAD_BYTES_IN_ALL", 1_000_000)
         first, second = await peers.pair()
         third = await peers.start(2, join=first)
         (_, hoard), (_, other) = await stream_pair(first, second), await stream_pair(first, third)
@@ -131,7 +131,7 @@ class TestStreams(OnAStoppableClock):
             return await second.host.new_stream(libp2p_id(0), [protocol])
 
         assert await is_answered(await opened(identify.ID), b"")
-        stream, left = await opened(ping.ID), chores.PROBES.burst - 1
+        stream, left = await opened(ping.ID), libp2p_limits.PROBES.burst - 1
         answers = [await is_answered(stream, bytes(32)) for _ in range(left + 1)]
         assert answers == [True] * left + [False]
         with suppress(BaseLibp2pError):
@@ -145,8 +145,8 @@ class TestStreams(OnAStoppableClock):
 
 class TestHandshakes:
     async def test_fresh_keys_share_their_address(self, peers, monkeypatch):
-        monkeypatch.setattr(doorway, "source_of", lambda ip: ip)
-        monkeypatch.setattr(doorway, "MAX_INBOUND_PER_ADDRESS", 2)
+        monkeypatch.setattr(connection_gater, "source_of", lambda ip: ip)
+        monkeypatch.setattr(connection_gater, "MAX_INBOUND_PER_ADDRESS", 2)
         first, _ = await peers.pair()
         await peers.start(2, join=first)
         late = await peers.start(3)
@@ -159,8 +159,8 @@ class TestHandshakes:
     @pytest.mark.parametrize(
         ("proposals", "refusals"),
         [
-            ([b"x"] * chores.MAX_NEGOTIATION_LINES, chores.MAX_NEGOTIATION_LINES - 1),
-            ([b"x" * (chores.MAX_NEGOTIATION_LINE_BYTES - less) for less in (1, 0)], 1),
+            ([b"x"] * libp2p_limits.MAX_NEGOTIATION_LINES, libp2p_limits.MAX_NEGOTIATION_LINES - 1),
+            ([b"x" * (libp2p_limits.MAX_NEGOTIATION_LINE_BYTES - less) for less in (1, 0)], 1),
         ],
     )
     async def test_negotiation_is_short(self, peers, proposals, refusals):
@@ -193,7 +193,7 @@ class TestDHT(OnAStoppableClock):
     async def test_a_querys_size(self, peers, over):
         _, second = await peers.pair()
         stream = await second.host.new_stream(libp2p_id(0), [DHT_PROTOCOL])
-        padding = bytes(chores.MAX_DHT_QUERY_BYTES - 5 + over)
+        padding = bytes(libp2p_limits.MAX_DHT_QUERY_BYTES - 5 + over)
         assert await self.ask(stream, type=Message.PING, key=padding) == (not over)
 
     async def test_nothing_is_stored(self, peers):

@@ -7,10 +7,10 @@ import trio
 from libp2p.relay.circuit_v2.pb import circuit_pb2 as pb
 from libp2p.relay.circuit_v2.pb.circuit_pb2 import HopMessage, PeerId, StopMessage
 
-from node.net import blob_receiver, circuit, discovery, reach, relay, reservations
+from node.net import blob_receiver, circuit, discovery, reachability, relay, reservations
 from node.net.addresses import relays_of
 from node.net.interface import Reachability, UnreachableError
-from node.net.rates import Rate
+from node.net.rate_limits import Rate
 from protocol.errors import PeerError
 from tests.node.net.peers import key, libp2p_id, listen_address, noise, until
 
@@ -150,7 +150,7 @@ async def test_an_unused_circuit_is_closed_and_one_in_use_is_not(peers, monkeypa
     first, one, other = await two_hidden(peers)
 
     async def slow(caller, request):
-        monkeypatch.setattr(reach, "UNUSED_CIRCUIT_S", 0)
+        monkeypatch.setattr(reachability, "UNUSED_CIRCUIT_S", 0)
         await trio.sleep(5 * discovery.UPKEEP_INTERVAL_S)
         return request
 

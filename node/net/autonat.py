@@ -26,7 +26,7 @@ from multiaddr import Multiaddr
 
 from node.net import circuit, wire
 from node.net.addresses import dialable_addresses, subnet_of
-from node.net.rates import Allowances, Rate
+from node.net.rate_limits import Allowances, Rate
 from protocol.codec import Record
 from protocol.errors import PeerError
 

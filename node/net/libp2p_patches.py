@@ -35,11 +35,11 @@ from libp2p.tools.anyio_service import TrioManager
 from libp2p.transport.upgrader import TransportUpgrader
 from multiaddr import Multiaddr
 
-from node.net import chores
+from node.net import libp2p_limits
 from node.net.addresses import signed_addresses
-from node.net.doorway import Doorway
+from node.net.connection_gater import Doorway
 from node.net.peer_store import BoundedPeerStore
-from node.net.rates import Allowances, Rate
+from node.net.rate_limits import Allowances, Rate
 from protocol.errors import PeerError
 
 logger = logging.getLogger(__name__)
@@ -240,7 +240,7 @@ def _remote_address(self: TrioTCPStream) -> tuple[str, int] | None:
 class MendedSwarm(Swarm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        chores.bound_libp2p_reads()
+        libp2p_limits.bound_libp2p_reads()
         TrioTCPStream.get_remote_address = _remote_address  # type: ignore[method-assign]
         BoundedPeerStore.adopt(self.peerstore, self)
         self.auto_connector = IdleConnector(self)
@@ -309,11 +309,11 @@ class MendedHost(BasicHost):
         self._addresses = [address.encapsulate(f"/p2p/{swarm.self_id}") for address in addresses]
         self._inbound_streams: Counter[ID] = Counter()
         self._openings: Allowances[ID] = Allowances(STREAM_OPENINGS)
-        self._probes: Allowances[ID] = Allowances(chores.PROBES)
+        self._probes: Allowances[ID] = Allowances(libp2p_limits.PROBES)
         # Identify's push is left out: it would store whatever a peer says of itself.
         protocols: OrderedDict[TProtocol, StreamHandlerFn] = OrderedDict()
         protocols[identify.ID] = self._answer_identify
-        protocols[ping.ID] = partial(chores.answer_pings, self._probes)
+        protocols[ping.ID] = partial(libp2p_limits.answer_pings, self._probes)
         super().__init__(
             swarm, default_protocols=protocols, disable_identify_address_discovery=True
         )
@@ -321,7 +321,7 @@ class MendedHost(BasicHost):
     async def _answer_identify(self, stream: INetStream) -> None:
         if not self._probes.take(stream.muxed_conn.peer_id):
             raise PeerError("too many identify requests")
-        with trio.fail_after(chores.PROBE_TIMEOUT_S):
+        with trio.fail_after(libp2p_limits.PROBE_TIMEOUT_S):
             await identify.identify_handler_for(self, use_varint_format=True)(stream)
 
     def get_addrs(self) -> list[Multiaddr]:
@@ -370,11 +370,11 @@ class MendedManager(TrioManager):
 class MendedDHT(KadDHT):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._queries: Allowances[ID] = Allowances(chores.DHT_QUERIES)
+        self._queries: Allowances[ID] = Allowances(libp2p_limits.DHT_QUERIES)
 
     async def handle_stream(self, stream: INetStream) -> None:
         # The original waits for ever on a silent stream, and one peer can fill its 12 places.
-        vetted = cast(INetStream, chores.VettedQueries(stream, self._queries))
+        vetted = cast(INetStream, libp2p_limits.VettedQueries(stream, self._queries))
         with trio.move_on_after(DHT_STREAM_TIMEOUT_S) as waiting:
             await self._do_handle_stream(vetted)
         if waiting.cancelled_caught:

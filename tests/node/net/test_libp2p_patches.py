@@ -16,7 +16,7 @@ from libp2p.stream_muxer.yamux import yamux
 from libp2p.utils.varint import encode_varint_prefixed
 from multiaddr import Multiaddr
 
-from node.net import workarounds
+from node.net import libp2p_patches
 from node.net.interface import Judgement, UnreachableError
 from tests.node.net.peers import (
     PATIENCE_S,
@@ -145,15 +145,15 @@ class TestYamux:
         assert connection(second, 0) is muxed
 
     async def test_a_peer_that_never_reads_our_replies_is_dropped(self, peers, monkeypatch):
-        monkeypatch.setattr(workarounds, "MAX_UNSENT_BYTES", 10_000)
+        monkeypatch.setattr(libp2p_patches, "MAX_UNSENT_BYTES", 10_000)
         first, second = await peers.pair()
         stop_writing(connection(first, 1))
-        ping = workarounds._frame_header(yamux.TYPE_PING, yamux.FLAG_SYN, 0, 0)
+        ping = libp2p_patches._frame_header(yamux.TYPE_PING, yamux.FLAG_SYN, 0, 0)
         await connection(second, 0)._write_frame(ping * 2000)
         await until(lambda: not first.connected_peers())
 
     async def test_a_peer_that_ignores_its_window_is_dropped(self, peers, monkeypatch):
-        monkeypatch.setattr(workarounds, "MAX_UNREAD_BYTES", 500_000)
+        monkeypatch.setattr(libp2p_patches, "MAX_UNREAD_BYTES", 500_000)
         first, second = await peers.pair()
         _, writer = await stream_pair(first, second)
         writer.muxed_stream.send_window = 10**9
@@ -164,16 +164,16 @@ class TestYamux:
     async def test_a_frozen_peer_is_dropped(self, peers, mock_clock):
         first, second = await peers.pair()
         muxed = connection(first, 1)
-        for _ in range(workarounds.MAX_MISSED_PINGS + 1):
+        for _ in range(libp2p_patches.MAX_MISSED_PINGS + 1):
             await first.request(key(1), "echo", b"")
-            mock_clock.jump(workarounds.PING_INTERVAL_S)
+            mock_clock.jump(libp2p_patches.PING_INTERVAL_S)
             await trio.lowlevel.checkpoint()
         await first.request(key(1), "echo", b"")
         assert not muxed.is_closed
         frozen = connection(second, 0)
         stop_writing(frozen)
-        for _ in range(workarounds.MAX_MISSED_PINGS + 2):
-            mock_clock.jump(workarounds.PING_INTERVAL_S)
+        for _ in range(libp2p_patches.MAX_MISSED_PINGS + 2):
+            mock_clock.jump(libp2p_patches.PING_INTERVAL_S)
             await trio.testing.wait_all_tasks_blocked()
         await until(lambda: muxed.is_closed)
 
@@ -203,7 +203,7 @@ class TestSwarm:
         assert await second.request(key(0), "echo", b"back") == b"back"
 
     async def test_a_silent_address_does_not_hide_a_good_one(self, peers, monkeypatch):
-        monkeypatch.setattr(workarounds, "DIAL_STAGGER_S", 0.05)
+        monkeypatch.setattr(libp2p_patches, "DIAL_STAGGER_S", 0.05)
         first, second = await peers.start(0), await peers.start(1)
         silent = [(await trio.open_tcp_listeners(0, host="127.0.0.1"))[0] for _ in range(2)]
         before, after = (f"/ip4/127.0.0.1/tcp/{each.socket.getsockname()[1]}" for each in silent)
@@ -244,7 +244,7 @@ class TestHost:
         third = await peers.start(2, join=first)
         for _ in range(6):
             await stream_pair(first, second)
-        monkeypatch.setattr(workarounds, "MAX_INBOUND_STREAMS_PER_PEER", 6)
+        monkeypatch.setattr(libp2p_patches, "MAX_INBOUND_STREAMS_PER_PEER", 6)
         with pytest.raises(UnreachableError, match="would not open a stream"):
             await second.request(key(0), "echo", b"")
         assert await third.request(key(0), "echo", b"fine") == b"fine"
@@ -253,7 +253,7 @@ class TestHost:
 class TestDHT:
     async def test_a_silent_stream_is_reset(self, peers, monkeypatch):
         _, second = await peers.pair()
-        monkeypatch.setattr(workarounds, "DHT_STREAM_TIMEOUT_S", 0.05)
+        monkeypatch.setattr(libp2p_patches, "DHT_STREAM_TIMEOUT_S", 0.05)
         stream = await second.host.new_stream(libp2p_id(0), [DHT_PROTOCOL])
         with trio.fail_after(PATIENCE_S), pytest.raises((StreamReset, StreamEOF)):
             await stream.read(1)

@@ -7,7 +7,7 @@ from libp2p.peer.id import ID
 from libp2p.pubsub.gossipsub import PROTOCOL_ID_V11, GossipSub
 from libp2p.pubsub.pb import rpc_pb2
 
-from node.net.gossip_shares import Scores
+from node.net.gossip.scoring import Scores
 
 logger = logging.getLogger(__name__)
 

@@ -18,12 +18,12 @@ from nacl.exceptions import CryptoError
 from nacl.signing import VerifyKey
 
 from node.net import wire
-from node.net.gossip_pubsub import MendedPubsub
-from node.net.gossip_router import MendedRouter
-from node.net.gossip_shares import Authors, HandlerSlots
+from node.net.gossip.pubsub import MendedPubsub
+from node.net.gossip.router import MendedRouter
+from node.net.gossip.scoring import Authors, HandlerSlots
 from node.net.interface import MAX_GOSSIP_BYTES, GossipHandler, Judgement, UnreachableError
 from node.net.peer_id import ED25519_PREFIX
-from node.net.rates import Allowances, Rate, Recent
+from node.net.rate_limits import Allowances, Rate, Recent
 from protocol.codec import decode
 from protocol.errors import PeerError
 from protocol.messages import Envelope

@@ -4,12 +4,12 @@ import trio
 from libp2p.abc import IHost
 from libp2p.pubsub.gossipsub import PROTOCOL_ID_V11
 
-from node.net import gossip_shares
-from node.net.gossip_intake import Intake
-from node.net.gossip_pubsub import MendedPubsub
-from node.net.gossip_router import MendedRouter
+from node.net.gossip import scoring
+from node.net.gossip.pubsub import MendedPubsub
+from node.net.gossip.router import MendedRouter
+from node.net.gossip.validation import Intake
 from node.net.interface import MAX_GOSSIP_BYTES, GossipHandler
-from node.net.rates import Allowances
+from node.net.rate_limits import Allowances
 from protocol.errors import LocalError
 
 
@@ -18,7 +18,7 @@ class Gossip:
         self.router = MendedRouter()
         self.pubsub = MendedPubsub(host, self.router)
         self.intake = Intake(self.pubsub, self.router)
-        self._own_share: Allowances[None] = Allowances(gossip_shares.AUTHORED.with_margin())
+        self._own_share: Allowances[None] = Allowances(scoring.AUTHORED.with_margin())
         host.set_stream_handler(PROTOCOL_ID_V11, self.intake.read)
 
     async def subscribe(self, topic: str, handler: GossipHandler) -> None:

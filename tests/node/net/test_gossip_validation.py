@@ -11,9 +11,10 @@ from libp2p.pubsub.pb.rpc_pb2 import RPC
 from libp2p.utils.varint import encode_uvarint, encode_varint_prefixed
 from nacl.signing import SigningKey
 
-from node.net import gossip_intake, gossip_router, gossip_shares, wire
+from node.net import wire
+from node.net.gossip import router, scoring, validation
 from node.net.interface import Judgement
-from node.net.rates import Allowances, Rate
+from node.net.rate_limits import Allowances, Rate
 from protocol.errors import PeerError
 from protocol.identity import Keys
 from protocol.messages import PoolRequest, seal
@@ -92,7 +93,7 @@ class TestScoring(OnAStoppableClock):
             assert (scene.penalty(), scene.penalty(9)) == (penalty, 0)
 
     async def test_a_shunned_peer_is_pruned_and_unheard_until_pardoned(self, scene, mock_clock):
-        mesh, limit = scene.router.mesh["news"], gossip_shares.SHUN_ABOVE
+        mesh, limit = scene.router.mesh["news"], scoring.SHUN_ABOVE
         await scene.send(*(signed(b"REJECT", number) for number in range(limit)))
         await settled(lambda: scene.penalty() == limit)
         assert libp2p_id(1) in mesh
@@ -106,7 +107,7 @@ class TestScoring(OnAStoppableClock):
         scene.router.mesh_heartbeat()
         assert (b"unheard" in scene.judged, scene.told, mesh) == (False, [], {libp2p_id(2)})
 
-        mock_clock.jump(4 * gossip_shares.PENALTY_HALF_LIFE_S)
+        mock_clock.jump(4 * scoring.PENALTY_HALF_LIFE_S)
         await scene.send(signed(b"heard", 21))
         await settled(lambda: b"heard" in scene.relayed)
 
@@ -168,7 +169,7 @@ class TestRates(OnAStoppableClock):
         await settled(lambda: "d" in topics)
 
     async def test_a_flooding_author_is_relayed_no_further_than_its_share(self, scene, mock_clock):
-        share = gossip_shares.AUTHORED.burst
+        share = scoring.AUTHORED.burst
         await scene.send(*(signed(b"flood", number) for number in range(share + 1)))
         await scene.send(signed(b"another's", 0, seed(9)))
         await settled(lambda: b"another's" in scene.relayed)
@@ -176,27 +177,27 @@ class TestRates(OnAStoppableClock):
         assert scene.neighbour.gossip.router.scores.penalty(libp2p_id(0).to_bytes()) == 0
 
     async def test_a_stock_author_keeps_within_its_share(self, scene, mock_clock, nursery):
-        allowed = gossip_shares.AUTHORED.with_margin().burst
+        allowed = scoring.AUTHORED.with_margin().burst
         for _ in range(int(allowed) + 1):
             nursery.start_soon(scene.neighbour.publish, "news", b"")
         await settled(lambda: len(scene.judged) == allowed)
 
     async def test_slow_messages_hold_up_only_their_forwarder(self, scene, mock_clock):
-        slots = gossip_shares.MAX_HANDLERS_PER_PEER
+        slots = scoring.MAX_HANDLERS_PER_PEER
         await scene.send(*(signed(b"hang", number) for number in range(slots + 1)))
         await scene.neighbour.publish("news", b"honest")
         await settled(lambda: sorted(scene.judged) == [b"hang"] * slots + [b"honest"])
-        mock_clock.jump(gossip_intake.HANDLER_TIMEOUT_S + 1)
+        mock_clock.jump(validation.HANDLER_TIMEOUT_S + 1)
         await settled(lambda: scene.judged.count(b"hang") == slots + 1)
         assert scene.penalty() == 0
 
     async def test_a_busy_forwarder_cannot_hold_a_message_back(self, scene, mock_clock):
-        slots, message = gossip_shares.MAX_HANDLERS_PER_PEER, signed(b"wanted", 0, seed(9))
+        slots, message = scoring.MAX_HANDLERS_PER_PEER, signed(b"wanted", 0, seed(9))
         await scene.send(*(signed(b"hang", number) for number in range(slots)), message)
         await settled(lambda: len(scene.judged) == slots)
         scene.neighbour.gossip.router.send_message(libp2p_id(0), message)
         await settled(lambda: b"wanted" in scene.judged)
-        mock_clock.jump(gossip_intake.HANDLER_TIMEOUT_S + 1)
+        mock_clock.jump(validation.HANDLER_TIMEOUT_S + 1)
         await scene.send(signed(b"last", slots))
         await settled(lambda: scene.judged[slots:] == [b"wanted", b"last"])
 
@@ -208,11 +209,11 @@ class TestSizes(OnAStoppableClock):
         scene.intake._controls = Allowances(Rate(per_s=1, burst=10**6))
         scene.stream.muxed_stream.send_window = 10**9
         if limit == "bytes":
-            rpc = RPC(senderRecord=bytes(gossip_intake.MAX_RPC_BYTES - 4 + over))
+            rpc = RPC(senderRecord=bytes(validation.MAX_RPC_BYTES - 4 + over))
         elif limit == "parts":
-            rpc = RPC(control={"graft": [{}] * (gossip_intake.MAX_RPC_PARTS + over)})
+            rpc = RPC(control={"graft": [{}] * (validation.MAX_RPC_PARTS + over)})
         else:
-            names = [b""] * (gossip_intake.MAX_RPC_NAMES + over)
+            names = [b""] * (validation.MAX_RPC_NAMES + over)
             rpc = RPC(control={"iwant": [{"messageIDs": names}]})
         last = encode_varint_prefixed(RPC(publish=[signed(b"", 0)]).SerializeToString())
         body = b"" if limit == "bytes" and over else rpc.SerializeToString()
@@ -220,15 +221,15 @@ class TestSizes(OnAStoppableClock):
         await settled(lambda: (scene.penalty(), len(scene.judged)) == (over, 1 - over))
 
     async def test_streams(self, scene, mock_clock):
-        for number in range(gossip_intake.MAX_STREAMS_PER_PEER - 2):  # It has two already.
+        for number in range(validation.MAX_STREAMS_PER_PEER - 2):  # It has two already.
             scene.stream = await scene.sender.host.new_stream(libp2p_id(0), [PROTOCOL_ID_V11])
             await scene.send(signed(b"", number))
-        await settled(lambda: len(scene.judged) == gossip_intake.MAX_STREAMS_PER_PEER - 2)
+        await settled(lambda: len(scene.judged) == validation.MAX_STREAMS_PER_PEER - 2)
         with pytest.raises((StreamFailure, StreamReset, StreamEOF)):
             await (await scene.sender.host.new_stream(libp2p_id(0), [PROTOCOL_ID_V11])).read(1)
 
     async def test_topics(self, scene, mock_clock):
-        names = ["a" * (gossip_intake.MAX_TOPIC_CHARACTERS + 1), *map(str, range(32))]
+        names = ["a" * (validation.MAX_TOPIC_CHARACTERS + 1), *map(str, range(32))]
         await scene.send(subscriptions=[{"subscribe": True, "topicid": name} for name in names])
         topics = scene.node.gossip.pubsub.peer_topics
         await settled(lambda: set(topics) == {"news", *names[1:-1]})
@@ -258,7 +259,7 @@ class TestControl(OnAStoppableClock):
         scene.router._add_back_off = lambda *args: backoffs.append(args[3]) or add_back_off(*args)
         prunes = [{"topicID": topic, "backoff": 10**9} for topic in ("unknown", "news")]
         await scene.send(control={"prune": prunes})
-        await settled(lambda: backoffs == [gossip_router.MAX_BACKOFF_S])
+        await settled(lambda: backoffs == [router.MAX_BACKOFF_S])
         mock_clock.rate = 1
         await peers.stop(1)
         await until(lambda: scene.router.back_off == {"news": {}})
@@ -282,9 +283,9 @@ def test_a_damaged_rpc_is_refused_or_holds_only_what_was_signed():
         RPC(publish=[original], control={"ihave": [offer]}).SerializeToString(), 2000
     ):
         with suppress(PeerError):
-            for message in gossip_intake._parse(frame).publish:
-                if not gossip_intake._fault_in_form(message) and message.topicIDs == ["news"]:
-                    is_signed = not gossip_intake._fault_in_authorship(message)
+            for message in validation._parse(frame).publish:
+                if not validation._fault_in_form(message) and message.topicIDs == ["news"]:
+                    is_signed = not validation._fault_in_authorship(message)
                     passed += [(name_of(message), message.data)] * is_signed
     assert set(passed) == {(name_of(original), original.data)}
 
@@ -304,4 +305,4 @@ class TestCrowding(OnAStoppableClock):
         for _ in range(100):  # With no checkpoint, so that none is written meanwhile.
             scene.router.send_message(libp2p_id(1), message)
         queued = len(scene.node.gossip.pubsub.peer_queues[libp2p_id(1)])
-        assert queued == gossip_router.MAX_QUEUED_BYTES // message.ByteSize() + 1
+        assert queued == router.MAX_QUEUED_BYTES // message.ByteSize() + 1

@@ -2,7 +2,7 @@ import pytest
 import trio
 from multiaddr import Multiaddr
 
-from node.net import exchange, wire
+from node.net import request_response, wire
 from node.net.interface import MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, RefusedError, UnreachableError
 from protocol.errors import LocalError, PeerError
 from tests.node.net.peers import answer_by_hand, connection, hang, key, libp2p_id, noise, until
@@ -46,7 +46,7 @@ async def test_oversize_messages_are_not_sent(peers):
 
 async def test_an_oversize_request_is_not_read(peers, monkeypatch):
     _, second = await peers.pair()
-    monkeypatch.setattr(exchange, "_check_size", lambda *_: None)
+    monkeypatch.setattr(request_response, "_check_size", lambda *_: None)
     with pytest.raises(UnreachableError):
         await second.request(key(0), "echo", bytes(MAX_REQUEST_BYTES + 1))
 

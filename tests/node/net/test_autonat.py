@@ -8,18 +8,18 @@ import trio
 from multiaddr import Multiaddr
 
 from node.common.concurrency import alongside
-from node.net import circuit, dial_back, wire
+from node.net import autonat, circuit, wire
 from node.net.addresses import signed_addresses
-from node.net.dial_back import DialBack, DialledBack
+from node.net.autonat import DialBack, DialledBack
 from node.net.interface import Reachability, UnreachableError
-from node.net.rates import Rate
+from node.net.rate_limits import Rate
 from tests.node.net.peers import key, libp2p_id, listen_address, port_of, until
 
 only_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs all of 127.0.0.0/8")
 
 
 async def ask(network, *ports):
-    stream = await network.host.new_stream(libp2p_id(0), [dial_back.PROTOCOL_ID])
+    stream = await network.host.new_stream(libp2p_id(0), [autonat.PROTOCOL_ID])
     async with wire.channel_over(stream) as channel:
         await channel.send_frames(DialBack(ports))
         return await channel.receive_header(DialledBack)
@@ -43,8 +43,8 @@ async def test_a_node_that_peers_fail_to_dial_takes_a_relay(peers, quick_upkeep)
 async def test_a_port_that_is_forwarded_later_is_advertised_in_place_of_the_relay(
     peers, quick_upkeep, nursery, monkeypatch
 ):
-    monkeypatch.setattr(dial_back, "REQUESTS_PER_SUBNET", Rate(per_s=100, burst=100))
-    monkeypatch.setattr(dial_back, "ASK_AGAIN_S", 0.3)
+    monkeypatch.setattr(autonat, "REQUESTS_PER_SUBNET", Rate(per_s=100, burst=100))
+    monkeypatch.setattr(autonat, "ASK_AGAIN_S", 0.3)
     first = await peers.start(0, relay=True)
     node = await peers.start(1, join=first, listen="/ip4/127.0.0.2/tcp/0")
     await until(lambda: node.reachability().relays)
@@ -67,7 +67,7 @@ async def test_neither_an_empty_yes_nor_silence_keeps_a_node_from_relays(
                 await channel.send_frames(DialledBack("127.0.0.1", asked.ports[0]))
 
     first = await peers.start(0, relay=True)
-    first.host.set_stream_handler(dial_back.PROTOCOL_ID, answer)
+    first.host.set_stream_handler(autonat.PROTOCOL_ID, answer)
     node = await peers.start(1, join=first)
     await until(lambda: node.reachability() == Reachability(dialable, (), (key(0),)))
 
@@ -83,10 +83,10 @@ async def test_only_a_port_at_which_the_asking_key_answers_counts(peers, no_upke
     ("limit", "value"), [("MAX_DIALS", 1), ("REQUESTS_PER_SUBNET", Rate(per_s=0, burst=1))]
 )
 async def test_requests_are_bounded(peers, no_upkeep, monkeypatch, limit, value):
-    monkeypatch.setattr(dial_back, limit, value)
+    monkeypatch.setattr(autonat, limit, value)
     _, node = await peers.pair()
     with pytest.raises(UnreachableError):
-        await ask(node, *[port_of(node)] * (dial_back.MAX_PORTS + 1))
+        await ask(node, *[port_of(node)] * (autonat.MAX_PORTS + 1))
     (silent,) = await trio.open_tcp_listeners(0, host="127.0.0.1")
     waiting = alongside(partial(ask, node, silent.socket.getsockname()[1]))
     async with silent, waiting, await silent.accept():

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import trio
 
-from node.net.rates import Allowances, Rate, Recent
+from node.net.rate_limits import Allowances, Rate, Recent
 
 PENALTY_HALF_LIFE_S = 120
 SHUN_ABOVE = 8

@@ -9,11 +9,11 @@ from multiaddr import Multiaddr
 
 from node.net import circuit, discovery, wire
 from node.net.addresses import circuit_address, key_of
-from node.net.dial_back import Dialability, DialBackService
+from node.net.autonat import Dialability, DialBackService
 from node.net.discovery import Discovery
 from node.net.interface import Reachability
+from node.net.libp2p_patches import MendedHost
 from node.net.reservations import Reservations
-from node.net.workarounds import MendedHost
 
 UNUSED_CIRCUIT_S = 120
 

@@ -5,10 +5,11 @@ from contextlib import ExitStack
 import pytest
 import trio
 
-from node.net import doorway, gossip_shares
-from node.net.doorway import Doorway
-from node.net.gossip_shares import Authors, HandlerSlots, Scores
-from node.net.rates import MAX_TRACKED, Allowances, Rate, Recent
+from node.net import connection_gater
+from node.net.connection_gater import Doorway
+from node.net.gossip import scoring
+from node.net.gossip.scoring import Authors, HandlerSlots, Scores
+from node.net.rate_limits import MAX_TRACKED, Allowances, Rate, Recent
 from protocol.errors import PeerError
 
 
@@ -56,7 +57,7 @@ class TestDoorway:
     async def test_connections_from_one_address(self, mock_clock, crowd, same, other):
         door = Doorway()
         with ExitStack() as inside:
-            for _ in range(doorway.MAX_INBOUND_PER_ADDRESS):
+            for _ in range(connection_gater.MAX_INBOUND_PER_ADDRESS):
                 inside.enter_context(door.admitted(crowd))
             with pytest.raises(PeerError, match="has 64 connections"), door.admitted(same):
                 pass
@@ -65,7 +66,7 @@ class TestDoorway:
             pass
 
     async def test_handshakes_from_one_address(self, mock_clock):
-        door, rate = Doorway(), doorway.HANDSHAKES_PER_ADDRESS
+        door, rate = Doorway(), connection_gater.HANDSHAKES_PER_ADDRESS
         for allowed in (rate.burst, rate.per_s):
             for _ in range(allowed):
                 with door.admitted("192.0.2.7"):
@@ -78,7 +79,7 @@ class TestDoorway:
     async def test_loopback_is_held_only_to_the_total(self, mock_clock, loopback):
         door = Doorway()
         with ExitStack() as inside:
-            for _ in range(doorway.MAX_INBOUND):
+            for _ in range(connection_gater.MAX_INBOUND):
                 inside.enter_context(door.admitted(loopback))
             with pytest.raises(PeerError, match="inbound connections"), door.admitted(loopback):
                 pass
@@ -87,14 +88,14 @@ class TestDoorway:
 class TestScores:
     async def test_a_peer_is_shunned_until_its_penalty_has_decayed(self, mock_clock):
         scores = Scores()
-        for _ in range(gossip_shares.SHUN_ABOVE):
+        for _ in range(scoring.SHUN_ABOVE):
             scores.blame(b"a")
         assert not scores.is_shunned(b"a")
         scores.blame(b"a")
         assert (scores.is_shunned(b"a"), scores.is_shunned(b"b")) == (True, False)
-        mock_clock.jump(3 * gossip_shares.PENALTY_HALF_LIFE_S)
+        mock_clock.jump(3 * scoring.PENALTY_HALF_LIFE_S)
         assert (scores.penalty(b"a"), scores.is_shunned(b"a")) == (9 / 8, True)
-        mock_clock.jump(gossip_shares.PENALTY_HALF_LIFE_S)
+        mock_clock.jump(scoring.PENALTY_HALF_LIFE_S)
         assert not scores.is_shunned(b"a")
         scores.blame(b"a")
         assert not scores.is_shunned(b"a")
@@ -136,7 +137,7 @@ async def test_replays_do_not_use_up_an_authors_share(mock_clock):
         return count
 
     assert taken([10_000]) == 1
-    assert taken(range(1000)) == gossip_shares.AUTHORED_LONG_AGO.burst
-    assert taken(range(10_001, 11_000)) == gossip_shares.AUTHORED.burst - 1
+    assert taken(range(1000)) == scoring.AUTHORED_LONG_AGO.burst
+    assert taken(range(10_001, 11_000)) == scoring.AUTHORED.burst - 1
     mock_clock.jump(1)
-    assert taken(range(11_000, 12_000)) == gossip_shares.AUTHORED.per_s
+    assert taken(range(11_000, 12_000)) == scoring.AUTHORED.per_s

@@ -23,7 +23,7 @@ from node.net.interface import (
     RequestHandler,
     UnreachableError,
 )
-from node.net.rates import Allowances, Rate
+from node.net.rate_limits import Allowances, Rate
 from node.net.wire import Answer, Channel, Opening
 from protocol.errors import LocalError, PeerError
 

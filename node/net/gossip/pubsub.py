@@ -14,7 +14,7 @@ from libp2p.pubsub.pubsub import Pubsub
 from libp2p.pubsub.rpc_queue import RpcQueue
 
 from node.net import wire
-from node.net.workarounds import MendedYamux
+from node.net.libp2p_patches import MendedYamux
 
 MAX_GOSSIP_BACKLOG = 512
 MAX_TOPICS_PER_PEER = 32

@@ -13,7 +13,7 @@ from libp2p.protocol_muxer.exceptions import MultiselectCommunicatorError
 from libp2p.protocol_muxer.multiselect_communicator import MultiselectCommunicator
 from libp2p.utils.varint import encode_varint_prefixed, read_varint_prefixed_bytes_limited
 
-from node.net.rates import Allowances, Rate
+from node.net.rate_limits import Allowances, Rate
 from protocol.errors import PeerError
 
 MAX_NEGOTIATION_LINES = 16

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from node.net.rates import Allowances, Rate
+from node.net.rate_limits import Allowances, Rate
 from protocol.errors import PeerError
 
 MAX_INBOUND = 256  # Short of the limit on all connections, so the node can always dial out.
