@@ -11,7 +11,7 @@ import psutil
 
 from node.common.config import NodeConfig, available_cores
 from node.common.memory import find_memory
-from node.models.anatomy import Anatomy
+from node.models.dimensions import Anatomy
 from node.worker.footprint import least_bytes, weight_bytes
 from node.worker.orders import Device
 from protocol import pay

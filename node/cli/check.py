@@ -33,10 +33,10 @@ def check(data: str, model: str, preview: int, home: Path, as_json: bool, **sett
     FILE is a data file, a folder of them, or a Hub dataset's name.
     """
     _do_without_torch()
-    from node.data.read import check_readable
-    from node.data.survey import survey
+    from node.data.readers.read import check_readable
+    from node.jobs.dry_run import survey
     from node.jobs.request import JobRequest
-    from node.models.outline import load_outline
+    from node.models.metadata import load_outline
 
     request = JobRequest(**job_request(data, model, settings))
     tariff = _tariff(home)

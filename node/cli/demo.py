@@ -53,8 +53,8 @@ def demo(
 ) -> int:
     """Start a devnet, run one job on it (20 steps unless told otherwise), and stop it."""
     from bootstrap.devnet import ChainChoice
-    from node.data.columns import Columns
-    from node.data.read import check_readable
+    from node.data.readers.examples import Columns
+    from node.data.readers.read import check_readable
     from node.devnet_plan import REQUESTER
 
     started = time.monotonic()

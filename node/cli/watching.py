@@ -38,7 +38,7 @@ def data_argument(text: str | Path, split: str | None = None, config: str | None
     """A file or folder, or else a Hub dataset, which is fetched: workers cannot reach the Hub."""
     path = user_path(text)
     if not path.parent.exists():
-        from node.data.hub import fetch_dataset, is_dataset_name
+        from node.data.readers.hub import fetch_dataset, is_dataset_name
 
         if is_dataset_name(str(text)):
             say(f"There is no file {text}, so fetching the Hub dataset of that name.")

@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from node.data.columns import Columns
-from node.data.examples import BadRow, Conversation, Example, Message, Text
-from node.data.jsonl import quoted
-from node.data.limits import require_rows
-from node.data.read import DataFile, no_usable_rows
+from node.data.readers.examples import BadRow, Columns, Conversation, Example, Message, Text
+from node.data.readers.jsonl import quoted
+from node.data.readers.limits import require_rows
+from node.data.readers.read import DataFile, no_usable_rows
 from node.data.render import ChatFormat, PlainFormat, Rendered
 from node.data.tokens import Encoder
 from protocol.errors import UserError

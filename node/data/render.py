@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from node.data.examples import BadRow, Conversation, Message, ToolCall
-from node.data.shapes import PROMPT_COMPLETION, QUESTION_ANSWER
+from node.data.readers.examples import BadRow, Conversation, Message, ToolCall
+from node.data.readers.schemas import PROMPT_COMPLETION, QUESTION_ANSWER
+from node.data.readers.tools import PLAIN_FORM, in_plain_form, json_text
 from node.data.template import Template
-from node.data.tools import PLAIN_FORM, in_plain_form, json_text
 from protocol.errors import UserError
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from node.adapter_folder import open_adapter
 from node.capacity import SPARE_DISK_BYTES
 from node.chain.interface import wait_for
 from node.common.concurrency import in_thread
-from node.data.read import check_readable
+from node.data.readers.read import check_readable
 from node.jobs.book import Job, JobBook, JobState
 from node.jobs.folder import JobFolder, checkpoints_bytes
 from node.jobs.plan import plan_course, plan_reward, plan_spec

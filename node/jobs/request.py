@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from node.data.columns import Columns
+from node.data.readers.examples import Columns
 from protocol.codec import Record, Wei
 from protocol.job_plan import MAX_TASKS
 from protocol.task import MAX_SHARDS, MAX_STEPS, AuditMode, Precision, Schedule

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from node.common.files import user_path
-from node.models.anatomy import Anatomy, read_anatomy
+from node.models.dimensions import Anatomy, read_anatomy
 from node.models.faults import Unavailable, Unusable, reported_as
 from node.models.hub import download_latest, download_pinned, find_cached, is_hub_name
 from node.models.layout import CONFIG, loaded_files, names_in

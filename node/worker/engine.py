@@ -14,7 +14,7 @@ from peft.tuners.lora import LoraLayer
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from node.models.anatomy import read_anatomy
+from node.models.dimensions import read_anatomy
 from node.worker.footprint import Pace
 from node.worker.fused.path import FusedPath, longest_fused_row
 from node.worker.lora import add_lora, layout_of, linear_layers, lora_parameters, max_positions

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from node.common.files import write_whole
-from node.data.examples import BadRow
 from node.data.prepare import TokenRow, prepare, prompt_key, resolve_max_length
-from node.data.read import DataFile
+from node.data.readers.examples import BadRow
+from node.data.readers.read import DataFile
 from node.worker.adapters import delivered_weights, start_weights
 from node.worker.engine import Engine
 from node.worker.loading import load_config, load_tokenizer

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from node.models.anatomy import Anatomy
+from node.models.dimensions import Anatomy
 from protocol.task import Precision
 
 PROCESS_BYTES = 700 * 10**6  # Python, torch and transformers.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from enum import StrEnum
 from typing import Protocol, TypeVar
 
-from node.data.columns import Columns
+from node.data.readers.examples import Columns
 from protocol.adapter import Layout
 from protocol.codec import Record
 from protocol.early_stopping import Incentive as Incentive

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from node.models.anatomy import Anatomy
+from node.models.dimensions import Anatomy
 from node.worker.footprint import Pace, pass_bytes
 from node.worker.head import only_at
 from node.worker.sums import Sums, for_whole_row, summed_by_row, targets_of, tokens_read

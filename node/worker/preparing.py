@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from node.common.files import write_whole
-from node.data.census import Census, group_rows
 from node.data.prepare import TokenRow, prepare, resolve_max_length
+from node.data.stats import Census, group_rows
 from node.worker import lora
 from node.worker.given import GivenAdapter
 from node.worker.loading import load_tokenizer

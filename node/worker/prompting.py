@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from node.data.examples import BadRow, Conversation, Message, Role
-from node.data.formats import PLAIN_TEXT
+from node.data.readers.detect import PLAIN_TEXT
+from node.data.readers.examples import BadRow, Conversation, Message, Role
+from node.data.readers.schemas import PROMPT_COMPLETION, QUESTION_ANSWER, TEXT
 from node.data.render import ChatFormat, PlainFormat, Rendered
-from node.data.shapes import PROMPT_COMPLETION, QUESTION_ANSWER, TEXT
 from node.data.tokens import Encoder
 from node.worker.loading import load_tokenizer
 from node.worker.orders import Prompting, PromptStyle, SaveTokenizer

@@ -9,8 +9,8 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from node.data.examples import BadRow
-from node.data.read import DataFile
+from node.data.readers.examples import BadRow
+from node.data.readers.read import DataFile
 from protocol.errors import UserError
 from tests.fuzz.cases import Case, Target, require_showable
 from tests.fuzz.damage import damage_bytes, damage_value

@@ -17,7 +17,7 @@ from bootstrap.network_file import parse_network_file
 from contracts.bounded_json import parse_json
 from node.api.errors import RefusalError
 from node.api.openai.params import JobParams, job_request, read_params
-from node.models.anatomy import read_anatomy
+from node.models.dimensions import read_anatomy
 from node.models.faults import Unusable
 from node.names import parse_address
 from node.net import circuit

@@ -10,7 +10,7 @@ from node.capacity import SPARE_DISK_BYTES, Capacity
 from node.common.config import NodeConfig
 from node.common.memory import Memory, find_memory
 from node.models import resolve_model
-from node.models.anatomy import MAX_HEADER_BYTES, Anatomy, read_anatomy
+from node.models.dimensions import MAX_HEADER_BYTES, Anatomy, read_anatomy
 from node.models.faults import Unusable
 from node.seats import Seats
 from node.shelf import Shelf

@@ -103,7 +103,7 @@ def test_a_result_that_was_deleted_is_named(tmp_path):
 
 def test_only_what_cannot_be_a_path_is_asked_of_the_hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("node.data.hub.fetch_dataset", lambda name, **how: (name, how))
+    monkeypatch.setattr("node.data.readers.hub.fetch_dataset", lambda name, **how: (name, how))
     (tmp_path / "data").mkdir()
 
     assert data_argument("openai/gsm8k", "test", "main") == (

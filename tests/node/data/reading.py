@@ -4,9 +4,8 @@ import gzip
 
 import pytest
 
-from node.data.columns import Columns
-from node.data.examples import BadRow, Conversation, Message
-from node.data.read import DataFile, check_readable
+from node.data.readers.examples import BadRow, Columns, Conversation, Message
+from node.data.readers.read import DataFile, check_readable
 from protocol.errors import UserError
 
 SAVED_AS = {

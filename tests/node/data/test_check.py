@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from bootstrap.network_file import VERSION, NetworkFile
 from node.cli.check import check
-from node.models import outline
+from node.models import metadata
 from protocol import pay
 from protocol.errors import UserError
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
@@ -135,7 +135,7 @@ def test_only_the_tokenizer_and_the_config_are_fetched(llama, monkeypatch):
     monkeypatch.setattr(
         "node.models.hub._download", lambda *asked: fetched.append(asked[2]) or llama
     )
-    assert outline.load_outline("some/model").positions == 256
+    assert metadata.load_outline("some/model").positions == 256
     assert set(fetched) == names - {"model.safetensors"}
 
 

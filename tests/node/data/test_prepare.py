@@ -111,7 +111,7 @@ def test_rows_that_hold_the_template_get_neither_it_nor_its_tokens_twice(run, ll
 
 
 def test_too_many_rows_are_refused_before_or_while_they_are_tokenised(run, gpt2, monkeypatch):
-    monkeypatch.setattr("node.data.limits.MAX_ROWS", 3)
+    monkeypatch.setattr("node.data.readers.limits.MAX_ROWS", 3)
     with pytest.raises(UserError, match="more than 3 rows"):
         run(gpt2, {"text": "x y z " * 20}, max_length=8)
     with pytest.raises(UserError, match="more than 3 rows"):

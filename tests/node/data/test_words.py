@@ -6,7 +6,7 @@ from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 
 from node.data.tokens import Encoder
 from node.data.words import word_pattern
-from node.models.outline import load_outline
+from node.models.metadata import load_outline
 from tests.tiny import make_llama_tokenizer
 
 _BITS = [

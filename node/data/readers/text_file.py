@@ -8,10 +8,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TextIO
 
-from node.data.examples import BadRow
-from node.data.limits import MAX_ROW_CHARS
-from node.data.places import Place
-from node.data.source import Source
+from node.data.readers.examples import BadRow, Place
+from node.data.readers.limits import MAX_ROW_CHARS
+from node.data.readers.source import Source
 from protocol.errors import UserError
 
 WINDOWS_1252 = "cp1252"

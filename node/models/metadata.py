@@ -14,7 +14,7 @@ from huggingface_hub.errors import NotASafetensorsRepoError, SafetensorsParsingE
 
 from node.common.files import user_path
 from node.models import resolve_model
-from node.models.anatomy import tensor_shapes
+from node.models.dimensions import tensor_shapes
 from node.models.faults import Unusable, reported_as
 from node.models.hub import asking_hub, download_without_weights, find_cached, is_hub_name
 from node.models.layout import CONFIG, check_config, check_layout, names_in, read_json

@@ -5,14 +5,12 @@ import re
 from collections.abc import Iterator
 from typing import Any, NoReturn, TextIO
 
-from node.data.columns import Columns
-from node.data.examples import BadRow
-from node.data.jsonl import Records, quoted, read_record, syntax_cause
-from node.data.limits import MAX_ROW_CHARS
-from node.data.lines import TextFile
-from node.data.nesting import MAX_DEPTH, depths
-from node.data.places import Place
-from node.data.shapes import is_header
+from node.data.readers.examples import BadRow, Columns, Place
+from node.data.readers.jsonl import Records, quoted, read_record, syntax_cause
+from node.data.readers.limits import MAX_ROW_CHARS
+from node.data.readers.nesting import MAX_DEPTH, depths
+from node.data.readers.schemas import is_header
+from node.data.readers.text_file import TextFile
 from protocol.errors import UserError
 
 _CHUNK_CHARS = 4 * MAX_ROW_CHARS

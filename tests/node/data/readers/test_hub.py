@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from node.data import limits
-from node.data.hub import fetch_dataset
+from node.data.readers import limits
+from node.data.readers.hub import fetch_dataset
 from protocol.errors import UserError
 from tests.node.data.reading import examples, pair
 

@@ -4,12 +4,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from node.data.census import Census
 from node.data.prepare import RowStream, TokenRow, resolve_max_length
-from node.data.read import DataFile
+from node.data.readers.read import DataFile
+from node.data.stats import Census
 from node.jobs.plan import plan_course, plan_reward, plan_spec
 from node.jobs.request import JobRequest
-from node.models.outline import Outline
+from node.models.metadata import Outline
 from node.worker.orders import Preparation
 from protocol import pay
 from protocol.adapter import Layout, Tensor

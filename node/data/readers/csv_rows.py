@@ -4,14 +4,18 @@ import re
 from collections import Counter
 from itertools import dropwhile
 
-from node.data.cells import Dialect, Lines, UnclosedQuoteError, split_rows
-from node.data.columns import Columns
-from node.data.examples import BadRow
-from node.data.headers import NO_DELIMITER, Header, find_known_header, guess_header, names_of
-from node.data.jsonl import Records, quoted
-from node.data.limits import MAX_COLUMNS
-from node.data.lines import TextFile, find_damage
-from node.data.places import Place
+from node.data.readers.csv_cells import Dialect, Lines, UnclosedQuoteError, split_rows
+from node.data.readers.csv_header import (
+    NO_DELIMITER,
+    Header,
+    find_known_header,
+    guess_header,
+    names_of,
+)
+from node.data.readers.examples import BadRow, Columns, Place
+from node.data.readers.jsonl import Records, quoted
+from node.data.readers.limits import MAX_COLUMNS
+from node.data.readers.text_file import TextFile, find_damage
 from protocol.errors import UserError
 
 _MAX_LISTED = 30

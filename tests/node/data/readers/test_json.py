@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from node.data import json_stream
-from node.data.examples import Text
-from node.data.limits import MAX_ROW_CHARS
-from node.data.read import DataFile
+from node.data.readers import json_stream
+from node.data.readers.examples import Text
+from node.data.readers.limits import MAX_ROW_CHARS
+from node.data.readers.read import DataFile
 from tests.node.data.reading import SAVED_AS, examples, first_error, notes, pair
 
 ROWS = [{"prompt": 'Café "[{"?', "completion": "a\\"}, {"prompt": "b", "completion": 42}]

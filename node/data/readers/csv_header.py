@@ -7,11 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
-from node.data.cells import Dialect, UnclosedQuoteError, split_rows
-from node.data.columns import Columns
-from node.data.lines import TextFile
-from node.data.places import Place
-from node.data.shapes import is_header
+from node.data.readers.csv_cells import Dialect, UnclosedQuoteError, split_rows
+from node.data.readers.examples import Columns, Place
+from node.data.readers.schemas import is_header
+from node.data.readers.text_file import TextFile
 from protocol.errors import UserError
 
 DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}

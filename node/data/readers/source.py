@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from node.data import limits
+from node.data.readers import limits
 from protocol.errors import UserError
 
 GZIP_MAGIC = b"\x1f\x8b"

@@ -12,12 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from node.data import limits
-from node.data.examples import BadRow
-from node.data.jsonl import Records, quoted, read_record
-from node.data.nesting import MAX_DEPTH, is_too_deep
-from node.data.places import Place
-from node.data.source import Source
+from node.data.readers import limits
+from node.data.readers.examples import BadRow, Place
+from node.data.readers.jsonl import Records, quoted, read_record
+from node.data.readers.nesting import MAX_DEPTH, is_too_deep
+from node.data.readers.source import Source
 from protocol.errors import UserError
 
 _BATCH_ROWS = 128

@@ -3,17 +3,16 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from node.data import formats, limits, shapes
-from node.data.columns import Columns
-from node.data.examples import BadRow, Example, Text
-from node.data.folders import list_data_files
-from node.data.json_stream import read_json
-from node.data.jsonl import Records, read_jsonl
-from node.data.lines import WINDOWS_1252, TextFile, find_damage
-from node.data.passages import Passage
-from node.data.places import Place as Place
-from node.data.source import Source, reading
-from node.data.tables import read_table
+from node.data.readers import detect, limits, schemas
+from node.data.readers.csv_rows import read_table
+from node.data.readers.examples import BadRow, Columns, Example, Text
+from node.data.readers.examples import Place as Place
+from node.data.readers.folders import list_data_files
+from node.data.readers.json_stream import read_json
+from node.data.readers.jsonl import Records, read_jsonl
+from node.data.readers.passages import Passage
+from node.data.readers.source import Source, reading
+from node.data.readers.text_file import WINDOWS_1252, TextFile, find_damage
 from protocol.errors import UserError
 
 Rows = Iterator[tuple[Place, Example | BadRow]]
@@ -50,7 +49,7 @@ class DataFile:
     def __init__(self, path: Path, columns: Columns = _DETECTED) -> None:
         self.path = path
         self._columns = columns
-        self._shapes = shapes.ShapeReader(columns)
+        self._shapes = schemas.ShapeReader(columns)
         self._folder_notes: list[str] = []
         # For each note, the first file that it is about, and how many it is about.
         self._file_notes: dict[str, tuple[Path, int]] = {}
@@ -60,7 +59,7 @@ class DataFile:
 
     @property
     def shape(self) -> str:
-        return formats.PLAIN_TEXT if True in self._first_of_kind else self._shapes.shape
+        return detect.PLAIN_TEXT if True in self._first_of_kind else self._shapes.shape
 
     @property
     def notes(self) -> list[str]:
@@ -98,25 +97,25 @@ class DataFile:
     def _rows_of(self, source: Source, notes: list[str]) -> Rows:
         if not source.size_bytes:
             return iter(())
-        format_name = formats.format_by_magic(source.head)
+        format_name = detect.format_by_magic(source.head)
         if format_name is None:
             file = TextFile(source)
-            format_name = formats.detect_format(file, self._columns)
+            format_name = detect.detect_format(file, self._columns)
             if file.encoding == WINDOWS_1252:
                 notes.append("The file is not UTF-8, so it was read as Windows-1252.")
         match format_name:
-            case formats.JSONL:
+            case detect.JSONL:
                 limits.require_few_lines(self.path, file.filled_lines(), source.size_bytes)
                 return self._examples(read_jsonl(file))
-            case formats.JSON:
+            case detect.JSON:
                 return self._examples(read_json(file, self._columns, notes))
-            case formats.TABLE:
+            case detect.TABLE:
                 return self._examples(read_table(file, self._columns, notes))
-            case formats.PARQUET:
-                from node.data.parquet import read_parquet  # pyarrow is slow to import.
+            case detect.PARQUET:
+                from node.data.readers.parquet import read_parquet  # pyarrow is slow to import.
 
                 return self._examples(read_parquet(source))
-            case formats.PLAIN_TEXT:
+            case detect.PLAIN_TEXT:
                 return self._passages(file)
         raise UserError(
             f"{source.path}: this looks like {format_name}, which is not supported. "

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from node.data import limits
-from node.data.formats import DATA_SUFFIXES
-from node.data.jsonl import quoted
-from node.data.source import suffix_of
+from node.data.readers import limits
+from node.data.readers.detect import DATA_SUFFIXES
+from node.data.readers.jsonl import quoted
+from node.data.readers.source import suffix_of
 from protocol.errors import UserError
 
 _HIDDEN_PREFIXES = (".", "~$", "__MACOSX")

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from node.data import limits
-from node.data.formats import DATA_SUFFIXES
-from node.data.jsonl import quoted
-from node.data.source import suffix_of
+from node.data.readers import limits
+from node.data.readers.detect import DATA_SUFFIXES
+from node.data.readers.jsonl import quoted
+from node.data.readers.source import suffix_of
 from protocol.errors import UserError
 
 _BATCH_ROWS = 1000
@@ -85,7 +85,7 @@ def _save(name: str, split: str, tables: Iterable[Any], cache: Path) -> Path:
 def _write(name: str, tables: Iterable[Any], path: Path) -> None:
     import pyarrow.parquet as pq
 
-    from node.data.parquet import require_text_columns
+    from node.data.readers.parquet import require_text_columns
 
     writer, rows, size_bytes = None, 0, 0
     try:

@@ -4,11 +4,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from node.data.examples import BadRow
-from node.data.lines import TextFile, find_damage
-from node.data.nesting import MAX_DEPTH, depths, is_too_deep
-from node.data.places import Place
-from node.data.written import Number, Tidied
+from node.data.readers.examples import BadRow, Number, Place, Tidied
+from node.data.readers.nesting import MAX_DEPTH, depths, is_too_deep
+from node.data.readers.text_file import TextFile, find_damage
 
 Records = Iterator[tuple[Place, dict[str, Any] | BadRow]]
 

@@ -1,10 +1,46 @@
-"""What a row of a user's file says, whatever the file's format."""
+"""An example: what one row of a user's file says, and where the row is, whatever the format."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
-from node.data.places import Place
+from protocol.codec import Record
 from protocol.errors import UserError
+
+
+class Place(NamedTuple):
+    """Both count from 1. A Parquet file has no lines, and a JSON array may have only one."""
+
+    path: Path
+    line: int = 0
+    row: int = 0
+
+    def __str__(self) -> str:
+        if not self.line:
+            return f"{self.path} row {self.row}"
+        return f"{self.path} line {self.line}" + (f" (row {self.row})" if self.row else "")
+
+
+class Columns(Record, frozen=True):
+    """Either `text`, or both of the others. With none, the shape is detected."""
+
+    prompt: str | None = None
+    completion: str | None = None
+    text: str | None = None
+
+
+class Number(str):
+    """A number, as its text."""
+
+    __slots__ = ()
+
+
+class Tidied(dict[str, Any]):
+    """An object whose keys were lower-cased and stripped. `written` has them as they were."""
+
+    __slots__ = ("written",)
+    written: list[tuple[str, Any]]
+
 
 Role = Literal["system", "user", "assistant", "tool"]
 

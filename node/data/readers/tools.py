@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from node.data.examples import BadRow, Conversation, Message, ToolCall
-from node.data.fields import (
+from node.data.readers.examples import BadRow, Conversation, Message, Number, Tidied, ToolCall
+from node.data.readers.fields import (
     Fields,
     field,
     is_blank,
@@ -19,8 +19,7 @@ from node.data.fields import (
     text_field,
     unpacked,
 )
-from node.data.jsonl import quoted
-from node.data.written import Number, Tidied
+from node.data.readers.jsonl import quoted
 
 TOOL_KEYS = ("tools", "functions")
 PLAIN_FORM = (

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from node.data.examples import BadRow
-from node.data.jsonl import parse_record, quoted
-from node.data.lines import is_damaged
+from node.data.readers.examples import BadRow
+from node.data.readers.jsonl import parse_record, quoted
+from node.data.readers.text_file import is_damaged
 
 Fields = dict[str, Any]
 

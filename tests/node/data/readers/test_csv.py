@@ -5,9 +5,8 @@ import random
 
 import pytest
 
-from node.data.columns import Columns
-from node.data.examples import Text
-from node.data.limits import MAX_COLUMNS, MAX_ROW_CHARS
+from node.data.readers.examples import Columns, Text
+from node.data.readers.limits import MAX_COLUMNS, MAX_ROW_CHARS
 from tests.node.data.reading import SAVED_AS, examples, first_error, notes, pair, refusal
 
 HEADER = ["prompt", "completion"]

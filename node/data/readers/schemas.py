@@ -4,9 +4,16 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from node.data.columns import Columns
-from node.data.examples import BadRow, Conversation, Example, Message, OtherKindOfData, Text
-from node.data.fields import (
+from node.data.readers.examples import (
+    BadRow,
+    Columns,
+    Conversation,
+    Example,
+    Message,
+    OtherKindOfData,
+    Text,
+)
+from node.data.readers.fields import (
     Fields,
     is_blank,
     list_field,
@@ -15,9 +22,9 @@ from node.data.fields import (
     optional_text,
     text_field,
 )
-from node.data.messages import MAX_MESSAGES as MAX_MESSAGES
-from node.data.messages import read_messages, refuse_media
-from node.data.tools import TOOL_KEYS, read_tools
+from node.data.readers.messages import MAX_MESSAGES as MAX_MESSAGES
+from node.data.readers.messages import read_messages, refuse_media
+from node.data.readers.tools import TOOL_KEYS, read_tools
 from protocol.errors import UserError
 
 MESSAGES = "messages"

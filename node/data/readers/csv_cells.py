@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from node.data.examples import BadRow
-from node.data.limits import MAX_ROW_CHARS
-from node.data.places import Place
+from node.data.readers.examples import BadRow, Place
+from node.data.readers.limits import MAX_ROW_CHARS
 from protocol.errors import UserError
 
 Lines = Iterator[tuple[int, str]]

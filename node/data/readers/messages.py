@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from node.data import tools
-from node.data.examples import BadRow, Message, OtherKindOfData, Role
-from node.data.fields import Fields, is_blank, object_of, optional_text, text_field
-from node.data.jsonl import quoted
+from node.data.readers import tools
+from node.data.readers.examples import BadRow, Message, OtherKindOfData, Role
+from node.data.readers.fields import Fields, is_blank, object_of, optional_text, text_field
+from node.data.readers.jsonl import quoted
 
 MAX_MESSAGES = 256
 _WEIGHT_KEYS = ("weight", "train", "training")  # OpenAI's, and Axolotl's two.

@@ -6,13 +6,12 @@ import sys
 
 import pytest
 
-from node.data import limits
-from node.data.columns import Columns
-from node.data.examples import BadRow, Text
-from node.data.limits import MAX_ROW_CHARS
-from node.data.nesting import MAX_DEPTH, is_too_deep
-from node.data.read import DataFile, check_readable
-from node.data.shapes import MAX_MESSAGES
+from node.data.readers import limits
+from node.data.readers.examples import BadRow, Columns, Text
+from node.data.readers.limits import MAX_ROW_CHARS
+from node.data.readers.nesting import MAX_DEPTH, is_too_deep
+from node.data.readers.read import DataFile, check_readable
+from node.data.readers.schemas import MAX_MESSAGES
 from protocol.errors import UserError
 from tests.node.data.reading import SAVED_AS, examples, first_error, notes, pair, refusal
 

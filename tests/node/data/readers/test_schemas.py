@@ -2,10 +2,9 @@ import json
 
 import pytest
 
-from node.data.columns import Columns
-from node.data.examples import BadRow, Conversation, Message, Text, ToolCall
-from node.data.jsonl import parse_record
-from node.data.shapes import ShapeReader, is_header
+from node.data.readers.examples import BadRow, Columns, Conversation, Message, Text, ToolCall
+from node.data.readers.jsonl import parse_record
+from node.data.readers.schemas import ShapeReader, is_header
 from protocol.errors import UserError
 
 USER = {"role": "user", "content": "a"}

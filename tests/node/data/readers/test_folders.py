@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from node.data import limits
-from node.data.examples import Text
+from node.data.readers import limits
+from node.data.readers.examples import Text
 from tests.node.data.reading import examples, first_error, notes, refusal
 
 
