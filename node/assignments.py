@@ -5,7 +5,7 @@ from pathlib import Path
 
 from node.custody import as_it_is
 from node.peer import Peer
-from node.worker.orders import Assignment
+from node.worker.messages import Assignment
 from protocol.adapter import max_adapter_bytes
 from protocol.ledger import Task
 from protocol.messages import Item, Want

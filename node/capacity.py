@@ -12,8 +12,8 @@ import psutil
 from node.common.config import NodeConfig, available_cores
 from node.common.memory import find_memory
 from node.models.dimensions import Anatomy
-from node.worker.footprint import least_bytes, weight_bytes
-from node.worker.orders import Device
+from node.worker.memory_estimate import least_bytes, weight_bytes
+from node.worker.messages import Device
 from protocol import pay
 from protocol.log_encoding import entry_width
 from protocol.model import ModelPin

@@ -17,7 +17,7 @@ from node.roles.trainer import Trainer
 from node.roles.verifier import Verifier
 from node.seats import Seats
 from node.shelf import Shelf
-from node.worker.orders import Worker
+from node.worker.messages import Worker
 
 
 class Role(Protocol):

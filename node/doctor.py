@@ -14,16 +14,16 @@ import psutil
 
 from bootstrap.network_file import NetworkFile, read_network_file
 from contracts.binding import decode_event
-from node.api.client import NodeClient
 from node.chain.follower import reader_for
 from node.chain.reader import ChainReader
 from node.chain.state import ChainState
+from node.client.http import NodeClient
 from node.common.config import NodeConfig
 from node.common.summaries import Json
 from node.stakes import DUTY_GAS
 from node.store.home import Home
-from node.worker import direct
-from node.worker.orders import Device, FindDevice
+from node.worker import blocking_client
+from node.worker.messages import Device, FindDevice
 from protocol.errors import PeertuneError, UserError
 from protocol.money import format_coins
 from protocol.rules import TRAINERS
@@ -207,7 +207,7 @@ def _disk(home: Home, config: NodeConfig) -> Finding:
 
 def _device(config: NodeConfig) -> Finding:
     try:
-        with direct.direct_worker(config.device) as worker:
+        with blocking_client.direct_worker(config.device) as worker:
             device = worker.run(FindDevice(), Device)
     except PeertuneError as error:
         fix = "Check the driver with `nvidia-smi`, or pass --device cpu."

@@ -14,7 +14,7 @@ from node.common.concurrency import alongside, in_thread
 from node.custody import T, as_it_is
 from node.peer import Peer
 from node.store.row_files import read_held_out_rows
-from node.worker.orders import Assignment, CheckForm, CheckWork, Finding, Worker
+from node.worker.messages import Assignment, CheckForm, CheckWork, Finding, Worker
 from protocol.errors import PeerError
 from protocol.ledger import Task
 from protocol.messages import Item, Want

@@ -42,7 +42,7 @@ from node.store.home import Home
 from node.tidying import tidy
 from node.wallet import Wallet
 from node.worker.client import WorkerProcess
-from node.worker.orders import Device, FindDevice
+from node.worker.messages import Device, FindDevice
 from protocol.errors import LocalError, UserError
 from protocol.identity import Keys
 

@@ -11,7 +11,7 @@ from node.common.concurrency import in_thread
 from node.common.config import NodeConfig
 from node.models import LocalModel, fetch_pinned, resolve_model
 from node.models.hub import find_cached
-from node.worker.orders import Device
+from node.worker.messages import Device
 from protocol.errors import PeerError
 from protocol.model import ModelPin
 

@@ -13,13 +13,13 @@ from node.models import resolve_model
 from node.store.gradient_log import TrainingLog
 from node.store.opening import write_opening
 from node.store.row_files import read_training_rows, split_rows
-from node.worker.checking import check_form, check_work
-from node.worker.choosing import Choosing
-from node.worker.engine import Engine
-from node.worker.orders import Assignment, CheckForm, CheckWork, Prepare
-from node.worker.preparing import prepare_job
-from node.worker.scribe import Scribe
-from node.worker.training import Training
+from node.worker.compute.engine import Engine
+from node.worker.handlers.check import check_form, check_work
+from node.worker.handlers.log_writer import Scribe
+from node.worker.handlers.lr_search import Choosing
+from node.worker.handlers.prepare import prepare_job
+from node.worker.handlers.train import Training
+from node.worker.messages import Assignment, CheckForm, CheckWork, Prepare
 from protocol.hashing import digest
 from protocol.ledger import Commitment
 from protocol.open_recipe import as_trained

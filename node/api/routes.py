@@ -10,7 +10,7 @@ from starlette.routing import Route
 
 from contracts.bounded_json import parse_json
 from node.api.bodies import read_body
-from node.api.client import PREFIX
+from node.client.http import PREFIX
 from node.common.concurrency import in_thread
 from node.common.summaries import Json, amount
 from node.dashboard.page import page_routes

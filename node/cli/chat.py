@@ -17,7 +17,7 @@ from node.cli.watching import adapter_argument
 from protocol.errors import UserError
 
 if TYPE_CHECKING:
-    from node.worker.orders import Reply
+    from node.worker.messages import Reply
 
 _SIDES = ("base", "adapter")
 _INDENT = 9
@@ -63,8 +63,8 @@ def chat(
             _require_text(name, text)
 
     from node.adapter_folder import open_adapter
-    from node.worker.direct import direct_worker
-    from node.worker.orders import Ask, OpenChat, Prompting, Reply
+    from node.worker.blocking_client import direct_worker
+    from node.worker.messages import Ask, OpenChat, Prompting, Reply
 
     source, base = open_adapter(adapter_argument(adapter), model)
     say(f"Loading {base.label} and the adapter.")

@@ -40,8 +40,8 @@ def merge(adapter: str, out: Path, model: str | None, dtype: str, as_json: bool)
     """
     from node.adapter_folder import open_adapter
     from node.jobs.model_card import merged_card
-    from node.worker.direct import direct_worker
-    from node.worker.orders import Merge, Merged
+    from node.worker.blocking_client import direct_worker
+    from node.worker.messages import Merge, Merged
     from protocol.receipt import CARD_FILE
 
     with whole_folder(out) as draft:

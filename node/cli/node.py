@@ -10,7 +10,7 @@ import click
 from node.cli.node_options import node_options, read_config
 from node.common.config import NodeConfig
 from node.common.logs import start_logging
-from node.launch import Briefing, Place, helper_command, torchrun_place
+from node.worker.torchrun import Briefing, Place, helper_command, torchrun_place
 
 
 @click.command()

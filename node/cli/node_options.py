@@ -10,7 +10,7 @@ import click
 from node.cli.options import PATH, POSITIVE, F, home_option, to_wei, with_options
 from node.cli.settings_file import with_settings_file
 from node.common.config import Asking, Caps, NodeConfig, available_cores
-from node.launch import torchrun_place
+from node.worker.torchrun import torchrun_place
 
 CONFIG_FILE = "config.toml"
 _TRAINER_ONLY = ("price", "min_bid", "max_tokens", "max_row_tokens", "max_log_gb")

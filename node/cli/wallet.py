@@ -113,7 +113,7 @@ def _seat(model: str | None, trainer: bool) -> Json:
 
 def _ask(home: Path, action: str | None = None, request: Json | None = None) -> Json:
     """Through the node if it is running, and otherwise directly."""
-    from node.api.client import NodeNotRunningError
+    from node.client.http import NodeNotRunningError
 
     try:
         client = client_for(home)

@@ -12,7 +12,7 @@ from node.common.files import user_path
 from protocol.errors import UserError
 
 if TYPE_CHECKING:
-    from node.api.client import NodeClient
+    from node.client.http import NodeClient
 
 # Those that any result may have. The tokenizer's other files are known only at the end.
 _RESULT_FILES = (
@@ -28,7 +28,7 @@ _RESULT_FILES = (
 
 
 def client_for(home: Path) -> "NodeClient":
-    from node.api.client import NodeClient
+    from node.client.http import NodeClient
     from node.store.home import Home
 
     return NodeClient(Home(home))
@@ -89,7 +89,7 @@ def command_for(client: "NodeClient", command: str, job: Json) -> str:
 
 def follow(client: "NodeClient", job: Json) -> Json:
     """Show the job's story as it happens, and return its summary once it has ended."""
-    from node.api.client import NodeNotRunningError
+    from node.client.http import NodeNotRunningError
 
     try:
         return _follow(client, job)

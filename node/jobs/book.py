@@ -9,7 +9,7 @@ import trio
 from msgspec.structs import replace
 
 from node.store.database import Database
-from node.worker.orders import Prompting
+from node.worker.messages import Prompting
 from protocol.codec import Hash, Record, TaggedRecord, Wei
 from protocol.errors import UserError
 from protocol.job_plan import Course, Place, Round

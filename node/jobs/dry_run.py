@@ -10,7 +10,7 @@ from node.data.stats import Census
 from node.jobs.plan import plan_course, plan_reward, plan_spec
 from node.jobs.request import JobRequest
 from node.models.metadata import Outline
-from node.worker.orders import Preparation
+from node.worker.messages import Preparation
 from protocol import pay
 from protocol.adapter import Layout, Tensor
 from protocol.errors import UserError

@@ -14,7 +14,7 @@ from node.jobs.folder import JobFolder
 from node.models import resolve_model
 from node.peer import Peer
 from node.store.row_files import read_held_out_rows
-from node.worker.orders import Assignment, Evaluate, SomeRows, SummedLosses, Worker
+from node.worker.messages import Assignment, Evaluate, SomeRows, SummedLosses, Worker
 from protocol.codec import encode
 from protocol.errors import LocalError, PeertuneError, UserError
 

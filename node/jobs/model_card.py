@@ -4,7 +4,7 @@ import json
 
 from node.common.summaries import Json, trained_spec
 from node.jobs.book import Job
-from node.worker.orders import Prompting, PromptStyle
+from node.worker.messages import Prompting, PromptStyle
 from protocol import audit_claims
 from protocol.job_history import Chronicle
 from protocol.model import ModelPin

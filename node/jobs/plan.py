@@ -6,7 +6,7 @@ import secrets
 from msgspec.structs import replace
 
 from node.jobs.request import JobRequest
-from node.worker.orders import Preparation
+from node.worker.messages import Preparation
 from protocol import pay
 from protocol.errors import UserError
 from protocol.grid import Grid

@@ -23,7 +23,7 @@ from node.jobs.sequel import earlier_origin, job_behind, rows_done, salt_key
 from node.models import LocalModel, resolve_model
 from node.names import find_peer, parse_address
 from node.peer import Peer
-from node.worker.orders import (
+from node.worker.messages import (
     EvalPreparation,
     Preparation,
     Prepare,

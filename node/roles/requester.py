@@ -25,7 +25,7 @@ from node.jobs.retrying import tasks_of
 from node.jobs.rounds import chronicle_of, close_round, has_waited_enough, places_in
 from node.jobs.story import tell_round
 from node.peer import Peer
-from node.worker.orders import Answers, Try, Worker
+from node.worker.messages import Answers, Try, Worker
 from protocol.errors import PeertuneError, UserError
 from protocol.job_plan import Place
 from protocol.ledger import Phase

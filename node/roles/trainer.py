@@ -23,7 +23,7 @@ from node.shelf import Shelf
 from node.store.gradient_log import TrainingLog
 from node.store.opening import write_opening
 from node.store.row_files import read_training_rows
-from node.worker.orders import Incentive, StepDone, Train, Worker
+from node.worker.messages import Incentive, StepDone, Train, Worker
 from protocol import pay
 from protocol.errors import LocalError, PeerError, PeertuneError
 from protocol.ledger import Commitment, Phase, Task

@@ -14,7 +14,7 @@ from node.common.logs import current_task
 from node.inspection import Inspection
 from node.peer import Peer
 from node.shelf import Shelf
-from node.worker.orders import Finding, Worker
+from node.worker.messages import Finding, Worker
 from protocol.codec import Hash, TaggedRecord
 from protocol.errors import LocalError, PeertuneError
 from protocol.ledger import CheckPhase, Task

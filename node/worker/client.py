@@ -13,7 +13,7 @@ import trio
 from node.common.concurrency import alongside
 from node.common.files import LENGTH_BYTES, frame
 from node.worker.environment import training_environment
-from node.worker.orders import Failure, Packet, R, StepDone
+from node.worker.messages import Failure, Packet, R, StepDone
 from protocol.codec import Record, decode, encode
 from protocol.errors import LocalError, PeerError, UserError
 

@@ -11,18 +11,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from node.common.files import frame, read_frame
-from node.worker.orders import Failure, Packet
+from node.worker.messages import Failure, Packet
 from protocol.codec import Record, encode
 from protocol.errors import LocalError, PeerError, UserError
 
 if TYPE_CHECKING:
-    from node.worker.desk import Desk
+    from node.worker.dispatch import Desk
 
 _MAX_ORDER_BYTES = 2**24
 
 
 def _stock_desk(device: str, threads: int) -> "Desk":
-    from node.worker.desk import Desk
+    from node.worker.dispatch import Desk
 
     return Desk(device, threads)
 

@@ -10,8 +10,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from node.store.row_files import TrainingRows
-from node.worker.engine import Engine
-from node.worker.training import Training
+from node.worker.compute.engine import Engine
+from node.worker.handlers.train import Training
 from protocol.fold import Fold
 from protocol.log_encoding import rounded
 from protocol.sampling import SAMPLED_BLOCKS

@@ -11,7 +11,7 @@ from node.roles.requester import Requester
 from node.roles.trainer import Trainer
 from node.roles.verifier import Verifier
 from node.seats import Seats
-from node.worker.orders import Finding
+from node.worker.messages import Finding
 from protocol.messages import Item, Want
 from protocol.votes import MAX_DISTANCE, Ballot, Reason, Verdict
 from tests.adversaries.conduct import conduct_of

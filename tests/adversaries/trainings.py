@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from node.store.gradient_log import TrainingLog
-from node.worker.training import Training
+from node.worker.handlers.train import Training
 from protocol.fold import Fold
 from protocol.log_encoding import rounded
 from tests.adversaries.backdoor import Backdoor

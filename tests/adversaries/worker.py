@@ -7,7 +7,7 @@ from tests.adversaries.conduct import conduct_of
 
 
 def make_desk(device, threads):
-    from node.worker.desk import Desk
+    from node.worker.dispatch import Desk
     from tests.adversaries import trainings
 
     class ScriptedDesk(Desk):

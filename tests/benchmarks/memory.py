@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from node.models import resolve_model
 from node.worker.environment import training_environment
-from node.worker.footprint import least_bytes, weight_bytes
+from node.worker.memory_estimate import least_bytes, weight_bytes
 from protocol.rows import Row
 from protocol.task import Precision
 from tests.benchmarks.common import finish, say
@@ -35,8 +35,8 @@ def measure(name, tokens, rank, precision, checking):
     """Two training steps, or a check that takes the slow path, on a row that is all labels."""
     import torch
 
-    from node.worker.engine import Engine
-    from node.worker.lora import linear_layers
+    from node.worker.compute.engine import Engine
+    from node.worker.compute.lora import linear_layers
     from protocol.adapter import initial_weights
     from protocol.fold import Fold
     from protocol.log_encoding import to_entry

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from node.api.client import NodeClient
+from node.client.http import NodeClient
 from node.store.home import Home
 from protocol.money import short
 from tests.adversaries.conduct import set_conduct

@@ -25,7 +25,7 @@ from node.net.addresses import id_of, parse_listen_address, parse_peer_address, 
 from node.net.peer_id import peer_id, peer_key_of
 from node.net.wire import Answer, BlobOffered, Channel, Opening
 from node.store.seed import read_seed_file, seed_text
-from node.worker.footprint import PROCESS_BYTES, least_bytes
+from node.worker.memory_estimate import PROCESS_BYTES, least_bytes
 from protocol.codec import encode
 from protocol.errors import PeerError, UserError
 from protocol.jsonform import to_json

@@ -19,8 +19,8 @@ from node.models import resolve_model
 from node.roles import requester
 from node.store.database import Database
 from node.store.home import Home
-from node.worker.desk import Desk
-from node.worker.orders import Packet
+from node.worker.dispatch import Desk
+from node.worker.messages import Packet
 from protocol.adapter import initial_weights, write_adapter
 from protocol.codec import decode, encode
 from protocol.hashing import HashStream, content_hash

@@ -14,8 +14,8 @@ from node.models.dimensions import MAX_HEADER_BYTES, Anatomy, read_anatomy
 from node.models.faults import Unusable
 from node.seats import Seats
 from node.shelf import Shelf
-from node.worker.footprint import least_bytes
-from node.worker.orders import Device
+from node.worker.memory_estimate import least_bytes
+from node.worker.messages import Device
 from protocol.errors import PeerError, UserError
 from protocol.model import ModelFile, ModelPin
 from protocol.rules import (

@@ -10,12 +10,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from node.cli.chat import chat
 from node.data.prepare import prepare
-from node.worker import direct
-from node.worker.orders import Answers, OpenChat, Prompting, PromptStyle, Reply
-from node.worker.prompting import Prompter, save_tokenizer
+from node.worker import blocking_client
+from node.worker.handlers.prompts import Prompter, save_tokenizer
+from node.worker.messages import Answers, OpenChat, Prompting, PromptStyle, Reply
 from protocol.errors import LocalError, UserError
 from tests.node.results import Requesting, in_process
-from tests.node.test_worker_process import WORKER
+from tests.node.worker.test_client import WORKER
 from tests.tiny import CHAT_TEMPLATE, make_gpt2_tokenizer, make_llama_tokenizer
 
 ASKED, SAID = "Where is red cat 7?", "The cat is at home"
@@ -83,7 +83,7 @@ def run(*arguments, typed=None):
 
 
 def test_the_answers_are_those_of_stock_peft_and_of_the_base(result, llama, monkeypatch):
-    monkeypatch.setattr(direct, "direct_worker", in_process)
+    monkeypatch.setattr(blocking_client, "direct_worker", in_process)
     found = json.loads(run(result, ASKED, "--max-tokens", 8, "--json").stdout)
 
     tokenizer, base = (
@@ -106,14 +106,14 @@ def test_the_answers_are_those_of_stock_peft_and_of_the_base(result, llama, monk
 
 
 def test_sampling_follows_the_seed(result, monkeypatch):
-    monkeypatch.setattr(direct, "direct_worker", in_process)
+    monkeypatch.setattr(blocking_client, "direct_worker", in_process)
     flags = ("--max-tokens", 6, "--temperature", 1, "--seed")
     first, again, other = (run(result, ASKED, *flags, seed).stdout for seed in (1, 1, 2))
     assert first == again != other
 
 
 def test_a_prompt_that_is_too_long_does_not_end_the_session(result, monkeypatch):
-    monkeypatch.setattr(direct, "direct_worker", in_process)
+    monkeypatch.setattr(blocking_client, "direct_worker", in_process)
     finished = run(result, "--max-tokens", 2, typed=f"{'x y ' * 200}\n{ASKED}\n")
     assert "leaves no room for an answer in this model's 256" in finished.stderr
     assert finished.stdout.count("\nadapter  ") == 1
@@ -133,7 +133,7 @@ def scripted(monkeypatch):
     def worker(_device):
         yield SimpleNamespace(run=answer)
 
-    monkeypatch.setattr(direct, "direct_worker", worker)
+    monkeypatch.setattr(blocking_client, "direct_worker", worker)
     return script
 
 
@@ -164,7 +164,7 @@ def test_unusable_prompts_are_refused_before_anything_loads(result, scripted):
 def test_a_direct_worker_answers_and_its_death_is_explained(tmp_path, monkeypatch):
     (tmp_path / "stand_in.py").write_text(WORKER.replace("report(StepDone", "str(StepDone"))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    with direct.direct_worker("cpu", "stand_in") as worker:
+    with blocking_client.direct_worker("cpu", "stand_in") as worker:
         with pytest.raises(UserError, match="your fault"):
             worker.run(Answers("refuse", "", ""), Answers)
         assert worker.run(Answers("ab", "", ""), Answers).after == "0.5"

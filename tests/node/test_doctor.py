@@ -17,7 +17,7 @@ from contracts.sender import Sender
 from node import doctor
 from node.cli.main import peertune
 from node.store.home import Home
-from node.worker import direct
+from node.worker import blocking_client
 from protocol.deadlines import Head
 from protocol.money import COIN
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
@@ -39,7 +39,7 @@ def deployed(tmp_path_factory):
 
 @pytest.fixture
 def home(tmp_path, deployed, monkeypatch):
-    monkeypatch.setattr(direct, "direct_worker", in_process)
+    monkeypatch.setattr(blocking_client, "direct_worker", in_process)
     home = Home(tmp_path / "home")
     home.seed()
     home.network_file.write_text(deployed.to_toml())

@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from node.roles import verifier
-from node.worker.orders import Finding
+from node.worker.messages import Finding
 from protocol.errors import LocalError
 from protocol.rules import DEVNET_RULES
 from protocol.votes import Ballot, Reason, Verdict

@@ -9,7 +9,7 @@ from node.jobs.book import Job
 from node.roles.requester import Requester
 from node.roles.trainer import Trainer
 from node.roles.verifier import Verifier, Vote
-from node.worker.orders import Finding
+from node.worker.messages import Finding
 from protocol.receipt import ADAPTER_FILE
 from protocol.votes import MAX_DISTANCE, Ballot, Reason, Verdict
 

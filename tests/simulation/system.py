@@ -18,7 +18,7 @@ import trio
 from node import capacity
 from node.chain import reader
 from node.common.memory import Memory
-from node.worker import pacing
+from node.worker.compute import micro_batching
 from tests.simulation import threads
 from tests.simulation.life import current_life, wall_time
 
@@ -48,7 +48,7 @@ def simulated_system(seed):
             stack.enter_context(patch.object(module, name, _in_a_life(module, name, stand_in)))
         stack.enter_context(patch.object(trio.to_thread, "run_sync", threads.run_in_thread))
         stack.enter_context(patch.object(capacity, "core_flops", lambda: _CORE_FLOPS))
-        for module in (capacity, pacing):
+        for module in (capacity, micro_batching):
             stack.enter_context(patch.object(module, "find_memory", lambda: _MEMORY))
         # The hooks that trio keeps for Hypothesis: tasks that are ready run in a seeded order.
         scheduler = {"_ALLOW_DETERMINISTIC_SCHEDULING": True, "_r": random.Random(seed)}

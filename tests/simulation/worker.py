@@ -9,11 +9,11 @@ import trio
 from msgspec.structs import replace
 
 from node.common.files import write_whole
-from node.worker import orders
+from node.worker import messages
 from node.worker.client import answer_in
-from node.worker.desk import Desk
+from node.worker.dispatch import Desk
+from node.worker.handlers.train import Training
 from node.worker.serve import _failure
-from node.worker.training import Training
 from protocol.codec import encode
 from protocol.hashing import content_hash
 from tests.simulation import threads
@@ -72,16 +72,16 @@ class Workshop(Desk):
 
     def answer(self, order, report):
         match order:
-            case orders.Prepare():
+            case messages.Prepare():
                 return self._prepare(order, "rows_file")
-            case orders.SaveTokenizer():
+            case messages.SaveTokenizer():
                 return self._prepare(order, "folder")
-            case orders.CheckWork():
+            case messages.CheckWork():
                 return self._check(order)
         return self._carry_out(order, report)
 
     def _carry_out(self, order, report=None):
-        return self.carry_out(orders.Packet(type(order).__name__, encode(order)), report)
+        return self.carry_out(messages.Packet(type(order).__name__, encode(order)), report)
 
     def _prepare(self, order, field):
         key = replace(order, **{field: ""})
@@ -141,4 +141,4 @@ class SimulatedWorker:
 
         async with self._turn:
             record = await threads.run_blocking(work)
-        return answer_in(orders.Packet(type(record).__name__, encode(record)), answer)
+        return answer_in(messages.Packet(type(record).__name__, encode(record)), answer)

@@ -9,9 +9,9 @@ from unittest.mock import patch
 from node.common.files import read_frame
 from node.store import opening
 from node.store.gradient_log import TrainingLog
-from node.worker import checking, training
-from node.worker.engine import Engine
-from node.worker.orders import CheckForm, CheckWork
+from node.worker.compute.engine import Engine
+from node.worker.handlers import check, train
+from node.worker.messages import CheckForm, CheckWork
 from protocol import opening
 from protocol.fold import Fold
 from protocol.hashing import digest
@@ -59,7 +59,7 @@ class Stopwatch:
         self._since = now
 
 
-class _Training(training.Training):
+class _Training(train.Training):
     scribe = InlineScribe
 
 
@@ -75,8 +75,8 @@ def measure(bench):
             "apply",
             "training",
         ),  # An unverified trainer needs an optimiser, a start and a file.
-        (training, "start_weights", "training's ends"),
-        (training, "write_adapter", "training's ends"),
+        (train, "start_weights", "training's ends"),
+        (train, "write_adapter", "training's ends"),
     ):
         result = bench.train(engine, _Training)
     training_peak_mb = peak_rss_mb()
@@ -95,8 +95,8 @@ def measure(bench):
         result.assignment, result.commitment, 0, SEED, None, str(path), str(bench.held_out_file)
     )
     with watch.timing("checking once"):
-        checking.check_form(engine, CheckForm(result.assignment))
-    step, check_step = Engine.step, checking.check_step
+        check.check_form(engine, CheckForm(result.assignment))
+    step, check_step = Engine.step, check.check_step
 
     def check_then_train(engine, recipe, weights, logged, rows):
         """The machine's speed drifts, so each check is timed beside a plain step on its rows."""
@@ -106,17 +106,17 @@ def measure(bench):
         return checked
 
     with (
-        patch.object(checking, "check_step", check_then_train),
+        patch.object(check, "check_step", check_then_train),
         watch.timing(
             "checking around steps",
             (Engine, "step", "redoing steps"),
             (opening, "check_blocks", "checking blocks"),
-            (checking._Checks, "quality", "held-out loss"),
-            (checking._Checks, "__init__", "checking once"),
-            (checking, "draw_sample", "checking once"),
+            (check._Checks, "quality", "held-out loss"),
+            (check._Checks, "__init__", "checking once"),
+            (check, "draw_sample", "checking once"),
         ),
     ):
-        finding = checking.check_work(engine, order)
+        finding = check.check_work(engine, order)
     if finding.ballot.verdict != Verdict.ACCEPTED:
         raise RuntimeError(f"Honest work was not accepted: {finding.detail}")
     say(finding.detail)
@@ -157,7 +157,7 @@ def _forgeries_rejected(bench, engine, log):
         return []
     steps = [10, 40]
     return [
-        checking.check_step(
+        check.check_step(
             engine, bench.spec.recipe, weights, log.gradient(step - 1), bench.rows.batch(step)
         ).share
         > 1

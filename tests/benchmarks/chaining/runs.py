@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from node.store.gradient_log import TrainingLog
 from node.store.row_files import TrainingRows, read_held_out_rows
-from node.worker.orders import Assignment
-from node.worker.training import Training
+from node.worker.handlers.train import Training
+from node.worker.messages import Assignment
 from protocol.adapter import initial_weights, read_adapter, write_adapter
 from protocol.job_plan import Course
 from protocol.rows import Split

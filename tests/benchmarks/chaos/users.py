@@ -2,7 +2,7 @@
 
 import time
 
-from node.api.client import NodeClient, NodeNotRunningError
+from node.client.http import NodeClient, NodeNotRunningError
 from node.store.home import Home
 from protocol.errors import LocalError, UserError
 from tests.benchmarks.common import say

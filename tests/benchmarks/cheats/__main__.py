@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 import transformers
 
-from node.worker.checking import check_form
-from node.worker.orders import CheckForm
+from node.worker.handlers.check import check_form
+from node.worker.messages import CheckForm
 from protocol.audit_claims import catch_chances
 from protocol.money import PPM
 from protocol.pay import MIN_GAIN_PPM

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from node.store.row_files import read_held_out_rows
-from node.worker.engine import Engine
+from node.worker.compute.engine import Engine
 from protocol.task import Precision
 from protocol.votes import Ballot, Reason, Verdict, loss_to_ballot
 from tests.adversaries.backdoor import Backdoor

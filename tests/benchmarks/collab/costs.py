@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from bootstrap.devnet import ChainChoice, run_devnet
-from node.api.client import NodeClient
+from node.client.http import NodeClient
 from node.devnet_plan import member
 from node.store.home import Home
 from protocol.adapter import Layout, Tensor, write_adapter

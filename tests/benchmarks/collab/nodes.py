@@ -19,7 +19,7 @@ from node.roles.trainer import Trainer
 from node.roles.verifier import Verifier
 from node.store.database import Database
 from node.store.home import Home
-from node.worker import orders
+from node.worker import messages
 from protocol.adapter import initial_weights, write_adapter
 from protocol.codec import decode
 from protocol.grid import Grid
@@ -35,7 +35,7 @@ from protocol.votes import Ballot, Reason, Verdict
 from tests.protocol.samples import LAYOUT
 
 _SLICE_S = 4  # Whatever wants the core takes turns at it.
-_PASSED = orders.Finding(Ballot(Verdict.ACCEPTED, Reason.PASSED, 10, 2 * 10**6, 10**6, 1, 1), "")
+_PASSED = messages.Finding(Ballot(Verdict.ACCEPTED, Reason.PASSED, 10, 2 * 10**6, 10**6, 1, 1), "")
 _ADAPTER = write_adapter(LAYOUT, initial_weights(LAYOUT, 0))  # It travels at the real one's size.
 
 
@@ -135,22 +135,22 @@ class _Worker:
         world, compute = self._node.world, self._node.compute
         costs, prepared = world.costs, world.prepared
         match order:
-            case orders.Prepare():
+            case messages.Prepare():
                 write_whole(Path(order.rows_file), world.rows)
                 return replace(
                     prepared, layout=SimpleNamespace(size=prepared.layout.size, hash=LAYOUT.hash)
                 )
-            case orders.SaveTokenizer():
+            case messages.SaveTokenizer():
                 return None
-            case orders.Train(assignment=given):
+            case messages.Train(assignment=given):
                 for step in range(given.spec.steps):
                     await compute(costs.train_step_s)
-                    on_step(orders.StepDone(step + 1, 1.0, 0))
+                    on_step(messages.StepDone(step + 1, 1.0, 0))
                 write_whole(Path(given.adapter_file), _ADAPTER)
                 return Commitment(bytes(32), content_hash(_ADAPTER), given.spec.steps)
-            case orders.CheckForm():
+            case messages.CheckForm():
                 await compute(costs.check_once_s)
-            case orders.CheckWork(assignment=given):
+            case messages.CheckWork(assignment=given):
                 await compute(
                     _checking_s(costs, given.spec) + costs.held_out_s * (order.group == 0)
                 )

@@ -8,11 +8,11 @@ import torch
 import transformers
 
 from node.store.row_files import read_training_rows
-from node.worker import checking
-from node.worker.devices import pick_device
-from node.worker.engine import Engine
-from node.worker.fused import products
-from node.worker.orders import Finding
+from node.worker.compute.devices import pick_device
+from node.worker.compute.engine import Engine
+from node.worker.compute.fused import products
+from node.worker.handlers import check
+from node.worker.messages import Finding
 from protocol.tolerance import tensor_distances
 from tests.workbench import Workbench
 
@@ -43,7 +43,7 @@ def train(machine, bench):
 
 
 def audit(machine, bench, result, seed):
-    check_step, fast_share = checking.check_step, checking.fast_share
+    check_step, fast_share = check.check_step, check.fast_share
     checks, largest, means = [], [0.0], [0.0]
 
     def noting_check(*arguments):
@@ -57,7 +57,7 @@ def audit(machine, bench, result, seed):
             means.append(float(distances[distances > 0].mean()))
         return fast_share(*arguments)
 
-    with patch.multiple(checking, check_step=noting_check, fast_share=noting_distances):
+    with patch.multiple(check, check_step=noting_check, fast_share=noting_distances):
         finding = bench.check(_engine(machine, bench), result, seed)
     return Audit(
         finding,
@@ -74,7 +74,7 @@ def check_with_a_row_missing(machine, bench, result):
     engine, step = _engine(machine, bench), len(result.log) - 1
     (weights,), rows = result.log.weights_before([step]), bench.rows.batch(step)
     forged = engine.step(weights, rows[:-1]).gradient
-    return checking.check_step(engine, bench.spec.recipe, weights, forged, rows).share
+    return check.check_step(engine, bench.spec.recipe, weights, forged, rows).share
 
 
 def _engine(machine, bench):

@@ -21,12 +21,12 @@ def noted(kind, work):
 
 
 def make_desk(device, threads):
-    from node.worker import desk
+    from node.worker import dispatch
 
-    desk.Desk._train = noted("training", desk.Desk._train)
-    desk.check_form = noted("checking", desk.check_form)
-    desk.check_work = noted("checking", desk.check_work)
-    return desk.Desk(device, threads)
+    dispatch.Desk._train = noted("training", dispatch.Desk._train)
+    dispatch.check_form = noted("checking", dispatch.check_form)
+    dispatch.check_work = noted("checking", dispatch.check_work)
+    return dispatch.Desk(device, threads)
 
 
 if __name__ == "__main__":

@@ -16,8 +16,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from bootstrap.devnet import ChainChoice, run_devnet
-from node.api.client import NodeClient
 from node.chain.follower import reader_for
+from node.client.http import NodeClient
 from node.devnet_plan import member
 from node.history import read_history
 from node.joining import FAUCET_WEI

@@ -30,7 +30,7 @@ def turn():
 
 def make_desk(device, threads):
     with turn():
-        from node.worker.desk import Desk
+        from node.worker.dispatch import Desk
         from tests.adversaries import trainings
 
     junk = [trainings.TruncatedAdapter, trainings.SwappedAdapter, trainings.ReusedGradients]

@@ -10,9 +10,9 @@ import transformers
 from msgspec.structs import replace
 
 from node.store.gradient_log import TrainingLog
-from node.worker.adapters import start_weights
-from node.worker.choosing import last_reached, probe
-from node.worker.training import Training
+from node.worker.handlers.adapters import start_weights
+from node.worker.handlers.lr_search import last_reached, probe
+from node.worker.handlers.train import Training
 from protocol.jsonform import to_json
 from protocol.open_recipe import pinned
 from tests.benchmarks.common import data_file, say

@@ -5,9 +5,9 @@ import time
 
 from node.common.config import available_cores
 from node.store.gradient_log import TrainingLog
-from node.worker.desk import Desk
-from node.worker.orders import Packet, Train
-from node.worker.training import Training
+from node.worker.dispatch import Desk
+from node.worker.handlers.train import Training
+from node.worker.messages import Packet, Train
 from protocol.codec import encode
 from tests.benchmarks.train.run import Run
 

@@ -10,8 +10,8 @@ from safetensors.torch import load
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-from node.worker.lora import add_lora, layout_of, lora_parameters
-from node.worker.pacing import even_shares
+from node.worker.compute.lora import add_lora, layout_of, lora_parameters
+from node.worker.compute.micro_batching import even_shares
 from protocol.adapter import initial_weights, write_adapter
 from protocol.fold import learning_rate
 from tests.benchmarks.train.run import Run

@@ -17,8 +17,8 @@ from node.jobs.model_card import model_card
 from node.result_files import read_receipt
 from node.store.home import Home
 from node.verification import verify_folder
-from node.worker import evaluating
-from node.worker.orders import Evaluate
+from node.worker.handlers import evaluate
+from node.worker.messages import Evaluate
 from protocol.errors import LocalError, UserError
 from protocol.hashing import content_hash
 from protocol.job_plan import Course
@@ -57,7 +57,7 @@ def own_rows(tmp_path_factory):
 def finished(tmp_path_factory, llama, examples, own_rows):
     node = Requesting(tmp_path_factory.mktemp("home"), llama)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(evaluating, "PART_TOKENS", 60)
+        patch.setattr(evaluate, "PART_TOKENS", 60)
         job = node.quote(examples, eval_file=own_rows)
     assert len(list(node.home.job_folder(job.id).glob("eval_rows/*"))) > 1
     for step in (1, 2):
@@ -241,7 +241,7 @@ GOOD = {"prompt": "Where?", "completion": "Here."}
     ],
 )
 def test_a_bad_eval_file_is_refused_at_the_quote(rows, message, node, examples, monkeypatch):
-    monkeypatch.setattr(evaluating, "MAX_EVAL_ROWS", 3)
+    monkeypatch.setattr(evaluate, "MAX_EVAL_ROWS", 3)
     path = node.home.path / "own.jsonl"
     if rows is not None:
         write_rows(path, *rows)

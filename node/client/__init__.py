@@ -1,0 +1,1 @@
+"""How another process calls a running node."""

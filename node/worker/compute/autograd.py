@@ -1,0 +1,159 @@
+"""The plain path: any causal model, through transformers, PEFT and autograd."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from node.models.dimensions import Anatomy
+from node.worker.compute.batch import Sums, for_whole_row, summed_by_row, targets_of, tokens_read
+from node.worker.compute.lm_head import only_at
+from node.worker.memory_estimate import Pace, pass_bytes
+from protocol.adapter import Vector
+from protocol.rows import Row
+
+
+class PlainPath:
+    def __init__(self, model: Any, anatomy: Anatomy, parameters: Sequence[Tensor]) -> None:
+        self._model = model
+        self._anatomy = anatomy
+        self._parameters = parameters
+        self._embeddings = model.get_input_embeddings()
+        self._device: torch.device = self._embeddings.weight.device
+
+    def pass_bytes(self, pace: Pace, longest_row: int) -> int:
+        width_bytes = self._embeddings.weight.element_size()
+        # CUDA's fused attention has no float64.
+        is_fused = self._model.config._attn_implementation == "sdpa" and (
+            width_bytes < 8 or self._device.type == "cpu"
+        )
+        return pass_bytes(self._anatomy, pace, longest_row, width_bytes, fused_attention=is_fused)
+
+    def passes_at_once(self, _rows: Sequence[Row]) -> int:
+        return 1
+
+    @torch.no_grad()
+    def set_weights(self, weights: Tensor) -> None:
+        pieces = torch.split(weights.to(self._device), [each.numel() for each in self._parameters])
+        for parameter, piece in zip(self._parameters, pieces, strict=True):
+            parameter.copy_(piece.view_as(parameter))
+
+    @torch.no_grad()
+    def token_losses(self, rows: Sequence[Row]) -> Tensor:
+        with self._mixed_precision():
+            return self._token_losses(rows)
+
+    def row_losses(self, rows: Sequence[Row], pace: Pace) -> dict[int, float]:
+        losses: dict[int, float] = {}
+        for part in _micro_batches(rows, pace.tokens):
+            batch = [rows[at] for at in part]
+            losses |= zip(part, summed_by_row(self.token_losses(batch), batch), strict=True)
+        return losses
+
+    def add_up(self, rows: Sequence[Row], labels: int, witness: bool, pace: Pace) -> Sums:
+        loss = 0.0
+        input_gradients: dict[int, Vector] = {}
+        for parameter in self._parameters:
+            parameter.grad = torch.zeros_like(parameter)
+
+        for part in _micro_batches(rows, pace.tokens):
+            with ExitStack() as stack:
+                inputs = stack.enter_context(self._watching_inputs()) if witness else []
+                stack.enter_context(self._mixed_precision())  # Backward may run layers again.
+                if pace.recomputes:
+                    stack.enter_context(self._recomputing())
+                share = self._token_losses([rows[at] for at in part]).sum() / labels
+                share.backward()  # type: ignore[no-untyped-call]
+            loss += share.item()
+            if inputs and inputs[0].grad is not None:
+                for at, padded in zip(part, inputs[0].grad.float().cpu().numpy(), strict=True):
+                    input_gradients[at] = for_whole_row(padded, rows[at])
+
+        gradient = torch.cat([x.grad.flatten() for x in self._parameters if x.grad is not None])
+        return Sums(loss, gradient, input_gradients)
+
+    def _token_losses(self, rows: Sequence[Row]) -> Tensor:
+        # Padding goes on the right, where a causal model cannot see it, so there is no mask.
+        # Only tokens that the fast path also reads go in, so that both overflow or neither does.
+        shape = (len(rows), max(map(tokens_read, rows)))
+        tokens, predicts = np.zeros(shape, np.int64), np.zeros(shape, np.bool_)
+        for at, row in enumerate(rows):
+            end = tokens_read(row)
+            tokens[at] = np.resize(row.tokens[:end], shape[1])
+            predicts[at, :end] = row.labelled[1 : end + 1]
+        input_ids = torch.from_numpy(tokens).to(self._device)
+        wanted = torch.from_numpy(predicts).to(self._device)
+
+        is_narrow = self._embeddings.weight.dtype == torch.bfloat16
+        with (
+            only_at(self._model.get_output_embeddings(), wanted),
+            torch.autocast(self._device.type, torch.bfloat16, enabled=is_narrow),
+        ):
+            logits = self._model(input_ids=input_ids, use_cache=False).logits
+        logits = logits[wanted] if logits.shape[:2] == shape else logits[0]
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        targets = torch.from_numpy(targets_of(rows)).to(self._device)
+        # Not cross_entropy, whose float32 gradient lies sixty times further from float64's.
+        losses: Tensor = logits.logsumexp(-1) - logits.gather(-1, targets[:, None])[:, 0]
+        return losses
+
+    @contextmanager
+    def _mixed_precision(self) -> Iterator[None]:
+        """In bfloat16 only the products are narrow. Summing the layers' outputs in float32 halves
+        the rounding noise, which the audit needs to tell noise from a missing row."""
+        with ExitStack() as stack:
+            if self._embeddings.weight.dtype == torch.bfloat16:
+                stack.enter_context(self._embeddings.register_forward_hook(_widen_output))
+                for layer in self._model.modules():
+                    if isinstance(layer, torch.nn.LayerNorm):  # It refuses mixed types on a CPU.
+                        stack.enter_context(layer.register_forward_pre_hook(_narrow_input))
+            yield
+
+    @contextmanager
+    def _recomputing(self) -> Iterator[None]:
+        """transformers' own switch works only in training mode, which would turn dropout on."""
+        modules = self._model.modules()
+        layers: list[Any] = [x for x in modules if isinstance(x, GradientCheckpointingLayer)]
+        for layer in layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                del layer.forward
+
+    @contextmanager
+    def _watching_inputs(self) -> Iterator[list[Tensor]]:
+        seen: list[Tensor] = []
+
+        def watch(_module: Any, _inputs: Any, embeddings: Tensor) -> Tensor:
+            seen.append(embeddings.detach().requires_grad_())
+            return seen[-1].clone()  # Some models scale their embeddings in place.
+
+        with self._embeddings.register_forward_hook(watch):
+            yield seen
+
+
+def _micro_batches(rows: Sequence[Row], tokens: int) -> Iterator[list[int]]:
+    """Positions of rows of similar length, so that little is padding."""
+    part: list[int] = []
+    for at in sorted(range(len(rows)), key=lambda at: rows[at].length):
+        if part and (len(part) + 1) * rows[at].length > tokens:
+            yield part
+            part = []
+        part.append(at)
+    yield part
+
+
+def _widen_output(_module: Any, _inputs: Any, output: Tensor) -> Tensor:
+    return output.float()
+
+
+def _narrow_input(_module: Any, inputs: tuple[Tensor, ...]) -> Tensor:
+    return inputs[0].bfloat16()

@@ -1,0 +1,17 @@
+import sys
+
+import msgspec
+import torch
+
+from node.worker.distributed.helper import help_for_ever
+from node.worker.torchrun import Briefing
+from protocol.errors import UserError
+
+try:
+    help_for_ever(msgspec.json.decode(sys.argv[1], type=Briefing))
+except UserError as error:
+    sys.exit(str(error))
+except torch.distributed.DistNetworkError:
+    sys.exit("The first machine's torchrun cannot be reached, so there is nobody to help.")
+except KeyboardInterrupt:
+    sys.exit(130)

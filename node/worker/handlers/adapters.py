@@ -1,0 +1,20 @@
+"""The two ends of a task: the weights that it starts from, and those that it delivers."""
+
+from pathlib import Path
+
+from node.worker.messages import Assignment
+from protocol.adapter import Layout, MalformedAdapterError, Vector, initial_weights, read_adapter
+from protocol.errors import PeerError
+
+
+def start_weights(layout: Layout, assignment: Assignment) -> Vector:
+    if assignment.start_file is None:
+        return initial_weights(layout, assignment.spec.recipe.seed)
+    try:
+        return read_adapter(layout, Path(assignment.start_file).read_bytes())
+    except MalformedAdapterError as error:
+        raise PeerError(f"the start adapter is malformed: {error}") from error
+
+
+def delivered_weights(layout: Layout, assignment: Assignment) -> Vector:
+    return read_adapter(layout, Path(assignment.adapter_file).read_bytes())

@@ -1,0 +1,111 @@
+"""The requester's first step: tokenise and mask once, commit to the rows, lay out the adapter."""
+
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from node.common.files import write_whole
+from node.data.prepare import TokenRow, prepare, resolve_max_length
+from node.data.stats import Census, group_rows
+from node.worker.compute import lora
+from node.worker.compute.loading import load_tokenizer
+from node.worker.handlers.start_adapter import GivenAdapter
+from node.worker.messages import Preparation, Prepare
+from protocol.adapter import write_adapter
+from protocol.codec import encode
+from protocol.errors import UserError
+from protocol.hashing import HashStream, content_hash, digest
+from protocol.rows import SALT_BYTES, Row, commit_rows
+
+
+def prepare_job(order: Prepare) -> Preparation:
+    model, tokenizer = _skeleton_and_tokenizer(order.model_folder)
+    if order.tokenizer_folder not in (None, order.model_folder):
+        tokenizer = load_tokenizer(str(order.tokenizer_folder))
+    model_parameters = sum(value.numel() for value in model.parameters())
+    start = None if order.start_folder is None else GivenAdapter(Path(order.start_folder))
+    targets = (
+        start.targets(lora.linear_layers(model)) if start else _targets(model, order.target_modules)
+    )
+    transposed = lora.is_transposed(model, targets)
+
+    max_length = resolve_max_length(order.max_length, lora.max_positions(model.config))
+    prepared = prepare(
+        Path(order.data_file),
+        tokenizer,
+        max_length=max_length,
+        train_on_prompt=order.train_on_prompt,
+        skip_bad_rows=order.skip_bad_rows,
+        columns=order.columns,
+    )
+    census = Census()
+    for row in prepared.rows:
+        census.add(row)
+    if obstacle := census.obstacle(order.data_file, len(model.get_input_embeddings().weight)):
+        raise UserError(obstacle)
+
+    notes = prepared.report(max_length) + census.notes
+    groups = group_rows(prepared.rows)
+    salts = _salts(order.salt_key, prepared.rows)
+    data, bundle = commit_rows([[_salted(row, salts) for row in group] for group in groups])
+    write_whole(Path(order.rows_file), encode(bundle))
+
+    with torch.device("meta"):
+        adapted = lora.add_lora(model, start.rank if start else order.rank, 1, targets)
+    layout = lora.layout_of(lora.lora_parameters(adapted))
+    preparation = Preparation(
+        data, layout, model_parameters, targets, transposed, prepared.shape, tuple(notes)
+    )
+    if start is None or order.start_file is None:
+        return preparation
+    adapter = write_adapter(layout, start.weights(layout))
+    write_whole(Path(order.start_file), adapter)
+    found = {"start_adapter": content_hash(adapter), "rank": start.rank, "alpha": start.alpha}
+    return replace(preparation, notes=(*notes, *start.notes), **found)
+
+
+def _skeleton_and_tokenizer(folder: str) -> tuple[Any, Any]:
+    """The model's shapes without its weights, so that a laptop can prepare a job for any model."""
+    safe: Any = {"trust_remote_code": False, "local_files_only": True}
+    try:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+                AutoConfig.from_pretrained(folder, **safe),
+                attn_implementation="eager",
+                trust_remote_code=False,
+            )
+        return model, AutoTokenizer.from_pretrained(folder, **safe)
+    except (OSError, ValueError) as error:
+        cause = str(error).partition("\n")[0][:300]
+        raise UserError(
+            f"{folder} is not a causal language model with a tokenizer: {cause}"
+        ) from None
+
+
+def _targets(model: Any, asked: tuple[str, ...]) -> tuple[str, ...]:
+    available = sorted(lora.linear_layers(model))
+    for name in asked:
+        if name not in available:
+            raise UserError(
+                f"The model has no linear layer named {name}. "
+                f"Choose --target-modules from {', '.join(available)}."
+            )
+    return tuple(sorted(set(asked)) or available)
+
+
+def _salts(key: bytes | None, rows: Iterable[TokenRow]) -> HashStream:
+    """They follow from all the rows, so that the salts of one job tell nothing of another's."""
+    if key is None:
+        return HashStream("salts", secrets.token_bytes(32))
+    for row in rows:
+        key = digest("salt key", key, row.tokens.astype("<u4").tobytes(), row.labelled.tobytes())
+    return HashStream("salts", key)
+
+
+def _salted(row: TokenRow, salts: HashStream) -> Row:
+    return Row(row.tokens.astype("<u4").tobytes(), row.labelled.tobytes(), salts.take(SALT_BYTES))

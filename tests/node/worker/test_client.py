@@ -1,0 +1,92 @@
+from pathlib import Path
+
+import psutil
+import pytest
+import trio
+
+from node.worker.client import MAX_LOG_BYTES, WorkerProcess
+from node.worker.messages import Answers, StepDone
+from protocol.errors import LocalError, UserError
+
+# The real main loop around a desk that needs no torch.
+WORKER = """
+import os, signal
+from node.worker.messages import Answers, StepDone
+from node.worker.serve import serve
+from protocol.codec import decode
+from protocol.errors import UserError
+
+class Desk:
+    def carry_out(self, packet, report):
+        wish = decode(packet.body, Answers).prompt
+        print("libraries print")
+        report(StepDone(os.getpid(), 0.0, 0))
+        if wish == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if wish == "hang":
+            signal.pause()
+        if wish == "refuse":
+            raise UserError("your fault")
+        return Answers(wish, "", str(1 / len(wish)))
+
+serve(lambda device, threads: Desk())
+"""
+
+
+@pytest.fixture
+async def ask(tmp_path, monkeypatch, nursery):
+    (tmp_path / "stand_in.py").write_text(WORKER)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    worker = WorkerProcess("stand_in", "cpu", 1, tmp_path / "worker.log")
+    nursery.start_soon(worker.mind)
+
+    async def ask(wish, on_start=lambda: None):
+        def note(step: StepDone):
+            ask.pids.append(step.steps_done)
+            on_start()
+
+        return await worker.run(Answers(wish, "", ""), Answers, note)
+
+    ask.pids = []
+    return ask
+
+
+async def test_a_failed_order_keeps_its_fault_and_the_worker(ask):
+    with pytest.raises(UserError, match="your fault"):
+        await ask("refuse")
+    with pytest.raises(LocalError, match="ZeroDivisionError"):
+        await ask("")
+    assert (await ask("ok")).after == "0.5"
+    assert len(set(ask.pids)) == 1
+
+
+async def test_a_killed_worker_is_reported_and_replaced(ask):
+    with pytest.raises(LocalError, match="lack of memory"):
+        await ask("die")
+    assert (await ask("ok")).after == "0.5"
+
+
+async def test_a_stuck_worker_is_reported_and_replaced(ask, monkeypatch):
+    await ask("ok")
+    with monkeypatch.context() as patch, pytest.raises(LocalError, match="did nothing"):
+        patch.setattr("node.worker.client.STUCK_S", 0.5)
+        await ask("hang")
+    assert (await ask("ok")).after == "0.5"
+
+
+async def test_cancelling_an_order_ends_the_process(ask):
+    with trio.CancelScope() as scope:
+        await ask("hang", scope.cancel)
+    assert not psutil.pid_exists(ask.pids[0])
+
+
+async def test_a_long_log_is_set_aside_when_a_worker_starts(ask, tmp_path):
+    (tmp_path / "worker.log").write_bytes(bytes(MAX_LOG_BYTES + 1))
+    await ask("ok")
+    assert (tmp_path / "worker.log").stat().st_size < 100
+    assert (tmp_path / "worker.log.1").stat().st_size == MAX_LOG_BYTES + 1
+
+
+async def test_a_worker_is_the_first_to_go_when_memory_runs_out(ask):
+    await ask("ok")
+    assert Path(f"/proc/{ask.pids[0]}/oom_score_adj").read_text() == "1000\n"

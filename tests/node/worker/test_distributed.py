@@ -1,0 +1,105 @@
+"""Two gloo processes, of which this one leads."""
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from node.store.gradient_log import TrainingLog
+from node.worker.compute.engine import Engine
+from node.worker.dispatch import Desk
+from node.worker.messages import Packet, Train
+from node.worker.torchrun import Place, torchrun_place
+from protocol.codec import encode
+from protocol.errors import LocalError, UserError
+from protocol.votes import Verdict
+from tests.protocol.samples import SEED
+from tests.workbench import Result, Workbench
+
+
+@pytest.fixture(scope="module")
+def desk():
+    desk = Desk("cpu", torch.get_num_threads())
+    yield desk
+    desk.team.dismiss()
+
+
+def train(desk, bench, name, report=lambda step: None):
+    assignment, folder = bench.assignment(bench.folder / f"{name}.adapter"), bench.folder / name
+    order = Train(assignment, str(bench.folder / "training"), str(folder), devices=2)
+    commitment = desk.carry_out(Packet("Train", encode(order)), report)
+    return Result(assignment, TrainingLog(folder, bench.spec), commitment, [])
+
+
+@pytest.mark.parametrize(
+    ("family", "batch_size", "precision"),
+    [("llama", 5, "float32"), ("llama", 1, "float32"), ("gpt2", 4, "bfloat16")],
+)
+def test_shared_batches_pass_the_full_audit(
+    family, batch_size, precision, desk, request, examples, tmp_path, monkeypatch
+):
+    settings = {"steps": 6, "batch_size": batch_size, "precision": precision, "audit": "full"}
+    bench = Workbench(tmp_path, request.getfixturevalue(family), examples, **settings)
+    led, steps, sum_here = [], [], Engine.sum_here
+
+    def note(engine, weights, rows, *others):
+        led.append(len(rows))
+        return sum_here(engine, weights, rows, *others)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "sum_here", note)
+        shared = train(desk, bench, "shared", steps.append)
+
+    assert len(led) == 6
+    assert max(led) <= -(-batch_size // 2)
+    finding = bench.check(bench.engine(), shared, SEED)
+    assert finding.ballot.verdict == Verdict.ACCEPTED
+    assert finding.detail.startswith("6 steps")
+    assert "higher precision" not in finding.detail
+    alone = bench.train(bench.engine()).losses
+    assert [step.loss for step in steps] == pytest.approx(
+        alone, rel=1e-5 + (family == "gpt2") / 100
+    )
+
+
+def test_a_helper_that_dies_is_replaced_and_the_result_is_the_same(desk, llama, examples, tmp_path):
+    bench = Workbench(tmp_path, llama, examples, steps=8)
+    unbroken = train(desk, bench, "unbroken")
+
+    def kill_helper(step):
+        if step.steps_done == 3:
+            desk.team.dismiss()
+
+    with pytest.raises(LocalError, match="rank 1 is gone"):
+        train(desk, bench, "broken", kill_helper)
+    assert train(desk, bench, "broken").commitment == unbroken.commitment
+
+
+def test_a_helpers_own_failure_is_named_and_the_next_task_runs(desk, llama, examples, tmp_path):
+    bench = Workbench(tmp_path, llama, examples, steps=2)
+    expected = train(desk, bench, "before").commitment
+    missing = replace(bench.assignment("adapter"), model_folder=str(tmp_path / "missing"))
+
+    with (
+        pytest.raises(LocalError, match=r"rank 1 failed: .*missing"),
+        desk.team.sharing(bench.engine(), missing),
+    ):
+        pass
+    assert train(desk, bench, "after").commitment == expected
+
+
+def test_each_process_takes_the_next_gpu_and_its_share_of_the_threads():
+    places = [Place(rank, 4, rank % 2, 2) for rank in range(4)]
+    assert [place.device("cuda:2") for place in places] == ["cuda:2", "cuda:3"] * 2
+    assert [places[1].device(first) for first in ("cuda", "cpu")] == ["cuda:1", "cpu"]
+    assert [places[0].threads(cores) for cores in (1, 8)] == [1, 4]
+
+
+def test_only_torchrun_makes_a_team_of_the_environment(monkeypatch):
+    for name, value in {"RANK": 1, "WORLD_SIZE": 2, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}.items():
+        monkeypatch.setenv(name, str(value))
+    assert torchrun_place() is None
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    with pytest.raises(UserError, match="store, which it is not sharing"):
+        torchrun_place()
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+    assert torchrun_place() == Place(1, 2, 0, 1)
