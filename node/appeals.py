@@ -9,7 +9,7 @@ import trio
 from contracts.rpc import RevertedError
 from node.chain.interface import task_when
 from node.common.concurrency import alongside
-from node.peer import Peer
+from node.peer.context import Peer
 from protocol.ledger import CheckPhase, Task
 
 logger = logging.getLogger(__name__)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from node.custody import as_it_is
-from node.peer import Peer
+from node.peer.blob_store import as_it_is
+from node.peer.context import Peer
 from node.worker.messages import Assignment
 from protocol.adapter import max_adapter_bytes
 from protocol.ledger import Task

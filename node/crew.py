@@ -6,17 +6,17 @@ from typing import Protocol
 
 import trio
 
-from node.announcements import Announcements
 from node.chain.keeper import Keeper
 from node.chain.reconcile import persist
 from node.common.config import NodeConfig
-from node.peer import Peer
+from node.peer.announcements import Announcements
+from node.peer.context import Peer
+from node.peer.model_cache import Shelf
 from node.reputation.exchange import AttestationExchange
 from node.roles.requester import Requester
 from node.roles.trainer import Trainer
 from node.roles.verifier import Verifier
 from node.seats import Seats
-from node.shelf import Shelf
 from node.worker.messages import Worker
 
 

@@ -23,7 +23,6 @@ from node.common.concurrency import alongside, in_thread
 from node.common.config import NodeConfig
 from node.common.files import write_whole
 from node.crew import Cast, Crew
-from node.custody import Custody
 from node.joining import (
     find_network,
     fund_and_register,
@@ -34,9 +33,10 @@ from node.joining import (
     remember_port,
 )
 from node.net.host import open_network
-from node.peer import Peer
+from node.peer.blob_store import Custody
+from node.peer.context import Peer
+from node.peer.model_cache import Shelf
 from node.seats import Seats
-from node.shelf import Shelf
 from node.store.database import Database
 from node.store.home import Home
 from node.tidying import tidy

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import trio
 
-from node.peer import Peer
-from node.shelf import Shelf
+from node.peer.context import Peer
+from node.peer.model_cache import Shelf
 from node.stakes import Stakes
 from protocol.errors import PeerError, PeertuneError, UserError
 from protocol.model import ModelPin

@@ -14,7 +14,7 @@ from node.chain.interface import Chain
 from node.common.concurrency import alongside, in_thread
 from node.common.summaries import Json, amount, role_in
 from node.models import resolve_model
-from node.names import parse_address
+from node.peer.lookup import parse_address
 from node.seats import Seats
 from node.stakes import DUTY_GAS, Stakes
 from node.store.database import Database

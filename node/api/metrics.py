@@ -16,7 +16,7 @@ from starlette.routing import Route
 
 from contracts.rpc import ChainError
 from node.common.summaries import role_in
-from node.peer import Peer
+from node.peer.context import Peer
 from protocol.jsonform import to_json
 from protocol.money import COIN
 

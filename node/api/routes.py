@@ -19,8 +19,8 @@ from node.jobs.job_summary import summarise_job
 from node.jobs.progress import PACE_LINES, progress_of
 from node.jobs.request import JobRequest
 from node.jobs.rounds import chronicle_of
-from node.names import find_peer
 from node.net.peer_id import peer_id
+from node.peer.lookup import find_peer
 from node.reputation.report import explain_peer, list_peers
 from node.roles.requester import Requester
 from node.verification import verify_folder

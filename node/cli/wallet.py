@@ -62,7 +62,7 @@ def address(home: Path, as_json: bool) -> None:
 @json_option
 def send(to: str, coins: str, yes: bool, home: Path, as_json: bool) -> None:
     """Send coins to an address. This cannot be undone."""
-    from node.names import parse_address
+    from node.peer.lookup import parse_address
 
     request: Json = {"to": parse_address(to), "everything": coins == "all"}
     request["amount_wei"] = None if coins == "all" else parse_coins(coins)

@@ -24,7 +24,7 @@ from node.jobs.pulse import Pulse
 from node.jobs.retrying import needs_posting, next_posting, why_give_up
 from node.jobs.rounds import chronicle_of, usable_adapters
 from node.jobs.votes import Votes
-from node.peer import Peer
+from node.peer.context import Peer
 from node.worker.messages import Worker
 from protocol.access import is_bought
 from protocol.errors import LocalError, PeerError, PeertuneError

@@ -12,7 +12,7 @@ from node.common.memory import find_memory
 from node.jobs.book import Evaluation, Job, JobBook, JobState, Line
 from node.jobs.folder import JobFolder
 from node.models import resolve_model
-from node.peer import Peer
+from node.peer.context import Peer
 from node.store.row_files import read_held_out_rows
 from node.worker.messages import Assignment, Evaluate, SomeRows, SummedLosses, Worker
 from protocol.codec import encode

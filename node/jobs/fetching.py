@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from node.assignments import fetch_adapter
-from node.custody import KEEP_S
 from node.jobs.book import Job, JobState
-from node.peer import Peer
+from node.peer.blob_store import KEEP_S
+from node.peer.context import Peer
 from protocol.errors import PeerError
 from protocol.ledger import Task
 from protocol.messages import Item, Want

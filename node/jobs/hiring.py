@@ -12,7 +12,7 @@ from node.common.concurrency import alongside
 from node.jobs.book import Choice, Job, JobBook, Line, Posting
 from node.jobs.roster import Roster
 from node.jobs.story import name_of
-from node.peer import Peer
+from node.peer.context import Peer
 from protocol import pay
 from protocol.errors import PeerError
 from protocol.job_plan import Place

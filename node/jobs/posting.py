@@ -6,7 +6,7 @@ from contracts.rpc import InsufficientFundsError, RevertedError
 from node.jobs.book import Job, JobBook, JobState, Line, Posting
 from node.jobs.narrator import Narrator
 from node.jobs.retrying import tasks_of
-from node.peer import Peer
+from node.peer.context import Peer
 from protocol.errors import LocalError
 
 _RETRY_S = 5

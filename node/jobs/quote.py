@@ -10,7 +10,6 @@ import trio
 from msgspec.structs import replace
 
 from node.adapter_folder import open_adapter
-from node.capacity import SPARE_DISK_BYTES
 from node.chain.interface import wait_for
 from node.common.concurrency import in_thread
 from node.data.readers.read import check_readable
@@ -21,8 +20,9 @@ from node.jobs.request import SHAPE_IS_THE_ADAPTERS, JobRequest
 from node.jobs.retrying import terms_of, unposted_wei
 from node.jobs.sequel import earlier_origin, job_behind, rows_done, salt_key
 from node.models import LocalModel, resolve_model
-from node.names import find_peer, parse_address
-from node.peer import Peer
+from node.peer.capacity import SPARE_DISK_BYTES
+from node.peer.context import Peer
+from node.peer.lookup import find_peer, parse_address
 from node.worker.messages import (
     EvalPreparation,
     Preparation,

@@ -13,7 +13,7 @@ from node.jobs.folder import JobFolder
 from node.jobs.metrics import json_file, metrics_of
 from node.jobs.model_card import model_card
 from node.jobs.rounds import chronicle_of
-from node.peer import Peer
+from node.peer.context import Peer
 from protocol.adapter_config import adapter_config
 from protocol.errors import LocalError
 from protocol.hashing import content_hash

@@ -8,7 +8,7 @@ from node.common.concurrency import in_thread
 from node.jobs.book import JobBook
 from node.jobs.request import JobRequest
 from node.jobs.rounds import chronicle_of
-from node.peer import Peer
+from node.peer.context import Peer
 from protocol.hashing import content_hash, digest
 from protocol.job_history import Chronicle
 from protocol.receipt import ADAPTER_FILE

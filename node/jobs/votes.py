@@ -6,9 +6,9 @@ from pathlib import Path
 import trio
 
 from node.common.summaries import Reports
-from node.custody import KEEP_S
 from node.jobs.book import Job, JobBook
-from node.peer import Peer
+from node.peer.blob_store import KEEP_S
+from node.peer.context import Peer
 from protocol.errors import PeerError
 from protocol.ledger import Task
 from protocol.messages import Item, Report, Want

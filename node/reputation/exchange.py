@@ -13,7 +13,7 @@ from node.chain.reconcile import persist
 from node.common.concurrency import alongside
 from node.net.interface import Judgement
 from node.net.peer_id import peer_key_of
-from node.peer import CHAIN_LAG_S, Peer
+from node.peer.context import CHAIN_LAG_S, Peer
 from node.reputation.archive import Archive, UnknownAuthorError
 from protocol import pay
 from protocol.attestations import Attestation, Conduct, NotYetError, Page, Pull, attestations_due

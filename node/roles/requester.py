@@ -24,7 +24,7 @@ from node.jobs.result import write_result
 from node.jobs.retrying import tasks_of
 from node.jobs.rounds import chronicle_of, close_round, has_waited_enough, places_in
 from node.jobs.story import tell_round
-from node.peer import Peer
+from node.peer.context import Peer
 from node.worker.messages import Answers, Try, Worker
 from protocol.errors import PeertuneError, UserError
 from protocol.job_plan import Place

@@ -18,8 +18,8 @@ from node.common.concurrency import alongside, in_thread
 from node.common.config import Asking
 from node.common.files import write_whole
 from node.common.logs import current_task
-from node.peer import Peer
-from node.shelf import Shelf
+from node.peer.context import Peer
+from node.peer.model_cache import Shelf
 from node.store.gradient_log import TrainingLog
 from node.store.opening import write_opening
 from node.store.row_files import read_training_rows

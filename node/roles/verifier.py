@@ -12,8 +12,8 @@ from node.common.concurrency import alongside
 from node.common.files import write_whole
 from node.common.logs import current_task
 from node.inspection import Inspection
-from node.peer import Peer
-from node.shelf import Shelf
+from node.peer.context import Peer
+from node.peer.model_cache import Shelf
 from node.worker.messages import Finding, Worker
 from protocol.codec import Hash, TaggedRecord
 from protocol.errors import LocalError, PeertuneError

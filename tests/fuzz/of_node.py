@@ -19,11 +19,11 @@ from node.api.errors import RefusalError
 from node.api.openai.params import JobParams, job_request, read_params
 from node.models.dimensions import read_anatomy
 from node.models.faults import Unusable
-from node.names import parse_address
 from node.net import circuit
 from node.net.addresses import id_of, parse_listen_address, parse_peer_address, worth_keeping
 from node.net.peer_id import peer_id, peer_key_of
 from node.net.wire import Answer, BlobOffered, Channel, Opening
+from node.peer.lookup import parse_address
 from node.store.seed import read_seed_file, seed_text
 from node.worker.memory_estimate import PROCESS_BYTES, least_bytes
 from protocol.codec import encode

@@ -13,11 +13,11 @@ from node.chain.reconcile import persist
 from node.common.concurrency import alongside
 from node.common.config import NodeConfig
 from node.crew import Crew
-from node.custody import Custody
 from node.jobs.book import JobState
 from node.joining import fund_and_register
-from node.peer import Peer
-from node.shelf import Shelf
+from node.peer.blob_store import Custody
+from node.peer.context import Peer
+from node.peer.model_cache import Shelf
 from node.store.database import Database
 from node.store.home import Home
 from protocol.errors import LocalError, PeertuneError

@@ -15,9 +15,9 @@ from unittest.mock import patch
 
 import trio
 
-from node import capacity
 from node.chain import reader
 from node.common.memory import Memory
+from node.peer import capacity
 from node.worker.compute import micro_batching
 from tests.simulation import threads
 from tests.simulation.life import current_life, wall_time

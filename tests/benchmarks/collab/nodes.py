@@ -7,13 +7,13 @@ from types import SimpleNamespace
 import trio
 from msgspec.structs import replace
 
-from node.announcements import Announcements
 from node.chain.interface import task_when
 from node.chain.keeper import Keeper
 from node.common.config import Asking
 from node.common.files import write_whole
-from node.custody import Custody
-from node.peer import Peer
+from node.peer.announcements import Announcements
+from node.peer.blob_store import Custody
+from node.peer.context import Peer
 from node.roles.requester import Requester
 from node.roles.trainer import Trainer
 from node.roles.verifier import Verifier

@@ -11,9 +11,9 @@ import trio
 from libp2p.pubsub.pb import rpc_pb2
 from nacl.signing import SigningKey
 
-from node.announcements import SERVICE
 from node.net.addresses import id_of
 from node.net.rate_limits import Allowances, Rate
+from node.peer.announcements import SERVICE
 from protocol.errors import PeerError
 from protocol.hashing import digest
 from protocol.identity import Keys

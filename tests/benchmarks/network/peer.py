@@ -15,16 +15,16 @@ import trio
 from libp2p.io.trio import TrioTCPStream
 
 from bootstrap.network_file import read_network_file
-from node.announcements import Announcements
 from node.chain.follower import open_chain
 from node.common.concurrency import alongside, in_thread
 from node.common.files import write_whole
 from node.common.logs import start_logging
-from node.custody import Custody
 from node.joining import fund_and_register, meet_peers
 from node.net.host import open_network
 from node.net.interface import Judgement
-from node.peer import Peer
+from node.peer.announcements import Announcements
+from node.peer.blob_store import Custody
+from node.peer.context import Peer
 from node.reputation.exchange import AttestationExchange
 from node.store.database import Database
 from node.store.home import Home

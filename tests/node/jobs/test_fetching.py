@@ -3,16 +3,16 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from node.custody import KEEP_S, Custody
 from node.jobs import fetching
 from node.jobs.book import JobState
+from node.peer.blob_store import KEEP_S, Custody
 from protocol.errors import PeerError
 from protocol.job_plan import Course, Round
 from protocol.ledger import Commitment
 from tests.node.fakes import HandChain
 from tests.node.jobs.test_retrying import job_of
 from tests.node.markets import add_task, state_with
-from tests.node.test_custody import Holders
+from tests.node.peer.test_blob_store import Holders
 from tests.protocol.samples import SEED, SPEC
 
 TASK = add_task(state_with(), "me", "first", commitment=Commitment(SEED, SEED, 1))

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from node.capacity import SPARE_DISK_BYTES
 from node.jobs.book import JobState
+from node.peer.capacity import SPARE_DISK_BYTES
 from protocol.errors import UserError
 from tests.node.results import Requesting, giving
 from tests.tiny import write_examples

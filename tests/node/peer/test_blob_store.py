@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import trio
 
-from node.custody import KEEP_S, Custody
 from node.net.interface import RefusedError
+from node.peer.blob_store import KEEP_S, Custody
 from protocol.errors import PeerError
 from protocol.identity import Identity
 from protocol.messages import Item, Want

@@ -10,7 +10,7 @@ import trio
 from node.chain.interface import wait_for
 from node.chain.reconcile import attend
 from node.net.interface import Judgement
-from node.peer import CHAIN_LAG_S, Peer
+from node.peer.context import CHAIN_LAG_S, Peer
 from protocol.errors import PeerError
 from protocol.ledger import Phase, Task
 from protocol.messages import Announcement, Item, Want

@@ -12,8 +12,8 @@ from bootstrap.network_file import NetworkFile
 from contracts.rpc import ChainError
 from node.chain.interface import Chain
 from node.chain.reconcile import RETRY_S
-from node.custody import Custody
 from node.net.interface import Judgement, Network
+from node.peer.blob_store import Custody
 from node.store.database import Database
 from node.store.home import Home
 from protocol.attestations import Attestation

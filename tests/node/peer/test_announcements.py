@@ -4,9 +4,9 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from node.announcements import PULL_AFTER_S, REMIND_AFTER_S, SERVICE, Announcements
 from node.net.interface import Judgement, UnreachableError
-from node.peer import Peer
+from node.peer.announcements import PULL_AFTER_S, REMIND_AFTER_S, SERVICE, Announcements
+from node.peer.context import Peer
 from protocol.errors import PeerError
 from protocol.ledger import Phase
 from protocol.messages import Announcement, seal

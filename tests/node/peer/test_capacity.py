@@ -5,15 +5,15 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from node import capacity
-from node.capacity import SPARE_DISK_BYTES, Capacity
 from node.common.config import NodeConfig
 from node.common.memory import Memory, find_memory
 from node.models import resolve_model
 from node.models.dimensions import MAX_HEADER_BYTES, Anatomy, read_anatomy
 from node.models.faults import Unusable
+from node.peer import capacity
+from node.peer.capacity import SPARE_DISK_BYTES, Capacity
+from node.peer.model_cache import Shelf
 from node.seats import Seats
-from node.shelf import Shelf
 from node.worker.memory_estimate import least_bytes
 from node.worker.messages import Device
 from protocol.errors import PeerError, UserError

@@ -1,7 +1,7 @@
 import pytest
 
-from node.names import find_peer, parse_address
 from node.net.peer_id import peer_id
+from node.peer.lookup import find_peer, parse_address
 from protocol.errors import UserError
 from protocol.money import short
 from tests.node.markets import address, state_with

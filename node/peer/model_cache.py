@@ -6,11 +6,11 @@ from pathlib import Path
 import trio
 from huggingface_hub import constants
 
-from node.capacity import Capacity
 from node.common.concurrency import in_thread
 from node.common.config import NodeConfig
 from node.models import LocalModel, fetch_pinned, resolve_model
 from node.models.hub import find_cached
+from node.peer.capacity import Capacity
 from node.worker.messages import Device
 from protocol.errors import PeerError
 from protocol.model import ModelPin

@@ -1,0 +1,1 @@
+"""What every role is given: signed messages, task files and served models."""
