@@ -4,8 +4,8 @@ import logging
 import shutil
 
 from node.common.files import remove_drafts
-from node.jobs.book import JobBook
 from node.jobs.folder import JobFolder
+from node.jobs.store import JobBook
 from node.store.database import Database
 from node.store.home import Home
 

@@ -14,11 +14,11 @@ from node.client.http import PREFIX
 from node.common.concurrency import in_thread
 from node.common.summaries import Json, amount
 from node.dashboard.page import page_routes
-from node.jobs.book import Job, JobState
+from node.jobs.events import PACE_LINES, progress_of
 from node.jobs.job_summary import summarise_job
-from node.jobs.progress import PACE_LINES, progress_of
 from node.jobs.request import JobRequest
 from node.jobs.rounds import chronicle_of
+from node.jobs.store import Job, JobState
 from node.net.peer_id import peer_id
 from node.peer.lookup import find_peer
 from node.reputation.report import explain_peer, list_peers

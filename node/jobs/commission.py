@@ -14,15 +14,15 @@ from node.common.concurrency import alongside, in_thread
 from node.common.files import share, write_whole
 from node.common.logs import current_task
 from node.inspection import Inspection
-from node.jobs.book import Job, JobBook, JobState, Line, Posting
+from node.jobs.attempts import needs_posting, next_posting, why_give_up
+from node.jobs.events import Narrator
 from node.jobs.fetching import can_spare, fetch_accepted_adapter
 from node.jobs.folder import JobFolder
 from node.jobs.hiring import Hiring
-from node.jobs.narrator import Narrator
 from node.jobs.posting import post
 from node.jobs.pulse import Pulse
-from node.jobs.retrying import needs_posting, next_posting, why_give_up
 from node.jobs.rounds import chronicle_of, usable_adapters
+from node.jobs.store import Job, JobBook, JobState, Line, Posting
 from node.jobs.votes import Votes
 from node.peer.context import Peer
 from node.worker.messages import Worker

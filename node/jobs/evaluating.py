@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from node.common.concurrency import in_thread
 from node.common.files import write_whole
 from node.common.memory import find_memory
-from node.jobs.book import Evaluation, Job, JobBook, JobState, Line
 from node.jobs.folder import JobFolder
+from node.jobs.store import Evaluation, Job, JobBook, JobState, Line
 from node.models import resolve_model
 from node.peer.context import Peer
 from node.store.row_files import read_held_out_rows

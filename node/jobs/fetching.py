@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from node.assignments import fetch_adapter
-from node.jobs.book import Job, JobState
+from node.jobs.store import Job, JobState
 from node.peer.blob_store import KEEP_S
 from node.peer.context import Peer
 from protocol.errors import PeerError

@@ -9,9 +9,9 @@ import numpy as np
 import trio
 
 from node.common.concurrency import alongside
-from node.jobs.book import Choice, Job, JobBook, Line, Posting
-from node.jobs.roster import Roster
-from node.jobs.story import name_of
+from node.jobs.eligibility import Roster
+from node.jobs.events import name_of
+from node.jobs.store import Choice, Job, JobBook, Line, Posting
 from node.peer.context import Peer
 from protocol import pay
 from protocol.errors import PeerError

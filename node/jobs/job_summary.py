@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from node.common.summaries import Json, ReportsOf, amount, summarise_score, trained_spec
-from node.jobs.book import Choice, Job
+from node.jobs.events import why_chosen
 from node.jobs.folder import checkpoints_bytes
 from node.jobs.outcome import summarise_audit, summarise_outcome
-from node.jobs.story import why_chosen
+from node.jobs.store import Choice, Job
 from protocol import audit_claims, pay
 from protocol.job_history import Chronicle, TaskReceipt
 from protocol.jsonform import to_json

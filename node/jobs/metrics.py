@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 
 from node.common.summaries import Json
-from node.jobs.book import Job, Line
+from node.jobs.events import curve_of
 from node.jobs.outcome import losses_of
-from node.jobs.progress import curve_of
+from node.jobs.store import Job, Line
 from protocol.job_history import Chronicle
 from protocol.jsonform import to_json
 from protocol.rows import held_out_count

@@ -3,7 +3,7 @@
 import json
 
 from node.common.summaries import Json, trained_spec
-from node.jobs.book import Job
+from node.jobs.store import Job
 from node.worker.messages import Prompting, PromptStyle
 from protocol import audit_claims
 from protocol.job_history import Chronicle

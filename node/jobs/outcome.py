@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from node.common.summaries import Json, ReportsOf, amount, median_losses, summarise_task
-from node.jobs.story import WHY_LEFT_OUT
+from node.jobs.events import WHY_LEFT_OUT
 from protocol.job_history import Chronicle, TaskReceipt
 from protocol.jsonform import to_json
 from protocol.task import Spec

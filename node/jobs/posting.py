@@ -3,9 +3,9 @@
 import trio
 
 from contracts.rpc import InsufficientFundsError, RevertedError
-from node.jobs.book import Job, JobBook, JobState, Line, Posting
-from node.jobs.narrator import Narrator
-from node.jobs.retrying import tasks_of
+from node.jobs.attempts import tasks_of
+from node.jobs.events import Narrator
+from node.jobs.store import Job, JobBook, JobState, Line, Posting
 from node.peer.context import Peer
 from protocol.errors import LocalError
 

@@ -13,12 +13,12 @@ from node.adapter_folder import open_adapter
 from node.chain.interface import wait_for
 from node.common.concurrency import in_thread
 from node.data.readers.read import check_readable
-from node.jobs.book import Job, JobBook, JobState
+from node.jobs.attempts import terms_of, unposted_wei
 from node.jobs.folder import JobFolder, checkpoints_bytes
 from node.jobs.plan import plan_course, plan_reward, plan_spec
 from node.jobs.request import SHAPE_IS_THE_ADAPTERS, JobRequest
-from node.jobs.retrying import terms_of, unposted_wei
 from node.jobs.sequel import earlier_origin, job_behind, rows_done, salt_key
+from node.jobs.store import Job, JobBook, JobState
 from node.models import LocalModel, resolve_model
 from node.peer.capacity import SPARE_DISK_BYTES
 from node.peer.context import Peer

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from contracts.rpc import is_loopback
 from node.common.concurrency import in_thread
 from node.common.files import share, write_whole
-from node.jobs.book import Job, JobBook, Line
 from node.jobs.folder import JobFolder
 from node.jobs.metrics import json_file, metrics_of
 from node.jobs.model_card import model_card
 from node.jobs.rounds import chronicle_of
+from node.jobs.store import Job, JobBook, Line
 from node.peer.context import Peer
 from protocol.adapter_config import adapter_config
 from protocol.errors import LocalError

@@ -5,9 +5,9 @@ from collections.abc import Collection
 
 from node.chain.state import ChainState
 from node.common.files import write_whole
-from node.jobs.book import Job, JobState
+from node.jobs.attempts import UNTRAINED, tasks_of
 from node.jobs.folder import JobFolder
-from node.jobs.retrying import UNTRAINED, tasks_of
+from node.jobs.store import Job, JobState
 from protocol.adapter import MalformedAdapterError, layout_in, read_adapter
 from protocol.hashing import content_hash
 from protocol.job_history import Chronicle, TaskReceipt

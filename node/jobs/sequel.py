@@ -5,9 +5,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from node.common.concurrency import in_thread
-from node.jobs.book import JobBook
 from node.jobs.request import JobRequest
 from node.jobs.rounds import chronicle_of
+from node.jobs.store import JobBook
 from node.peer.context import Peer
 from protocol.hashing import content_hash, digest
 from protocol.job_history import Chronicle

@@ -6,7 +6,7 @@ from pathlib import Path
 import trio
 
 from node.common.summaries import Reports
-from node.jobs.book import Job, JobBook
+from node.jobs.store import Job, JobBook
 from node.peer.blob_store import KEEP_S
 from node.peer.context import Peer
 from protocol.errors import PeerError

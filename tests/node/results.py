@@ -11,10 +11,10 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from node.common.files import write_whole
-from node.jobs.book import JobState, Posting
+from node.jobs.attempts import terms_of
 from node.jobs.folder import JobFolder
 from node.jobs.request import JobRequest
-from node.jobs.retrying import terms_of
+from node.jobs.store import JobState, Posting
 from node.models import resolve_model
 from node.roles import requester
 from node.store.database import Database

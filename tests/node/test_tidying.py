@@ -1,7 +1,7 @@
 from contextlib import closing
 from types import SimpleNamespace
 
-from node.jobs.book import JobBook
+from node.jobs.store import JobBook
 from node.store.database import Database
 from node.store.home import Home
 from node.tidying import tidy

@@ -5,7 +5,7 @@ import shutil
 import trio
 
 from contracts.binding import Call
-from node.jobs.book import Job
+from node.jobs.store import Job
 from node.roles.requester import Requester
 from node.roles.trainer import Trainer
 from node.roles.verifier import Verifier, Vote

@@ -6,11 +6,11 @@ from unittest.mock import patch
 from contracts.binding import decode_event
 from node.api.openai.objects import files_in
 from node.chain import reader
-from node.jobs.book import JobState
+from node.jobs.attempts import tasks_of
 from node.jobs.folder import JobFolder
 from node.jobs.result import checkpoint_names
-from node.jobs.retrying import tasks_of
 from node.jobs.rounds import chronicle_of
+from node.jobs.store import JobState
 from node.reputation.archive import KeptAttestation
 from node.verification import verify_folder
 from protocol.attestations import Attestation, attestations_due

@@ -13,7 +13,7 @@ from node.chain.reconcile import persist
 from node.common.concurrency import alongside
 from node.common.config import NodeConfig
 from node.crew import Crew
-from node.jobs.book import JobState
+from node.jobs.store import JobState
 from node.joining import fund_and_register
 from node.peer.blob_store import Custody
 from node.peer.context import Peer

@@ -5,8 +5,8 @@ from functools import partial
 
 import trio
 
-from node.jobs.book import JobState
-from node.jobs.retrying import tasks_of
+from node.jobs.attempts import tasks_of
+from node.jobs.store import JobState
 from node.net.interface import RefusedError
 from protocol.errors import LocalError
 from protocol.ledger import CheckPhase, Phase

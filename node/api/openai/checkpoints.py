@@ -7,9 +7,9 @@ from node.api.openai.objects import File, files_in, model_name, result_file_id
 from node.api.openai.orders import ORDER_PREFIX, Order
 from node.api.openai.uploads import FILE_PREFIX
 from node.common.summaries import Json
+from node.jobs.events import curve_of
 from node.jobs.folder import JobFolder
 from node.jobs.outcome import loss_after_round
-from node.jobs.progress import curve_of
 from node.jobs.result import checkpoint_names
 from node.jobs.rounds import chronicle_of
 from protocol.job_history import Chronicle

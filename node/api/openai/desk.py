@@ -17,10 +17,10 @@ from node.api.openai.spending import DAY_S, committed_wei, require_within
 from node.api.openai.uploads import Upload, Uploads
 from node.chain.reconcile import persist
 from node.common.config import Caps
-from node.jobs.book import Job, JobState, Line
+from node.jobs.attempts import tasks_of, why_give_up
 from node.jobs.outcome import summarise_outcome
-from node.jobs.retrying import tasks_of, why_give_up
 from node.jobs.rounds import chronicle_of
+from node.jobs.store import Job, JobState, Line
 from node.roles.requester import Requester
 from protocol.errors import PeertuneError, UserError
 from protocol.ledger import Phase

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from node.api.openai.desk import Desk
 from node.api.openai.orders import ORDER_PREFIX, Order, Status
 from node.common.summaries import Json
-from node.jobs.book import Job, Line
+from node.jobs.store import Job, Line
 from protocol.money import format_coins
 
 _STORIES_KEPT = 8

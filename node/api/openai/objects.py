@@ -8,9 +8,9 @@ from node.api.openai.desk import Desk
 from node.api.openai.orders import Order, Status
 from node.api.openai.uploads import FILE_PREFIX, PURPOSE, Upload
 from node.common.summaries import Json
-from node.jobs.book import Job
 from node.jobs.request import USUAL_RATE
 from node.jobs.rounds import chronicle_of
+from node.jobs.store import Job
 from protocol import pay
 from protocol.receipt import ADAPTER_FILE, CONFIG_FILE, CONTRIBUTIONS_FOLDER
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from node.api.errors import RefusalError
 from node.chain.state import ChainState
 from node.common.config import Caps
-from node.jobs.book import Job, JobState
-from node.jobs.retrying import tasks_of
+from node.jobs.attempts import tasks_of
+from node.jobs.store import Job, JobState
 from protocol.money import format_coins
 from protocol.rules import Rules
 

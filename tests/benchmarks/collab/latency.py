@@ -22,8 +22,8 @@ from msgspec.structs import replace
 
 from bootstrap.network_file import NetworkFile
 from node.jobs import quote
+from node.jobs.attempts import tasks_of
 from node.jobs.request import JobRequest
-from node.jobs.retrying import tasks_of
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF, TRAINERS
 from protocol.task import AuditMode
 from tests.benchmarks.audit.__main__ import MODEL

@@ -19,7 +19,7 @@ from node.api.server import start_api
 from node.common.concurrency import alongside
 from node.common.config import Caps
 from node.common.files import write_whole
-from node.jobs.book import Job, JobState, Posting
+from node.jobs.store import Job, JobState, Posting
 from node.roles.requester import Requester
 from node.store.database import Database
 from node.store.home import Home

@@ -4,7 +4,7 @@ import openai
 import pytest
 import trio
 
-from node.jobs.book import Evaluation, JobState, Line
+from node.jobs.store import Evaluation, JobState, Line
 from protocol import pay
 from protocol.errors import LocalError, UserError
 from protocol.ledger import Phase

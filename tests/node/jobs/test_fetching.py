@@ -4,13 +4,13 @@ import pytest
 from msgspec.structs import replace
 
 from node.jobs import fetching
-from node.jobs.book import JobState
+from node.jobs.store import JobState
 from node.peer.blob_store import KEEP_S, Custody
 from protocol.errors import PeerError
 from protocol.job_plan import Course, Round
 from protocol.ledger import Commitment
 from tests.node.fakes import HandChain
-from tests.node.jobs.test_retrying import job_of
+from tests.node.jobs.test_attempts import job_of
 from tests.node.markets import add_task, state_with
 from tests.node.peer.test_blob_store import Holders
 from tests.protocol.samples import SEED, SPEC

@@ -8,8 +8,8 @@ import pytest
 import trio
 import trio.lowlevel
 
-from node.jobs.book import JobBook
 from node.jobs.hiring import Hiring
+from node.jobs.store import JobBook
 from node.store.database import Database
 from protocol.errors import PeerError
 from protocol.ledger import Phase
@@ -17,7 +17,7 @@ from protocol.messages import Bid
 from protocol.reputation import Score
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from protocol.scheduling import Trials
-from tests.node.jobs.test_retrying import job_of
+from tests.node.jobs.test_attempts import job_of
 from tests.node.markets import add_task, address, state_with
 
 SCORES = {"good": Score(30, 0), "fair": Score(3, 0), "bad": Score(0, 20), "new": Score()}

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from node.jobs.book import JobState
+from node.jobs.store import JobState
 from node.peer.capacity import SPARE_DISK_BYTES
 from protocol.errors import UserError
 from tests.node.results import Requesting, giving

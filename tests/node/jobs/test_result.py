@@ -11,9 +11,9 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from node.data.prepare import prepare
-from node.jobs.book import JobState, Line
 from node.jobs.metrics import json_file, metrics_of
 from node.jobs.model_card import model_card
+from node.jobs.store import JobState, Line
 from node.result_files import read_receipt
 from node.store.home import Home
 from node.verification import verify_folder

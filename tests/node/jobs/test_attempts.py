@@ -3,11 +3,11 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from node.jobs.book import Job, JobState, Posting
+from node.jobs.attempts import needs_posting, next_posting, unposted_wei, why_give_up
+from node.jobs.eligibility import Roster
 from node.jobs.pulse import Pulse
-from node.jobs.retrying import needs_posting, next_posting, unposted_wei, why_give_up
-from node.jobs.roster import Roster
 from node.jobs.rounds import has_waited_enough
+from node.jobs.store import Job, JobState, Posting
 from protocol import pay
 from protocol.deadlines import Head
 from protocol.job_plan import Course, Round

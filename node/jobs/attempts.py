@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from bootstrap.network_file import NetworkFile
 from node.chain.state import ChainState
-from node.jobs.book import Job, JobState, Posting
-from node.jobs.roster import Roster
+from node.jobs.eligibility import Roster
+from node.jobs.store import Job, JobState, Posting
 from protocol import pay
 from protocol.job_plan import Place
 from protocol.ledger import Task

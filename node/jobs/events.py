@@ -1,11 +1,19 @@
-"""A task's state on chain, told as the lines that a waiting user sees."""
+"""A job's events: the lines that a waiting user sees, made from its tasks' state on chain."""
 
+import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from node.jobs.book import Choice, Line
+import trio
+from msgspec.structs import replace
+
+from node.chain.interface import Chain
+from node.jobs.store import Choice, Job, JobBook, Line, Posting
 from protocol.job_history import Chronicle, Fate
 from protocol.job_plan import Course, Place
 from protocol.ledger import Lapse, Phase, Task
+from protocol.messages import Progress
 from protocol.money import format_coins, short
 from protocol.task import NANO
 
@@ -114,3 +122,92 @@ def _tell_check(task: Task, group: int) -> Iterator[Line]:
     if check.is_decided and check.verdict is not None:
         kind = "Verdict on appeal" if check.appellant else "Verdict"
         yield Line(f"{kind} {group}", f"{label}{kind}: {check.verdict.meaning}.")
+
+
+_SILENT_CHAIN_S = 60
+
+
+class Narrator:
+    def __init__(self, book: JobBook, chain: Chain) -> None:
+        self._book = book
+        self._chain = chain
+        # By job, then by step, then by shard: the losses of the round under way.
+        self._losses: dict[str, defaultdict[int, dict[int, float]]] = {}
+
+    def say(self, job: Job, posting: Posting, line: Line) -> None:
+        """Once for each of the job's tasks."""
+        place = job.course.place_of(posting.spec)
+        self._write(job, place, replace(line, key=f"{posting.number} {line.key}"))
+
+    def say_of(self, job: Job, place: Place, line: Line) -> None:
+        self._write(job, place, replace(line, key=f"{line.key} {place[0]} {place[1]}"))
+
+    async def follow(self, job: Job, posting: Posting) -> None:
+        told = None
+        while True:
+            if (task := self._chain.state.tasks[posting.task]) is not told:
+                self.catch_up(job, posting)
+                told = task
+            with trio.move_on_after(_SILENT_CHAIN_S) as silence:
+                await self._chain.changed()
+            if silence.cancelled_caught:
+                key = f"silent chain {self._chain.state.head.block}"
+                self._book.write(
+                    job.id, Line(key, "The chain gives no new blocks. Waiting for it.")
+                )
+
+    def catch_up(self, job: Job, posting: Posting) -> None:
+        task = self._chain.state.tasks[posting.task]
+        resumes_from = posting.spec.first_step if job.course.trainers == 1 else None
+        for line in tell(task, self._book.choices(job.id, task), resumes_from):
+            self.say(job, posting, line)
+
+    def step(self, job: Job, posting: Posting, progress: Progress) -> None:
+        """Several trainers make one curve: a step's mean loss, once half of them have done it."""
+        done, loss = posting.spec.first_step + progress.steps_done, progress.loss
+        attempt = len(self._chain.state.tasks[posting.task].attempts)
+        key = f"{posting.number} step {attempt} {done}"
+        if job.course.trainers > 1:
+            round_, shard = job.course.place_of(posting.spec)
+            if job.is_closed(round_):
+                return
+            losses = self._losses.setdefault(job.id, defaultdict(dict))[done]
+            losses[shard] = loss
+            places = {job.course.place_of(each.spec) for each in job.postings}
+            if 2 * len(losses) < sum(at == round_ for at, _ in places):
+                return
+            key, loss = f"step {done}", statistics.fmean(losses.values())
+        text = f"Step {done}/{job.spec.steps}: loss {loss:.4f}"
+        self._book.write(job.id, Line(key, text, done, loss))
+
+    def end_round(self, job_id: str) -> None:
+        self._losses.pop(job_id, None)
+
+    def _write(self, job: Job, place: Place, line: Line) -> None:
+        name = name_of(job.course, place)
+        self._book.write(job.id, replace(line, text=f"{name}: {line.text}") if name else line)
+
+
+PACE_LINES = 50  # The latest lines, from which the pace is taken.
+
+
+def curve_of(lines: Sequence[Line]) -> list[Line]:
+    """The lines of steps, less those of trainers who failed."""
+    curve: list[Line] = []
+    for line in lines:
+        if line.resumes_from is not None:
+            curve = [each for each in curve if (each.steps_done or 0) <= line.resumes_from]
+        elif line.steps_done is not None:
+            curve.append(line)
+    return curve
+
+
+def progress_of(lines: Sequence[Line], steps: int, accepted_steps: int = 0) -> dict[str, Any]:
+    """`eta_s` is for training alone, from the latest step on, at the present trainer's pace."""
+    run = [line for line in curve_of(lines) if (line.steps_done or 0) > accepted_steps]
+    first, last = (run[0], run[-1]) if run else (Line("", ""), Line("", ""))
+    done, eta_s = last.steps_done or accepted_steps, None
+    if run and (paced := done - (first.steps_done or 0)):
+        eta_s = round((steps - done) * (last.time - first.time) / paced)
+    latest = lines[-1].text if lines else None
+    return {"steps_done": done, "loss": last.loss, "eta_s": eta_s, "latest": latest}

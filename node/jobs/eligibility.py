@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from node.chain.state import ChainState
-from node.jobs.book import Job
+from node.jobs.store import Job
 from protocol.job_plan import Place
 from protocol.ledger import Lapse, Phase, Task
 from protocol.rules import TRAINERS
