@@ -16,7 +16,7 @@ from node.reputation.exchange import AttestationExchange
 from node.roles.requester import Requester
 from node.roles.trainer import Trainer
 from node.roles.verifier import Verifier
-from node.seats import Seats
+from node.wallet.seats import Seats
 from node.worker.messages import Worker
 
 

@@ -20,8 +20,8 @@ from node.chain.state import ChainState
 from node.client.http import NodeClient
 from node.common.config import NodeConfig
 from node.common.summaries import Json
-from node.stakes import DUTY_GAS
 from node.store.home import Home
+from node.wallet.stakes import DUTY_GAS
 from node.worker import blocking_client
 from node.worker.messages import Device, FindDevice
 from protocol.errors import PeertuneError, UserError

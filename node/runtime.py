@@ -36,11 +36,11 @@ from node.net.host import open_network
 from node.peer.blob_store import Custody
 from node.peer.context import Peer
 from node.peer.model_cache import Shelf
-from node.seats import Seats
 from node.store.database import Database
 from node.store.home import Home
 from node.tidying import tidy
-from node.wallet import Wallet
+from node.wallet.account import Wallet
+from node.wallet.seats import Seats
 from node.worker.client import WorkerProcess
 from node.worker.messages import Device, FindDevice
 from protocol.errors import LocalError, UserError

@@ -22,9 +22,9 @@ from node.jobs.store import Job, JobState
 from node.net.peer_id import peer_id
 from node.peer.lookup import find_peer
 from node.reputation.report import explain_peer, list_peers
+from node.results.verify import verify_folder
 from node.roles.requester import Requester
-from node.verification import verify_folder
-from node.wallet import Wallet, WalletRequest
+from node.wallet.account import Wallet, WalletRequest
 from protocol.codec import Record
 from protocol.errors import UserError
 from protocol.jsonform import from_json, to_json

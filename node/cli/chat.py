@@ -62,7 +62,7 @@ def chat(
         if text is not None:
             _require_text(name, text)
 
-    from node.adapter_folder import open_adapter
+    from node.results.adapter_folder import open_adapter
     from node.worker.blocking_client import direct_worker
     from node.worker.messages import Ask, OpenChat, Prompting, Reply
 

@@ -38,8 +38,8 @@ def merge(adapter: str, out: Path, model: str | None, dtype: str, as_json: bool)
 
     ADAPTER is a folder or a Hub name.
     """
-    from node.adapter_folder import open_adapter
-    from node.jobs.model_card import merged_card
+    from node.results.adapter_folder import open_adapter
+    from node.results.model_card import merged_card
     from node.worker.blocking_client import direct_worker
     from node.worker.messages import Merge, Merged
     from protocol.receipt import CARD_FILE

@@ -21,8 +21,8 @@ from protocol.money import format_coins, short
 @json_option
 def verify(folder: Path, rpc: str | None, offline: bool, home: Path, as_json: bool) -> int:
     """Check an adapter against its receipt. Exits with 0 only for an accepted, unchanged one."""
+    from node.results.verify import verify_folder
     from node.store.home import Home
-    from node.verification import verify_folder
     from protocol.receipt import ReceiptError
 
     try:
@@ -80,8 +80,8 @@ def ledger(
     everyone: bool, join: Path | None, csv_file: Path | None, home: Path, as_json: bool
 ) -> None:
     """List tasks and payments, rebuilt from the chain's events alone."""
-    from node.history import MOVEMENT_FIELDS, read_history
     from node.store.home import Home
+    from node.wallet.history import MOVEMENT_FIELDS, read_history
 
     history = read_history(Home(home), join, everyone=everyone)
     if csv_file is not None:

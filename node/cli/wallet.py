@@ -133,7 +133,7 @@ def _ask_stopped(home: Path, action: str | None, request: Json | None) -> Json:
     import trio
 
     from node.store.home import Home
-    from node.wallet import WalletRequest, stopped_wallet
+    from node.wallet.account import WalletRequest, stopped_wallet
 
     async def run() -> Json:
         async with stopped_wallet(Home(home)) as opened:

@@ -9,7 +9,6 @@ from pathlib import Path
 import trio
 from msgspec.structs import replace
 
-from node.adapter_folder import open_adapter
 from node.chain.interface import wait_for
 from node.common.concurrency import in_thread
 from node.data.readers.read import check_readable
@@ -23,6 +22,7 @@ from node.models import LocalModel, resolve_model
 from node.peer.capacity import SPARE_DISK_BYTES
 from node.peer.context import Peer
 from node.peer.lookup import find_peer, parse_address
+from node.results.adapter_folder import open_adapter
 from node.worker.messages import (
     EvalPreparation,
     Preparation,

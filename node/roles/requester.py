@@ -21,10 +21,10 @@ from node.jobs.events import tell_round
 from node.jobs.folder import JobFolder
 from node.jobs.quote import quote_job
 from node.jobs.request import JobRequest
-from node.jobs.result import write_result
 from node.jobs.rounds import chronicle_of, close_round, has_waited_enough, places_in
 from node.jobs.store import Job, JobBook, JobState, Line
 from node.peer.context import Peer
+from node.results.write import write_result
 from node.worker.messages import Answers, Try, Worker
 from protocol.errors import PeertuneError, UserError
 from protocol.job_plan import Place

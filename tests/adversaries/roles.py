@@ -10,7 +10,7 @@ from node.jobs.commission import Commissioner
 from node.roles.requester import Requester
 from node.roles.trainer import Trainer
 from node.roles.verifier import Verifier
-from node.seats import Seats
+from node.wallet.seats import Seats
 from node.worker.messages import Finding
 from protocol.messages import Item, Want
 from protocol.votes import MAX_DISTANCE, Ballot, Reason, Verdict

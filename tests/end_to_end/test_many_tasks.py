@@ -7,7 +7,7 @@ import pytest
 from protocol.receipt import ADAPTER_FILE
 from tests.adversaries.conduct import set_conduct
 from tests.end_to_end.network import run, run_json
-from tests.node.results import stock_adapter
+from tests.node.results.samples import stock_adapter
 
 pytestmark = pytest.mark.full
 

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from node.common.files import LENGTH_BYTES, frame, read_frame
-from node.result_files import read_receipt
+from node.results.read import read_receipt
 from node.store.row_files import read_held_out_rows, read_training_rows, split_rows
 from protocol import messages
 from protocol.adapter import MalformedAdapterError, initial_weights, read_adapter, write_adapter

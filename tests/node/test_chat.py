@@ -14,7 +14,7 @@ from node.worker import blocking_client
 from node.worker.handlers.prompts import Prompter, save_tokenizer
 from node.worker.messages import Answers, OpenChat, Prompting, PromptStyle, Reply
 from protocol.errors import LocalError, UserError
-from tests.node.results import Requesting, in_process
+from tests.node.results.samples import Requesting, in_process
 from tests.node.worker.test_client import WORKER
 from tests.tiny import CHAT_TEMPLATE, make_gpt2_tokenizer, make_llama_tokenizer
 

@@ -22,7 +22,7 @@ from protocol.deadlines import Head
 from protocol.money import COIN
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from tests.chains import embedded_chain
-from tests.node.results import in_process
+from tests.node.results.samples import in_process
 
 
 @pytest.fixture(scope="module")

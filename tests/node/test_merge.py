@@ -9,13 +9,13 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from node import adapter_folder
 from node.cli.merge import merge, whole_folder
 from node.models import LocalModel, resolve_model
+from node.results import adapter_folder
 from node.worker import blocking_client
 from node.worker.handlers import merge
 from protocol.errors import LocalError, PeerError, UserError
-from tests.node.results import Requesting, in_process, stock_adapter
+from tests.node.results.samples import Requesting, in_process, stock_adapter
 from tests.tiny import make_tiny_gpt2
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -8,11 +8,11 @@ from node.api.openai.objects import files_in
 from node.chain import reader
 from node.jobs.attempts import tasks_of
 from node.jobs.folder import JobFolder
-from node.jobs.result import checkpoint_names
 from node.jobs.rounds import chronicle_of
 from node.jobs.store import JobState
 from node.reputation.archive import KeptAttestation
-from node.verification import verify_folder
+from node.results.verify import verify_folder
+from node.results.write import checkpoint_names
 from protocol.attestations import Attestation, attestations_due
 from protocol.errors import PeertuneError
 from protocol.ledger import Purpose

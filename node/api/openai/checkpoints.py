@@ -10,8 +10,8 @@ from node.common.summaries import Json
 from node.jobs.events import curve_of
 from node.jobs.folder import JobFolder
 from node.jobs.outcome import loss_after_round
-from node.jobs.result import checkpoint_names
 from node.jobs.rounds import chronicle_of
+from node.results.write import checkpoint_names
 from protocol.job_history import Chronicle
 
 _FILE_ID = re.compile(rf"({FILE_PREFIX}(\w+)-checkpoint-([0-9]{{1,4}})-).+")

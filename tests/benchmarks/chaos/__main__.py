@@ -16,10 +16,10 @@ from bootstrap.devnet import ChainChoice, run_devnet
 from bootstrap.site import Site
 from node.chain.follower import reader_for
 from node.devnet_plan import member
-from node.history import read_history
 from node.joining import FAUCET_WEI
+from node.results.verify import verify_folder
 from node.store.home import Home
-from node.verification import verify_folder
+from node.wallet.history import read_history
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from protocol.votes import Judgement, Verdict
 from tests.benchmarks.chaos import evidence

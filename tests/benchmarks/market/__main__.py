@@ -19,11 +19,11 @@ from bootstrap.devnet import ChainChoice, run_devnet
 from node.chain.follower import reader_for
 from node.client.http import NodeClient
 from node.devnet_plan import member
-from node.history import read_history
 from node.joining import FAUCET_WEI
 from node.models import resolve_model
+from node.results.verify import verify_folder
 from node.store.home import Home
-from node.verification import verify_folder
+from node.wallet.history import read_history
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from tests.adversaries.conduct import set_conduct
 from tests.benchmarks.common import data_file, finish, say

@@ -8,7 +8,7 @@ import pytest
 from node.jobs.store import JobState
 from node.peer.capacity import SPARE_DISK_BYTES
 from protocol.errors import UserError
-from tests.node.results import Requesting, giving
+from tests.node.results.samples import Requesting, giving
 from tests.tiny import write_examples
 
 

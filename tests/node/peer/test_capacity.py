@@ -13,7 +13,7 @@ from node.models.faults import Unusable
 from node.peer import capacity
 from node.peer.capacity import SPARE_DISK_BYTES, Capacity
 from node.peer.model_cache import Shelf
-from node.seats import Seats
+from node.wallet.seats import Seats
 from node.worker.memory_estimate import least_bytes
 from node.worker.messages import Device
 from protocol.errors import PeerError, UserError

@@ -9,12 +9,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from node.jobs.folder import JobFolder
-from node.jobs.metrics import json_file
+from node.results.metrics import json_file
 from protocol.adapter_config import adapter_config
 from protocol.errors import UserError
 from protocol.hashing import content_hash
 from protocol.receipt import ADAPTER_FILE, CONFIG_FILE
-from tests.node.results import Requesting, stock_adapter
+from tests.node.results.samples import Requesting, stock_adapter
 
 TOKENS = torch.arange(5, 25)[None]
 

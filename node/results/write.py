@@ -9,11 +9,11 @@ from contracts.rpc import is_loopback
 from node.common.concurrency import in_thread
 from node.common.files import share, write_whole
 from node.jobs.folder import JobFolder
-from node.jobs.metrics import json_file, metrics_of
-from node.jobs.model_card import model_card
 from node.jobs.rounds import chronicle_of
 from node.jobs.store import Job, JobBook, Line
 from node.peer.context import Peer
+from node.results.metrics import json_file, metrics_of
+from node.results.model_card import model_card
 from protocol.adapter_config import adapter_config
 from protocol.errors import LocalError
 from protocol.hashing import content_hash

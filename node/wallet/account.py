@@ -15,10 +15,10 @@ from node.common.concurrency import alongside, in_thread
 from node.common.summaries import Json, amount, role_in
 from node.models import resolve_model
 from node.peer.lookup import parse_address
-from node.seats import Seats
-from node.stakes import DUTY_GAS, Stakes
 from node.store.database import Database
 from node.store.home import Home
+from node.wallet.seats import Seats
+from node.wallet.stakes import DUTY_GAS, Stakes
 from protocol.codec import Record, Wei
 from protocol.deadlines import Move, due_moves
 from protocol.errors import UserError

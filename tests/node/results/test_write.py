@@ -11,12 +11,12 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from node.data.prepare import prepare
-from node.jobs.metrics import json_file, metrics_of
-from node.jobs.model_card import model_card
 from node.jobs.store import JobState, Line
-from node.result_files import read_receipt
+from node.results.metrics import json_file, metrics_of
+from node.results.model_card import model_card
+from node.results.read import read_receipt
+from node.results.verify import verify_folder
 from node.store.home import Home
-from node.verification import verify_folder
 from node.worker.handlers import evaluate
 from node.worker.messages import Evaluate
 from protocol.errors import LocalError, UserError
@@ -25,7 +25,7 @@ from protocol.job_plan import Course
 from protocol.receipt import FileHash, ReceiptError
 from protocol.rules import DEVNET_RULES
 from protocol.votes import Verdict
-from tests.node.results import Requesting
+from tests.node.results.samples import Requesting
 from tests.protocol.test_receipt import REQUESTER
 from tests.tiny import make_tiny_llama, write_examples
 

@@ -6,9 +6,9 @@ import pytest
 from msgspec.structs import replace
 
 from node.common.files import write_whole
-from node.jobs.metrics import json_file
+from node.results.metrics import json_file
+from node.results.verify import verify_folder
 from node.store.home import Home
-from node.verification import verify_folder
 from protocol.adapter import write_adapter
 from protocol.adapter_config import adapter_config
 from protocol.audit_claims import what_was_not_seen

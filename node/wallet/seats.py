@@ -7,7 +7,7 @@ import trio
 
 from node.peer.context import Peer
 from node.peer.model_cache import Shelf
-from node.stakes import Stakes
+from node.wallet.stakes import Stakes
 from protocol.errors import PeerError, PeertuneError, UserError
 from protocol.model import ModelPin
 from protocol.money import format_coins

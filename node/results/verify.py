@@ -10,9 +10,9 @@ from contracts.bounded_json import parse_json
 from contracts.rpc import ChainError, is_loopback
 from node.chain.reader import ChainReader
 from node.common.summaries import Json, Reports, trained_spec
-from node.jobs.metrics import held_out_losses
 from node.jobs.outcome import summarise_audit, summarise_outcome
-from node.result_files import (
+from node.results.metrics import held_out_losses
+from node.results.read import (
     check_nothing_added,
     read_contribution,
     read_covered_files,
