@@ -13,7 +13,7 @@ from node.peer.announcements import Announcements
 from node.peer.context import Peer
 from node.peer.model_cache import Shelf
 from node.reputation.exchange import AttestationExchange
-from node.roles.requester import Requester
+from node.roles.requester.job_runner import Requester
 from node.roles.trainer import Trainer
 from node.roles.verifier import Verifier
 from node.wallet.seats import Seats

@@ -23,7 +23,7 @@ from node.net.peer_id import peer_id
 from node.peer.lookup import find_peer
 from node.reputation.report import explain_peer, list_peers
 from node.results.verify import verify_folder
-from node.roles.requester import Requester
+from node.roles.requester.job_runner import Requester
 from node.wallet.account import Wallet, WalletRequest
 from protocol.codec import Record
 from protocol.errors import UserError

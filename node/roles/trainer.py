@@ -10,8 +10,6 @@ from pathlib import Path
 import trio
 
 from contracts.rpc import RevertedError
-from node.appeals import answer_verdicts
-from node.assignments import gather_assignment
 from node.chain.interface import task_when, wait_for
 from node.chain.reconcile import attend
 from node.common.concurrency import alongside, in_thread
@@ -20,6 +18,8 @@ from node.common.files import write_whole
 from node.common.logs import current_task
 from node.peer.context import Peer
 from node.peer.model_cache import Shelf
+from node.roles.appeals import answer_verdicts
+from node.roles.task_inputs import gather_assignment
 from node.store.gradient_log import TrainingLog
 from node.store.opening import write_opening
 from node.store.row_files import read_training_rows

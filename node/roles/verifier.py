@@ -5,15 +5,15 @@ import secrets
 
 import trio
 
-from node.appeals import appeal
 from node.chain.interface import task_when, wait_for
 from node.chain.reconcile import attend
 from node.common.concurrency import alongside
 from node.common.files import write_whole
 from node.common.logs import current_task
-from node.inspection import Inspection
 from node.peer.context import Peer
 from node.peer.model_cache import Shelf
+from node.roles.appeals import appeal
+from node.roles.audit import Inspection
 from node.worker.messages import Finding, Worker
 from protocol.codec import Hash, TaggedRecord
 from protocol.errors import LocalError, PeertuneError

@@ -6,8 +6,8 @@ A verifier's conduct goes by the seat that it was drawn to, so no test depends o
 import trio
 from msgspec.structs import replace
 
-from node.jobs.commission import Commissioner
-from node.roles.requester import Requester
+from node.roles.requester.job_runner import Requester
+from node.roles.requester.task_runner import Commissioner
 from node.roles.trainer import Trainer
 from node.roles.verifier import Verifier
 from node.wallet.seats import Seats

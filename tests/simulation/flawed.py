@@ -6,7 +6,7 @@ import trio
 
 from contracts.binding import Call
 from node.jobs.store import Job
-from node.roles.requester import Requester
+from node.roles.requester.job_runner import Requester
 from node.roles.trainer import Trainer
 from node.roles.verifier import Verifier, Vote
 from node.worker.messages import Finding

@@ -21,7 +21,7 @@ from node.jobs.attempts import tasks_of, why_give_up
 from node.jobs.outcome import summarise_outcome
 from node.jobs.rounds import chronicle_of
 from node.jobs.store import Job, JobState, Line
-from node.roles.requester import Requester
+from node.roles.requester.job_runner import Requester
 from protocol.errors import PeertuneError, UserError
 from protocol.ledger import Phase
 from protocol.votes import Verdict

@@ -21,9 +21,9 @@ import trio.testing
 from msgspec.structs import replace
 
 from bootstrap.network_file import NetworkFile
-from node.jobs import quote
 from node.jobs.attempts import tasks_of
 from node.jobs.request import JobRequest
+from node.roles.requester import quote
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF, TRAINERS
 from protocol.task import AuditMode
 from tests.benchmarks.audit.__main__ import MODEL

@@ -14,7 +14,7 @@ from node.common.files import write_whole
 from node.peer.announcements import Announcements
 from node.peer.blob_store import Custody
 from node.peer.context import Peer
-from node.roles.requester import Requester
+from node.roles.requester.job_runner import Requester
 from node.roles.trainer import Trainer
 from node.roles.verifier import Verifier
 from node.store.database import Database

@@ -20,7 +20,7 @@ from node.common.concurrency import alongside
 from node.common.config import Caps
 from node.common.files import write_whole
 from node.jobs.store import Job, JobState, Posting
-from node.roles.requester import Requester
+from node.roles.requester.job_runner import Requester
 from node.store.database import Database
 from node.store.home import Home
 from protocol.hashing import digest

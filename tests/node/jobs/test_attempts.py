@@ -5,9 +5,9 @@ from msgspec.structs import replace
 
 from node.jobs.attempts import needs_posting, next_posting, unposted_wei, why_give_up
 from node.jobs.eligibility import Roster
-from node.jobs.pulse import Pulse
 from node.jobs.rounds import has_waited_enough
 from node.jobs.store import Job, JobState, Posting
+from node.roles.requester.stall_detector import Pulse
 from protocol import pay
 from protocol.deadlines import Head
 from protocol.job_plan import Course, Round

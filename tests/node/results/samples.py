@@ -16,7 +16,7 @@ from node.jobs.folder import JobFolder
 from node.jobs.request import JobRequest
 from node.jobs.store import JobState, Posting
 from node.models import resolve_model
-from node.roles import requester
+from node.roles.requester.job_runner import job_runner
 from node.store.database import Database
 from node.store.home import Home
 from node.worker.dispatch import Desk
@@ -86,7 +86,7 @@ class Requesting:
                 tariff=DEVNET_TARIFF,
             ),
         )
-        self.role = requester.Requester(self.peer, self, None)
+        self.role = job_runner.Requester(self.peer, self, None)
 
     def _unseal(self, data, kind):
         signer, message = unseal(data, kind, sample.CHAIN.network_id)

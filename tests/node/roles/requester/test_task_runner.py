@@ -3,9 +3,9 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from node.jobs import fetching
 from node.jobs.store import JobState
 from node.peer.blob_store import KEEP_S, Custody
+from node.roles.requester import task_runner
 from protocol.errors import PeerError
 from protocol.job_plan import Course, Round
 from protocol.ledger import Commitment
@@ -35,9 +35,9 @@ async def test_an_adapter_is_asked_for_while_more_of_it_comes(
         asked.append(want)
         raise PeerError("no answer in time")
 
-    monkeypatch.setattr(fetching, "fetch_adapter", run_out_of_time)
+    monkeypatch.setattr(task_runner, "fetch_adapter", run_out_of_time)
     with pytest.raises(PeerError):
-        await fetching.fetch_accepted_adapter(peer, SPEC, TASK)
+        await task_runner.fetch_accepted_adapter(peer, SPEC, TASK)
     assert len(asked) == tries
 
 
@@ -56,4 +56,4 @@ def test_when_a_paid_adapter_may_be_left_behind(round_, state, has_another, age_
     rounds = (Round((SEED,), SEED),) * round_
     job = replace(job_of(TASK), course=Course(SPEC, 2, 2), rounds=rounds, state=state)
     now = TASK.closed_at + age_s
-    assert fetching.can_spare(job, TASK, now, round_has_another=has_another) == can
+    assert task_runner.can_spare(job, TASK, now, round_has_another=has_another) == can

@@ -15,16 +15,16 @@ from node.chain.interface import wait_for
 from node.chain.reconcile import persist
 from node.common.concurrency import alongside, in_thread
 from node.jobs.attempts import tasks_of
-from node.jobs.commission import Commissioner
-from node.jobs.evaluating import final_assignment, measure
 from node.jobs.events import tell_round
 from node.jobs.folder import JobFolder
-from node.jobs.quote import quote_job
 from node.jobs.request import JobRequest
 from node.jobs.rounds import chronicle_of, close_round, has_waited_enough, places_in
 from node.jobs.store import Job, JobBook, JobState, Line
 from node.peer.context import Peer
 from node.results.write import write_result
+from node.roles.requester.final_eval import final_assignment, measure
+from node.roles.requester.quote import quote_job
+from node.roles.requester.task_runner import Commissioner
 from node.worker.messages import Answers, Try, Worker
 from protocol.errors import PeertuneError, UserError
 from protocol.job_plan import Place

@@ -1,4 +1,4 @@
-"""One task as its requester lives it: post, release the rows, hire, answer the verdict, fetch."""
+"""One task from its requester's side: post, release the rows, assign, answer the verdict, fetch."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,24 +7,24 @@ from pathlib import Path
 
 import trio
 
-from contracts.rpc import RevertedError
-from node.appeals import answer_verdicts
+from contracts.rpc import InsufficientFundsError, RevertedError
 from node.chain.interface import task_when
 from node.common.concurrency import alongside, in_thread
 from node.common.files import share, write_whole
 from node.common.logs import current_task
-from node.inspection import Inspection
-from node.jobs.attempts import needs_posting, next_posting, why_give_up
+from node.jobs.attempts import needs_posting, next_posting, tasks_of, why_give_up
 from node.jobs.events import Narrator
-from node.jobs.fetching import can_spare, fetch_accepted_adapter
 from node.jobs.folder import JobFolder
-from node.jobs.hiring import Hiring
-from node.jobs.posting import post
-from node.jobs.pulse import Pulse
 from node.jobs.rounds import chronicle_of, usable_adapters
 from node.jobs.store import Job, JobBook, JobState, Line, Posting
-from node.jobs.votes import Votes
+from node.peer.blob_store import KEEP_S
 from node.peer.context import Peer
+from node.roles.appeals import answer_verdicts
+from node.roles.audit import Inspection
+from node.roles.requester.bidding import Hiring
+from node.roles.requester.stall_detector import Pulse
+from node.roles.requester.votes import Votes
+from node.roles.task_inputs import fetch_adapter
 from node.worker.messages import Worker
 from protocol.access import is_bought
 from protocol.errors import LocalError, PeerError, PeertuneError
@@ -32,6 +32,7 @@ from protocol.job_plan import Place
 from protocol.ledger import Phase, Task
 from protocol.messages import Announcement, Item, Progress, Want
 from protocol.reputation import Reputation
+from protocol.task import Spec
 from protocol.votes import Verdict
 from protocol.witness import disputes
 
@@ -207,3 +208,75 @@ class Commissioner:
             self.narrator.say(job, posting, Line("lost", f"Going on without it, as {error}."))
         else:
             await in_thread(lambda: share(fetched, kept))
+
+
+_RETRY_S = 5
+
+
+async def post(peer: Peer, book: JobBook, narrator: Narrator, job: Job, posting: Posting) -> bool:
+    """A task's id is the hash of its terms, so posting again after a crash cannot pay twice."""
+    place = job.course.place_of(posting.spec)
+    patience_s = peer.rules.open_s if tasks_of(job, peer.chain.state) else 0
+    # Not by the chain's clock, which leaps when a devnet resumes.
+    give_up_at = trio.current_time() + patience_s
+    while (error := await _refusal(peer, posting)) is not None:
+        may_pass = isinstance(error, InsufficientFundsError) or error.reason == "too few verifiers"
+        if may_pass and trio.current_time() < give_up_at:
+            text = f"Cannot post it yet, so trying for {patience_s // 60:,} minutes. {error}"
+            narrator.say_of(job, place, Line("waiting to post", text))
+            await trio.sleep(_RETRY_S)
+            job = book.find(job.id)
+            if job.state == JobState.RUNNING and not job.is_closed(place[0]):
+                continue
+        narrator.say_of(job, place, Line("not posted", f"The task could not be posted. {error}"))
+        others = (each for each in book.find(job.id).postings if each != posting)
+        book.update(job.id, postings=tuple(others))
+        return False
+    return True
+
+
+async def _refusal(peer: Peer, posting: Posting) -> RevertedError | InsufficientFundsError | None:
+    chain = peer.chain
+    refund_is_due = bool(chain.state.owed_wei(peer.address))
+    try:
+        await chain.send(chain.contracts.post(posting.terms))
+    except (RevertedError, InsufficientFundsError) as error:
+        await chain.changed()
+        if posting.task in chain.state.tasks:
+            return None
+        if isinstance(error, InsufficientFundsError) and refund_is_due:
+            raise LocalError("A refund is on its way, and the budget needs it.") from error
+        if isinstance(error, RevertedError) and error.reason == "already posted":
+            raise
+        return error
+    return None
+
+
+_TRY_S = 300
+_LEAST_PROGRESS_BYTES = 2**20  # In a try. A trickle must not hold a round for ever.
+
+
+async def fetch_accepted_adapter(peer: Peer, spec: Spec, task: Task) -> Path:
+    """Raises `PeerError` after two idle tries in a row: one can pass while this node is offline."""
+    assert task.commitment and task.trainer
+    want, adapter_hash = Want(task.id, Item.ADAPTER), task.commitment.adapter_hash
+    sources = list(dict.fromkeys([task.trainer, *task.verifiers]))
+    most_bytes, idle_tries = peer.custody.bytes_under_way(want), 0
+    while True:
+        try:
+            until = peer.chain.state.head.time + _TRY_S
+            return await fetch_adapter(peer, want, spec, adapter_hash, sources, until)
+        except PeerError:
+            held_bytes = peer.custody.bytes_under_way(want)
+            idle_tries = 0 if held_bytes >= most_bytes + _LEAST_PROGRESS_BYTES else idle_tries + 1
+            most_bytes = max(most_bytes, held_bytes)
+            if idle_tries == 2:
+                raise
+
+
+def can_spare(job: Job, task: Task, now: int, *, round_has_another: bool) -> bool:
+    """A last round holds no other up, so it asks for as long as peers keep an adapter."""
+    if job.state == JobState.CANCELLING:
+        return round_has_another or bool(job.rounds)
+    is_last = len(job.rounds) == job.course.rounds - 1
+    return round_has_another and (not is_last or now > task.closed_at + KEEP_S)

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import trio
 
-from node.assignments import fetch_adapter, gather_assignment
 from node.common.concurrency import alongside, in_thread
 from node.peer.blob_store import T, as_it_is
 from node.peer.context import Peer
+from node.roles.task_inputs import fetch_adapter, gather_assignment
 from node.store.row_files import read_held_out_rows
 from node.worker.messages import Assignment, CheckForm, CheckWork, Finding, Worker
 from protocol.errors import PeerError

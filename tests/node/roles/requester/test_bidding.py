@@ -8,8 +8,8 @@ import pytest
 import trio
 import trio.lowlevel
 
-from node.jobs.hiring import Hiring
 from node.jobs.store import JobBook
+from node.roles.requester.bidding import Hiring
 from node.store.database import Database
 from protocol.errors import PeerError
 from protocol.ledger import Phase

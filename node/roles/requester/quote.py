@@ -16,13 +16,13 @@ from node.jobs.attempts import terms_of, unposted_wei
 from node.jobs.folder import JobFolder, checkpoints_bytes
 from node.jobs.plan import plan_course, plan_reward, plan_spec
 from node.jobs.request import SHAPE_IS_THE_ADAPTERS, JobRequest
-from node.jobs.sequel import earlier_origin, job_behind, rows_done, salt_key
 from node.jobs.store import Job, JobBook, JobState
 from node.models import LocalModel, resolve_model
 from node.peer.capacity import SPARE_DISK_BYTES
 from node.peer.context import Peer
 from node.peer.lookup import find_peer, parse_address
 from node.results.adapter_folder import open_adapter
+from node.roles.requester.continuation import earlier_origin, job_behind, rows_done, salt_key
 from node.worker.messages import (
     EvalPreparation,
     Preparation,

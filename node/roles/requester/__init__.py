@@ -1,0 +1,1 @@
+"""The requester's role. `job_runner` runs a job, and `task_runner` each of its tasks."""
