@@ -13,7 +13,7 @@ import trio
 
 from bootstrap.network_file import NetworkFile
 from node.api.metrics import MetricsRoute
-from node.api.openai.desk import Desk
+from node.api.openai.job_manager import Desk
 from node.api.openai.routes import OpenAiRoutes
 from node.api.routes import Routes
 from node.api.server import choose_api_port, remember_api_port, start_api

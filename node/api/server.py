@@ -16,9 +16,9 @@ from starlette.responses import JSONResponse
 from starlette.routing import BaseRoute
 
 from bootstrap.ports import is_free
+from node.api.auth import Guard
 from node.api.draining import Draining
 from node.api.errors import RefusalError, failure
-from node.api.guard import Guard
 from node.common.files import write_whole
 from node.store.database import Database
 from node.store.home import Home

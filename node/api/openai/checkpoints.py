@@ -2,7 +2,7 @@
 
 import re
 
-from node.api.openai.desk import Desk
+from node.api.openai.job_manager import Desk
 from node.api.openai.objects import File, files_in, model_name, result_file_id
 from node.api.openai.orders import ORDER_PREFIX, Order
 from node.api.openai.uploads import FILE_PREFIX

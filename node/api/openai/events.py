@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from node.api.openai.desk import Desk
+from node.api.openai.job_manager import Desk
 from node.api.openai.orders import ORDER_PREFIX, Order, Status
 from node.common.summaries import Json
 from node.jobs.store import Job, Line

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from node.api.openai.desk import Desk
+from node.api.openai.job_manager import Desk
 from node.api.openai.orders import Order, Status
 from node.api.openai.uploads import FILE_PREFIX, PURPOSE, Upload
 from node.common.summaries import Json

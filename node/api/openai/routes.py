@@ -9,13 +9,13 @@ from starlette.routing import Route
 from node.api.bodies import read_body
 from node.api.errors import RefusalError
 from node.api.openai.checkpoints import checkpoint_file, checkpoint_prefix, checkpoints_of
-from node.api.openai.desk import Desk
 from node.api.openai.events import Events, event_object, event_prefix
+from node.api.openai.idempotency import Try
+from node.api.openai.job_manager import Desk
 from node.api.openai.objects import File, job_object, result_files, uploaded_file
 from node.api.openai.orders import ORDER_PREFIX, Order
 from node.api.openai.paging import MAX_PAGE, page
 from node.api.openai.params import read_params
-from node.api.openai.repeats import Try
 from node.api.openai.uploads import FILE_PREFIX
 
 _JOBS = "/fine_tuning/jobs"

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 
-from node.api.openai.desk import Desk
+from node.api.openai.job_manager import Desk
 from node.api.openai.routes import OpenAiRoutes
 from node.api.server import start_api
 from node.common.concurrency import alongside

@@ -7,7 +7,7 @@ import pytest
 import trio
 import trio.testing
 
-from node.api.openai.repeats import OVERTAKEN_WINDOW_S, RETRY_WINDOW_S
+from node.api.openai.idempotency import OVERTAKEN_WINDOW_S, RETRY_WINDOW_S
 from node.api.openai.spending import DAY_S
 from node.common.config import Caps
 from protocol.errors import LocalError

@@ -9,10 +9,10 @@ import trio
 from msgspec.structs import replace
 
 from node.api.errors import RefusalError
+from node.api.openai.idempotency import Try, repeated_order
 from node.api.openai.orders import ORDER_PREFIX, Ending, Order, Status
 from node.api.openai.paging import new_stamp
 from node.api.openai.params import JobParams, job_request
-from node.api.openai.repeats import Try, repeated_order
 from node.api.openai.spending import DAY_S, committed_wei, require_within
 from node.api.openai.uploads import Upload, Uploads
 from node.chain.reconcile import persist
