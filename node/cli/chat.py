@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 import click
 
+from node.cli.job_steps import adapter_argument
 from node.cli.merge import base_option
 from node.cli.options import Number, json_option
 from node.cli.output import complain, say, show, show_json
-from node.cli.watching import adapter_argument
 from protocol.errors import UserError
 
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from node.cli.job_steps import job_request
 from node.cli.options import check_options, home_option, json_option
 from node.cli.output import Json, printable, show, show_json
-from node.cli.watching import job_request
 from protocol.money import format_coins
 
 if TYPE_CHECKING:

@@ -9,9 +9,9 @@ from urllib.parse import quote
 
 import click
 
+from node.cli.job_steps import client_for
 from node.cli.options import home_option, json_option
 from node.cli.output import say, show, show_json
-from node.cli.watching import client_for
 
 OPENER_FILE = "dashboard.html"
 

@@ -9,11 +9,7 @@ from typing import Any
 import click
 
 from node.cli.devnet import launched, nodes_option, rpc_option
-from node.cli.options import DEFAULT_MODEL, PATH, job_options, json_option
-from node.cli.output import Json, say, show, show_json
-from node.cli.quote import say_quote
-from node.cli.report import show_outcome
-from node.cli.watching import (
+from node.cli.job_steps import (
     client_for,
     copy_result,
     exit_status,
@@ -21,6 +17,10 @@ from node.cli.watching import (
     job_request,
     require_room,
 )
+from node.cli.options import DEFAULT_MODEL, PATH, job_options, json_option
+from node.cli.output import Json, say, show, show_json
+from node.cli.quote import say_quote
+from node.cli.report import show_outcome
 from protocol.errors import UserError
 
 SAMPLE = Path(__file__).parent.parent / "data" / "sample.jsonl"
@@ -55,7 +55,7 @@ def demo(
     from bootstrap.devnet import ChainChoice
     from node.data.readers.examples import Columns
     from node.data.readers.read import check_readable
-    from node.devnet_plan import REQUESTER
+    from node.runtime.devnet_plan import REQUESTER
 
     started = time.monotonic()
     request = job_request(data or SAMPLE, model, settings)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import click
 
+from node.cli.job_steps import model_argument
 from node.cli.options import DEFAULT_MODEL, PATH, json_option, to_wei
 from node.cli.output import say, show, show_json
-from node.cli.watching import model_argument
 from protocol.errors import UserError
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ def devnet(
     """Run a network until Ctrl-C. Other machines can join with --host. A used --dir resumes."""
     from bootstrap.devnet import ChainChoice
     from bootstrap.site import chosen_site
-    from node.devnet_plan import REQUESTER
+    from node.runtime.devnet_plan import REQUESTER
 
     if funder_key_file is not None and rpc is None:
         raise UserError("--funder-key-file goes with --rpc. The embedded chain has its own coins.")
@@ -150,8 +150,8 @@ def launched(
     trainers: int = 1,
 ) -> Iterator["Devnet"]:
     from bootstrap.devnet import fitted_rules, run_devnet
-    from node.devnet_plan import plan_members, verifiers_among
     from node.models import resolve_model
+    from node.runtime.devnet_plan import plan_members, verifiers_among
     from protocol import rules
 
     for model in models:

@@ -22,7 +22,7 @@ def doctor(context: click.Context, /, as_json: bool, **given: Any) -> int:
     It reads the same flags, variables and config file as `peertune node`.
     """
     config = read_config(context, given)
-    from node.doctor import Health, examine
+    from node.cli.diagnostics import Health, examine
 
     findings = []
     for finding in examine(config):

@@ -5,11 +5,11 @@ from urllib.parse import quote
 
 import click
 
-from node.cli import watching
+from node.cli import job_steps
+from node.cli.job_steps import client_for, copy_result
 from node.cli.options import PATH, home_option, json_option
 from node.cli.output import Json, duration, show, show_json, show_table
 from node.cli.report import show_choices, show_outcome, show_rounds
-from node.cli.watching import client_for, copy_result
 from protocol.errors import UserError
 from protocol.money import format_coins
 
@@ -84,7 +84,7 @@ def logs(job_id: str, follow: bool, home: Path, as_json: bool) -> None:
     """Tell a job's story so far."""
     client = client_for(home)
     if follow:
-        watching.follow(client, client.get(_path(job_id)))
+        job_steps.follow(client, client.get(_path(job_id)))
     if as_json:
         show_json(client.get(f"{_path(job_id)}/lines"))
     elif not follow:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import click
 
+from node.cli.job_steps import adapter_argument
 from node.cli.options import PATH, json_option
 from node.cli.output import say, show, show_json
-from node.cli.watching import adapter_argument
 from protocol.errors import UserError
 
 base_option = click.option(

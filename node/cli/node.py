@@ -32,8 +32,8 @@ def node(context: click.Context, /, supervised: bool, **given: Any) -> None:
     import trio
 
     from node.common.concurrency import alongside
-    from node.crew import Cast
-    from node.runtime import run_node
+    from node.runtime.run import run_node
+    from node.runtime.services import Cast
     from node.store.home import Home
     from protocol.identity import Keys
 

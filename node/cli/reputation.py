@@ -6,9 +6,9 @@ from urllib.parse import quote
 
 import click
 
+from node.cli.job_steps import client_for
 from node.cli.options import home_option, json_option
 from node.cli.output import Json, show, show_json, show_table
-from node.cli.watching import client_for
 from protocol.money import short
 
 _SHOWN_EVIDENCE = 40

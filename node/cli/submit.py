@@ -6,12 +6,7 @@ from typing import Any
 
 import click
 
-from node.cli.options import PATH, home_option, job_options, json_option
-from node.cli.output import say, show, show_json
-from node.cli.quote import say_quote
-from node.cli.report import show_outcome
-from node.cli.settings_file import with_settings_file
-from node.cli.watching import (
+from node.cli.job_steps import (
     client_for,
     command_for,
     copy_result,
@@ -20,6 +15,11 @@ from node.cli.watching import (
     job_request,
     require_room,
 )
+from node.cli.options import PATH, home_option, job_options, json_option
+from node.cli.output import say, show, show_json
+from node.cli.quote import say_quote
+from node.cli.report import show_outcome
+from node.cli.settings_file import with_settings_file
 from node.common.files import user_path
 from protocol.errors import UserError
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import click
 
+from node.cli.job_steps import client_for, model_argument
 from node.cli.options import home_option, json_option
 from node.cli.output import Json, say, show, show_json, show_table
-from node.cli.watching import client_for, model_argument
 from protocol.errors import UserError
 from protocol.money import format_coins, parse_coins
 

@@ -1,7 +1,7 @@
 """The peertune command, with roles that misbehave on cue."""
 
 from node.cli.main import main
-from node.crew import Cast
+from node.runtime.services import Cast
 from tests.adversaries import roles
 
 main(

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import pytest
 
 from bootstrap.devnet import ChainChoice, fitted_rules, run_devnet
-from node.devnet_plan import plan_members, verifiers_among
+from node.runtime.devnet_plan import plan_members, verifiers_among
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from tests.chains import ROOT, anvil_chain
 from tests.end_to_end.network import Network

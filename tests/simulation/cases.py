@@ -10,7 +10,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from node.crew import Cast
+from node.runtime.services import Cast
 from tests.simulation import flawed, stories
 from tests.simulation.life import chance_of
 from tests.simulation.network import Weather

@@ -12,12 +12,12 @@ from node.chain.follower import open_chain
 from node.chain.reconcile import persist
 from node.common.concurrency import alongside
 from node.common.config import NodeConfig
-from node.crew import Crew
 from node.jobs.store import JobState
-from node.joining import fund_and_register
 from node.peer.blob_store import Custody
 from node.peer.context import Peer
 from node.peer.model_cache import Shelf
+from node.runtime.joining import fund_and_register
+from node.runtime.services import Crew
 from node.store.database import Database
 from node.store.home import Home
 from protocol.errors import LocalError, PeertuneError

@@ -15,9 +15,9 @@ from pathlib import Path
 from bootstrap.devnet import ChainChoice, run_devnet
 from bootstrap.site import Site
 from node.chain.follower import reader_for
-from node.devnet_plan import member
-from node.joining import FAUCET_WEI
 from node.results.verify import verify_folder
+from node.runtime.devnet_plan import member
+from node.runtime.joining import FAUCET_WEI
 from node.store.home import Home
 from node.wallet.history import read_history
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF

@@ -12,7 +12,7 @@ import numpy as np
 
 from bootstrap.devnet import ChainChoice, run_devnet
 from node.client.http import NodeClient
-from node.devnet_plan import member
+from node.runtime.devnet_plan import member
 from node.store.home import Home
 from protocol.adapter import Layout, Tensor, write_adapter
 from protocol.merge import merge_files

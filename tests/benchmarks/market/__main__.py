@@ -18,10 +18,10 @@ from msgspec.structs import replace
 from bootstrap.devnet import ChainChoice, run_devnet
 from node.chain.follower import reader_for
 from node.client.http import NodeClient
-from node.devnet_plan import member
-from node.joining import FAUCET_WEI
 from node.models import resolve_model
 from node.results.verify import verify_folder
+from node.runtime.devnet_plan import member
+from node.runtime.joining import FAUCET_WEI
 from node.store.home import Home
 from node.wallet.history import read_history
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF

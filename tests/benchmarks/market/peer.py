@@ -6,8 +6,8 @@ import signal
 import trio
 
 from node.cli.main import main
-from node.crew import Cast
 from node.roles.trainer import Trainer
+from node.runtime.services import Cast
 from tests.benchmarks.market.faults import fault_in
 
 

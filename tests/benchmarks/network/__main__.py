@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from bootstrap.devnet import ChainChoice, run_devnet
-from node.devnet_plan import member
+from node.runtime.devnet_plan import member
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from tests.benchmarks.common import finish, say
 from tests.benchmarks.network import delivery, idle, transfer

@@ -4,7 +4,7 @@ import time
 
 import psutil
 
-from node.devnet_plan import member
+from node.runtime.devnet_plan import member
 from tests.benchmarks.common import say
 from tests.benchmarks.network.delivery import total
 

@@ -19,13 +19,13 @@ from node.chain.follower import open_chain
 from node.common.concurrency import alongside, in_thread
 from node.common.files import write_whole
 from node.common.logs import start_logging
-from node.joining import fund_and_register, meet_peers
 from node.net.host import open_network
 from node.net.interface import Judgement
 from node.peer.announcements import Announcements
 from node.peer.blob_store import Custody
 from node.peer.context import Peer
 from node.reputation.exchange import AttestationExchange
+from node.runtime.joining import fund_and_register, meet_peers
 from node.store.database import Database
 from node.store.home import Home
 from protocol import pay

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from safetensors.numpy import save
 
 from node.cli import submit
-from node.cli.watching import adapter_argument, job_request
+from node.cli.job_steps import adapter_argument, job_request
 from node.models import fetch_pinned, resolve_model
 from protocol.codec import encode
 from protocol.errors import PeerError, UserError

@@ -4,11 +4,11 @@ import pytest
 import trio.testing
 from multiaddr import Multiaddr
 
-from node import joining
 from node.common.concurrency import alongside
 from node.net.addresses import worth_keeping
 from node.net.interface import UnreachableError
 from node.net.peer_id import peer_id, peer_key_of
+from node.runtime import joining
 from node.store.database import Database
 from protocol.errors import UserError
 from tests.node.net.peers import inbox, key, libp2p_id, listen_address, until

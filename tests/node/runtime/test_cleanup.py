@@ -2,9 +2,9 @@ from contextlib import closing
 from types import SimpleNamespace
 
 from node.jobs.store import JobBook
+from node.runtime.cleanup import tidy
 from node.store.database import Database
 from node.store.home import Home
-from node.tidying import tidy
 
 
 def test_only_drafts_and_quotes_that_were_cut_short_are_cleared(tmp_path, monkeypatch):

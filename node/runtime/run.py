@@ -22,8 +22,12 @@ from node.chain.reconcile import RETRY_S, persist
 from node.common.concurrency import alongside, in_thread
 from node.common.config import NodeConfig
 from node.common.files import write_whole
-from node.crew import Cast, Crew
-from node.joining import (
+from node.net.host import open_network
+from node.peer.blob_store import Custody
+from node.peer.context import Peer
+from node.peer.model_cache import Shelf
+from node.runtime.cleanup import tidy
+from node.runtime.joining import (
     find_network,
     fund_and_register,
     keep_acquaintances,
@@ -32,13 +36,9 @@ from node.joining import (
     remember_network,
     remember_port,
 )
-from node.net.host import open_network
-from node.peer.blob_store import Custody
-from node.peer.context import Peer
-from node.peer.model_cache import Shelf
+from node.runtime.services import Cast, Crew
 from node.store.database import Database
 from node.store.home import Home
-from node.tidying import tidy
 from node.wallet.account import Wallet
 from node.wallet.seats import Seats
 from node.worker.client import WorkerProcess

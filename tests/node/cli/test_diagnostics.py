@@ -14,7 +14,7 @@ from bootstrap.deploy import deploy
 from bootstrap.network_file import NetworkFile
 from contracts.rpc import connect, take_from_faucet
 from contracts.sender import Sender
-from node import doctor
+from node.cli import diagnostics
 from node.cli.main import peertune
 from node.store.home import Home
 from node.worker import blocking_client
@@ -89,7 +89,7 @@ def test_an_exposed_key_a_dead_chain_dead_peers_and_a_full_disk(
     dead = replace(deployed, rpc=f"http://127.0.0.1:{closed_port}", bootstrap=(peer,))
     home.network_file.write_text(dead.to_toml())
     home.seed_file.chmod(0o644)
-    monkeypatch.setattr(doctor.shutil, "disk_usage", lambda _: SimpleNamespace(free=10**8))
+    monkeypatch.setattr(diagnostics.shutil, "disk_usage", lambda _: SimpleNamespace(free=10**8))
     checks = examined(home.path)
     assert failed(checks) == {"key", "peers", "chain", "disk"}
     assert checks["key"]["fix"] == f"Run `chmod 600 {home.seed_file}`."
@@ -116,10 +116,12 @@ def test_a_missing_gpu(home, monkeypatch):
     ],
 )
 def test_a_wrong_clock_is_told_from_a_stalled_chain(age_s, blocks_come, expected, monkeypatch):
-    monkeypatch.setattr(doctor, "BLOCK_PATIENCE_S", -1)
+    monkeypatch.setattr(diagnostics, "BLOCK_PATIENCE_S", -1)
     numbers, mined_at = count(1, blocks_come), int(time.time()) - age_s
     reader = SimpleNamespace(head=lambda: Head(next(numbers), mined_at))
-    for finding, (health, words) in zip(doctor._chain_and_clock(reader), expected, strict=True):
+    for finding, (health, words) in zip(
+        diagnostics._chain_and_clock(reader), expected, strict=True
+    ):
         assert finding.health == health and words in finding.detail
 
 
@@ -134,5 +136,7 @@ def test_a_wrong_clock_is_told_from_a_stalled_chain(age_s, blocks_come, expected
     ],
 )
 def test_reachability_is_what_peers_found(dialable, places, relays, health, words):
-    found = doctor._reachability({"dialable": dialable, "dialled_at": places, "relays": relays})
+    found = diagnostics._reachability(
+        {"dialable": dialable, "dialled_at": places, "relays": relays}
+    )
     assert found.health == health and words in found.detail

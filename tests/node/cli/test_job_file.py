@@ -4,8 +4,8 @@ import pytest
 from click.testing import CliRunner
 
 from node.cli import submit as submit_module
+from node.cli.job_steps import copy_result, data_argument, job_request
 from node.cli.main import peertune
-from node.cli.watching import copy_result, data_argument, job_request
 from node.jobs.events import progress_of
 from node.jobs.store import Line
 from protocol.errors import UserError
