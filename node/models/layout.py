@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from node.data.readers.nesting import is_too_deep
+from node.common.nesting import is_too_deep
 from node.models.faults import Unusable
 
 MAX_JSON_BYTES = 32 * 2**20

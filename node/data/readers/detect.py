@@ -3,9 +3,9 @@
 import csv
 import re
 
+from node.common.nesting import depths
 from node.data.readers.csv_header import declares_delimiter, find_known_header
 from node.data.readers.examples import Columns
-from node.data.readers.nesting import depths
 from node.data.readers.source import GZIP_MAGIC, suffix_of
 from node.data.readers.text_file import TextFile, count_controls
 

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Any, NoReturn, TextIO
 
+from node.common.nesting import MAX_DEPTH, depths
 from node.data.readers.examples import BadRow, Columns, Place
 from node.data.readers.jsonl import Records, quoted, read_record, syntax_cause
 from node.data.readers.limits import MAX_ROW_CHARS
-from node.data.readers.nesting import MAX_DEPTH, depths
 from node.data.readers.schemas import is_header
 from node.data.readers.text_file import TextFile
 from protocol.errors import UserError

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from node.common.nesting import MAX_DEPTH, depths, is_too_deep
 from node.data.readers.examples import BadRow, Number, Place, Tidied
-from node.data.readers.nesting import MAX_DEPTH, depths, is_too_deep
 from node.data.readers.text_file import TextFile, find_damage
 
 Records = Iterator[tuple[Place, dict[str, Any] | BadRow]]

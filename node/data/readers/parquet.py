@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from node.common.nesting import MAX_DEPTH, is_too_deep
 from node.data.readers import limits
 from node.data.readers.examples import BadRow, Place
 from node.data.readers.jsonl import Records, quoted, read_record
-from node.data.readers.nesting import MAX_DEPTH, is_too_deep
 from node.data.readers.source import Source
 from protocol.errors import UserError
 

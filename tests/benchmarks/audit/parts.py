@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 from node.common.files import read_frame
-from node.store import opening
+from node.store import opening as opening_file
 from node.store.gradient_log import TrainingLog
 from node.worker.compute.engine import Engine
 from node.worker.handlers import check, train
@@ -83,8 +83,8 @@ def measure(bench):
     say(f"Trained {spec.steps} steps in {watch.seconds['training']:.0f} s of processor time.")
     with watch.timing(
         "opening once",
-        (opening, "_write_blocks", "opening blocks"),
-        (opening, "_write_steps", "opening steps"),
+        (opening_file, "_write_blocks", "opening blocks"),
+        (opening_file, "_write_steps", "opening steps"),
         (TrainingLog, "gradient", "refolding"),
         (Fold, "apply", "refolding"),
     ):

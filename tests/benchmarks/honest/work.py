@@ -61,8 +61,8 @@ def audit(machine, bench, result, seed):
         finding = bench.check(_engine(machine, bench), result, seed)
     return Audit(
         finding,
-        [check.share for check in checks],
-        sum(check.took_slow_path for check in checks),
+        [each.share for each in checks],
+        sum(each.took_slow_path for each in checks),
         max(largest),
         max(means),
         "CUDA" if machine.kernels == "cuda" else torch.backends.cpu.get_cpu_capability(),

@@ -13,7 +13,7 @@ from node.cli.merge import merge, whole_folder
 from node.models import LocalModel, resolve_model
 from node.results import adapter_folder
 from node.worker import blocking_client
-from node.worker.handlers import merge
+from node.worker.handlers import merge as merge_handler
 from protocol.errors import LocalError, PeerError, UserError
 from tests.node.results.samples import Requesting, in_process, stock_adapter
 from tests.tiny import make_tiny_gpt2
@@ -25,7 +25,9 @@ TOKENS = torch.tensor([[5, 200, 17, 17, 3, 250, 90, 41]])
 @pytest.fixture(autouse=True)
 def _worker_in_process(monkeypatch):
     monkeypatch.setattr(blocking_client, "direct_worker", in_process)
-    monkeypatch.setattr(merge.gc, "collect", lambda: 0)  # It would walk all of pytest's heap.
+    monkeypatch.setattr(
+        merge_handler.gc, "collect", lambda: 0
+    )  # It would walk all of pytest's heap.
 
 
 @pytest.fixture(scope="module")
@@ -145,7 +147,7 @@ def test_a_full_disk_leaves_nothing(copy, monkeypatch):
     def fail(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(merge, "_write_weights", fail)
+    monkeypatch.setattr(merge_handler, "_write_weights", fail)
     refused(copy, "No space left", fault=LocalError)
 
 

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
+from node.common.nesting import MAX_DEPTH, is_too_deep
 from node.data.readers import limits
 from node.data.readers.examples import BadRow, Columns, Text
 from node.data.readers.limits import MAX_ROW_CHARS
-from node.data.readers.nesting import MAX_DEPTH, is_too_deep
 from node.data.readers.read import DataFile, check_readable
 from node.data.readers.schemas import MAX_MESSAGES
 from protocol.errors import UserError

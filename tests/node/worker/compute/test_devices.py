@@ -7,7 +7,7 @@ import torch
 import trio
 
 from node.common.config import NodeConfig
-from node.runtime.run import run
+from node.runtime import run
 from node.runtime.services import Cast
 from node.store.home import Home
 from node.worker.compute.devices import pick_device

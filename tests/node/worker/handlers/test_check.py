@@ -149,11 +149,11 @@ def test_the_slow_path_clears_honest_noise_that_fails_the_fuzzy_match_and_still_
     verifier.micro_batch_tokens = 1
     (weights,) = honest.log.weights_before([5])
 
-    def check(gradient):
+    def check_of(gradient):
         recipe, rows = bench.spec.recipe, bench.rows.batch(5)
         return check.check_step(verifier, recipe, weights, gradient, rows)
 
-    cleared, convicted = check(honest.log.gradient(5)), check(honest.log.gradient(5) * 1.001)
+    cleared, convicted = check_of(honest.log.gradient(5)), check_of(honest.log.gradient(5) * 1.001)
     assert cleared.took_slow_path and cleared.share < 1
     assert convicted.took_slow_path and convicted.share > 1
 
