@@ -74,7 +74,7 @@ class Devnet:
                 raise LocalError(f"A node did not get ready. See {waiting[0] / 'node.log'}.")
             time.sleep(0.1)
 
-    def mind(self, say: Callable[[str], None]) -> NoReturn:
+    def supervise(self, say: Callable[[str], None]) -> NoReturn:
         """Start again whatever is killed. A node that stops is reported, and the rest carry on."""
         stopped: set[Child] = set()
         while stopped != set(self.nodes.all):

@@ -47,7 +47,7 @@ class ChainError(LocalError):
     """The chain's endpoint is unreachable, or failed to do what it was asked."""
 
 
-class RefusedError(ChainError):
+class RpcRefusedError(ChainError):
     """The endpoint understood a request, and turned it down."""
 
 
@@ -164,7 +164,9 @@ def chain_errors(w3: Web3) -> Iterator[None]:
             raise InsufficientFundsError(
                 f"The account cannot pay for this transaction ({message}). Fund it and try again."
             ) from error
-        raise RefusedError(f"The chain at {_endpoint(w3)} refused a request: {message}") from error
+        raise RpcRefusedError(
+            f"The chain at {_endpoint(w3)} refused a request: {message}"
+        ) from error
     except requests.RequestException as error:
         what = "did not answer in time" if isinstance(error, requests.Timeout) else "is unreachable"
         kind = SlowReplyError if isinstance(error, requests.ReadTimeout) else ChainError

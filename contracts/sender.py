@@ -17,8 +17,8 @@ from contracts.fees import Fees, quote_fees, raised_fees
 from contracts.rpc import (
     ChainError,
     InsufficientFundsError,
-    RefusedError,
     RevertedError,
+    RpcRefusedError,
     chain_errors,
     find_receipt,
     poll,
@@ -151,7 +151,7 @@ class Sender:
             flight = _Flight(call, self.next_nonce(), gas, fees, head["number"], confirmations)
             try:
                 self._offer(flight, fees)
-            except RefusedError:
+            except RpcRefusedError:
                 raise
             except ChainError:
                 # Only the reply may have been lost, so this nonce is taken until we know.
@@ -232,7 +232,7 @@ class Sender:
 
     def _offer_more(self, flight: _Flight, fees: Fees) -> None:
         """A refusal is no failure: an earlier version is then waiting, or has just been mined."""
-        with suppress(RefusedError, InsufficientFundsError):
+        with suppress(RpcRefusedError, InsufficientFundsError):
             try:
                 self._offer(flight, fees)
             except InsufficientFundsError:

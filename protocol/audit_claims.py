@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from protocol.grid import Grid
-from protocol.job_history import Chronicle
+from protocol.job_history import JobHistory
 from protocol.money import short
 from protocol.rules import Rules
 from protocol.sampling import SAMPLED_BLOCKS, catch_chance
@@ -59,7 +59,7 @@ def what_was_checked(tasks: Audited) -> list[str]:
     ]
 
 
-def what_was_not_seen(chronicle: Chronicle, rules: Rules) -> list[str]:
+def what_was_not_seen(chronicle: JobHistory, rules: Rules) -> list[str]:
     tasks = chronicle.audited
     spec, unseen = tasks[0][0], _work_of_rejected_trainers(chronicle)
     if spec.start_adapter is not None:
@@ -107,7 +107,7 @@ def what_was_not_seen(chronicle: Chronicle, rules: Rules) -> list[str]:
     return unseen
 
 
-def _work_of_rejected_trainers(chronicle: Chronicle) -> list[str]:
+def _work_of_rejected_trainers(chronicle: JobHistory) -> list[str]:
     """A forger that sees the draw can withhold its opening, so any rejection counts."""
     states = (part.state for part in chronicle.parts)
     rejected = {task.trainer for task in states if task.outcome in _REJECTIONS}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from enum import StrEnum
 
 from protocol.codec import Record
-from protocol.job_plan import Course, Place, Round
+from protocol.job_plan import JobPlan, Round, Slot
 from protocol.ledger import Task
 from protocol.open_recipe import as_trained
 from protocol.task import Spec
@@ -35,20 +35,20 @@ class Fate(StrEnum):
     UNTRAINED = "untrained"
 
 
-class Chronicle:
+class JobHistory:
     def __init__(
-        self, course: Course, parts: Sequence[TaskReceipt], rounds: Sequence[Round]
+        self, course: JobPlan, parts: Sequence[TaskReceipt], rounds: Sequence[Round]
     ) -> None:
         """`parts` are in the order that they were posted."""
         self.course = course
         self.parts = parts
         self.rounds = rounds
         self._by_id = {part.state.id: part for part in parts}
-        self._tries: defaultdict[Place, list[TaskReceipt]] = defaultdict(list)
+        self._tries: defaultdict[Slot, list[TaskReceipt]] = defaultdict(list)
         for part in parts:
             self._tries[course.place_of(part.spec)].append(part)
 
-    def tries(self, place: Place) -> list[TaskReceipt]:
+    def tries(self, place: Slot) -> list[TaskReceipt]:
         return self._tries.get(place, [])
 
     def used(self, round_: int) -> list[TaskReceipt]:
@@ -88,7 +88,7 @@ class Chronicle:
         is_cut_short = self.has_diverged and self.course.tasks > 1
         return len(self.rounds) == self.course.rounds and not is_cut_short
 
-    def fate(self, place: Place, *, is_live: bool = False) -> Fate:
+    def fate(self, place: Slot, *, is_live: bool = False) -> Fate:
         is_closed = place[0] < len(self.rounds) or not is_live
         tries = self.tries(place)
         if place[0] < len(self.rounds) and tries and tries[-1] in self.used(place[0]):
@@ -102,7 +102,7 @@ class Chronicle:
             return Fate.REJECTED
         return Fate.DIVERGED if worked[-1].state.has_diverged else Fate.LATE
 
-    def replaced(self, place: Place) -> list[tuple[str, str]]:
+    def replaced(self, place: Slot) -> list[tuple[str, str]]:
         """The trainers that took the place on and failed, each with its lapse or its verdict."""
         failures = []
         for task in (part.state for part in self.tries(place)):

@@ -13,10 +13,10 @@ from protocol.sampling import FEWEST_AUDIT_STEPS
 from protocol.task import MAX_SHARDS, MAX_STEPS, AuditMode, Origin, Shard, Spec, most_shards
 
 MAX_TASKS = 1024  # Not counting those that replace a failure.
-Place = tuple[int, int]  # A round and a shard.
+Slot = tuple[int, int]  # A round and a shard.
 
 
-class Course(Record, frozen=True):
+class JobPlan(Record, frozen=True):
     whole: Spec  # One trainer's part, as if it were a single task.
     rounds: Annotated[int, Meta(ge=1, le=MAX_TASKS)] = 1
     trainers: Annotated[int, Meta(ge=1, le=MAX_SHARDS)] = 1
@@ -64,7 +64,7 @@ class Course(Record, frozen=True):
         """One trainer's, for sizes and prices. They do not name their start adapters."""
         return [self.piece(round_) for round_ in range(self.rounds)]
 
-    def place_of(self, spec: Spec) -> Place:
+    def place_of(self, spec: Spec) -> Slot:
         round_ = ((spec.first_step + 1) * self.rounds - 1) // self.whole.steps
         return round_, spec.shard.index if spec.shard else 0
 

@@ -3,7 +3,7 @@
 from dataclasses import astuple, dataclass
 
 from protocol.codec import Record
-from protocol.job_plan import Course
+from protocol.job_plan import JobPlan
 from protocol.money import PPM
 from protocol.opening import max_opening_bytes
 from protocol.rows import held_out_count, max_bundle_bytes
@@ -163,7 +163,7 @@ def estimate(spec: Spec, tariff: Tariff, rules: Rules, reward: Reward | None = N
     return Estimate(base, base * (reward or default_reward(spec)).bonus_ppm // PPM, fees)
 
 
-def estimate_course(course: Course, tariff: Tariff, rules: Rules, reward: Reward) -> Estimate:
+def estimate_course(course: JobPlan, tariff: Tariff, rules: Rules, reward: Reward) -> Estimate:
     parts = [astuple(estimate(piece, tariff, rules, reward)) for piece in course.pieces()]
     return Estimate(*(course.trainers * sum(amounts) for amounts in zip(*parts, strict=True)))
 

@@ -12,9 +12,9 @@ from protocol.codec import Address, Count, Hash, Record, encode
 from protocol.errors import PeerError, PeertuneError
 from protocol.hashing import content_hash, digest
 from protocol.identity import Identity, Keys, is_signed, network_id
-from protocol.job_history import Chronicle
+from protocol.job_history import JobHistory
 from protocol.job_history import TaskReceipt as TaskReceipt
-from protocol.job_plan import MAX_TASKS, Course, Round
+from protocol.job_plan import MAX_TASKS, JobPlan, Round
 from protocol.jsonform import from_json, to_json
 from protocol.ledger import Task
 from protocol.messages import Report, unseal
@@ -58,7 +58,7 @@ class Receipt(Record, frozen=True):
     version: Literal[1]
     chain: ChainReference
     rules: Rules
-    course: Course
+    course: JobPlan
     tasks: Annotated[tuple[TaskReceipt, ...], Meta(min_length=1)]  # In the order of posting.
     rounds: Annotated[tuple[Round, ...], Meta(max_length=MAX_TASKS)]  # The last gave the adapter.
     identities: tuple[Identity, ...]
@@ -66,8 +66,8 @@ class Receipt(Record, frozen=True):
     signature: bytes = b""  # The requester's, over all of the above.
 
     @property
-    def chronicle(self) -> Chronicle:
-        return Chronicle(self.course, self.tasks, self.rounds)
+    def chronicle(self) -> JobHistory:
+        return JobHistory(self.course, self.tasks, self.rounds)
 
     def signed(self, keys: Keys) -> "Receipt":
         return replace(self, signature=keys.sign(self._statement()))
@@ -162,7 +162,7 @@ def _check_pieces(receipt: Receipt) -> None:
         )
 
 
-def _check_rounds(chronicle: Chronicle) -> None:
+def _check_rounds(chronicle: JobHistory) -> None:
     course = chronicle.course
     _require(len(chronicle.rounds) <= course.rounds, "it has more rounds than the job")
     for number, round_ in enumerate(chronicle.rounds):

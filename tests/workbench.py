@@ -15,7 +15,7 @@ from node.store.opening import write_opening
 from node.store.row_files import read_training_rows, split_rows
 from node.worker.compute.engine import Engine
 from node.worker.handlers.check import check_form, check_work
-from node.worker.handlers.log_writer import Scribe
+from node.worker.handlers.log_writer import LogWriter
 from node.worker.handlers.lr_search import Choosing
 from node.worker.handlers.prepare import prepare_job
 from node.worker.handlers.train import Training
@@ -28,7 +28,7 @@ from protocol.votes import Verdict
 from tests.adversaries.trainings import EditedLog
 
 
-class InlineScribe(Scribe):
+class InlineScribe(LogWriter):
     """For those who keep time: a thread would escape a virtual clock, or a stopwatch."""
 
     def take(self, job):

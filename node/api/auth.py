@@ -13,7 +13,7 @@ from node.api.errors import failure
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]{1,5})?", re.IGNORECASE)
 
 
-class Guard:
+class AuthMiddleware:
     def __init__(self, app: ASGIApp, token: bytes) -> None:
         self._app = app
         self._token = token

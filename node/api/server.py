@@ -16,7 +16,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import BaseRoute
 
 from bootstrap.ports import is_free
-from node.api.auth import Guard
+from node.api.auth import AuthMiddleware
 from node.api.draining import Draining
 from node.api.errors import RefusalError, failure
 from node.common.files import write_whole
@@ -62,7 +62,7 @@ async def start_api(
     config = Config()
     config.bind = [f"127.0.0.1:{port}"]
     config.errorlog = logging.getLogger("hypercorn")
-    guarded: Any = Draining(Guard(app, _token(home)))
+    guarded: Any = Draining(AuthMiddleware(app, _token(home)))
     urls: Any = await nursery.start(serve, guarded, config)
     return str(urls[0])
 

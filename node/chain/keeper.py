@@ -7,7 +7,7 @@ import trio
 from contracts.binding import Call
 from contracts.rpc import RevertedError
 from node.chain.interface import Chain
-from node.chain.reconcile import attend
+from node.chain.reconcile import reconcile
 from protocol.deadlines import Move, due_moves
 from protocol.ledger import Task
 
@@ -23,8 +23,8 @@ class Keeper:
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(attend, self._chain, self._moves, self._make_move)
-            nursery.start_soon(attend, self._chain, self._debts, self._insist)
+            nursery.start_soon(reconcile, self._chain, self._moves, self._make_move)
+            nursery.start_soon(reconcile, self._chain, self._debts, self._insist)
 
     def _moves(self) -> list[_Duty]:
         state = self._chain.state

@@ -10,7 +10,7 @@ from web3.exceptions import BlockNotFound
 from contracts.binding import Contracts, Log
 from contracts.rpc import (
     ChainError,
-    RefusedError,
+    RpcRefusedError,
     SlowReplyError,
     UnusableReplyError,
     chain_errors,
@@ -73,7 +73,7 @@ class ChainReader:
             try:
                 logs = self.contracts.logs(first, first + blocks - 1, task)
                 break
-            except (RefusedError, SlowReplyError, UnusableReplyError):
+            except (RpcRefusedError, SlowReplyError, UnusableReplyError):
                 if blocks == 1:
                     raise
                 span = blocks = blocks // 2

@@ -15,7 +15,7 @@ K = TypeVar("K", bound=Hashable)
 logger = logging.getLogger(__name__)
 
 
-async def attend(
+async def reconcile(
     chain: Chain, duties: Callable[[], Collection[K]], perform: Callable[[K], Awaitable[None]]
 ) -> None:
     """Perform each duty once, and cancel it when it is a duty no longer.
@@ -27,7 +27,7 @@ async def attend(
 
     async def run(duty: K, scope: trio.CancelScope) -> None:
         with scope:
-            await persist(lambda: perform(duty))
+            await retry_forever(lambda: perform(duty))
 
     async with trio.open_nursery() as nursery:
         while True:
@@ -41,7 +41,7 @@ async def attend(
             await chain.changed()
 
 
-async def persist(action: Callable[[], Awaitable[None]]) -> None:
+async def retry_forever(action: Callable[[], Awaitable[None]]) -> None:
     """Repeat `action` until it succeeds. No one task's failure may take the node down."""
     delay_s = RETRY_S
     while True:

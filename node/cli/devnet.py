@@ -117,7 +117,7 @@ def devnet(
             show_json({"bootstrap": network.bootstrap[0], "rpc": network.rpc, **where})
         else:
             _show_next_steps(running, home, models[0])
-        running.mind(say)
+        running.supervise(say)
 
 
 def _show_next_steps(running: "Devnet", home: Path, model_name: str) -> None:

@@ -43,14 +43,14 @@ class Health(StrEnum):
 
 
 @dataclass(frozen=True)
-class Finding:
+class HealthCheck:
     check: str
     health: Health
     detail: str
     fix: str | None = None
 
 
-def examine(config: NodeConfig) -> Iterator[Finding]:
+def examine(config: NodeConfig) -> Iterator[HealthCheck]:
     """A check that needs what an earlier one found missing is left out."""
     home = Home(config.home)
     address = None
@@ -58,11 +58,11 @@ def examine(config: NodeConfig) -> Iterator[Finding]:
         address = home.existing_key().address
         yield _key(home, address)
     except UserError as error:
-        yield Finding("key", Health.FAILED, str(error))
+        yield HealthCheck("key", Health.FAILED, str(error))
     try:
         network = _network_of(config, home)
     except UserError as error:
-        yield Finding("network", Health.FAILED, str(error))
+        yield HealthCheck("network", Health.FAILED, str(error))
     else:
         node = _running_node(home)
         yield _peers(node, (*config.bootstrap, *network.bootstrap))
@@ -75,17 +75,17 @@ def examine(config: NodeConfig) -> Iterator[Finding]:
                 yield _funds(reader, network, address, config)
         except PeertuneError as error:
             fix = f"The endpoint is `rpc` in {config.network_file or home.network_file}."
-            yield Finding("chain", Health.FAILED, str(error), fix)
+            yield HealthCheck("chain", Health.FAILED, str(error), fix)
     yield _disk(home, config)
     yield _device(config)
 
 
-def _key(home: Home, address: str) -> Finding:
+def _key(home: Home, address: str) -> HealthCheck:
     secrets = (path for path in (home.seed_file, home.api_token_file) if path.exists())
     if exposed := [str(path) for path in secrets if path.stat().st_mode & 0o077]:
         detail = "Other users of this machine may read what spends this node's funds."
-        return Finding("key", Health.FAILED, detail, f"Run `chmod 600 {' '.join(exposed)}`.")
-    return Finding("key", Health.OK, f"The node's address is {address}.")
+        return HealthCheck("key", Health.FAILED, detail, f"Run `chmod 600 {' '.join(exposed)}`.")
+    return HealthCheck("key", Health.OK, f"The node's address is {address}.")
 
 
 def _network_of(config: NodeConfig, home: Home) -> NetworkFile:
@@ -104,9 +104,9 @@ def _running_node(home: Home) -> Json | None:
     return node
 
 
-def _peers(node: Json | None, bootstrap: tuple[str, ...]) -> Finding:
+def _peers(node: Json | None, bootstrap: tuple[str, ...]) -> HealthCheck:
     if node is not None and node["peers"]:
-        return Finding("peers", Health.OK, f"The node is running. Peers: {len(node['peers'])}.")
+        return HealthCheck("peers", Health.OK, f"The node is running. Peers: {len(node['peers'])}.")
     others = set(bootstrap) - set(node["multiaddrs"] if node else ())
     with ThreadPoolExecutor(max(1, len(others))) as pool:
         answering = sum(pool.map(_answers, others))
@@ -114,11 +114,11 @@ def _peers(node: Json | None, bootstrap: tuple[str, ...]) -> Finding:
     detail = f"{state}. Bootstrap addresses that answer: {answering} of {len(others)}."
     if others and not answering:
         fix = "Check that outgoing TCP is allowed, or pass a live peer's address as --bootstrap."
-        return Finding("peers", Health.FAILED, detail, fix)
+        return HealthCheck("peers", Health.FAILED, detail, fix)
     fix = (
         "Start `peertune node`, or read its log." if node is None else "Have another node join it."
     )
-    return Finding("peers", Health.WARNING, detail, fix)
+    return HealthCheck("peers", Health.WARNING, detail, fix)
 
 
 def _answers(multiaddr: str) -> bool:
@@ -130,9 +130,9 @@ def _answers(multiaddr: str) -> bool:
     return True
 
 
-def _reachability(node: Json) -> Finding:
+def _reachability(node: Json) -> HealthCheck:
     """What the running node's peers found when it asked them to dial it."""
-    found = partial(Finding, "reachability")
+    found = partial(HealthCheck, "reachability")
     places = " and ".join(node["dialled_at"])
     if node["dialable"]:
         return found(Health.OK, f"Peers dial the node directly, at {places}.")
@@ -152,7 +152,7 @@ def _reachability(node: Json) -> Finding:
     return found(Health.FAILED, f"{failure}, and no relay serves it.", fix)
 
 
-def _chain_and_clock(reader: ChainReader) -> Iterator[Finding]:
+def _chain_and_clock(reader: ChainReader) -> Iterator[HealthCheck]:
     head = first = reader.head()
     # An old block means a stalled chain or a fast clock. Only the next block tells which.
     if time.time() - head.time > MAX_SKEW_S:
@@ -161,20 +161,22 @@ def _chain_and_clock(reader: ChainReader) -> Iterator[Finding]:
             if time.monotonic() > deadline:
                 detail = f"Block {head.block:,} is {time.time() - head.time:,.0f} s old."
                 fix = "The chain has stalled, or its endpoint is behind. Try another endpoint."
-                yield Finding("chain", Health.FAILED, detail, fix)
+                yield HealthCheck("chain", Health.FAILED, detail, fix)
                 return
             time.sleep(0.5)
-    yield Finding("chain", Health.OK, f"It answers, and is at block {head.block:,}.")
+    yield HealthCheck("chain", Health.OK, f"It answers, and is at block {head.block:,}.")
     skew_s = time.time() - head.time
     if abs(skew_s) <= MAX_SKEW_S:
-        yield Finding("clock", Health.OK, f"It is within {MAX_SKEW_S} s of the chain's.")
+        yield HealthCheck("clock", Health.OK, f"It is within {MAX_SKEW_S} s of the chain's.")
     else:
         side = "ahead of" if skew_s > 0 else "behind"
         detail = f"It is {abs(skew_s):,.0f} s {side} the chain's, by which deadlines are judged."
-        yield Finding("clock", Health.WARNING, detail, "Run `timedatectl set-ntp true`.")
+        yield HealthCheck("clock", Health.WARNING, detail, "Run `timedatectl set-ntp true`.")
 
 
-def _funds(reader: ChainReader, network: NetworkFile, address: str, config: NodeConfig) -> Finding:
+def _funds(
+    reader: ChainReader, network: NetworkFile, address: str, config: NodeConfig
+) -> HealthCheck:
     state, rules = ChainState(network.id), reader.contracts.rules
     for log in reader.logs(network.deploy_block, reader.head().block):
         state.apply(decode_event(log))
@@ -186,35 +188,37 @@ def _funds(reader: ChainReader, network: NetworkFile, address: str, config: Node
     balance_wei = reader.balance_wei(address)
     detail = f"The balance is {format_coins(balance_wei, 6)}."
     if balance_wei >= needed_wei:
-        return Finding("funds", Health.OK, detail)
+        return HealthCheck("funds", Health.OK, detail)
     if network.faucet and not balance_wei:
-        return Finding("funds", Health.OK, f"{detail} A starting node takes some from the faucet.")
+        return HealthCheck(
+            "funds", Health.OK, f"{detail} A starting node takes some from the faucet."
+        )
     detail += f" Stakes and gas for its roles need {format_coins(needed_wei, 6)}."
-    return Finding("funds", Health.FAILED, detail, f"Send funds to {address}.")
+    return HealthCheck("funds", Health.FAILED, detail, f"Send funds to {address}.")
 
 
-def _disk(home: Home, config: NodeConfig) -> Finding:
+def _disk(home: Home, config: NodeConfig) -> HealthCheck:
     nearest = next(path for path in (home.path, *home.path.parents) if os.path.exists(path))  # noqa: PTH110
     free_bytes = shutil.disk_usage(nearest).free
     detail = f"{free_bytes / _GB:,.1f} GB are free for {home.path}."
     fix = "Free some space, or move the home. Finished jobs stay in its jobs/ until deleted."
     if free_bytes < _LEAST_DISK_BYTES:
-        return Finding("disk", Health.FAILED, detail, fix)
+        return HealthCheck("disk", Health.FAILED, detail, fix)
     if config.trainer and free_bytes < _TRAINER_DISK_BYTES:
-        return Finding("disk", Health.WARNING, f"{detail} Long tasks will be passed over.", fix)
-    return Finding("disk", Health.OK, detail)
+        return HealthCheck("disk", Health.WARNING, f"{detail} Long tasks will be passed over.", fix)
+    return HealthCheck("disk", Health.OK, detail)
 
 
-def _device(config: NodeConfig) -> Finding:
+def _device(config: NodeConfig) -> HealthCheck:
     try:
         with blocking_client.direct_worker(config.device) as worker:
             device = worker.run(FindDevice(), Device)
     except PeertuneError as error:
         fix = "Check the driver with `nvidia-smi`, or pass --device cpu."
-        return Finding("device", Health.FAILED, str(error), fix)
+        return HealthCheck("device", Health.FAILED, str(error), fix)
     memory_bytes = device.memory_bytes or psutil.virtual_memory().total
     detail = f"Workers run on {device.name}, with {memory_bytes / _GB:,.1f} GB of memory."
     if config.device == "auto" and device.memory_bytes is None and shutil.which("nvidia-smi"):
         fix = "Check the driver with `nvidia-smi`, and that torch is a CUDA build."
-        return Finding("device", Health.WARNING, f"{detail} torch finds no GPU.", fix)
-    return Finding("device", Health.OK, detail)
+        return HealthCheck("device", Health.WARNING, f"{detail} torch finds no GPU.", fix)
+    return HealthCheck("device", Health.OK, detail)

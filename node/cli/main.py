@@ -60,14 +60,14 @@ for command in (
     peertune.add_command(command)
 
 
-def main(cast: object = None) -> None:
-    """`cast` plays the roles in `peertune node`, in place of the stock classes."""
+def main(classes: object = None) -> None:
+    """`classes` play the roles in `peertune node`, in place of the stock classes."""
     # Stopping by any of these unwinds alike, so no child process is left behind.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As nohup sets.
             signal.signal(number, signal.default_int_handler)
     try:
-        sys.exit(peertune.main(prog_name="peertune", standalone_mode=False, obj=cast))
+        sys.exit(peertune.main(prog_name="peertune", standalone_mode=False, obj=classes))
     except click.Abort:
         sys.exit(130)
     except click.ClickException as error:

@@ -10,7 +10,7 @@ import click
 from node.cli.node_options import node_options, read_config
 from node.common.config import NodeConfig
 from node.common.logs import start_logging
-from node.worker.torchrun import Briefing, Place, helper_command, torchrun_place
+from node.worker.torchrun import HelperConfig, ProcessRank, helper_command, torchrun_place
 
 
 @click.command()
@@ -22,7 +22,7 @@ def node(context: click.Context, /, supervised: bool, **given: Any) -> None:
 
     A flag such as --max-tokens can also be set as PEERTUNE_MAX_TOKENS, or in the config file.
     """
-    config, cast = read_config(context, given), context.obj
+    config, classes = read_config(context, given), context.obj
     if (place := torchrun_place()) and place.rank:
         _become_helper(config, place)
     if supervised:
@@ -33,7 +33,7 @@ def node(context: click.Context, /, supervised: bool, **given: Any) -> None:
 
     from node.common.concurrency import alongside
     from node.runtime.run import run_node
-    from node.runtime.services import Cast
+    from node.runtime.services import RoleClasses
     from node.store.home import Home
     from protocol.identity import Keys
 
@@ -45,20 +45,22 @@ def node(context: click.Context, /, supervised: bool, **given: Any) -> None:
             signals.append(signal.SIGHUP)
         with trio.open_signal_receiver(*signals) as received:
             async with alongside(
-                lambda: run_node(config, keys, cast if isinstance(cast, Cast) else Cast())
+                lambda: run_node(
+                    config, keys, classes if isinstance(classes, RoleClasses) else RoleClasses()
+                )
             ):
                 await anext(received)
 
     trio.run(run_until_signalled)
 
 
-def _become_helper(config: NodeConfig, place: Place) -> NoReturn:
+def _become_helper(config: NodeConfig, place: ProcessRank) -> NoReturn:
     """Under torchrun only the first process is the node. The others need no key and no home."""
     from node.models import resolve_model
     from node.worker.environment import training_environment
 
     folders = {x.pin.id.hex(): str(x.folder) for x in map(resolve_model, config.models)}
-    command = helper_command(Briefing(place, config.device, config.threads, None, folders))
+    command = helper_command(HelperConfig(place, config.device, config.threads, None, folders))
     os.execve(command[0], command, training_environment())
 
 

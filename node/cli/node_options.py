@@ -9,7 +9,7 @@ import click
 
 from node.cli.options import PATH, POSITIVE, F, home_option, to_wei, with_options
 from node.cli.settings_file import with_settings_file
-from node.common.config import Asking, Caps, NodeConfig, available_cores
+from node.common.config import NodeConfig, SpendingCaps, TrainerLimits, available_cores
 from node.worker.torchrun import torchrun_place
 
 CONFIG_FILE = "config.toml"
@@ -132,7 +132,7 @@ def read_config(context: click.Context, given: dict[str, Any]) -> NodeConfig:
         models=given["models"],
         any_model=any_model,
         max_model_bytes=_in_bytes(given["max_model_gb"]),
-        asking=Asking(
+        asking=TrainerLimits(
             given["price"],
             given["min_bid"] or 0,
             given["max_tokens"],
@@ -140,7 +140,7 @@ def read_config(context: click.Context, given: dict[str, Any]) -> NodeConfig:
             None if given["max_log_gb"] is None else _in_bytes(given["max_log_gb"]),
         ),
         api_port=given["api_port"],
-        api_caps=Caps(given["api_job_cap"], given["api_day_cap"]),
+        api_caps=SpendingCaps(given["api_job_cap"], given["api_day_cap"]),
         device=given["device"],
         devices=devices,
         local_devices=local_devices,

@@ -10,7 +10,7 @@ def available_cores() -> int:
 
 
 @dataclass(frozen=True)
-class Asking:
+class TrainerLimits:
     """What a trainer asks, and the largest task that it takes. None is no limit."""
 
     price_wei: int | None = None  # None for the network's tariff.
@@ -21,7 +21,7 @@ class Asking:
 
 
 @dataclass(frozen=True)
-class Caps:
+class SpendingCaps:
     """The most that OpenAI clients may spend. None is the default, which follows the stake."""
 
     job_wei: int | None = None
@@ -40,9 +40,9 @@ class NodeConfig:
     models: tuple[str, ...] = ()
     any_model: bool = False  # Whether to fetch Hub models that peers ask for.
     max_model_bytes: int = 4 * 10**9
-    asking: Asking = Asking()
+    asking: TrainerLimits = TrainerLimits()
     api_port: int | None = None  # None for that of the last run.
-    api_caps: Caps = Caps()
+    api_caps: SpendingCaps = SpendingCaps()
     device: str = "auto"
     devices: int = 1  # That share each batch of a training.
     local_devices: int = 1  # Those of them on this machine.

@@ -12,7 +12,7 @@ from node.data.prepare import TokenRow
 from protocol.rows import largest_group
 
 
-class Census:
+class DatasetStats:
     """Keeps 16 bytes of each row, so that a file of any size can be streamed through it."""
 
     def __init__(self) -> None:

@@ -4,10 +4,10 @@ from msgspec.structs import replace
 
 from bootstrap.network_file import NetworkFile
 from node.chain.state import ChainState
-from node.jobs.eligibility import Roster
+from node.jobs.eligibility import Eligibility
 from node.jobs.store import Job, JobState, Posting
 from protocol import pay
-from protocol.job_plan import Place
+from protocol.job_plan import Slot
 from protocol.ledger import Task
 from protocol.rules import MAX_PHASE_S, Rules, Tariff
 from protocol.task import Origin, Spec, Terms, task_id
@@ -18,13 +18,13 @@ UNTRAINED = (Verdict.CANCELLED, Verdict.EXPIRED)
 _NOT_REPEATED = (Verdict.ACCEPTED, *UNTRAINED)
 
 
-def tasks_of(job: Job, state: ChainState, place: Place | None = None) -> list[Task]:
+def tasks_of(job: Job, state: ChainState, place: Slot | None = None) -> list[Task]:
     postings = job.postings if place is None else job.postings_at(place)
     return [state.tasks[each.task] for each in postings if each.task in state.tasks]
 
 
-def why_give_up(job: Job, state: ChainState, place: Place) -> str | None:
-    tasks, roster = tasks_of(job, state, place), Roster(job, state, place)
+def why_give_up(job: Job, state: ChainState, place: Slot) -> str | None:
+    tasks, roster = tasks_of(job, state, place), Eligibility(job, state, place)
     bonded = sum(each.lapse.was_bonded for task in tasks for each in task.attempts)
     outcomes = [task.outcome for task in tasks if task.outcome is not None]
     if bonded + len(outcomes) >= job.attempts:
@@ -43,7 +43,7 @@ def why_give_up(job: Job, state: ChainState, place: Place) -> str | None:
     return None
 
 
-def _has_missed_a_round(job: Job, state: ChainState, place: Place) -> bool:
+def _has_missed_a_round(job: Job, state: ChainState, place: Slot) -> bool:
     """The last one, or as much of this one as another shard took."""
     round_, shard = place
     before = tasks_of(job, state, (round_ - 1, shard))
@@ -53,7 +53,7 @@ def _has_missed_a_round(job: Job, state: ChainState, place: Place) -> bool:
     return any(task.outcome == Verdict.ACCEPTED for tasks in beside for task in tasks)
 
 
-def needs_posting(job: Job, state: ChainState, place: Place) -> bool:
+def needs_posting(job: Job, state: ChainState, place: Slot) -> bool:
     """Whether the place has no task yet, or one that has failed and is worth repeating."""
     if job.state != JobState.RUNNING or job.is_closed(place[0]):
         return False
@@ -63,13 +63,13 @@ def needs_posting(job: Job, state: ChainState, place: Place) -> bool:
 
 
 def next_posting(
-    job: Job, state: ChainState, network: NetworkFile, rules: Rules, place: Place, requester: str
+    job: Job, state: ChainState, network: NetworkFile, rules: Rules, place: Slot, requester: str
 ) -> Posting | str:
     """The place's next task, or else why there can be none."""
     tasks, tariff = tasks_of(job, state, place), network.tariff
     if why := why_give_up(job, state, place):
         return why
-    if tasks and not Roster(job, state, place).staked() - {requester}:
+    if tasks and not Eligibility(job, state, place).staked() - {requester}:
         return "no other trainer is staked"
     first = job.postings[0] if job.postings else None
     origin = Origin(first.task, first.spec.body_hash) if first else None
@@ -102,7 +102,7 @@ def _shares_wei(job: Job, tariff: Tariff, rules: Rules) -> list[int]:
     return [job.budget_wei * each // all_wei for each in estimates]
 
 
-def _budget_wei(job: Job, state: ChainState, tariff: Tariff, rules: Rules, place: Place) -> int:
+def _budget_wei(job: Job, state: ChainState, tariff: Tariff, rules: Rules, place: Slot) -> int:
     """The place's share. A repeat gets as much of it as the job's other tasks leave."""
     share_wei = _shares_wei(job, tariff, rules)[place[0]]
     if not job.postings_at(place):

@@ -6,10 +6,10 @@ from typing import Any
 
 from node.data.prepare import RowStream, TokenRow, resolve_max_length
 from node.data.readers.read import DataFile
-from node.data.stats import Census
+from node.data.stats import DatasetStats
 from node.jobs.plan import plan_course, plan_reward, plan_spec
 from node.jobs.request import JobRequest
-from node.models.metadata import Outline
+from node.models.metadata import ModelMetadata
 from node.worker.messages import Preparation
 from protocol import pay
 from protocol.adapter import Layout, Tensor
@@ -28,11 +28,13 @@ _NO_PIN = ModelPin(
 )
 
 
-def survey(request: JobRequest, model: Outline, preview_rows: int, tariff: Tariff | None) -> Json:
+def survey(
+    request: JobRequest, model: ModelMetadata, preview_rows: int, tariff: Tariff | None
+) -> Json:
     max_length = resolve_max_length(request.max_length, model.positions)
     file = DataFile(Path(request.data_file), request.columns)
     stream = RowStream(file, model.tokenizer, max_length, request.train_on_prompt)
-    census, preview = Census(), []
+    census, preview = DatasetStats(), []
     for row in stream.rows(skip_bad_rows=request.skip_bad_rows):
         census.add(row)
         if census.rows <= preview_rows:
@@ -65,7 +67,7 @@ def survey(request: JobRequest, model: Outline, preview_rows: int, tariff: Tarif
     return found
 
 
-def _stretches(row: TokenRow, model: Outline) -> list[Json]:
+def _stretches(row: TokenRow, model: ModelMetadata) -> list[Json]:
     """Decoded from the row's start each time, as a decoder may drop a space that opens its text."""
     stretches, count, shown = [], 0, ""
     for labelled, run in groupby(row.labelled.tolist()):
@@ -79,7 +81,7 @@ def _stretches(row: TokenRow, model: Outline) -> list[Json]:
     return stretches
 
 
-def _sizes(model: Outline, rank: int, notes: list[str]) -> tuple[int, int] | None:
+def _sizes(model: ModelMetadata, rank: int, notes: list[str]) -> tuple[int, int] | None:
     try:
         return model.sizes(rank)
     except UserError as error:
@@ -88,7 +90,7 @@ def _sizes(model: Outline, rank: int, notes: list[str]) -> tuple[int, int] | Non
 
 
 def _work(
-    request: JobRequest, census: Census, sizes: tuple[int, int] | None, tariff: Tariff | None
+    request: JobRequest, census: DatasetStats, sizes: tuple[int, int] | None, tariff: Tariff | None
 ) -> Json:
     spec = _spec(request, census, *(sizes or (1, 1)))
     price_wei = None
@@ -105,7 +107,9 @@ def _work(
     }
 
 
-def _spec(request: JobRequest, census: Census, parameters: int, adapter_parameters: int) -> Spec:
+def _spec(
+    request: JobRequest, census: DatasetStats, parameters: int, adapter_parameters: int
+) -> Spec:
     """The job's own plan, with blanks for what only a real job has."""
     prepared = Preparation(
         data=Dataset(_NO_HASH, _NO_HASH, census.rows, census.tokens, census.longest_row),

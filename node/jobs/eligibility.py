@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from node.chain.state import ChainState
 from node.jobs.store import Job
-from protocol.job_plan import Place
+from protocol.job_plan import Slot
 from protocol.ledger import Lapse, Phase, Task
 from protocol.rules import TRAINERS
 from protocol.votes import Verdict
@@ -19,10 +19,10 @@ MAX_WITHDRAWALS = 4  # In a job of several tasks, and two in any one.
 _BLAMELESS = (None, Verdict.ACCEPTED, Verdict.UNDECIDED, Verdict.CANCELLED, Verdict.EXPIRED)
 
 
-class Roster:
+class Eligibility:
     """Whoever has had one shard's rows never gets another's."""
 
-    def __init__(self, job: Job, state: ChainState, place: Place) -> None:
+    def __init__(self, job: Job, state: ChainState, place: Slot) -> None:
         self._job = job
         self._state = state
         self._barred = set(job.denied_trainers)

@@ -9,9 +9,9 @@ import trio
 from msgspec.structs import replace
 
 from node.chain.interface import Chain
-from node.jobs.store import Choice, Job, JobBook, Line, Posting
-from protocol.job_history import Chronicle, Fate
-from protocol.job_plan import Course, Place
+from node.jobs.store import Choice, Job, JobEvent, JobStore, Posting
+from protocol.job_history import Fate, JobHistory
+from protocol.job_plan import JobPlan, Slot
 from protocol.ledger import Lapse, Phase, Task
 from protocol.messages import Progress
 from protocol.money import format_coins, short
@@ -32,18 +32,18 @@ WHY_LEFT_OUT = {
 }
 
 
-def name_of(course: Course, place: Place) -> str | None:
+def name_of(course: JobPlan, place: Slot) -> str | None:
     """None in a job of one task."""
     if course.trainers > 1:
         return f"Round {place[0] + 1}, shard {place[1] + 1}"
     return f"Task {place[0] + 1} of {course.rounds}" if course.rounds > 1 else None
 
 
-def tell_round(chronicle: Chronicle, round_: int) -> Iterator[Line]:
+def tell_round(chronicle: JobHistory, round_: int) -> Iterator[JobEvent]:
     course, merged = chronicle.course, len(chronicle.rounds[round_].tasks)
     for place in ((round_, shard) for shard in range(course.trainers)):
         if why := WHY_LEFT_OUT.get(chronicle.fate(place)):
-            yield Line(
+            yield JobEvent(
                 f"left out {round_} {place[1]}", f"{name_of(course, place)}: Left out, as {why}."
             )
     if course.tasks > 1:
@@ -51,7 +51,7 @@ def tell_round(chronicle: Chronicle, round_: int) -> Iterator[Line]:
             f"Checkpoint {round_ + 1} of {course.rounds}, at step {chronicle.steps_after(round_):,}"
         )
         text += f", from {merged} of {course.trainers} shards" * (course.trainers > 1)
-        yield Line(f"checkpoint {round_}", f"{text}.")
+        yield JobEvent(f"checkpoint {round_}", f"{text}.")
 
 
 def why_chosen(choice: Choice) -> str:
@@ -76,70 +76,76 @@ def why_chosen(choice: Choice) -> str:
     return f"{reason}. {record}. The cheapest bid was {price}."
 
 
-def tell(task: Task, choices: Sequence[Choice], resumes_from: int | None) -> Iterator[Line]:
+def tell(task: Task, choices: Sequence[Choice], resumes_from: int | None) -> Iterator[JobEvent]:
     budget = format_coins(task.terms.budget_wei, 6)
     text = f"Posted the task with {budget} in escrow. Waiting for bids."
-    yield Line("posted", text, resumes_from=resumes_from)
+    yield JobEvent("posted", text, resumes_from=resumes_from)
     now = len(task.attempts)
     for at in range(now + 1):
         for choice in (choice for choice in choices if choice.attempt == at):
             text = f"Chose {short(choice.trainer)}, which bid {format_coins(choice.price_wei, 6)}."
-            yield Line(f"assigned {at}", f"{text} {why_chosen(choice)}")
+            yield JobEvent(f"assigned {at}", f"{text} {why_chosen(choice)}")
         for attempt in task.attempts[at : at + 1]:
             text = f"Trainer {short(attempt.trainer)} {_LAPSES[attempt.lapse]}."
-            yield Line(f"lapse {at}", f"{text} The task is open again.", resumes_from=resumes_from)
+            yield JobEvent(
+                f"lapse {at}", f"{text} The task is open again.", resumes_from=resumes_from
+            )
     if task.phase == Phase.TRAINING:
-        yield Line(f"bonded {now}", "The trainer locked its bond, and gets the rows.")
+        yield JobEvent(f"bonded {now}", "The trainer locked its bond, and gets the rows.")
         if task.cut_s:
             text = "No progress for a while. Challenged the trainer to answer on chain."
-            yield Line(f"challenged {now} {task.challenges}", text)
+            yield JobEvent(f"challenged {now} {task.challenges}", text)
         elif task.challenges:
-            yield Line(f"answered {now} {task.challenges}", "The trainer answered, and goes on.")
+            yield JobEvent(
+                f"answered {now} {task.challenges}", "The trainer answered, and goes on."
+            )
     if task.commitment is not None:
         done, rate = task.commitment.steps_done, task.commitment.chosen_rate_nano / NANO
         if task.commitment.chosen_steps:
             text = f"The trainer chose {task.planned_steps:,} steps, at a rate of {rate:g}."
-            yield Line("choice", text)
+            yield JobEvent("choice", text)
         if done < task.planned_steps:
-            yield Line("diverged", f"The trainer says that step {done + 1} diverges.")
-        yield Line("committed", "The trainer committed to its log and its adapter.")
+            yield JobEvent("diverged", f"The trainer says that step {done + 1} diverges.")
+        yield JobEvent("committed", "The trainer committed to its log and its adapter.")
     for group in range(len(task.checks)):
         yield from _tell_check(task, group)
     if task.outcome is not None:
-        yield Line("closed", f"Settled: {task.outcome.meaning}.")
+        yield JobEvent("closed", f"Settled: {task.outcome.meaning}.")
 
 
-def _tell_check(task: Task, group: int) -> Iterator[Line]:
+def _tell_check(task: Task, group: int) -> Iterator[JobEvent]:
     check = task.checks[group]
     label = f"Group {group + 1}: " if len(task.checks) > 1 else ""
     if check.appellant is not None:
-        yield Line(f"appeal {group}", f"{label}{short(check.appellant)} appealed.")
+        yield JobEvent(f"appeal {group}", f"{label}{short(check.appellant)} appealed.")
     if drawn := [short(seat.holder) for seat in check.seats[check.draw_from :]]:
-        yield Line(f"drawn {group} {len(check.seats)}", f"{label}Drew {', '.join(drawn)} to check.")
+        yield JobEvent(
+            f"drawn {group} {len(check.seats)}", f"{label}Drew {', '.join(drawn)} to check."
+        )
     for at, seat in enumerate(check.seats):
         if seat.committed:
-            yield Line(f"sealed {group} {at}", f"{label}{short(seat.holder)} sealed its vote.")
+            yield JobEvent(f"sealed {group} {at}", f"{label}{short(seat.holder)} sealed its vote.")
     if check.is_decided and check.verdict is not None:
         kind = "Verdict on appeal" if check.appellant else "Verdict"
-        yield Line(f"{kind} {group}", f"{label}{kind}: {check.verdict.meaning}.")
+        yield JobEvent(f"{kind} {group}", f"{label}{kind}: {check.verdict.meaning}.")
 
 
 _SILENT_CHAIN_S = 60
 
 
-class Narrator:
-    def __init__(self, book: JobBook, chain: Chain) -> None:
+class EventWriter:
+    def __init__(self, book: JobStore, chain: Chain) -> None:
         self._book = book
         self._chain = chain
         # By job, then by step, then by shard: the losses of the round under way.
         self._losses: dict[str, defaultdict[int, dict[int, float]]] = {}
 
-    def say(self, job: Job, posting: Posting, line: Line) -> None:
+    def say(self, job: Job, posting: Posting, line: JobEvent) -> None:
         """Once for each of the job's tasks."""
         place = job.course.place_of(posting.spec)
         self._write(job, place, replace(line, key=f"{posting.number} {line.key}"))
 
-    def say_of(self, job: Job, place: Place, line: Line) -> None:
+    def say_of(self, job: Job, place: Slot, line: JobEvent) -> None:
         self._write(job, place, replace(line, key=f"{line.key} {place[0]} {place[1]}"))
 
     async def follow(self, job: Job, posting: Posting) -> None:
@@ -153,7 +159,7 @@ class Narrator:
             if silence.cancelled_caught:
                 key = f"silent chain {self._chain.state.head.block}"
                 self._book.write(
-                    job.id, Line(key, "The chain gives no new blocks. Waiting for it.")
+                    job.id, JobEvent(key, "The chain gives no new blocks. Waiting for it.")
                 )
 
     def catch_up(self, job: Job, posting: Posting) -> None:
@@ -178,12 +184,12 @@ class Narrator:
                 return
             key, loss = f"step {done}", statistics.fmean(losses.values())
         text = f"Step {done}/{job.spec.steps}: loss {loss:.4f}"
-        self._book.write(job.id, Line(key, text, done, loss))
+        self._book.write(job.id, JobEvent(key, text, done, loss))
 
     def end_round(self, job_id: str) -> None:
         self._losses.pop(job_id, None)
 
-    def _write(self, job: Job, place: Place, line: Line) -> None:
+    def _write(self, job: Job, place: Slot, line: JobEvent) -> None:
         name = name_of(job.course, place)
         self._book.write(job.id, replace(line, text=f"{name}: {line.text}") if name else line)
 
@@ -191,9 +197,9 @@ class Narrator:
 PACE_LINES = 50  # The latest lines, from which the pace is taken.
 
 
-def curve_of(lines: Sequence[Line]) -> list[Line]:
+def curve_of(lines: Sequence[JobEvent]) -> list[JobEvent]:
     """The lines of steps, less those of trainers who failed."""
-    curve: list[Line] = []
+    curve: list[JobEvent] = []
     for line in lines:
         if line.resumes_from is not None:
             curve = [each for each in curve if (each.steps_done or 0) <= line.resumes_from]
@@ -202,10 +208,10 @@ def curve_of(lines: Sequence[Line]) -> list[Line]:
     return curve
 
 
-def progress_of(lines: Sequence[Line], steps: int, accepted_steps: int = 0) -> dict[str, Any]:
+def progress_of(lines: Sequence[JobEvent], steps: int, accepted_steps: int = 0) -> dict[str, Any]:
     """`eta_s` is for training alone, from the latest step on, at the present trainer's pace."""
     run = [line for line in curve_of(lines) if (line.steps_done or 0) > accepted_steps]
-    first, last = (run[0], run[-1]) if run else (Line("", ""), Line("", ""))
+    first, last = (run[0], run[-1]) if run else (JobEvent("", ""), JobEvent("", ""))
     done, eta_s = last.steps_done or accepted_steps, None
     if run and (paced := done - (first.steps_done or 0)):
         eta_s = round((steps - done) * (last.time - first.time) / paced)

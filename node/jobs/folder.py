@@ -6,10 +6,10 @@ from pathlib import Path
 from node.common.files import write_whole
 from node.store.home import Home
 from node.store.row_files import split_rows
-from protocol.job_plan import Course
+from protocol.job_plan import JobPlan
 
 
-def checkpoints_bytes(course: Course) -> int:
+def checkpoints_bytes(course: JobPlan) -> int:
     """Every task's adapter, and every merge."""
     adapters = course.tasks + course.rounds * (course.trainers > 1)
     return adapters * 4 * course.whole.adapter_parameters
@@ -39,7 +39,7 @@ class JobFolder:
     def training_rows(self, shard: int) -> Path:
         return self._shards / str(shard)
 
-    def split(self, course: Course, seed: bytes) -> None:
+    def split(self, course: JobPlan, seed: bytes) -> None:
         """Once for all rounds, unless a reorg changes the seed."""
         mark = self._shards / "seed"
         if not mark.exists() or mark.read_bytes() != seed:

@@ -8,7 +8,7 @@ from node.jobs.folder import checkpoints_bytes
 from node.jobs.outcome import summarise_audit, summarise_outcome
 from node.jobs.store import Choice, Job
 from protocol import audit_claims, pay
-from protocol.job_history import Chronicle, TaskReceipt
+from protocol.job_history import JobHistory, TaskReceipt
 from protocol.jsonform import to_json
 from protocol.money import PPM
 from protocol.opening import trainer_disk_bytes
@@ -19,7 +19,7 @@ from protocol.task import NANO, Spec
 
 def summarise_job(
     job: Job,
-    chronicle: Chronicle,
+    chronicle: JobHistory,
     choices: Sequence[Choice],
     reports_of: ReportsOf,
     tariff: Tariff,
@@ -76,7 +76,7 @@ def summarise_job(
     }
 
 
-def _leading_part(job: Job, chronicle: Chronicle) -> TaskReceipt | None:
+def _leading_part(job: Job, chronicle: JobHistory) -> TaskReceipt | None:
     """The task that the job waits for, or else the one that it ended with."""
     if not job.is_live:
         return chronicle.last

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from node.common.summaries import Json, ReportsOf, amount, median_losses, summarise_task
 from node.jobs.events import WHY_LEFT_OUT
-from protocol.job_history import Chronicle, TaskReceipt
+from protocol.job_history import JobHistory, TaskReceipt
 from protocol.jsonform import to_json
 from protocol.task import Spec
 from protocol.votes import Verdict
 
 
 def summarise_outcome(
-    chronicle: Chronicle, part: TaskReceipt | None, reports_of: ReportsOf, *, is_live: bool = False
+    chronicle: JobHistory, part: TaskReceipt | None, reports_of: ReportsOf, *, is_live: bool = False
 ) -> Json:
     """The leading task's summary, but with the whole job's verdict, steps and losses."""
     course, task = chronicle.course, part and part.state
@@ -47,7 +47,7 @@ def summarise_audit(tasks: Sequence[Spec]) -> Json:
     return dict(to_json(tasks[0].audit), steps=sum(spec.audit.steps for spec in tasks))
 
 
-def _round(chronicle: Chronicle, round_: int, *, is_live: bool) -> Json:
+def _round(chronicle: JobHistory, round_: int, *, is_live: bool) -> Json:
     has_adapter = round_ < len(chronicle.rounds)
     shards = []
     for place in ((round_, shard) for shard in range(chronicle.course.trainers)):
@@ -72,7 +72,7 @@ def _round(chronicle: Chronicle, round_: int, *, is_live: bool) -> Json:
     }
 
 
-def loss_after_round(chronicle: Chronicle, round_: int) -> float | None:
+def loss_after_round(chronicle: JobHistory, round_: int) -> float | None:
     """On the held-out rows. Verifiers first see a merged adapter as the next round's start."""
     if len(used := chronicle.used(round_)) == 1:
         return _first_loss(used, "loss_after")
@@ -80,7 +80,7 @@ def loss_after_round(chronicle: Chronicle, round_: int) -> float | None:
     return None if is_last else _first_loss(chronicle.used(round_ + 1), "loss_before")
 
 
-def losses_of(chronicle: Chronicle) -> Json:
+def losses_of(chronicle: JobHistory) -> Json:
     """At the job's start and of its adapter, as verifiers measured them: both, or neither."""
     before = after = None
     if chronicle.rounds:

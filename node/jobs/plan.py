@@ -10,7 +10,7 @@ from node.worker.messages import Preparation
 from protocol import pay
 from protocol.errors import UserError
 from protocol.grid import Grid
-from protocol.job_plan import MAX_TASKS, Course
+from protocol.job_plan import MAX_TASKS, JobPlan
 from protocol.jsonform import from_json, to_json
 from protocol.model import ModelPin
 from protocol.money import PPM
@@ -71,7 +71,7 @@ def plan_spec(request: JobRequest, pin: ModelPin, prepared: Preparation, max_gro
         raise UserError(f"The job's settings are out of range: {error}.") from error
 
 
-def plan_course(request: JobRequest, whole: Spec) -> Course:
+def plan_course(request: JobRequest, whole: Spec) -> JobPlan:
     """In the rounds that were asked for, or else the fewest whose tasks fit a trainer's disk."""
     trainers, steps = request.trainers, whole.steps
     most = min(steps, MAX_TASKS // trainers)
@@ -98,12 +98,12 @@ def plan_course(request: JobRequest, whole: Spec) -> Course:
             "An open recipe must be one task, as its trainer chooses where to stop. Pin the "
             "recipe, or use one trainer, one round and a --max-log-gb that holds all the steps."
         )
-    return Course(whole, rounds, trainers)
+    return JobPlan(whole, rounds, trainers)
 
 
 def _fewest_rounds(request: JobRequest, whole: Spec, most: int) -> int:
     def needed_gb(rounds: int) -> float:
-        sizes = {(x.steps, x.audit): x for x in Course(whole, rounds).pieces()}
+        sizes = {(x.steps, x.audit): x for x in JobPlan(whole, rounds).pieces()}
         return max(map(trainer_disk_bytes, sizes.values())) / 1e9
 
     least = math.ceil(whole.steps * Grid(whole).step_bytes / 1e9 / request.max_log_gb)

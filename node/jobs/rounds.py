@@ -10,8 +10,8 @@ from node.jobs.folder import JobFolder
 from node.jobs.store import Job, JobState
 from protocol.adapter import MalformedAdapterError, layout_in, read_adapter
 from protocol.hashing import content_hash
-from protocol.job_history import Chronicle, TaskReceipt
-from protocol.job_plan import Place, Round
+from protocol.job_history import JobHistory, TaskReceipt
+from protocol.job_plan import Round, Slot
 from protocol.ledger import Phase
 from protocol.merge import merge_files
 from protocol.rules import Rules
@@ -22,17 +22,17 @@ _LEAST_PATIENCE = 3
 logger = logging.getLogger(__name__)
 
 
-def chronicle_of(job: Job, state: ChainState) -> Chronicle:
+def chronicle_of(job: Job, state: ChainState) -> JobHistory:
     posted = (each for each in job.postings if each.task in state.tasks)
     parts = [TaskReceipt(each.spec, state.tasks[each.task], ()) for each in posted]
-    return Chronicle(job.course, parts, job.rounds)
+    return JobHistory(job.course, parts, job.rounds)
 
 
-def places_in(job: Job, round_: int) -> list[Place]:
+def places_in(job: Job, round_: int) -> list[Slot]:
     return [(round_, shard) for shard in range(job.course.trainers)]
 
 
-def has_waited_enough(job: Job, state: ChainState, rules: Rules, ended: Collection[Place]) -> bool:
+def has_waited_enough(job: Job, state: ChainState, rules: Rules, ended: Collection[Slot]) -> bool:
     """Once half of the shards are in, the others have as long again to commit.
 
     Work that has been committed is waited for, and so is all training in a job's last round: it is
@@ -59,7 +59,7 @@ def has_waited_enough(job: Job, state: ChainState, rules: Rules, ended: Collecti
     return state.head.time > half_in_at + patience_s and not is_held
 
 
-def usable_adapters(job: Job, chronicle: Chronicle, folder: JobFolder) -> dict[bytes, bytes]:
+def usable_adapters(job: Job, chronicle: JobHistory, folder: JobFolder) -> dict[bytes, bytes]:
     """Those of the round under way, by task. Blocks on the disk."""
     usable = {}
     for place in places_in(job, len(job.rounds)):
@@ -69,7 +69,7 @@ def usable_adapters(job: Job, chronicle: Chronicle, folder: JobFolder) -> dict[b
     return usable
 
 
-def close_round(job: Job, chronicle: Chronicle, folder: JobFolder) -> Round | None:
+def close_round(job: Job, chronicle: JobHistory, folder: JobFolder) -> Round | None:
     """None if no task gave an adapter that can be used. Blocks on the disk."""
     usable = usable_adapters(job, chronicle, folder)
     if len(usable) <= 1:

@@ -12,7 +12,7 @@ from node.store.database import Database
 from node.worker.messages import Prompting
 from protocol.codec import Hash, Record, TaggedRecord, Wei
 from protocol.errors import UserError
-from protocol.job_plan import Course, Place, Round
+from protocol.job_plan import JobPlan, Round, Slot
 from protocol.ledger import Task
 from protocol.pay import Reward
 from protocol.reputation import Score
@@ -62,7 +62,7 @@ class Job(TaggedRecord, frozen=True):
     notes: tuple[str, ...]
     transposed: bool
     recheck: bool
-    course: Course
+    course: JobPlan
     reward: Reward
     budget_wei: Wei
     created_at: int
@@ -89,7 +89,7 @@ class Job(TaggedRecord, frozen=True):
     def is_live(self) -> bool:
         return self.state in (JobState.RUNNING, JobState.CANCELLING)
 
-    def postings_at(self, place: Place) -> list[Posting]:
+    def postings_at(self, place: Slot) -> list[Posting]:
         return [each for each in self.postings if self.course.place_of(each.spec) == place]
 
     def is_closed(self, round_: int) -> bool:
@@ -121,7 +121,7 @@ class Choice(TaggedRecord, frozen=True):
         return Score(self.successes, self.failures, self.work_per_s, self.is_hearsay)
 
 
-class Line(TaggedRecord, frozen=True):
+class JobEvent(TaggedRecord, frozen=True):
     TAG = "Line"
 
     key: str  # A line is written once for each key, also across restarts.
@@ -132,7 +132,7 @@ class Line(TaggedRecord, frozen=True):
     resumes_from: int | None = None  # Steps after this one are void, and will be trained again.
 
 
-class JobBook:
+class JobStore:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._keys: dict[str, set[str]] = {}
@@ -171,7 +171,7 @@ class JobBook:
     def votes(self, task_id: bytes) -> SignedVotes | None:
         return self._database.get(SignedVotes, task_id.hex())
 
-    def write(self, job_id: str, line: Line) -> None:
+    def write(self, job_id: str, line: JobEvent) -> None:
         keys = self._written(job_id)
         if line.key not in keys:
             self._database.put(f"{job_id}/{len(keys):09}", replace(line, time=time.time()))
@@ -187,10 +187,10 @@ class JobBook:
         noted = self._database.all(Choice, f"{job_id}/{task.id.hex()}/")
         return [each for each in noted if hired[each.attempt : each.attempt + 1] == [each.trainer]]
 
-    def lines(self, job_id: str, start: int = 0) -> list[Line]:
-        return self._database.all(Line, f"{job_id}/", f"{start:09}")
+    def lines(self, job_id: str, start: int = 0) -> list[JobEvent]:
+        return self._database.all(JobEvent, f"{job_id}/", f"{start:09}")
 
-    def latest_lines(self, job_id: str, count: int) -> list[Line]:
+    def latest_lines(self, job_id: str, count: int) -> list[JobEvent]:
         return self.lines(job_id, max(len(self._written(job_id)) - count, 0))
 
     def _written(self, job_id: str) -> set[str]:

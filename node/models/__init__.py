@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from node.common.files import user_path
-from node.models.dimensions import Anatomy, read_anatomy
+from node.models.dimensions import ModelDimensions, read_dimensions
 from node.models.faults import Unavailable, Unusable, reported_as
 from node.models.hub import download_latest, download_pinned, find_cached, is_hub_name
 from node.models.layout import CONFIG, loaded_files, names_in
@@ -24,9 +24,9 @@ class LocalModel:
     folder: Path
 
     @cached_property
-    def anatomy(self) -> Anatomy:
+    def dimensions(self) -> ModelDimensions:
         with reported_as(PeerError, self.pin.label):
-            return read_anatomy(self.folder)
+            return read_dimensions(self.folder)
 
 
 def resolve_model(name_or_folder: str) -> LocalModel:

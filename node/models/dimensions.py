@@ -15,7 +15,7 @@ _LARGEST = 2**40
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class ModelDimensions:
     parameters: int
     layers: int
     width: int
@@ -52,7 +52,7 @@ def _header_bytes(path: Path) -> int:
         return int.from_bytes(file.read(8), "little")
 
 
-def read_anatomy(folder: Path) -> Anatomy:
+def read_dimensions(folder: Path) -> ModelDimensions:
     """Families name these differently. What a config omits is guessed from the weights' number."""
     parameters = sum(math.prod(shape) for shape in tensor_shapes(folder).values())
     config = read_json(folder / CONFIG)
@@ -69,7 +69,7 @@ def read_anatomy(folder: Path) -> Anatomy:
     usual_width = math.isqrt(parameters // (12 * layers)) + 1
     width = named("hidden_size", "n_embd", "d_model", "dim", otherwise=usual_width)
     inner_keys = ("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim")
-    return Anatomy(
+    return ModelDimensions(
         parameters=parameters,
         layers=layers,
         width=width,

@@ -27,7 +27,7 @@ _IN_A_LAYER = re.compile(r"\.\d+\..*weight\Z")
 
 
 @dataclass(frozen=True)
-class Outline:
+class ModelMetadata:
     name: str
     folder: Path
     tokenizer: "PreTrainedTokenizerBase"
@@ -56,7 +56,7 @@ class Outline:
         return shapes
 
 
-def load_outline(name: str) -> Outline:
+def load_outline(name: str) -> ModelMetadata:
     """An existing folder wins over a Hub name, as it does for a job."""
     folder = _find_folder(name)
     from transformers import AutoConfig, AutoTokenizer
@@ -74,7 +74,7 @@ def load_outline(name: str) -> Outline:
         value if isinstance(value := getattr(config, key, None), int) else None
         for key in ("max_position_embeddings", "vocab_size")
     )
-    return Outline(name, folder, tokenizer, positions, vocabulary)
+    return ModelMetadata(name, folder, tokenizer, positions, vocabulary)
 
 
 def _find_folder(name: str) -> Path:

@@ -14,7 +14,7 @@ HANDSHAKES_PER_ADDRESS = Rate(per_s=2, burst=128)
 _IPV6_PREFIX_BITS = 64  # What one subscriber is given, at the least.
 
 
-class Doorway:
+class ConnectionGater:
     def __init__(self) -> None:
         self._inside: Counter[str | None] = Counter()
         self._handshakes: Allowances[str] = Allowances(HANDSHAKES_PER_ADDRESS)

@@ -19,7 +19,7 @@ from multiaddr import Multiaddr
 from node.net import circuit
 from node.net.addresses import id_of, parse_peer_address, relays_of
 from node.net.interface import UnreachableError
-from node.net.libp2p_patches import MendedDHT
+from node.net.libp2p_patches import PatchedDHT
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class Discovery:
         self.always_redial: set[ID] = set()  # However many other peers there are.
         self._host = host
         # By default a bucket admits two peers of a subnet, which would hide most of a LAN.
-        self._dht = MendedDHT(host, DHTMode.SERVER, max_peers_per_subnet=0)
+        self._dht = PatchedDHT(host, DHTMode.SERVER, max_peers_per_subnet=0)
         self._dht.routing_table = _DialableTable(host.get_id(), host, max_peers_per_subnet=0)
         self._dht.peer_routing = _DialableRouting(host, self._dht.routing_table)
         self._circuit_locks: WeakValueDictionary[tuple[ID, ID], trio.Lock] = WeakValueDictionary()

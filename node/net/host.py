@@ -80,7 +80,7 @@ class Libp2pNetwork:
 
     async def start(self, nursery: trio.Nursery, listeners: list[trio.SocketListener]) -> None:
         for service in (self.swarm, self.gossip.pubsub, self.gossip.router):
-            manager = libp2p_patches.MendedManager(service)
+            manager = libp2p_patches.PatchedManager(service)
             nursery.start_soon(manager.run)
             await manager.wait_started()
         await self.gossip.pubsub.wait_until_ready()
@@ -142,13 +142,13 @@ class Libp2pNetwork:
             await Download(open_channel, name, destination, max_bytes, expected_hash).run()
 
 
-def _new_swarm(peer_seed: bytes) -> libp2p_patches.MendedSwarm:
+def _new_swarm(peer_seed: bytes) -> libp2p_patches.PatchedSwarm:
     keys = ed25519.create_new_key_pair(peer_seed)
     own_id = ID.from_pubkey(keys.public_key)
     peerstore = PeerStore()
     peerstore.add_key_pair(own_id, keys)
     # Naming the transports keeps out libp2p's defaults, which include plaintext.
-    upgrader = libp2p_patches.MendedUpgrader(
+    upgrader = libp2p_patches.PatchedUpgrader(
         {noise.PROTOCOL_ID: noise.Transport(keys, x25519.create_new_key_pair().private_key)},
         {TProtocol(yamux.PROTOCOL_ID): yamux.Yamux},
     )
@@ -159,7 +159,7 @@ def _new_swarm(peer_seed: bytes) -> libp2p_patches.MendedSwarm:
         inbound_stream_protocol_negotiation_timeout=HANDSHAKE_TIMEOUT_S,
         outbound_stream_protocol_negotiation_timeout=HANDSHAKE_TIMEOUT_S,
     )
-    return libp2p_patches.MendedSwarm(
+    return libp2p_patches.PatchedSwarm(
         own_id, peerstore, upgrader, [TCP()], RetryConfig(max_retries=0), config
     )
 

@@ -24,7 +24,7 @@ class RefusedError(PeerError):
     """The peer answered no. A handler raises this, or any `PeerError`, to say so and why."""
 
 
-class Judgement(Enum):
+class GossipVerdict(Enum):
     """What to do with a gossiped message."""
 
     ACCEPT = auto()  # Forward it.
@@ -40,7 +40,7 @@ class Reachability:
     relayed: tuple[bytes, ...] = ()  # Peers that are connected only through a relay.
 
 
-GossipHandler = Callable[[bytes], Awaitable[Judgement]]
+GossipHandler = Callable[[bytes], Awaitable[GossipVerdict]]
 RequestHandler = Callable[[bytes, bytes], Awaitable[bytes]]  # (caller, request) -> reply
 BlobProvider = Callable[[bytes, bytes], Awaitable[Path]]  # (caller, blob name) -> its file
 

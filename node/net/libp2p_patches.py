@@ -37,7 +37,7 @@ from multiaddr import Multiaddr
 
 from node.net import libp2p_limits
 from node.net.addresses import signed_addresses
-from node.net.connection_gater import Doorway
+from node.net.connection_gater import ConnectionGater
 from node.net.peer_store import BoundedPeerStore
 from node.net.rate_limits import Allowances, Rate
 from protocol.errors import PeerError
@@ -73,18 +73,18 @@ def silence_libp2p_logs() -> None:
     vars(swarm_connection)["logging"] = logging.getLogger(swarm_connection.__name__)
 
 
-class MendedStream(yamux.YamuxStream):
+class PatchedStream(yamux.YamuxStream):
     _writing: trio.Lock
     _consumed_bytes = 0
     _window_bytes = yamux.DEFAULT_WINDOW_SIZE
 
     @classmethod
-    def adopt(cls, stream: IMuxedStream) -> "MendedStream":
+    def adopt(cls, stream: IMuxedStream) -> "PatchedStream":
         # Yamux builds its streams by name, in the middle of its read loop.
         stream.__class__ = cls
-        mended = cast(MendedStream, stream)
-        mended._writing = trio.Lock()
-        return mended
+        patched = cast(PatchedStream, stream)
+        patched._writing = trio.Lock()
+        return patched
 
     async def write(self, data: bytes) -> None:
         """The original fails when the reader pauses for 5 s. Callers set their own limits."""
@@ -124,8 +124,8 @@ class MendedStream(yamux.YamuxStream):
         self.conn.stream_buffers.get(self.stream_id, bytearray()).clear()
 
 
-class MendedYamux(yamux.Yamux):
-    def __init__(self, conn: ISecureConn, peer_id: ID, siblings: "WeakSet[MendedYamux]") -> None:
+class PatchedYamux(yamux.Yamux):
+    def __init__(self, conn: ISecureConn, peer_id: ID, siblings: "WeakSet[PatchedYamux]") -> None:
         super().__init__(conn, peer_id)
         self._siblings = siblings
         siblings.add(self)
@@ -133,14 +133,14 @@ class MendedYamux(yamux.Yamux):
         self._has_unsent = trio.Event()
         self._has_room = trio.Event()
 
-    async def open_stream(self) -> MendedStream:
-        return MendedStream.adopt(await super().open_stream())
+    async def open_stream(self) -> PatchedStream:
+        return PatchedStream.adopt(await super().open_stream())
 
-    async def accept_stream(self) -> MendedStream:
+    async def accept_stream(self) -> PatchedStream:
         """The original keeps every stream that the peer leaves half open."""
         if len(self.streams) > MAX_UNFINISHED_STREAMS:
             await self.secured_conn.close()
-        return MendedStream.adopt(await super().accept_stream())
+        return PatchedStream.adopt(await super().accept_stream())
 
     async def start(self) -> None:
         try:
@@ -212,15 +212,15 @@ def _frame_header(kind: int, flags: int, stream_id: int, length: int) -> bytes:
     return struct.pack(yamux.YAMUX_HEADER_FORMAT, 0, kind, flags, stream_id, length)
 
 
-class MendedUpgrader(TransportUpgrader):
+class PatchedUpgrader(TransportUpgrader):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._connections: WeakSet[MendedYamux] = WeakSet()
+        self._connections: WeakSet[PatchedYamux] = WeakSet()
 
-    async def upgrade_connection(self, conn: ISecureConn, peer_id: ID) -> MendedYamux:
+    async def upgrade_connection(self, conn: ISecureConn, peer_id: ID) -> PatchedYamux:
         """The original builds its own Yamux, whichever class was registered."""
         await super().upgrade_connection(conn, peer_id)
-        return MendedYamux(conn, peer_id, self._connections)
+        return PatchedYamux(conn, peer_id, self._connections)
 
 
 class IdleConnector(AutoConnector):
@@ -237,14 +237,14 @@ def _remote_address(self: TrioTCPStream) -> tuple[str, int] | None:
     return ip, port
 
 
-class MendedSwarm(Swarm):
+class PatchedSwarm(Swarm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         libp2p_limits.bound_libp2p_reads()
         TrioTCPStream.get_remote_address = _remote_address  # type: ignore[method-assign]
         BoundedPeerStore.adopt(self.peerstore, self)
         self.auto_connector = IdleConnector(self)
-        self._doorway = Doorway()
+        self._doorway = ConnectionGater()
         self._dial_locks: WeakValueDictionary[ID, trio.Lock] = WeakValueDictionary()
 
     async def accept(self, socket: trio.SocketStream) -> None:
@@ -257,7 +257,7 @@ class MendedSwarm(Swarm):
             with self._doorway.admitted(socket.socket.getpeername()[0]):
                 raw = RawConnection(TrioTCPStream(socket), False)
                 connection = await self.upgrade_inbound_raw_conn(raw, Multiaddr(""))
-                await cast(MendedYamux, connection).event_closed.wait()
+                await cast(PatchedYamux, connection).event_closed.wait()
         except PeerError as error:
             logger.debug("Turned a connection away: %s.", error)
         except Exception:
@@ -304,7 +304,7 @@ class MendedSwarm(Swarm):
         return [place for place in dict.fromkeys(places) if place]
 
 
-class MendedHost(BasicHost):
+class PatchedHost(BasicHost):
     def __init__(self, swarm: Swarm, addresses: list[Multiaddr]) -> None:
         self._addresses = [address.encapsulate(f"/p2p/{swarm.self_id}") for address in addresses]
         self._inbound_streams: Counter[ID] = Counter()
@@ -348,7 +348,7 @@ class MendedHost(BasicHost):
             self._inbound_streams -= Counter([peer])
 
 
-class MendedManager(TrioManager):
+class PatchedManager(TrioManager):
     def run_task(self, async_fn: Callable[..., Any], *args: Any, **options: Any) -> None:
         """An error in any task, such as checking a malformed gossip key, ends the process."""
 
@@ -367,7 +367,7 @@ class MendedManager(TrioManager):
         """The original wakes ten times a second to do nothing."""
 
 
-class MendedDHT(KadDHT):
+class PatchedDHT(KadDHT):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._queries: Allowances[ID] = Allowances(libp2p_limits.DHT_QUERIES)

@@ -12,13 +12,13 @@ from node.net.addresses import circuit_address, key_of
 from node.net.autonat import Dialability, DialBackService
 from node.net.discovery import Discovery
 from node.net.interface import Reachability
-from node.net.libp2p_patches import MendedHost
+from node.net.libp2p_patches import PatchedHost
 from node.net.reservations import Reservations
 
 UNUSED_CIRCUIT_S = 120
 
 
-class AdvertisingHost(MendedHost):
+class AdvertisingHost(PatchedHost):
     def __init__(self, swarm: Swarm, addresses: list[Multiaddr]) -> None:
         self.learned: list[Multiaddr] = []
         super().__init__(swarm, addresses)

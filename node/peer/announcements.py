@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import trio
 
 from node.chain.interface import wait_for
-from node.chain.reconcile import attend
-from node.net.interface import Judgement
+from node.chain.reconcile import reconcile
+from node.net.interface import GossipVerdict
 from node.peer.context import CHAIN_LAG_S, Peer
 from protocol.errors import PeerError
 from protocol.ledger import Phase, Task
@@ -43,7 +43,7 @@ class Announcements:
 
     async def run(self) -> None:
         await self._peer.relay(Announcement, self._judge)
-        await attend(self._peer.chain, self._wanted, self._keep_fresh)
+        await reconcile(self._peer.chain, self._wanted, self._keep_fresh)
 
     def _wanted(self) -> list[bytes]:
         tasks, own = self._peer.chain.state.open_tasks, self._peer.address
@@ -51,21 +51,21 @@ class Announcements:
         hiring = (task for task in tasks.values() if task.phase == Phase.OPEN)
         return [task.id for task in hiring if self._listener and task.terms.requester != own]
 
-    async def _judge(self, sender: str, message: Announcement, sealed: bytes) -> Judgement:
+    async def _judge(self, sender: str, message: Announcement, sealed: bytes) -> GossipVerdict:
         """Forward only those that a funded, open task's own requester signed."""
         tasks = self._peer.chain.state.tasks
         with trio.move_on_after(CHAIN_LAG_S):
             await wait_for(self._peer.chain, lambda: message.task in tasks)
         return self._take(sender, message, sealed)
 
-    def _take(self, sender: str | None, message: Announcement, sealed: bytes) -> Judgement:
+    def _take(self, sender: str | None, message: Announcement, sealed: bytes) -> GossipVerdict:
         task = self._peer.chain.state.open_tasks.get(message.task)
         if task is None:
-            return Judgement.IGNORE
+            return GossipVerdict.IGNORE
         if sender != task.terms.requester or message.spec.hash != task.terms.spec_hash:
-            return Judgement.REJECT
+            return GossipVerdict.REJECT
         self._note(task, message.spec, sealed)
-        return Judgement.ACCEPT
+        return GossipVerdict.ACCEPT
 
     def _note(self, task: Task, spec: Spec, sealed: bytes) -> None:
         self._heard[task.id] = _Heard(spec, sealed, trio.current_time())
@@ -106,5 +106,5 @@ class Announcements:
             return heard.sealed
         if task_id in self._peer.chain.state.open_tasks:
             with suppress(OSError):
-                return self._peer.custody.path(Want(task_id, Item.ANNOUNCEMENT)).read_bytes()
+                return self._peer.blob_store.path(Want(task_id, Item.ANNOUNCEMENT)).read_bytes()
         raise PeerError("this peer has not heard of the task")

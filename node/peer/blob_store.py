@@ -29,7 +29,7 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 
-class Custody:
+class BlobStore:
     def __init__(self, root: Path, chain: Chain, network: Network, address: str) -> None:
         self._root = root
         self._chain = chain

@@ -11,7 +11,7 @@ import psutil
 
 from node.common.config import NodeConfig, available_cores
 from node.common.memory import find_memory
-from node.models.dimensions import Anatomy
+from node.models.dimensions import ModelDimensions
 from node.worker.memory_estimate import least_bytes, weight_bytes
 from node.worker.messages import Device
 from protocol import pay
@@ -48,10 +48,12 @@ class Capacity:
         need = Need(pin.size_bytes, pin.size_bytes + DISK_LEFT_BY_MODELS_BYTES)
         return self._shortage(need, self._all_memory(), cache, 0)
 
-    def why_not_train(self, spec: Spec, anatomy: Anatomy, disk_bytes: int, by_s: int) -> str | None:
+    def why_not_train(
+        self, spec: Spec, dimensions: ModelDimensions, disk_bytes: int, by_s: int
+    ) -> str | None:
         precision = spec.recipe.precision
         memory_bytes = self._sharing_memory * least_bytes(
-            anatomy,
+            dimensions,
             spec.adapter_parameters,
             spec.data.longest_row,
             weight_bytes(precision),
@@ -63,12 +65,14 @@ class Capacity:
         need = Need(memory_bytes, disk_bytes, seconds)
         return self._shortage(need, self._memory_now(), self._home, by_s)
 
-    def why_not_verify(self, anatomy: Anatomy, tariff: Tariff, rules: Rules) -> str | None:
-        adapter = anatomy.adapter_parameters(_USUAL_RANK)
-        longest_row = min(_USUAL_LONGEST_ROW, anatomy.positions)
-        work = _USUAL_CHECKED_TOKENS * (anatomy.parameters + adapter)
+    def why_not_verify(
+        self, dimensions: ModelDimensions, tariff: Tariff, rules: Rules
+    ) -> str | None:
+        adapter = dimensions.adapter_parameters(_USUAL_RANK)
+        longest_row = min(_USUAL_LONGEST_ROW, dimensions.positions)
+        work = _USUAL_CHECKED_TOKENS * (dimensions.parameters + adapter)
         need = Need(
-            memory_bytes=least_bytes(anatomy, adapter, longest_row, 4, checking=True),
+            memory_bytes=least_bytes(dimensions, adapter, longest_row, 4, checking=True),
             disk_bytes=_USUAL_CHECKED_STEPS * 2 * entry_width(Precision.FLOAT32) * adapter,
             seconds=self._seconds(work),
         )

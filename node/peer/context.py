@@ -12,8 +12,8 @@ from bootstrap.network_file import NetworkFile
 from contracts.rpc import ChainError
 from node.chain.interface import Chain
 from node.chain.reconcile import RETRY_S
-from node.net.interface import Judgement, Network
-from node.peer.blob_store import Custody
+from node.net.interface import GossipVerdict, Network
+from node.peer.blob_store import BlobStore
 from node.store.database import Database
 from node.store.home import Home
 from protocol.attestations import Attestation
@@ -37,7 +37,7 @@ class Peer:
     network_file: NetworkFile
     network: Network
     chain: Chain
-    custody: Custody
+    blob_store: BlobStore
     home: Home
     database: Database
 
@@ -77,20 +77,22 @@ class Peer:
         self.network.serve(kind.TAG, receive)
 
     async def relay_pool_requests(self, listener: Callable[[PoolRequest], None]) -> None:
-        async def judge(_sender: str, message: PoolRequest, _data: bytes) -> Judgement:
+        async def judge(_sender: str, message: PoolRequest, _data: bytes) -> GossipVerdict:
             listener(message)
-            return Judgement.ACCEPT
+            return GossipVerdict.ACCEPT
 
         await self.relay(PoolRequest, judge)
 
     async def relay(
-        self, kind: type[M], judge: Callable[[str, M, bytes], Awaitable[Judgement]]
+        self, kind: type[M], judge: Callable[[str, M, bytes], Awaitable[GossipVerdict]]
     ) -> None:
-        async def handle(data: bytes) -> Judgement:
+        async def handle(data: bytes) -> GossipVerdict:
             with suppress(PeerError):
                 sender, message = self.unseal(data, kind)
-                return Judgement.IGNORE if sender is None else await judge(sender, message, data)
-            return Judgement.REJECT
+                return (
+                    GossipVerdict.IGNORE if sender is None else await judge(sender, message, data)
+                )
+            return GossipVerdict.REJECT
 
         await self.network.subscribe(self.topic(kind), handle)
 
@@ -107,7 +109,7 @@ class Peer:
             return spec
 
         want = Want(task.id, Item.ANNOUNCEMENT)
-        return await self.custody.obtain(want, sources, read, max_bytes=2**16, until=until)
+        return await self.blob_store.obtain(want, sources, read, max_bytes=2**16, until=until)
 
     async def split_seed(self, task: Task, spec: Spec) -> bytes:
         """Raises `PeerError` if the task's rows could have been chosen to suit it."""

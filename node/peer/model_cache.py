@@ -19,7 +19,7 @@ MAX_FETCHED_MODELS = 8
 logger = logging.getLogger(__name__)
 
 
-class Shelf:
+class ModelCache:
     def __init__(self, config: NodeConfig, gpu: Device | None = None) -> None:
         """Blocks while it downloads and hashes the operator's own models."""
         self.own = [resolve_model(name) for name in config.models]
@@ -64,5 +64,5 @@ class Shelf:
 
 def _fetch(pin: ModelPin) -> LocalModel:
     model = fetch_pinned(pin)
-    logger.info("%s has %s parameters.", pin.label, f"{model.anatomy.parameters:,}")
+    logger.info("%s has %s parameters.", pin.label, f"{model.dimensions.parameters:,}")
     return model

@@ -9,9 +9,9 @@ from itertools import islice
 import trio
 
 from node.chain.interface import wait_for
-from node.chain.reconcile import persist
+from node.chain.reconcile import retry_forever
 from node.common.concurrency import alongside
-from node.net.interface import Judgement
+from node.net.interface import GossipVerdict
 from node.net.peer_id import peer_key_of
 from node.peer.context import CHAIN_LAG_S, Peer
 from node.reputation.archive import Archive, UnknownAuthorError
@@ -55,8 +55,8 @@ class AttestationExchange:
 
     async def run(self) -> None:
         await self._peer.network.subscribe(self._peer.topic(Attestation), self._judge)
-        async with alongside(partial(persist, self._keep_pulling)):
-            await persist(self._keep_attesting)
+        async with alongside(partial(retry_forever, self._keep_pulling)):
+            await retry_forever(self._keep_attesting)
 
     def _anchors(self) -> list[str]:
         file, addresses = self._peer.network_file, self._peer.chain.state.addresses
@@ -95,18 +95,20 @@ class AttestationExchange:
             if self._archive.take(peer.seal(attestation)):
                 await peer.gossip(attestation)
 
-    async def _judge(self, sealed: bytes) -> Judgement:
+    async def _judge(self, sealed: bytes) -> GossipVerdict:
         with trio.move_on_after(CHAIN_LAG_S):
             while True:
                 try:
-                    return Judgement.ACCEPT if self._archive.take(sealed) else Judgement.IGNORE
+                    return (
+                        GossipVerdict.ACCEPT if self._archive.take(sealed) else GossipVerdict.IGNORE
+                    )
                 except NotYetError:
                     await self._peer.chain.changed()
                 except (UnknownAuthorError, LocalError):  # A pull brings what a full disk lost.
                     break
                 except PeerError:
-                    return Judgement.REJECT
-        return Judgement.IGNORE
+                    return GossipVerdict.REJECT
+        return GossipVerdict.IGNORE
 
     async def _hand_over(self, _caller: bytes, request: bytes) -> bytes:
         return encode(self._archive.page(decode(request, Pull).after))

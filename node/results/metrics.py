@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from node.common.summaries import Json
 from node.jobs.events import curve_of
 from node.jobs.outcome import losses_of
-from node.jobs.store import Job, Line
-from protocol.job_history import Chronicle
+from node.jobs.store import Job, JobEvent
+from protocol.job_history import JobHistory
 from protocol.jsonform import to_json
 from protocol.rows import held_out_count
 
 
-def metrics_of(job: Job, chronicle: Chronicle, lines: Sequence[Line]) -> Json:
+def metrics_of(job: Job, chronicle: JobHistory, lines: Sequence[JobEvent]) -> Json:
     """For a job that has an adapter."""
     steps_done = chronicle.steps_done
     losses = {line.steps_done or 0: line.loss for line in curve_of(lines)}
@@ -30,7 +30,7 @@ def metrics_of(job: Job, chronicle: Chronicle, lines: Sequence[Line]) -> Json:
     }
 
 
-def held_out_losses(chronicle: Chronicle) -> Json | None:
+def held_out_losses(chronicle: JobHistory) -> Json | None:
     """None unless verifiers measured both the job's start and its adapter."""
     losses = losses_of(chronicle)
     if losses["loss_before"] is None:

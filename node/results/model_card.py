@@ -6,14 +6,14 @@ from node.common.summaries import Json, trained_spec
 from node.jobs.store import Job
 from node.worker.messages import Prompting, PromptStyle
 from protocol import audit_claims
-from protocol.job_history import Chronicle
+from protocol.job_history import JobHistory
 from protocol.model import ModelPin
 from protocol.rules import Rules
 from protocol.task import AuditMode, Spec
 from protocol.votes import Verdict
 
 
-def model_card(job: Job, chronicle: Chronicle, metrics: Json, rules: Rules) -> str:
+def model_card(job: Job, chronicle: JobHistory, metrics: Json, rules: Rules) -> str:
     spec = trained_spec(job.spec, chronicle.used(-1)[0].state)
     sections = [
         _front_matter(spec.model, "peft", "adapter"),
@@ -147,7 +147,7 @@ def _losses(job: Job, metrics: Json) -> str:
     return "\n\n".join(parts)
 
 
-def _recipe(spec: Spec, chronicle: Chronicle, metrics: Json) -> str:
+def _recipe(spec: Spec, chronicle: JobHistory, metrics: Json) -> str:
     recipe, steps = spec.recipe, f"{metrics['steps']:,}"
     if metrics["steps"] < spec.steps:
         why = "the next one diverged" if chronicle.has_diverged else "a checkpoint"
@@ -187,7 +187,7 @@ def _recipe(spec: Spec, chronicle: Chronicle, metrics: Json) -> str:
     )
 
 
-def _audit(chronicle: Chronicle, rules: Rules) -> str:
+def _audit(chronicle: JobHistory, rules: Rules) -> str:
     audited, mode = chronicle.audited, chronicle.course.whole.audit.mode
     tasks = [part.state for at in range(len(chronicle.rounds)) for part in chronicle.used(at)]
     ballots = [seat.ballot for task in tasks for check in task.checks for seat in check.seats]

@@ -6,7 +6,7 @@ from contracts.bounded_json import parse_json
 from protocol.adapter import max_adapter_bytes
 from protocol.hashing import content_hash
 from protocol.job_history import TaskReceipt
-from protocol.job_plan import Course
+from protocol.job_plan import JobPlan
 from protocol.receipt import RECEIPT_FILE, Receipt, ReceiptError, contribution_file, parse_receipt
 
 MAX_RECEIPT_BYTES = 128 * 2**20
@@ -48,7 +48,7 @@ def read_covered_files(folder: Path, receipt: Receipt) -> dict[str, bytes]:
         raise ReceiptError(f"cannot read {error.filename}: {error.strerror}") from error
 
 
-def read_contribution(folder: Path, course: Course, part: TaskReceipt) -> bytes:
+def read_contribution(folder: Path, course: JobPlan, part: TaskReceipt) -> bytes:
     assert part.state.commitment
     name = contribution_file(*course.place_of(part.spec))
     if not (folder / name).is_file():

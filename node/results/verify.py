@@ -23,7 +23,7 @@ from protocol import audit_claims, ledger
 from protocol.adapter import MalformedAdapterError
 from protocol.adapter_config import fits_spec
 from protocol.hashing import content_hash
-from protocol.job_history import Chronicle
+from protocol.job_history import JobHistory
 from protocol.merge import merge_files
 from protocol.receipt import (
     CONFIG_FILE,
@@ -72,7 +72,7 @@ def verify_folder(folder: Path, home: Home, rpc: str | None, *, offline: bool) -
     return summary
 
 
-def _repeat_merge(folder: Path, chronicle: Chronicle, round_: int) -> bool:
+def _repeat_merge(folder: Path, chronicle: JobHistory, round_: int) -> bool:
     """Whether the round had one."""
     used, whole = chronicle.used(round_), chronicle.course.whole
     if len(used) == 1:

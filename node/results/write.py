@@ -10,14 +10,14 @@ from node.common.concurrency import in_thread
 from node.common.files import share, write_whole
 from node.jobs.folder import JobFolder
 from node.jobs.rounds import chronicle_of
-from node.jobs.store import Job, JobBook, Line
+from node.jobs.store import Job, JobEvent, JobStore
 from node.peer.context import Peer
 from node.results.metrics import json_file, metrics_of
 from node.results.model_card import model_card
 from protocol.adapter_config import adapter_config
 from protocol.errors import LocalError
 from protocol.hashing import content_hash
-from protocol.job_history import Chronicle
+from protocol.job_history import JobHistory
 from protocol.receipt import (
     ADAPTER_FILE,
     CARD_FILE,
@@ -32,7 +32,7 @@ from protocol.receipt import (
 
 
 async def write_result(
-    peer: Peer, book: JobBook, job: Job, out: Path, rounds: int | None = None
+    peer: Peer, book: JobStore, job: Job, out: Path, rounds: int | None = None
 ) -> None:
     """With `rounds`, as the job stood after so many. A folder that has a receipt is whole."""
     if rounds is not None:
@@ -47,7 +47,7 @@ async def write_result(
         replace(part, reports=votes.reports if (votes := book.votes(part.state.id)) else ())
         for part in chronicle_of(job, peer.chain.state).parts
     ]
-    chronicle, lines = Chronicle(job.course, parts, job.rounds), book.lines(job.id)
+    chronicle, lines = JobHistory(job.course, parts, job.rounds), book.lines(job.id)
     try:
         await in_thread(lambda: _write(peer, job, chronicle, lines, out))
     except FileNotFoundError as error:
@@ -56,7 +56,7 @@ async def write_result(
         raise LocalError(f"Cannot write the result to {out}: {error.strerror}.") from error
 
 
-def checkpoint_names(chronicle: Chronicle, folder: JobFolder) -> Iterator[list[str]]:
+def checkpoint_names(chronicle: JobHistory, folder: JobFolder) -> Iterator[list[str]]:
     """Each checkpoint's files, whether or not they have been written yet."""
     paths = [*_tokenizer_files(folder), *folder.result.glob("[!.]*")]
     names = {path.name for path in paths if path.is_file()} - {ADAPTER_FILE, CONFIG_FILE}
@@ -66,7 +66,9 @@ def checkpoint_names(chronicle: Chronicle, folder: JobFolder) -> Iterator[list[s
         yield [ADAPTER_FILE, CONFIG_FILE, *sorted(names)]
 
 
-def _write(peer: Peer, job: Job, chronicle: Chronicle, lines: Sequence[Line], out: Path) -> None:
+def _write(
+    peer: Peer, job: Job, chronicle: JobHistory, lines: Sequence[JobEvent], out: Path
+) -> None:
     folder, files = JobFolder(peer.home, job.id), {}
     if job.rounds:
         metrics = metrics_of(job, chronicle, lines)
@@ -89,7 +91,7 @@ def _tokenizer_files(folder: JobFolder) -> list[Path]:
     return sorted(folder.tokenizer.glob("[!.]*"))
 
 
-def _merged_files(chronicle: Chronicle, folder: JobFolder, round_: int) -> dict[str, Path]:
+def _merged_files(chronicle: JobHistory, folder: JobFolder, round_: int) -> dict[str, Path]:
     """What it takes to repeat the round's merge, if it had one."""
     used, files = chronicle.used(round_), {}
     for part in used if len(used) > 1 else ():
@@ -99,7 +101,7 @@ def _merged_files(chronicle: Chronicle, folder: JobFolder, round_: int) -> dict[
     return files
 
 
-def _receipt(peer: Peer, chronicle: Chronicle, files: dict[str, bytes]) -> Receipt:
+def _receipt(peer: Peer, chronicle: JobHistory, files: dict[str, bytes]) -> Receipt:
     tasks = [part.state for part in chronicle.parts]
     network, identities = peer.network_file, peer.chain.state.identities
     others = (address for each in tasks for address in (each.trainer, *each.verifiers))

@@ -25,7 +25,7 @@ from protocol.rows import max_bundle_bytes
 from protocol.votes import MAX_DISTANCE, Ballot, Reason, Verdict
 
 
-class Inspection:
+class AuditRun:
     def __init__(
         self, peer: Peer, worker: Worker, task: Task, group: int, model_folder: Path, until: int
     ) -> None:
@@ -85,7 +85,7 @@ class Inspection:
             held_out_settled.set()
 
         async def with_opening(use: Callable[[Path], Awaitable[T]]) -> T:
-            return await peer.custody.obtain(
+            return await peer.blob_store.obtain(
                 opening_want, sources, use, max_bytes=max_bytes, until=until
             )
 
@@ -133,7 +133,7 @@ class Inspection:
             await in_thread(lambda: read_held_out_rows(path, spec, assignment.split_seed))
             return str(path)
 
-        return await self._peer.custody.obtain(
+        return await self._peer.blob_store.obtain(
             Want(self._task.id, Item.HELD_OUT_ROWS),
             [self._task.terms.requester, *self._seats],
             check,

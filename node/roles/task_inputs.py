@@ -17,7 +17,7 @@ async def fetch_adapter(
 ) -> Path:
     # Twice the honest size, so that an oversized adapter is seen and called malformed.
     max_bytes = 2 * max_adapter_bytes(spec.adapter_parameters)
-    return await peer.custody.obtain(
+    return await peer.blob_store.obtain(
         want, sources, as_it_is, max_bytes=max_bytes, until=until, expected_hash=content_hash
     )
 
@@ -34,5 +34,5 @@ async def gather_assignment(
         spec=spec,
         split_seed=await peer.split_seed(task, spec),
         start_file=start_file,
-        adapter_file=str(peer.custody.path(Want(task.id, Item.ADAPTER))),
+        adapter_file=str(peer.blob_store.path(Want(task.id, Item.ADAPTER))),
     )

@@ -11,13 +11,13 @@ import trio
 
 from contracts.rpc import RevertedError
 from node.chain.interface import task_when, wait_for
-from node.chain.reconcile import attend
+from node.chain.reconcile import reconcile
 from node.common.concurrency import alongside, in_thread
-from node.common.config import Asking
+from node.common.config import TrainerLimits
 from node.common.files import write_whole
 from node.common.logs import current_task
 from node.peer.context import Peer
-from node.peer.model_cache import Shelf
+from node.peer.model_cache import ModelCache
 from node.roles.appeals import answer_verdicts
 from node.roles.task_inputs import gather_assignment
 from node.store.gradient_log import TrainingLog
@@ -43,11 +43,16 @@ logger = logging.getLogger(__name__)
 
 class Trainer:
     def __init__(
-        self, peer: Peer, worker: Worker, shelf: Shelf, asking: Asking, devices: int = 1
+        self,
+        peer: Peer,
+        worker: Worker,
+        model_cache: ModelCache,
+        asking: TrainerLimits,
+        devices: int = 1,
     ) -> None:
         self.peer = peer
         self._worker = worker
-        self._shelf = shelf
+        self._model_cache = model_cache
         self._asking = asking
         self._devices = devices
         tariff = peer.network_file.tariff
@@ -60,9 +65,9 @@ class Trainer:
 
     async def run(self) -> None:
         chain = self.peer.chain
-        work = partial(attend, chain, self._duties, self._work)
+        work = partial(reconcile, chain, self._duties, self._work)
         async with alongside(
-            work, partial(attend, chain, self._challenges, self.answer)
+            work, partial(reconcile, chain, self._challenges, self.answer)
         ) as nursery:
             async for task, spec, announcement in self._offers:
                 if task.id not in self._bidding and len(self._bidding) < MAX_WAITING_OFFERS:
@@ -91,7 +96,7 @@ class Trainer:
             if (task := chain.state.tasks[task.id]).phase != Phase.OPEN:
                 return
             price_wei = await self._quote(task, spec)
-            write_whole(self.peer.custody.path(Want(task.id, Item.ANNOUNCEMENT)), announcement)
+            write_whole(self.peer.blob_store.path(Want(task.id, Item.ANNOUNCEMENT)), announcement)
             if task.id not in self._bid_for:
                 self._bid_for.append(task.id)
             await self.peer.tell(task.terms.requester, Bid(task.id, price_wei))
@@ -119,10 +124,10 @@ class Trainer:
             raise PeerError("this node cannot afford the bond, and an appeal if it needed one")
         disk_bytes = trainer_disk_bytes(spec)
         self._require_within_limits(spec, disk_bytes)
-        model = await self._shelf.obtain(spec.model)
+        model = await self._model_cache.obtain(spec.model)
         disk_bytes += max_bundle_bytes(spec.data)
-        if why := self._shelf.capacity.why_not_train(
-            spec, model.anatomy, disk_bytes, terms.train_s
+        if why := self._model_cache.capacity.why_not_train(
+            spec, model.dimensions, disk_bytes, terms.train_s
         ):
             raise PeerError(why)
         return price_wei
@@ -246,7 +251,7 @@ class Trainer:
 
     async def train(self, task: Task, spec: Spec, rows_by: int) -> Commitment:
         peer, requester = self.peer, [task.terms.requester]
-        model = await self._shelf.obtain(spec.model)
+        model = await self._model_cache.obtain(spec.model)
         assignment = await gather_assignment(peer, task, spec, model.folder, requester, rows_by)
         step_in, steps = trio.open_memory_channel[StepDone](64)
         all_sent = trio.Event()
@@ -271,7 +276,7 @@ class Trainer:
 
         async with alongside(send_progress):
             want, max_bytes = Want(task.id, Item.TRAINING_ROWS), max_bundle_bytes(spec.data)
-            commitment = await peer.custody.obtain(
+            commitment = await peer.blob_store.obtain(
                 want, requester, run, max_bytes=max_bytes, until=rows_by
             )
             step_in.close()
@@ -291,10 +296,10 @@ class Trainer:
             await self.open(task, spec, group)
 
     async def open(self, task: Task, spec: Spec, group: int) -> None:
-        peer, path = self.peer, self.peer.custody.path(Want(task.id, Item.OPENING, group))
+        peer, path = self.peer, self.peer.blob_store.path(Want(task.id, Item.OPENING, group))
         task = await task_when(peer.chain, task.id, lambda task: task.checks[group].seed)
         seed, split_seed = task.checks[group].seed, await peer.split_seed(task, spec)
-        rows_file = peer.custody.path(Want(task.id, Item.TRAINING_ROWS))
+        rows_file = peer.blob_store.path(Want(task.id, Item.TRAINING_ROWS))
 
         def write() -> None:
             assert seed
@@ -311,7 +316,7 @@ class Trainer:
         return f"honest work was not accepted ({verdict.name.lower()})"
 
     def log_folder(self, task: Task) -> Path:
-        return self.peer.custody.folder(task.id) / "log"
+        return self.peer.blob_store.folder(task.id) / "log"
 
     def log_of(self, task: Task, spec: Spec) -> TrainingLog:
         return TrainingLog(self.log_folder(task), spec)

@@ -6,14 +6,14 @@ import secrets
 import trio
 
 from node.chain.interface import task_when, wait_for
-from node.chain.reconcile import attend
+from node.chain.reconcile import reconcile
 from node.common.concurrency import alongside
 from node.common.files import write_whole
 from node.common.logs import current_task
 from node.peer.context import Peer
-from node.peer.model_cache import Shelf
+from node.peer.model_cache import ModelCache
 from node.roles.appeals import appeal
-from node.roles.audit import Inspection
+from node.roles.audit import AuditRun
 from node.worker.messages import Finding, Worker
 from protocol.codec import Hash, TaggedRecord
 from protocol.errors import LocalError, PeertuneError
@@ -37,13 +37,13 @@ class Vote(TaggedRecord, frozen=True):
 
 
 class Verifier:
-    def __init__(self, peer: Peer, worker: Worker, shelf: Shelf) -> None:
+    def __init__(self, peer: Peer, worker: Worker, model_cache: ModelCache) -> None:
         self.peer = peer
         self._worker = worker
-        self._shelf = shelf
+        self._model_cache = model_cache
 
     async def run(self) -> None:
-        await attend(self.peer.chain, self._duties, self._serve)
+        await reconcile(self.peer.chain, self._duties, self._serve)
 
     def unfinished(self) -> list[str]:
         tasks = self.peer.chain.state.tasks
@@ -128,8 +128,8 @@ class Verifier:
             try:
                 if pin is None:
                     raise LocalError("this home does not know the pool's model")
-                folder = (await self._shelf.obtain(pin)).folder
-                return await Inspection(self.peer, self._worker, task, group, folder, until).run()
+                folder = (await self._model_cache.obtain(pin)).folder
+                return await AuditRun(self.peer, self._worker, task, group, folder, until).run()
             except PeertuneError as error:
                 logger.warning("Task %s: %s", task.id.hex()[:8], error)
         return _NOT_CHECKED
@@ -154,6 +154,6 @@ class Verifier:
     def _write_report(self, task: Task, group: int, finding: Finding) -> None:
         assert task.commitment
         report = Report(task.id, group, task.commitment, finding.ballot, finding.detail[:400])
-        path = self.peer.custody.path(Want(task.id, Item.REPORT, group))
+        path = self.peer.blob_store.path(Want(task.id, Item.REPORT, group))
         if not path.exists():
             write_whole(path, self.peer.seal(report))

@@ -5,7 +5,7 @@ import shutil
 
 from node.common.files import remove_drafts
 from node.jobs.folder import JobFolder
-from node.jobs.store import JobBook
+from node.jobs.store import JobStore
 from node.store.database import Database
 from node.store.home import Home
 
@@ -16,7 +16,7 @@ def tidy(home: Home, database: Database) -> None:
     try:
         for folder in (home.blobs, home.jobs):
             remove_drafts(folder)
-        known = {job.id for job in JobBook(database).all()}
+        known = {job.id for job in JobStore(database).all()}
         for folder in home.jobs.glob("[0-9a-f]" * 8):
             # With anything more in it, it is a job of a database that has been lost.
             if folder.name not in known and JobFolder(home, folder.name).holds_only_a_quote():

@@ -12,7 +12,7 @@ from bootstrap.network_file import NetworkFile, parse_network_file, read_network
 from bootstrap.ports import is_free
 from contracts.rpc import InsufficientFundsError
 from node.chain.follower import ChainFollower
-from node.chain.reconcile import persist
+from node.chain.reconcile import retry_forever
 from node.common.config import NodeConfig
 from node.common.files import write_whole
 from node.net.interface import Network, UnreachableError
@@ -145,7 +145,7 @@ async def keep_acquaintances(network: Network, database: Database, met: trio.Eve
             known = latest
 
     while True:
-        await persist(note)
+        await retry_forever(note)
         await trio.sleep(NOTE_PEERS_EVERY_S)
 
 

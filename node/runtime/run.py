@@ -13,19 +13,19 @@ import trio
 
 from bootstrap.network_file import NetworkFile
 from node.api.metrics import MetricsRoute
-from node.api.openai.job_manager import Desk
+from node.api.openai.job_manager import JobManager
 from node.api.openai.routes import OpenAiRoutes
 from node.api.routes import Routes
 from node.api.server import choose_api_port, remember_api_port, start_api
 from node.chain.follower import ChainFollower, ReorganisedError, open_chain
-from node.chain.reconcile import RETRY_S, persist
+from node.chain.reconcile import RETRY_S, retry_forever
 from node.common.concurrency import alongside, in_thread
 from node.common.config import NodeConfig
 from node.common.files import write_whole
 from node.net.host import open_network
-from node.peer.blob_store import Custody
+from node.peer.blob_store import BlobStore
 from node.peer.context import Peer
-from node.peer.model_cache import Shelf
+from node.peer.model_cache import ModelCache
 from node.runtime.cleanup import tidy
 from node.runtime.joining import (
     find_network,
@@ -36,7 +36,7 @@ from node.runtime.joining import (
     remember_network,
     remember_port,
 )
-from node.runtime.services import Cast, Crew
+from node.runtime.services import RoleClasses, Services
 from node.store.database import Database
 from node.store.home import Home
 from node.wallet.account import Wallet
@@ -59,19 +59,21 @@ class _Continuity:
     is_resuming: bool = False
 
 
-async def run_node(config: NodeConfig, keys: Keys, cast: Cast) -> None:
+async def run_node(config: NodeConfig, keys: Keys, classes: RoleClasses) -> None:
     home = Home(config.home)
     with home.locked(), closing(Database(home.database_file)) as database:
         home.runtime_file.unlink(missing_ok=True)
         tidy(home, database)
         choose_api_port(config.api_port, database)  # A taken port is refused before any staking.
-        gpu = await _find_gpu(config, cast, home)
-        shelf = await in_thread(lambda: Shelf(config, gpu))
+        gpu = await _find_gpu(config, classes, home)
+        model_cache = await in_thread(lambda: ModelCache(config, gpu))
         kept = _Continuity()
         try:
             while True:
                 try:
-                    return await _take_part(config, keys, cast, home, database, shelf, kept)
+                    return await _take_part(
+                        config, keys, classes, home, database, model_cache, kept
+                    )
                 except ReorganisedError as error:
                     # Every role can resume from the chain and the home, and none can step back.
                     logger.warning("%s Starting again from what the chain now says.", error)
@@ -99,10 +101,10 @@ async def _open_chain(found: NetworkFile, keys: Keys, database: Database) -> Cha
 async def _take_part(
     config: NodeConfig,
     keys: Keys,
-    cast: Cast,
+    classes: RoleClasses,
     home: Home,
     database: Database,
-    shelf: Shelf,
+    model_cache: ModelCache,
     kept: _Continuity,
 ) -> None:
     async with (
@@ -116,8 +118,8 @@ async def _take_part(
         chain = await _open_chain(found, keys, database)
         remember_network(home, found, network)
         nursery.start_soon(chain.follow)
-        custody = Custody(home.blobs, chain, network, keys.address)
-        peer = Peer(keys, found, network, chain, custody, home, database)
+        blob_store = BlobStore(home.blobs, chain, network, keys.address)
+        peer = Peer(keys, found, network, chain, blob_store, home, database)
         met = trio.Event()
 
         async def meet() -> None:
@@ -126,16 +128,16 @@ async def _take_part(
 
         nursery.start_soon(meet)
         nursery.start_soon(keep_acquaintances, network, database, met)
-        await persist(chain.settle)
-        await persist(lambda: fund_and_register(chain, found, keys))
-        await _play_roles(peer, config, cast, shelf, met, kept, lambda: chain.is_undone)
+        await retry_forever(chain.settle)
+        await retry_forever(lambda: fund_and_register(chain, found, keys))
+        await _play_roles(peer, config, classes, model_cache, met, kept, lambda: chain.is_undone)
 
 
 async def _play_roles(
     peer: Peer,
     config: NodeConfig,
-    cast: Cast,
-    shelf: Shelf,
+    classes: RoleClasses,
+    model_cache: ModelCache,
     met: trio.Event,
     kept: _Continuity,
     will_resume: Callable[[], bool],
@@ -144,19 +146,19 @@ async def _play_roles(
 
         def worker() -> WorkerProcess:
             log = peer.home.worker_log
-            process = WorkerProcess(cast.worker_module, config.device, config.threads, log)
-            nursery.start_soon(process.mind)
+            process = WorkerProcess(classes.worker_module, config.device, config.threads, log)
+            nursery.start_soon(process.supervise)
             return process
 
-        crew = Crew(peer, config, cast, shelf, worker)
-        requester, roles, seats = crew.requester, crew.roles, crew.seats
+        services = Services(peer, config, classes, model_cache, worker)
+        requester, roles, seats = services.requester, services.roles, services.seats
         if kept.seats is not None:
             seats.carry_on_from(kept.seats)
         kept.seats = seats
-        nursery.start_soon(crew.run)
+        nursery.start_soon(services.run)
         wallet = Wallet(peer.chain, peer.database, peer.address, seats)
-        routes = Routes(requester, wallet, crew.attestations.view, list(roles))
-        desk = Desk(requester, config.api_caps)
+        routes = Routes(requester, wallet, services.attestations.view, list(roles))
+        desk = JobManager(requester, config.api_caps)
         nursery.start_soon(desk.run)
         others = (OpenAiRoutes(desk), MetricsRoute(peer))
         port = choose_api_port(config.api_port, peer.database)
@@ -167,7 +169,7 @@ async def _play_roles(
             try:
                 await seats.take()
             except UserError:  # Short of funds. The node serves as it can while it waits for more.
-                nursery.start_soon(persist, seats.take)
+                nursery.start_soon(retry_forever, seats.take)
 
         kept.is_resuming = False
         try:
@@ -175,13 +177,13 @@ async def _play_roles(
                 await met.wait()
             if not met.is_set():
                 logger.warning("No bootstrap peer has answered yet. Still trying.")
-            await persist(take_seats)
+            await retry_forever(take_seats)
             running = {"pid": os.getpid(), "api_url": api_url}
             write_whole(peer.home.runtime_file, json.dumps(running).encode())
             logger.info("Ready as %s, with the address %s.", " and ".join(roles), peer.address)
             addresses = " or ".join(peer.network.addresses())
             logger.info("Those who can reach it can join with --bootstrap %s", addresses)
-            await persist(seats.keep_reclaiming)
+            await retry_forever(seats.keep_reclaiming)
         finally:
             peer.home.runtime_file.unlink(missing_ok=True)
             if not will_resume():
@@ -191,14 +193,14 @@ async def _play_roles(
                 await seats.leave(_LEAVING_PATIENCE_S)
 
 
-async def _find_gpu(config: NodeConfig, cast: Cast, home: Home) -> Device | None:
+async def _find_gpu(config: NodeConfig, classes: RoleClasses, home: Home) -> Device | None:
     """Before anything is staked or bid on it. With no driver, a worker need not be started."""
     has_driver = Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi")
     may_work_on_one = config.device == "auto" and has_driver and (config.trainer or config.verifier)
     if not (may_work_on_one or config.device.startswith("cuda")):
         return None
-    worker = WorkerProcess(cast.worker_module, config.device, 1, home.worker_log)
-    async with alongside(worker.mind):
+    worker = WorkerProcess(classes.worker_module, config.device, 1, home.worker_log)
+    async with alongside(worker.supervise):
         device = await worker.run(FindDevice(), Device)
     if not device.memory_bytes:
         return None

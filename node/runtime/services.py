@@ -7,11 +7,11 @@ from typing import Protocol
 import trio
 
 from node.chain.keeper import Keeper
-from node.chain.reconcile import persist
+from node.chain.reconcile import retry_forever
 from node.common.config import NodeConfig
 from node.peer.announcements import Announcements
 from node.peer.context import Peer
-from node.peer.model_cache import Shelf
+from node.peer.model_cache import ModelCache
 from node.reputation.exchange import AttestationExchange
 from node.roles.requester.job_runner import Requester
 from node.roles.trainer import Trainer
@@ -28,7 +28,7 @@ class Role(Protocol):
 
 
 @dataclass(frozen=True)
-class Cast:
+class RoleClasses:
     """The classes that play the roles, and the module that a worker runs."""
 
     requester: type[Requester] = Requester
@@ -38,22 +38,29 @@ class Cast:
     worker_module: str = "node.worker"
 
 
-class Crew:
+class Services:
     def __init__(
-        self, peer: Peer, config: NodeConfig, cast: Cast, shelf: Shelf, worker: Callable[[], Worker]
+        self,
+        peer: Peer,
+        config: NodeConfig,
+        classes: RoleClasses,
+        model_cache: ModelCache,
+        worker: Callable[[], Worker],
     ) -> None:
         """Each role gets a `worker` of its own, so that a long training never makes a vote late."""
         self._peer = peer
         self.attestations = AttestationExchange(peer)
-        self.requester = cast.requester(peer, worker(), self.attestations.view)
+        self.requester = classes.requester(peer, worker(), self.attestations.view)
         self.roles: dict[str, Role] = {"requester": self.requester}
         trainer = None
         if config.trainer:
-            trainer = cast.trainer(peer, worker(), shelf, config.asking, config.devices)
+            trainer = classes.trainer(peer, worker(), model_cache, config.asking, config.devices)
             self.roles["trainer"] = trainer
         if config.verifier:
-            self.roles["verifier"] = cast.verifier(peer, worker(), shelf)
-        self.seats = cast.seats(peer, shelf, trainer=config.trainer, verifier=config.verifier)
+            self.roles["verifier"] = classes.verifier(peer, worker(), model_cache)
+        self.seats = classes.seats(
+            peer, model_cache, trainer=config.trainer, verifier=config.verifier
+        )
         self._announcements = Announcements(peer, trainer.hear if trainer else None)
 
     async def run(self) -> None:
@@ -61,7 +68,7 @@ class Crew:
         peer = self._peer
         async with trio.open_nursery() as nursery:
             nursery.start_soon(Keeper(peer.chain, peer.address).run)
-            nursery.start_soon(persist, peer.custody.keep_swept)
+            nursery.start_soon(retry_forever, peer.blob_store.keep_swept)
             for role in self.roles.values():
                 nursery.start_soon(role.run)
             nursery.start_soon(self.attestations.run)

@@ -6,7 +6,7 @@ from contextlib import suppress
 import trio
 
 from node.peer.context import Peer
-from node.peer.model_cache import Shelf
+from node.peer.model_cache import ModelCache
 from node.wallet.stakes import Stakes
 from protocol.errors import PeerError, PeertuneError, UserError
 from protocol.model import ModelPin
@@ -18,13 +18,15 @@ logger = logging.getLogger(__name__)
 
 
 class Seats:
-    def __init__(self, peer: Peer, shelf: Shelf, *, trainer: bool, verifier: bool) -> None:
+    def __init__(
+        self, peer: Peer, model_cache: ModelCache, *, trainer: bool, verifier: bool
+    ) -> None:
         self._peer = peer
-        self._shelf = shelf
+        self._model_cache = model_cache
         self._trainer = trainer
         self._verifier = verifier
         self._stakes = Stakes(peer.chain, peer.database, peer.address)
-        self._own = {self._remember(model.pin) for model in shelf.own if verifier}
+        self._own = {self._remember(model.pin) for model in model_cache.own if verifier}
         self._own |= {TRAINERS} if trainer else set()
         self._joined: set[bytes] = set()
         self._joining: set[bytes] = set()  # Asked for, and perhaps mined but not yet confirmed.
@@ -52,7 +54,9 @@ class Seats:
         if not (self._trainer if model is None else self._verifier):
             flag = "--trainer" if model is None else "--verifier"
             raise UserError(f"This node does not run with {flag}, so the stake would do no work.")
-        pool = TRAINERS if model is None else self._remember((await self._shelf.add(model)).pin)
+        pool = (
+            TRAINERS if model is None else self._remember((await self._model_cache.add(model)).pin)
+        )
         self._joined.add(pool)  # Or `take` could see the new seat as one to give up.
         await self._join(pool)
         self._own.add(pool)
@@ -89,7 +93,7 @@ class Seats:
     async def join_on_demand(self) -> None:
         async for pin in self._requests:
             try:
-                pool = self._remember((await self._shelf.obtain(pin)).pin)
+                pool = self._remember((await self._model_cache.obtain(pin)).pin)
                 # Strangers' requests must never leave this node without the bond for an appeal.
                 needed_wei = self._stakes.cost_wei(pool) + self._peer.rules.stake_wei
                 if await self._peer.chain.balance_wei() < needed_wei:
@@ -112,9 +116,11 @@ class Seats:
     def _require_capacity(self, pool: bytes) -> None:
         """A verifier that is drawn and cannot check loses its fee, or a tenth of its stake."""
         if pool != TRAINERS:
-            peer, model = self._peer, self._shelf.held(pool)
+            peer, model = self._peer, self._model_cache.held(pool)
             tariff = peer.network_file.tariff
-            if why := self._shelf.capacity.why_not_verify(model.anatomy, tariff, peer.rules):
+            if why := self._model_cache.capacity.why_not_verify(
+                model.dimensions, tariff, peer.rules
+            ):
                 raise UserError(f"This machine cannot verify {model.pin.label}: {why}.")
 
     async def _join(self, pool: bytes) -> None:

@@ -58,7 +58,7 @@ class WorkerProcess:
             self._last_used = trio.current_time()
         return answer_in(packet, answer)
 
-    async def mind(self) -> None:
+    async def supervise(self) -> None:
         """Run for the node's life. Cancelling it ends the process."""
         try:
             while True:

@@ -29,7 +29,7 @@ from protocol.errors import PeerError
 from protocol.ledger import Commitment
 
 
-class Desk:
+class WorkerDispatcher:
     def __init__(self, device: str, threads: int) -> None:
         torch.set_num_threads(threads)
         transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from node.models.dimensions import Anatomy
+from node.models.dimensions import ModelDimensions
 from protocol.task import Precision
 
 PROCESS_BYTES = 700 * 10**6  # Python, torch and transformers.
@@ -31,18 +31,23 @@ def paces(most_tokens: int, longest_row: int) -> Iterator[Pace]:
 
 
 def pass_bytes(
-    anatomy: Anatomy, pace: Pace, longest_row: int, width_bytes: int, *, fused_attention: bool
+    dimensions: ModelDimensions,
+    pace: Pace,
+    longest_row: int,
+    width_bytes: int,
+    *,
+    fused_attention: bool,
 ) -> int:
     """What one forward and backward pass holds at its peak."""
     sum_bytes = max(width_bytes, 4)  # Sums, scores and logits are never narrower than float32.
-    layer = sum_bytes * (9 * anatomy.width + 7 * anatomy.inner_width)
-    scores = 0 if fused_attention else sum_bytes * 2 * anatomy.heads * longest_row
-    kept = sum_bytes * anatomy.width if pace.recomputes else layer + scores
-    logits = sum_bytes * 4 * anatomy.vocabulary
+    layer = sum_bytes * (9 * dimensions.width + 7 * dimensions.inner_width)
+    scores = 0 if fused_attention else sum_bytes * 2 * dimensions.heads * longest_row
+    kept = sum_bytes * dimensions.width if pace.recomputes else layer + scores
+    logits = sum_bytes * 4 * dimensions.vocabulary
     return int(
         _ALLOCATOR_SHARE
         * max(pace.tokens, longest_row)
-        * (anatomy.layers * kept + 2 * (layer + scores) + logits)
+        * (dimensions.layers * kept + 2 * (layer + scores) + logits)
     )
 
 
@@ -62,7 +67,12 @@ def weight_bytes(precision: Precision) -> int:
 
 
 def least_bytes(
-    anatomy: Anatomy, adapter_parameters: int, longest_row: int, width_bytes: int, *, checking: bool
+    dimensions: ModelDimensions,
+    adapter_parameters: int,
+    longest_row: int,
+    width_bytes: int,
+    *,
+    checking: bool,
 ) -> int:
     """For a whole worker at its leanest pace.
 
@@ -71,10 +81,10 @@ def least_bytes(
     width_bytes *= 2 if checking else 1
     pace = Pace(longest_row, recomputes=True)
     # The file that the weights came from stays mapped, and widening them makes one more copy.
-    weights = anatomy.parameters * (width_bytes + width_bytes // 2)
+    weights = dimensions.parameters * (width_bytes + width_bytes // 2)
     return (
         PROCESS_BYTES
         + weights
         + 4 * _ADAPTER_COPIES * adapter_parameters
-        + pass_bytes(anatomy, pace, longest_row, width_bytes, fused_attention=not checking)
+        + pass_bytes(dimensions, pace, longest_row, width_bytes, fused_attention=not checking)
     )

@@ -16,18 +16,18 @@ from protocol.codec import Record, encode
 from protocol.errors import LocalError, PeerError, UserError
 
 if TYPE_CHECKING:
-    from node.worker.dispatch import Desk
+    from node.worker.dispatch import WorkerDispatcher
 
 _MAX_ORDER_BYTES = 2**24
 
 
-def _stock_desk(device: str, threads: int) -> "Desk":
-    from node.worker.dispatch import Desk
+def _stock_dispatcher(device: str, threads: int) -> "WorkerDispatcher":
+    from node.worker.dispatch import WorkerDispatcher
 
-    return Desk(device, threads)
+    return WorkerDispatcher(device, threads)
 
 
-def serve(make_desk: Callable[[str, int], "Desk"] = _stock_desk) -> None:
+def serve(make_dispatcher: Callable[[str, int], "WorkerDispatcher"] = _stock_dispatcher) -> None:
     with suppress(OSError):  # When memory runs out, Linux then kills a worker and not its node.
         Path("/proc/self/oom_score_adj").write_text("1000")
     answers = os.fdopen(os.dup(1), "wb")
@@ -43,7 +43,7 @@ def serve(make_desk: Callable[[str, int], "Desk"] = _stock_desk) -> None:
     while True:
         order = orders.get()
         try:
-            desk = desk or make_desk(sys.argv[1], int(sys.argv[2]))
+            desk = desk or make_dispatcher(sys.argv[1], int(sys.argv[2]))
             send(desk.carry_out(order, send))
         except Exception as error:
             traceback.print_exc()

@@ -10,7 +10,7 @@ from protocol.errors import UserError
 
 
 @dataclass(frozen=True)
-class Place:
+class ProcessRank:
     rank: int  # 0 leads: it is the node's own worker.
     size: int
     local_rank: int
@@ -26,17 +26,17 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Briefing:
+class HelperConfig:
     """All that a helper is told as it starts."""
 
-    place: Place
+    place: ProcessRank
     first_device: str
     threads: int  # For the whole machine.
     store_path: str | None  # None under torchrun.
     model_folders: dict[str, str] = field(default_factory=dict)  # By model id, under torchrun.
 
 
-def helper_command(briefing: Briefing) -> list[str]:
+def helper_command(briefing: HelperConfig) -> list[str]:
     return [
         sys.executable,
         "-P",
@@ -46,12 +46,12 @@ def helper_command(briefing: Briefing) -> list[str]:
     ]
 
 
-def torchrun_place() -> Place | None:
+def torchrun_place() -> ProcessRank | None:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     try:
-        place = Place(*(int(os.environ[name]) for name in names))
+        place = ProcessRank(*(int(os.environ[name]) for name in names))
     except (KeyError, ValueError) as error:
         raise UserError(f"torchrun sets {', '.join(names)}, but one is unreadable.") from error
     if place.size > 1 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":

@@ -1,11 +1,11 @@
 """The peertune command, with roles that misbehave on cue."""
 
 from node.cli.main import main
-from node.runtime.services import Cast
+from node.runtime.services import RoleClasses
 from tests.adversaries import roles
 
 main(
-    Cast(
+    RoleClasses(
         roles.ScriptedRequester,
         roles.ScriptedTrainer,
         roles.ScriptedVerifier,

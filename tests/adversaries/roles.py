@@ -7,7 +7,7 @@ import trio
 from msgspec.structs import replace
 
 from node.roles.requester.job_runner import Requester
-from node.roles.requester.task_runner import Commissioner
+from node.roles.requester.task_runner import TaskRunner
 from node.roles.trainer import Trainer
 from node.roles.verifier import Verifier
 from node.wallet.seats import Seats
@@ -24,11 +24,11 @@ _UNCHECKED_VOTES = {
 }
 
 
-class _ScriptedCommissioner(Commissioner):
+class _ScriptedCommissioner(TaskRunner):
     async def lay_out_files(self, job, posting):
         await super().lay_out_files(job, posting)
         for name in conduct_of(self.peer.home.path).get("withhold", []):
-            self.peer.custody.path(Want(posting.task, Item[name])).unlink()
+            self.peer.blob_store.path(Want(posting.task, Item[name])).unlink()
 
 
 class ScriptedRequester(Requester):

@@ -6,11 +6,11 @@ from node.worker.serve import serve
 from tests.adversaries.conduct import conduct_of
 
 
-def make_desk(device, threads):
-    from node.worker.dispatch import Desk
+def make_dispatcher(device, threads):
+    from node.worker.dispatch import WorkerDispatcher
     from tests.adversaries import trainings
 
-    class ScriptedDesk(Desk):
+    class ScriptedDesk(WorkerDispatcher):
         def training(self, engine, assignment, rows, log):
             home = Path(assignment.adapter_file).parents[2]
             kind = getattr(trainings, conduct_of(home).get("training", "Training"))
@@ -20,4 +20,4 @@ def make_desk(device, threads):
 
 
 if __name__ == "__main__":
-    serve(make_desk)
+    serve(make_dispatcher)

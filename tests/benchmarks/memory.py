@@ -62,7 +62,11 @@ def measure(name, tokens, rank, precision, checking):
         fold.apply(steps[0].gradient)
         fold.apply(engine.step(fold.weights, rows).gradient)
     estimate = least_bytes(
-        model.anatomy, engine.layout.size, tokens, weight_bytes(recipe.precision), checking=checking
+        model.dimensions,
+        engine.layout.size,
+        tokens,
+        weight_bytes(recipe.precision),
+        checking=checking,
     )
     return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, estimate
 

@@ -17,7 +17,7 @@ from bootstrap.network_file import parse_network_file
 from contracts.bounded_json import parse_json
 from node.api.errors import RefusalError
 from node.api.openai.params import JobParams, job_request, read_params
-from node.models.dimensions import read_anatomy
+from node.models.dimensions import read_dimensions
 from node.models.faults import Unusable
 from node.net import circuit
 from node.net.addresses import id_of, parse_listen_address, parse_peer_address, worth_keeping
@@ -144,10 +144,10 @@ def model_anatomy(chance, folder):
     def read(data):
         for each, content in (files | {name: data}).items():
             (folder / each).write_bytes(content)
-        return read_anatomy(folder)
+        return read_dimensions(folder)
 
-    def holds(data, anatomy):
-        return least_bytes(anatomy, 1, 2, 4, checking=True) > PROCESS_BYTES
+    def holds(data, dimensions):
+        return least_bytes(dimensions, 1, 2, 4, checking=True) > PROCESS_BYTES
 
     damage = damage_json if name == "config.json" else damage_bytes
     yield Case(files[name], damage, read, Unusable, holds)

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import inspect
 
 from protocol.codec import Record, TaggedRecord
-from protocol.job_plan import Course
+from protocol.job_plan import JobPlan
 from protocol.rows import Row
 from protocol.task import Origin, Spec
 from tests.protocol.samples import SEED, SPEC, UNAUDITED, keys_of, make_row
@@ -16,10 +16,10 @@ from tests.protocol.samples import SEED, SPEC, UNAUDITED, keys_of, make_row
 _ROOT = Path(__file__).parents[2]
 _PACKAGES = ("protocol", "contracts", "bootstrap", "node")
 # Their fields must agree with each other, which types do not say.
-_SHARDED = Course(SPEC, 2, 3)
+_SHARDED = JobPlan(SPEC, 2, 3)
 _SAMPLES = {
     Spec: (SPEC, UNAUDITED, _SHARDED.piece(1, 2, SEED, Origin(SEED, SEED))),
-    Course: (Course(SPEC), _SHARDED),
+    JobPlan: (JobPlan(SPEC), _SHARDED),
     Row: (make_row(0), make_row(7, 2)),
 }
 _FOR_PATTERNS = (keys_of("someone").address, "a" * 40, "config.json", "a.safetensors", "a/b", "q")

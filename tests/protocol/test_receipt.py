@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from contracts.bounded_json import parse_json
 from protocol.hashing import content_hash
 from protocol.identity import Keys
-from protocol.job_plan import Course, Round
+from protocol.job_plan import JobPlan, Round
 from protocol.jsonform import to_json
 from protocol.ledger import (
     Attempt,
@@ -104,7 +104,7 @@ RECEIPT = Receipt(
     1,
     CHAIN,
     DEVNET_RULES,
-    Course(SPEC),
+    JobPlan(SPEC),
     (TaskReceipt(SPEC, TASK, REPORTS),),
     (Round((TASK.id,), COMMITMENT.adapter_hash),),
     IDENTITIES,
@@ -123,7 +123,7 @@ def resigned(task=TASK, reports=REPORTS, spec=SPEC, signer=REQUESTER, **changes)
     is_accepted = task.outcome == Verdict.ACCEPTED and task.commitment
     rounds = (Round((task.id,), task.commitment.adapter_hash),) if is_accepted else ()
     parts = (TaskReceipt(spec, task, reports),)
-    changed = replace(RECEIPT, course=Course(spec), tasks=parts, rounds=rounds)
+    changed = replace(RECEIPT, course=JobPlan(spec), tasks=parts, rounds=rounds)
     return replace(changed, **changes).signed(signer).to_bytes()
 
 

@@ -10,7 +10,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from node.runtime.services import Cast
+from node.runtime.services import RoleClasses
 from tests.simulation import flawed, stories
 from tests.simulation.life import chance_of
 from tests.simulation.network import Weather
@@ -36,7 +36,7 @@ class Plan:
     jobs: int = 0
     trainer: bool = False
     verifier: bool = False
-    cast: Cast = field(default_factory=Cast)
+    classes: RoleClasses = field(default_factory=RoleClasses)
     lag_blocks: int = 0
     lost_replies: float = 0.0
     story: Callable | None = None  # What its user does, in place of submitting plain jobs.
@@ -62,11 +62,11 @@ class Case:
 
 
 def _team(verifiers=3, **classes):
-    cast = Cast(**classes)
+    classes = RoleClasses(**classes)
     return (
-        Plan("requester", jobs=1, cast=cast),
-        Plan("trainer", trainer=True, cast=cast),
-        *(Plan(f"verifier-{n}", verifier=True, cast=cast) for n in range(verifiers)),
+        Plan("requester", jobs=1, classes=classes),
+        Plan("trainer", trainer=True, classes=classes),
+        *(Plan(f"verifier-{n}", verifier=True, classes=classes) for n in range(verifiers)),
     )
 
 
@@ -125,7 +125,7 @@ def parse_case(name):
 def _random_case(seed):
     chance = chance_of(seed, "case")
     has_liars = chance.random() < 0.2
-    cast = Cast(verifier=flawed.LyingVerifier) if has_liars else Cast()
+    classes = RoleClasses(verifier=flawed.LyingVerifier) if has_liars else RoleClasses()
     plans = [Plan("requester", jobs=1 if has_liars else chance.randint(1, 2))]
     for number in range(chance.randint(1, 2)):
         plans.append(Plan(f"trainer-{number}", trainer=True, verifier=chance.random() < 0.3))
@@ -134,7 +134,7 @@ def _random_case(seed):
         for number in range(7 if has_liars else chance.randint(3, 4))
     ]
     plans = [
-        replace(plan, cast=cast, lag_blocks=chance.choice((0, 0, 1, 3)), lost_replies=0.1)
+        replace(plan, classes=classes, lag_blocks=chance.choice((0, 0, 1, 3)), lost_replies=0.1)
         for plan in plans
     ]
     weather = Weather(

@@ -46,10 +46,10 @@ def loose_ends(world):
     if not chain.is_idle():
         yield "a transaction is still pending"
     for machine in machines:
-        if machine.crew is None or machine.life.is_dead:
+        if machine.services is None or machine.life.is_dead:
             yield f"{machine.name} is not running"
             continue
-        jobs = started_jobs(machine.crew.requester)
+        jobs = started_jobs(machine.services.requester)
         if sum(job.state == JobState.FINISHED for job in jobs) < machine.plan.jobs:
             yield f"{machine.name} has a job that did not end"
         if chain.state.owed_wei(machine.keys.address):
@@ -82,7 +82,7 @@ def broken(world):
 
 def finished_jobs(world):
     for machine in world.machines.values():
-        for job in started_jobs(machine.crew.requester) if machine.crew else ():
+        for job in started_jobs(machine.services.requester) if machine.services else ():
             if job.state == JobState.FINISHED:
                 yield machine, job
 
@@ -99,7 +99,7 @@ def _listed_files(job, state, folder):
 def _results(world):
     state, known = world.chain.state, set()
     for machine, job in finished_jobs(world):
-        tasks, folder = tasks_of(job, state), machine.crew.requester.result_folder(job)
+        tasks, folder = tasks_of(job, state), machine.services.requester.result_folder(job)
         known |= {task.id for task in tasks}
         is_delivered = bool(job.rounds)
         world.jobs["delivered" if is_delivered else "refunded"] += 1
@@ -178,7 +178,7 @@ def _punishments(world):
 
 
 def _may_lie(machine):
-    return machine.plan.cast.verifier is flawed.LyingVerifier
+    return machine.plan.classes.verifier is flawed.LyingVerifier
 
 
 def _repeats(world):

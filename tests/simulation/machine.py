@@ -1,4 +1,4 @@
-"""A node's machine: it starts the product's crew, kills it, and starts it again on what is left."""
+"""A node's machine: it starts the node, kills it, and starts it again on what is left."""
 
 import logging
 import shutil
@@ -9,15 +9,15 @@ import trio
 from msgspec.structs import replace
 
 from node.chain.follower import open_chain
-from node.chain.reconcile import persist
+from node.chain.reconcile import retry_forever
 from node.common.concurrency import alongside
 from node.common.config import NodeConfig
 from node.jobs.store import JobState
-from node.peer.blob_store import Custody
+from node.peer.blob_store import BlobStore
 from node.peer.context import Peer
-from node.peer.model_cache import Shelf
+from node.peer.model_cache import ModelCache
 from node.runtime.joining import fund_and_register
-from node.runtime.services import Crew
+from node.runtime.services import Services
 from node.store.database import Database
 from node.store.home import Home
 from protocol.errors import LocalError, PeertuneError
@@ -43,7 +43,7 @@ class Machine:
         self.is_disk_full = False
         self.effects = []
         self.starts = 0
-        self.life = self.peer = self.crew = None
+        self.life = self.peer = self.services = None
         self._up_at = 0.0
         self._remains = self.home.path.with_suffix(".remains")
         self.home.path.mkdir()
@@ -60,12 +60,12 @@ class Machine:
                 pass
             except* Exception as errors:
                 # One that cannot start exits with a message, and its supervisor tries again.
-                if self.crew is None and errors.split(LocalError)[1] is None:
+                if self.services is None and errors.split(LocalError)[1] is None:
                     self.world.note(self.name, "cannot start")
                 elif not self.life.is_dead:
                     logger.exception("%s died.", self.name)
             self.life.end()
-            self.peer = self.crew = None
+            self.peer = self.services = None
             if self._remains.exists():
                 shutil.rmtree(self.home.path)
                 self._remains.rename(self.home.path)
@@ -96,18 +96,18 @@ class Machine:
         with closing(Database(home.database_file)) as database:
             chain = await open_chain(world.network_file, keys, database)
             network = SimulatedNetwork(life)
-            custody = Custody(home.blobs, chain, network, keys.address)
-            peer = Peer(keys, world.network_file, network, chain, custody, home, database)
+            blob_store = BlobStore(home.blobs, chain, network, keys.address)
+            peer = Peer(keys, world.network_file, network, chain, blob_store, home, database)
             async with alongside(chain.follow) as nursery:
-                await persist(chain.settle)
-                await persist(lambda: fund_and_register(chain, world.network_file, keys))
+                await retry_forever(chain.settle)
+                await retry_forever(lambda: fund_and_register(chain, world.network_file, keys))
                 worker = partial(SimulatedWorker, world.workshop)
-                crew = Crew(peer, config, self.plan.cast, Shelf(config), worker)
-                self.peer, self.crew = peer, crew
-                nursery.start_soon(crew.run)
+                services = Services(peer, config, self.plan.classes, ModelCache(config), worker)
+                self.peer, self.services = peer, services
+                nursery.start_soon(services.run)
                 nursery.start_soon(self._submit_jobs)
-                await persist(crew.seats.take)
-                await persist(crew.seats.keep_reclaiming)
+                await retry_forever(services.seats.take)
+                await retry_forever(services.seats.keep_reclaiming)
 
     async def _submit_jobs(self):
         if self.plan.story:
@@ -117,7 +117,7 @@ class Machine:
 
     async def submit(self, count=1, **settings):
         """Until so many jobs have started: a user who tries again whenever a submission fails."""
-        requester = self.crew.requester
+        requester = self.services.requester
         while len(started_jobs(requester)) < count:
             if self.world.is_staffed(requester.peer.chain.state):
                 try:

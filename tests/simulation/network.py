@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import trio
 
-from node.net.interface import Judgement, RefusedError, UnreachableError
+from node.net.interface import GossipVerdict, RefusedError, UnreachableError
 from protocol.codec import decode
 from protocol.errors import LocalError, PeerError
 from protocol.hashing import content_hash
@@ -97,7 +97,7 @@ class SimulatedNetwork:
             try:
                 if (
                     topic in target._topics
-                    and await target._topics[topic](data) is Judgement.REJECT
+                    and await target._topics[topic](data) is GossipVerdict.REJECT
                 ):
                     logger.error("A peer's valid %s was rejected.", what)
             except Exception:

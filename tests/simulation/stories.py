@@ -23,7 +23,7 @@ _UNSEATED_S = 30
 
 
 async def _when(machine, job_id, condition):
-    while not condition(job := machine.crew.requester.book.find(job_id)):
+    while not condition(job := machine.services.requester.book.find(job_id)):
         await trio.sleep(1)
     return job
 
@@ -31,7 +31,7 @@ async def _when(machine, job_id, condition):
 async def _download_a_checkpoint(machine, job_id):
     while job := await _when(machine, job_id, lambda job: job.rounds):
         with suppress(LocalError):  # The disk is full, and the user is told so.
-            await machine.crew.requester.checkpoint(job, 1)
+            await machine.services.requester.checkpoint(job, 1)
             return
         await trio.sleep(5)
 
@@ -75,7 +75,7 @@ async def cancelled_long_job(machine):
         return tasks and tasks[0].phase == Phase.TRAINING
 
     job = await _when(machine, await machine.submit(**LONG), is_training_the_second)
-    machine.crew.requester.cancel(job)
+    machine.services.requester.cancel(job)
 
 
 async def long_job_whose_only_trainer_cheats(machine):
@@ -135,7 +135,7 @@ async def sharded_job_whose_rows_do_not_come(machine):
     network.serve_blobs(serve_nothing)
     await _when(machine, job_id, is_assigned)
     await _when(machine, job_id, lambda job: not is_assigned(job))
-    network.serve_blobs(machine.peer.custody._provide)
+    network.serve_blobs(machine.peer.blob_store._provide)
 
 
 async def long_job_whose_pool_runs_short(machine):
@@ -168,7 +168,7 @@ async def _unseat_between_rounds(machine, job_id, *names):
     back = trio.Event()
     await _when(machine, job_id, is_drawn)
     for other in map(machine.world.machines.get, names):
-        other.life.start(partial(restart, other.crew.seats))
+        other.life.start(partial(restart, other.services.seats))
     await _when(machine, job_id, lambda job: job.rounds)
     await trio.sleep(_UNSEATED_S)
     back.set()

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from node.common.files import write_whole
 from node.worker import messages
 from node.worker.client import answer_in
-from node.worker.dispatch import Desk
+from node.worker.dispatch import WorkerDispatcher
 from node.worker.handlers.train import Training
 from node.worker.serve import _failure
 from protocol.codec import encode
@@ -58,7 +58,7 @@ class _TimedTraining(Training):
             self._life.machine.world.logged_steps.add(self._step)
 
 
-class Workshop(Desk):
+class Workshop(WorkerDispatcher):
     """One desk for all nodes and runs. No cache of its changes what a run does."""
 
     training = _TimedTraining

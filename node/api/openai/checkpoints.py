@@ -2,7 +2,7 @@
 
 import re
 
-from node.api.openai.job_manager import Desk
+from node.api.openai.job_manager import JobManager
 from node.api.openai.objects import File, files_in, model_name, result_file_id
 from node.api.openai.orders import ORDER_PREFIX, Order
 from node.api.openai.uploads import FILE_PREFIX
@@ -12,7 +12,7 @@ from node.jobs.folder import JobFolder
 from node.jobs.outcome import loss_after_round
 from node.jobs.rounds import chronicle_of
 from node.results.write import checkpoint_names
-from protocol.job_history import Chronicle
+from protocol.job_history import JobHistory
 
 _FILE_ID = re.compile(rf"({FILE_PREFIX}(\w+)-checkpoint-([0-9]{{1,4}})-).+")
 
@@ -21,7 +21,7 @@ def checkpoint_prefix(order: Order) -> str:
     return f"ftckpt-{_stamp(order)}-"
 
 
-def checkpoints_of(desk: Desk, order: Order) -> dict[str, Json]:
+def checkpoints_of(desk: JobManager, order: Order) -> dict[str, Json]:
     """By id."""
     job, peer = desk.job_of(order), desk.requester.peer
     if job is None:
@@ -48,7 +48,7 @@ def checkpoints_of(desk: Desk, order: Order) -> dict[str, Json]:
     return found
 
 
-async def checkpoint_file(desk: Desk, file_id: str) -> File | None:
+async def checkpoint_file(desk: JobManager, file_id: str) -> File | None:
     match = _FILE_ID.fullmatch(file_id)
     order = desk.orders.get(ORDER_PREFIX + match[2]) if match else None
     job = desk.job_of(order) if order else None
@@ -63,5 +63,5 @@ def _stamp(order: Order) -> str:
     return order.id.removeprefix(ORDER_PREFIX)
 
 
-def _made_at(chronicle: Chronicle, round_: int) -> int:
+def _made_at(chronicle: JobHistory, round_: int) -> int:
     return max((part.state.closed_at for part in chronicle.used(round_)), default=0)

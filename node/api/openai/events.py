@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from node.api.openai.job_manager import Desk
+from node.api.openai.job_manager import JobManager
 from node.api.openai.orders import ORDER_PREFIX, Order, Status
 from node.common.summaries import Json
-from node.jobs.store import Job, Line
+from node.jobs.store import Job, JobEvent
 from protocol.money import format_coins
 
 _STORIES_KEPT = 8
@@ -38,7 +38,7 @@ def event_object(named: tuple[str, Event]) -> Json:
 
 
 class Events:
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, desk: JobManager) -> None:
         self._desk = desk
         self._stories: dict[str, list[Event]] = {}  # A long one is slow to read for each page.
 
@@ -82,7 +82,7 @@ def _priced(job: Job) -> str:
     )
 
 
-def _event(job: Job, line: Line) -> Event:
+def _event(job: Job, line: JobEvent) -> Event:
     if line.steps_done is None or line.loss is None:
         return Event(line.time, line.text)
     metrics = _step(job, line.steps_done) | {"train_loss": _finite(line.loss)}

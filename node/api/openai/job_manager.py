@@ -15,12 +15,12 @@ from node.api.openai.paging import new_stamp
 from node.api.openai.params import JobParams, job_request
 from node.api.openai.spending import DAY_S, committed_wei, require_within
 from node.api.openai.uploads import Upload, Uploads
-from node.chain.reconcile import persist
-from node.common.config import Caps
+from node.chain.reconcile import retry_forever
+from node.common.config import SpendingCaps
 from node.jobs.attempts import tasks_of, why_give_up
 from node.jobs.outcome import summarise_outcome
 from node.jobs.rounds import chronicle_of
-from node.jobs.store import Job, JobState, Line
+from node.jobs.store import Job, JobEvent, JobState
 from node.roles.requester.job_runner import Requester
 from protocol.errors import PeertuneError, UserError
 from protocol.ledger import Phase
@@ -34,8 +34,8 @@ _ENDED = (JobState.FINISHED, JobState.ABANDONED)
 logger = logging.getLogger(__name__)
 
 
-class Desk:
-    def __init__(self, requester: Requester, caps: Caps) -> None:
+class JobManager:
+    def __init__(self, requester: Requester, caps: SpendingCaps) -> None:
         self.requester = requester
         self._peer = requester.peer
         self._book = requester.book
@@ -53,7 +53,7 @@ class Desk:
         """Whatever a cancellation interrupts is taken up again by the next run."""
         async with trio.open_nursery() as nursery:
             async for order_id in self._taken_up:
-                nursery.start_soon(persist, partial(self._see_through, order_id))
+                nursery.start_soon(retry_forever, partial(self._see_through, order_id))
 
     def accept(self, params: JobParams, this: Try) -> Order:
         """It never yields, so of two tries that arrive together, the second finds the first."""
@@ -140,7 +140,7 @@ class Desk:
         try:
             require_within(self._caps, self._peer.rules, job.budget_wei, self._today())
         except RefusalError as error:
-            self._book.write(job.id, Line("over the cap", str(error)))
+            self._book.write(job.id, JobEvent("over the cap", str(error)))
             self.requester.cancel(job)
             self._fail(order, error)
         else:

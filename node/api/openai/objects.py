@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from node.api.openai.job_manager import Desk
+from node.api.openai.job_manager import JobManager
 from node.api.openai.orders import Order, Status
 from node.api.openai.uploads import FILE_PREFIX, PURPOSE, Upload
 from node.common.summaries import Json
@@ -41,12 +41,12 @@ class File:
         }
 
 
-def uploaded_file(desk: Desk, upload: Upload) -> File:
+def uploaded_file(desk: JobManager, upload: Upload) -> File:
     path = desk.uploads.path(upload)
     return File(upload.id, upload.filename, PURPOSE, upload.size_bytes, upload.created_at, path)
 
 
-def result_files(desk: Desk, order: Order) -> list[File]:
+def result_files(desk: JobManager, order: Order) -> list[File]:
     """A job that stopped early delivers what there is."""
     ending, job = order.ending, desk.job_of(order)
     if ending is None or job is None or not job.rounds:
@@ -71,7 +71,7 @@ def files_in(folder: Path, id_prefix: str, created_at: float) -> list[File]:
     return sorted(files, key=lambda file: (first.get(file.filename, len(first)), file.filename))
 
 
-def job_object(desk: Desk, order: Order) -> Json:
+def job_object(desk: JobManager, order: Order) -> Json:
     params, request, ending = order.params, order.request, order.ending
     job, status = desk.job_of(order), desk.status(order)
     delivered = job if status == Status.SUCCEEDED else None
@@ -112,6 +112,6 @@ def model_name(order: Order, job: Job) -> str:
     return f"ft:{order.params.model}:{ORGANIZATION}:{order.params.suffix or ''}:{job.id}"
 
 
-def _trained_tokens(desk: Desk, job: Job) -> int:
+def _trained_tokens(desk: JobManager, job: Job) -> int:
     tasks = chronicle_of(job, desk.requester.peer.chain.state).audited
     return sum(pay.training_tokens(spec) * steps_done // spec.steps for spec, steps_done in tasks)

@@ -11,7 +11,7 @@ from node.api.errors import RefusalError
 from node.api.openai.checkpoints import checkpoint_file, checkpoint_prefix, checkpoints_of
 from node.api.openai.events import Events, event_object, event_prefix
 from node.api.openai.idempotency import Try
-from node.api.openai.job_manager import Desk
+from node.api.openai.job_manager import JobManager
 from node.api.openai.objects import File, job_object, result_files, uploaded_file
 from node.api.openai.orders import ORDER_PREFIX, Order
 from node.api.openai.paging import MAX_PAGE, page
@@ -24,7 +24,7 @@ _CHECKPOINT_PAGE = 10
 
 
 class OpenAiRoutes:
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, desk: JobManager) -> None:
         self._desk = desk
         self._events = Events(desk)
 

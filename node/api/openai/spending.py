@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from node.api.errors import RefusalError
 from node.chain.state import ChainState
-from node.common.config import Caps
+from node.common.config import SpendingCaps
 from node.jobs.attempts import tasks_of
 from node.jobs.store import Job, JobState
 from protocol.money import format_coins
@@ -22,7 +22,7 @@ def committed_wei(job: Job, state: ChainState) -> int:
     return max(cost_wei, 0 if job.state == JobState.FINISHED else job.budget_wei)
 
 
-def require_within(caps: Caps, rules: Rules, budget_wei: int, today: Iterable[int]) -> None:
+def require_within(caps: SpendingCaps, rules: Rules, budget_wei: int, today: Iterable[int]) -> None:
     """`today` is what each of the day's other jobs has committed."""
     job_cap_wei = rules.stake_wei if caps.job_wei is None else caps.job_wei
     day_cap_wei = STAKES_A_DAY * rules.stake_wei if caps.day_wei is None else caps.day_wei

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from node.data.readers.examples import BadRow, Place
+from node.data.readers.examples import BadRow, RowLocation
 from node.data.readers.limits import MAX_ROW_CHARS
 from protocol.errors import UserError
 
@@ -37,10 +37,10 @@ def split_rows(
         if not dialect.has_quoting or '"' not in line:
             yield number, line.split(dialect.delimiter)
         else:
-            yield number, _split_quoted(Place(path, number), line, lines, dialect.delimiter)
+            yield number, _split_quoted(RowLocation(path, number), line, lines, dialect.delimiter)
 
 
-def _split_quoted(place: Place, line: str, rest: Lines, delimiter: str) -> list[str] | BadRow:
+def _split_quoted(place: RowLocation, line: str, rest: Lines, delimiter: str) -> list[str] | BadRow:
     cells: list[str] = []
     at, number, row_chars = 0, place.line, len(line)
     while at <= len(line):
@@ -74,7 +74,7 @@ def _split_quoted(place: Place, line: str, rest: Lines, delimiter: str) -> list[
     return cells
 
 
-def _unclosed(place: Place, how: str) -> UnclosedQuoteError:
+def _unclosed(place: RowLocation, how: str) -> UnclosedQuoteError:
     return UnclosedQuoteError(
         f"{place}: a cell opens with a quote that {how}. "
         'Close it, and double each quote inside the cell ("").'

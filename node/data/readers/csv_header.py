@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from node.data.readers.csv_cells import Dialect, UnclosedQuoteError, split_rows
-from node.data.readers.examples import Columns, Place
+from node.data.readers.examples import Columns, RowLocation
 from node.data.readers.schemas import is_header
 from node.data.readers.text_file import TextFile
 from protocol.errors import UserError
@@ -149,6 +149,7 @@ def _grid(rows: _Rows, delimiter: str) -> tuple[int, Header] | None:
 def _two_delimiters(file: TextFile, headers: list[Header]) -> UserError:
     one, other = (DELIMITERS[header.delimiter] for header in headers[:2])
     return UserError(
-        f"{Place(file.path, headers[0].line)}: the delimiter is unclear, as both {one} and {other} "
+        f"{RowLocation(file.path, headers[0].line)}: the delimiter is unclear, "
+        f"as both {one} and {other} "
         "could separate the columns. Say which in a first line such as `sep=;`."
     )

@@ -12,7 +12,7 @@ from node.data.readers.csv_header import (
     guess_header,
     names_of,
 )
-from node.data.readers.examples import BadRow, Columns, Place
+from node.data.readers.examples import BadRow, Columns, RowLocation
 from node.data.readers.jsonl import Records, quoted
 from node.data.readers.limits import MAX_COLUMNS
 from node.data.readers.text_file import TextFile, find_damage
@@ -39,10 +39,10 @@ def read_table(file: TextFile, columns: Columns, notes: list[str]) -> Records:
 
 
 def _records(file: TextFile, header: Header, dialect: Dialect, notes: list[str]) -> Records:
-    table = _Table(Place(file.path, header.line), header)
+    table = _Table(RowLocation(file.path, header.line), header)
     has_formula_error = False
     for number, cells in split_rows(file.path, _body(file, header), dialect):
-        place = Place(file.path, number)
+        place = RowLocation(file.path, number)
         if isinstance(cells, BadRow):
             yield place, cells
         elif not _is_blank(cells):
@@ -56,7 +56,7 @@ def _records(file: TextFile, header: Header, dialect: Dialect, notes: list[str])
 
 
 class _Table:
-    def __init__(self, place: Place, header: Header) -> None:
+    def __init__(self, place: RowLocation, header: Header) -> None:
         self._names = header.names
         if len(self._names) > MAX_COLUMNS:
             raise UserError(f"{place}: more than {MAX_COLUMNS:,} columns. Keep those to train on.")
@@ -72,7 +72,7 @@ class _Table:
         later_cells = header.cells[1 : len(self._names)]
         self._is_padded = bool(later_cells) and all(cell[:1] == " " for cell in later_cells)
 
-    def record(self, place: Place, cells: list[str]) -> dict[str, str] | BadRow:
+    def record(self, place: RowLocation, cells: list[str]) -> dict[str, str] | BadRow:
         if cells == ["```"]:
             return BadRow("Markdown fence", "is a Markdown fence", "Remove the line")
         if fault := find_damage("".join(cells)) or self._find_raggedness(cells):
@@ -97,7 +97,7 @@ class _Table:
         found = "1 cell" if len(cells) == 1 else f"{len(cells)} cells"
         return BadRow("ragged row", f"has {found}, but the header has {width}", fix)
 
-    def _repeat(self, place: Place, cells: list[str]) -> BadRow | None:
+    def _repeat(self, place: RowLocation, cells: list[str]) -> BadRow | None:
         names = names_of(cells)
         if names == self._names:
             return BadRow("repeated header", "repeats the header", "Remove the line")
@@ -142,7 +142,8 @@ def _has_literal_quotes(file: TextFile, header: Header) -> bool:
         return True
     if first_joined is not None:
         raise UserError(
-            f"{Place(file.path, first_joined)}: a quote here could be text, or could open a cell "
+            f"{RowLocation(file.path, first_joined)}: a quote here could be text, "
+            "or could open a cell "
             "that runs over the next lines. Save the file as CSV or JSONL."
         )
     return False
@@ -155,9 +156,11 @@ def _refuse_unknown_header(file: TextFile, columns: Columns) -> None:
         # A quote that swallows the header is the only way to have text but no row.
         for number, cells in split_rows(file.path, file.lines(), Dialect(",")):
             if isinstance(cells, BadRow) or not _is_blank(cells):
-                raise UserError(f"{Place(file.path, number)}: found no header. Add one there.")
+                raise UserError(
+                    f"{RowLocation(file.path, number)}: found no header. Add one there."
+                )
         return
-    place = Place(file.path, header.line)
+    place = RowLocation(file.path, header.line)
     names = [name for name in header.names if name]
     if fault := find_damage("".join(names)):
         raise UserError(f"{place}: {fault}. {fault.fix}.")

@@ -8,7 +8,7 @@ from protocol.codec import Record
 from protocol.errors import UserError
 
 
-class Place(NamedTuple):
+class RowLocation(NamedTuple):
     """Both count from 1. A Parquet file has no lines, and a JSON array may have only one."""
 
     path: Path
@@ -93,7 +93,7 @@ class BadRow(Exception):
         self.reason = reason
         self.fix = fix
 
-    def at(self, place: Place) -> UserError:
+    def at(self, place: RowLocation) -> UserError:
         skip = " or pass --skip-bad-rows" if self.can_skip else ""
         return UserError(f"{place}: {self}. {self.fix}{skip}.")
 

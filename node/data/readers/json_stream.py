@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn, TextIO
 
 from node.common.nesting import MAX_DEPTH, depths
-from node.data.readers.examples import BadRow, Columns, Place
+from node.data.readers.examples import BadRow, Columns, RowLocation
 from node.data.readers.jsonl import Records, quoted, read_record, syntax_cause
 from node.data.readers.limits import MAX_ROW_CHARS
 from node.data.readers.schemas import is_header
@@ -100,8 +100,8 @@ class _Cursor:
         self._column = 1  # Of the start of `_text`.
         self._has_ended = False
 
-    def place(self) -> Place:
-        return Place(self._path, self._line)
+    def place(self) -> RowLocation:
+        return RowLocation(self._path, self._line)
 
     def peek(self) -> str:
         """Moves to the next character that is not white space. Empty at the end of the file."""
@@ -149,9 +149,9 @@ class _Cursor:
             if self.peek() == closing:
                 raise UserError(f"{line}: not valid JSON (a trailing comma). Remove it.")
 
-    def record(self, row: int = 0) -> tuple[Place, dict[str, Any] | BadRow]:
+    def record(self, row: int = 0) -> tuple[RowLocation, dict[str, Any] | BadRow]:
         end = self._require_value()
-        place = Place(self._path, self._line, row)
+        place = RowLocation(self._path, self._line, row)
         record = read_record(self._text[self._at : end])
         if isinstance(record, BadRow):
             self.decode(end)
@@ -250,5 +250,5 @@ def _match_end(pattern: re.Pattern[str], text: str, start: int) -> int:
     return match.end() if match else start
 
 
-def _too_long(place: Place) -> UserError:
+def _too_long(place: RowLocation) -> UserError:
     return UserError(f"{place}: a row is longer than {MAX_ROW_CHARS:,} characters. Split it.")

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from node.common.nesting import MAX_DEPTH, depths, is_too_deep
-from node.data.readers.examples import BadRow, Number, Place, Tidied
+from node.data.readers.examples import BadRow, Number, RowLocation, Tidied
 from node.data.readers.text_file import TextFile, find_damage
 
-Records = Iterator[tuple[Place, dict[str, Any] | BadRow]]
+Records = Iterator[tuple[RowLocation, dict[str, Any] | BadRow]]
 
 _NOT_JSON = "not valid JSON"
 
 
 def read_jsonl(file: TextFile) -> Records:
     for number, line in file.filled_lines():
-        place, record = Place(file.path, number), read_record(line)
+        place, record = RowLocation(file.path, number), read_record(line)
         if _is_broken(record) and (joined := _joined_records(line)):
             yield from ((place, each) for each in joined)
         else:

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from node.common.nesting import MAX_DEPTH, is_too_deep
 from node.data.readers import limits
-from node.data.readers.examples import BadRow, Place
+from node.data.readers.examples import BadRow, RowLocation
 from node.data.readers.jsonl import Records, quoted, read_record
 from node.data.readers.source import Source
 from protocol.errors import UserError
@@ -47,7 +47,7 @@ def read_parquet(source: Source) -> Records:
                 for row in batch.to_pylist():
                     number += 1
                     if any(row[name] is not None for name in converters):
-                        place = Place(source.path, row=number)
+                        place = RowLocation(source.path, row=number)
                         yield place, _record(place, row, converters)
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         where = f" after row {number}" if number else ""
@@ -106,7 +106,7 @@ def _seekable(source: Source) -> Iterator[IO[bytes]]:
 
 
 def _record(
-    place: Place, row: dict[str, Any], converters: dict[str, _Convert]
+    place: RowLocation, row: dict[str, Any], converters: dict[str, _Convert]
 ) -> dict[str, Any] | BadRow:
     try:
         text = _ENCODER.encode({name: convert(row[name]) for name, convert in converters.items()})

@@ -6,7 +6,7 @@ from pathlib import Path
 from node.data.readers import detect, limits, schemas
 from node.data.readers.csv_rows import read_table
 from node.data.readers.examples import BadRow, Columns, Example, Text
-from node.data.readers.examples import Place as Place
+from node.data.readers.examples import RowLocation as RowLocation
 from node.data.readers.folders import list_data_files
 from node.data.readers.json_stream import read_json
 from node.data.readers.jsonl import Records, read_jsonl
@@ -15,7 +15,7 @@ from node.data.readers.source import Source, reading
 from node.data.readers.text_file import WINDOWS_1252, TextFile, find_damage
 from protocol.errors import UserError
 
-Rows = Iterator[tuple[Place, Example | BadRow]]
+Rows = Iterator[tuple[RowLocation, Example | BadRow]]
 
 _DETECTED = Columns()
 
@@ -34,7 +34,7 @@ def check_readable(
     raise no_usable_rows(path, first_fault)
 
 
-def no_usable_rows(path: Path, first_fault: tuple[Place, BadRow] | None) -> UserError:
+def no_usable_rows(path: Path, first_fault: tuple[RowLocation, BadRow] | None) -> UserError:
     if first_fault is None:
         what = "the folder's files are" if path.is_dir() else "the file is"
         return UserError(f"{path}: {what} empty, or only a header. Add the rows to train on.")
@@ -136,14 +136,14 @@ class DataFile:
         for number, line in file.filled_lines():
             self._require_one_kind(file.path, is_plain_text=True)
             if (fault := find_damage(line)) is not None:
-                yield Place(file.path, number), fault
+                yield RowLocation(file.path, number), fault
                 continue
             passage.add(number, line)
             if passage.is_complete:
-                yield Place(file.path, passage.first_line), Text(passage.text)
+                yield RowLocation(file.path, passage.first_line), Text(passage.text)
                 passage = Passage()
         if passage.text:
-            yield Place(file.path, passage.first_line), Text(passage.text)
+            yield RowLocation(file.path, passage.first_line), Text(passage.text)
 
     def _require_one_kind(self, path: Path, *, is_plain_text: bool) -> None:
         """A text file beside files of rows is more likely someone's notes than data."""

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TextIO
 
-from node.data.readers.examples import BadRow, Place
+from node.data.readers.examples import BadRow, RowLocation
 from node.data.readers.limits import MAX_ROW_CHARS
 from node.data.readers.source import Source
 from protocol.errors import UserError
@@ -61,7 +61,8 @@ class TextFile:
                 line = line.removesuffix("\n")
                 if len(line) > MAX_ROW_CHARS:
                     raise UserError(
-                        f"{Place(self.path, number)}: longer than {MAX_ROW_CHARS:,} characters. "
+                        f"{RowLocation(self.path, number)}: "
+                        f"longer than {MAX_ROW_CHARS:,} characters. "
                         "Put each row or paragraph on a line of its own."
                     )
                 # Joined files keep a mark at each seam, and DOS tools end a file with Ctrl-Z.

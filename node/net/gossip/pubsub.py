@@ -14,13 +14,13 @@ from libp2p.pubsub.pubsub import Pubsub
 from libp2p.pubsub.rpc_queue import RpcQueue
 
 from node.net import wire
-from node.net.libp2p_patches import MendedYamux
+from node.net.libp2p_patches import PatchedYamux
 
 MAX_GOSSIP_BACKLOG = 512
 MAX_TOPICS_PER_PEER = 32
 
 
-class MendedPubsub(Pubsub):
+class PatchedPubsub(Pubsub):
     def __init__(self, host: IHost, router: GossipSub) -> None:
         super().__init__(host, router, max_subscriptions_per_peer=MAX_TOPICS_PER_PEER)
         # Counting from the time in seconds reuses numbers after a restart, which peers drop.
@@ -61,7 +61,7 @@ class MendedPubsub(Pubsub):
 
     async def _replace_when_dead(self, peer_id: ID, stream: INetStream, queue: RpcQueue) -> None:
         """The original keeps a dead stream if the peer has already connected again."""
-        await cast(MendedYamux, stream.muxed_conn).event_closed.wait()
+        await cast(PatchedYamux, stream.muxed_conn).event_closed.wait()
         queue.close()
         if self.peers.get(peer_id) is stream:
             self._handle_dead_peer(peer_id)

@@ -15,7 +15,7 @@ MAX_BACKOFF_S = 60
 MAX_QUEUED_BYTES = 2**20  # If all were as large as the next. Mixed sizes reach four times this.
 
 
-class MendedRouter(GossipSub):
+class PatchedRouter(GossipSub):
     def __init__(self) -> None:
         super().__init__(
             protocols=[PROTOCOL_ID_V11],

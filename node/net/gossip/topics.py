@@ -5,8 +5,8 @@ from libp2p.abc import IHost
 from libp2p.pubsub.gossipsub import PROTOCOL_ID_V11
 
 from node.net.gossip import scoring
-from node.net.gossip.pubsub import MendedPubsub
-from node.net.gossip.router import MendedRouter
+from node.net.gossip.pubsub import PatchedPubsub
+from node.net.gossip.router import PatchedRouter
 from node.net.gossip.validation import Intake
 from node.net.interface import MAX_GOSSIP_BYTES, GossipHandler
 from node.net.rate_limits import Allowances
@@ -15,8 +15,8 @@ from protocol.errors import LocalError
 
 class Gossip:
     def __init__(self, host: IHost) -> None:
-        self.router = MendedRouter()
-        self.pubsub = MendedPubsub(host, self.router)
+        self.router = PatchedRouter()
+        self.pubsub = PatchedPubsub(host, self.router)
         self.intake = Intake(self.pubsub, self.router)
         self._own_share: Allowances[None] = Allowances(scoring.AUTHORED.with_margin())
         host.set_stream_handler(PROTOCOL_ID_V11, self.intake.read)

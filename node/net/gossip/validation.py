@@ -18,10 +18,10 @@ from nacl.exceptions import CryptoError
 from nacl.signing import VerifyKey
 
 from node.net import wire
-from node.net.gossip.pubsub import MendedPubsub
-from node.net.gossip.router import MendedRouter
+from node.net.gossip.pubsub import PatchedPubsub
+from node.net.gossip.router import PatchedRouter
 from node.net.gossip.scoring import Authors, HandlerSlots
-from node.net.interface import MAX_GOSSIP_BYTES, GossipHandler, Judgement, UnreachableError
+from node.net.interface import MAX_GOSSIP_BYTES, GossipHandler, GossipVerdict, UnreachableError
 from node.net.peer_id import ED25519_PREFIX
 from node.net.rate_limits import Allowances, Rate, Recent
 from protocol.codec import decode
@@ -49,7 +49,7 @@ _READ_BYTES = 64 * 1024
 
 
 class Intake:
-    def __init__(self, pubsub: MendedPubsub, router: MendedRouter) -> None:
+    def __init__(self, pubsub: PatchedPubsub, router: PatchedRouter) -> None:
         self.handlers: dict[str, GossipHandler] = {}
         self._pubsub = pubsub
         self._router = router
@@ -128,19 +128,19 @@ class Intake:
 
     async def _judge(self, peer: ID, message: rpc_pb2.Message) -> None:
         topic = message.topicIDs[0]
-        judgement, reason = Judgement.IGNORE, f"an invalid message on {topic}"
+        judgement, reason = GossipVerdict.IGNORE, f"an invalid message on {topic}"
         try:
             with trio.move_on_after(HANDLER_TIMEOUT_S):
                 judgement = await self.handlers[topic](message.data)
         except PeerError as error:
-            judgement, reason = Judgement.REJECT, str(error)
+            judgement, reason = GossipVerdict.REJECT, str(error)
         except Exception:
             logger.exception("The handler of topic %s failed", topic)
         finally:
             self._slots.release(peer.to_bytes())
-        if judgement is Judgement.ACCEPT:
+        if judgement is GossipVerdict.ACCEPT:
             await self._router.publish(peer, message)
-        elif judgement is Judgement.REJECT:
+        elif judgement is GossipVerdict.REJECT:
             await self._router.blame(peer, reason)
 
     async def _take_controls(self, stream: INetStream, rpc: rpc_pb2.RPC) -> None:

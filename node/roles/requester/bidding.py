@@ -9,13 +9,13 @@ import numpy as np
 import trio
 
 from node.common.concurrency import alongside
-from node.jobs.eligibility import Roster
+from node.jobs.eligibility import Eligibility
 from node.jobs.events import name_of
-from node.jobs.store import Choice, Job, JobBook, Line, Posting
+from node.jobs.store import Choice, Job, JobEvent, JobStore, Posting
 from node.peer.context import Peer
 from protocol import pay
 from protocol.errors import PeerError
-from protocol.job_plan import Place
+from protocol.job_plan import Slot
 from protocol.ledger import Phase, Task
 from protocol.messages import Announcement, Bid
 from protocol.reputation import Reputation
@@ -34,8 +34,8 @@ def grace_for(rules: Rules) -> float:
     return rules.accept_s / 6
 
 
-class Hiring:
-    def __init__(self, peer: Peer, book: JobBook, view: Callable[[], Reputation]) -> None:
+class BidCollector:
+    def __init__(self, peer: Peer, book: JobStore, view: Callable[[], Reputation]) -> None:
         self._peer = peer
         self._book = book
         self._view = view
@@ -96,14 +96,14 @@ class Hiring:
                 await chain.changed()
         return None
 
-    def _place(self, task_id: bytes) -> tuple[Job, Place]:
+    def _place(self, task_id: bytes) -> tuple[Job, Slot]:
         job_id, posting, _ = self._open[task_id]
         job = self._book.find(job_id)
         return job, job.course.place_of(posting.spec)
 
-    def _roster(self, task_id: bytes) -> Roster:
+    def _roster(self, task_id: bytes) -> Eligibility:
         job, place = self._place(task_id)
-        return Roster(job, self._peer.chain.state, place)
+        return Eligibility(job, self._peer.chain.state, place)
 
     def _offers(self, task_id: bytes, free: set[str], loads: Counter[str]) -> list[Offer]:
         view, oldest = self._view(), trio.current_time() - BID_LIFE_S
@@ -146,7 +146,7 @@ class Hiring:
                 text = ": ".join(
                     filter(None, [name_of(job.course, place), self._why_waiting(posting)])
                 )
-                self._book.write(job_id, Line(f"waiting {text}", text))
+                self._book.write(job_id, JobEvent(f"waiting {text}", text))
 
     def _why_waiting(self, posting: Posting) -> str:
         staked = self._roster(posting.task).staked()

@@ -7,15 +7,15 @@ from msgspec.structs import replace
 from node.common.concurrency import in_thread
 from node.jobs.request import JobRequest
 from node.jobs.rounds import chronicle_of
-from node.jobs.store import JobBook
+from node.jobs.store import JobStore
 from node.peer.context import Peer
 from protocol.hashing import content_hash, digest
-from protocol.job_history import Chronicle
+from protocol.job_history import JobHistory
 from protocol.receipt import ADAPTER_FILE
 from protocol.task import Origin, Spec
 
 
-async def job_behind(peer: Peer, book: JobBook, adapter: str | None) -> Chronicle | None:
+async def job_behind(peer: Peer, book: JobStore, adapter: str | None) -> JobHistory | None:
     """This home's job as it stood when it gave `adapter`. A receipt could be anyone's invention."""
     if adapter is None:
         return None
@@ -32,7 +32,7 @@ def salt_key(peer: Peer, request: JobRequest) -> bytes:
     return digest("salt key", peer.keys.peer_seed, str(request.seed).encode())
 
 
-def earlier_origin(peer: Peer, book: JobBook, spec: Spec) -> Origin | None:
+def earlier_origin(peer: Peer, book: JobStore, spec: Spec) -> Origin | None:
     """With an earlier job's rows and seed comes its split, so that a job can be repeated."""
     for first in (job.postings[0] for job in book.all() if job.postings):
         if first.spec.data == spec.data and first.task in peer.chain.state.tasks:
@@ -40,7 +40,7 @@ def earlier_origin(peer: Peer, book: JobBook, spec: Spec) -> Origin | None:
     return None
 
 
-def rows_done(before: Chronicle | None, spec: Spec, trainers: int) -> int:
+def rows_done(before: JobHistory | None, spec: Spec, trainers: int) -> int:
     """How far `before` came in the order of rows that `spec` has too."""
     if before is None or spec.origin is None:
         return 0

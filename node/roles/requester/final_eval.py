@@ -10,7 +10,7 @@ from node.common.concurrency import in_thread
 from node.common.files import write_whole
 from node.common.memory import find_memory
 from node.jobs.folder import JobFolder
-from node.jobs.store import Evaluation, Job, JobBook, JobState, Line
+from node.jobs.store import Evaluation, Job, JobEvent, JobState, JobStore
 from node.models import resolve_model
 from node.peer.context import Peer
 from node.store.row_files import read_held_out_rows
@@ -29,7 +29,7 @@ async def final_assignment(peer: Peer, job: Job, adapter: Path) -> Assignment:
     return Assignment(job.model_folder, job.spec, seed, start, str(adapter))
 
 
-async def measure(peer: Peer, worker: Worker, book: JobBook, job: Job) -> Job:
+async def measure(peer: Peer, worker: Worker, book: JobStore, job: Job) -> Job:
     """The job, with what was found."""
     folder = JobFolder(peer.home, job.id)
     assignment = await final_assignment(peer, job, folder.adapter(job.rounds[-1].adapter))
@@ -38,7 +38,7 @@ async def measure(peer: Peer, worker: Worker, book: JobBook, job: Job) -> Job:
             job = replace(job, merged_held_out=await _on_held_out_rows(worker, assignment, folder))
         except (PeertuneError, OSError) as error:
             text = f"The merged adapter's held-out loss was not measured. {error}"
-            book.write(job.id, Line("not measured", text))
+            book.write(job.id, JobEvent("not measured", text))
     return await _with_eval_file(worker, book, job, assignment, folder) if job.eval_rows else job
 
 
@@ -54,13 +54,13 @@ async def _on_held_out_rows(
 
 
 async def _with_eval_file(
-    worker: Worker, book: JobBook, job: Job, assignment: Assignment, folder: JobFolder
+    worker: Worker, book: JobStore, job: Job, assignment: Assignment, folder: JobFolder
 ) -> Job:
     def before_part(rows_done: int) -> None:
         if book.find(job.id).state == JobState.CANCELLING:
             raise UserError("The job was cancelled.")
         text = f"Measuring the eval file here: {rows_done:,} of {job.eval_rows:,} rows done."
-        book.write(job.id, Line(f"evaluating {10 * rows_done // job.eval_rows}", text))
+        book.write(job.id, JobEvent(f"evaluating {10 * rows_done // job.eval_rows}", text))
 
     try:
         parts = await in_thread(lambda: sorted(folder.eval_rows.glob("*.rows")))
@@ -69,10 +69,10 @@ async def _with_eval_file(
             raise LocalError(f"Some of its rows are missing from {folder.eval_rows}.")
     except (PeertuneError, OSError) as error:
         text = f"The eval file was not measured, and the adapter is delivered anyway. {error}"
-        book.write(job.id, Line("not evaluated", text))
+        book.write(job.id, JobEvent("not evaluated", text))
         return replace(job, why_not_evaluated=str(error))
     text = f"Eval file loss: {found.loss_before:.4f} before, {found.loss_after:.4f} after."
-    book.write(job.id, Line("evaluated", text))
+    book.write(job.id, JobEvent("evaluated", text))
     return replace(job, evaluation=found)
 
 

@@ -1,6 +1,6 @@
 """The requester: a job from its quote, through its rounds, to its result.
 
-Each task of a round is seen through by the `Commissioner`.
+Each task of a round is seen through by the `TaskRunner`.
 """
 
 import shutil
@@ -12,33 +12,33 @@ import trio
 from msgspec.structs import replace
 
 from node.chain.interface import wait_for
-from node.chain.reconcile import persist
+from node.chain.reconcile import retry_forever
 from node.common.concurrency import alongside, in_thread
 from node.jobs.attempts import tasks_of
 from node.jobs.events import tell_round
 from node.jobs.folder import JobFolder
 from node.jobs.request import JobRequest
 from node.jobs.rounds import chronicle_of, close_round, has_waited_enough, places_in
-from node.jobs.store import Job, JobBook, JobState, Line
+from node.jobs.store import Job, JobEvent, JobState, JobStore
 from node.peer.context import Peer
 from node.results.write import write_result
 from node.roles.requester.final_eval import final_assignment, measure
 from node.roles.requester.quote import quote_job
-from node.roles.requester.task_runner import Commissioner
+from node.roles.requester.task_runner import TaskRunner
 from node.worker.messages import Answers, Try, Worker
 from protocol.errors import PeertuneError, UserError
-from protocol.job_plan import Place
+from protocol.job_plan import Slot
 from protocol.ledger import Phase
 from protocol.receipt import ADAPTER_FILE, RECEIPT_FILE
 from protocol.reputation import Reputation
 
 
 class Requester:
-    commissioner = Commissioner
+    commissioner = TaskRunner
 
     def __init__(self, peer: Peer, worker: Worker, view: Callable[[], Reputation]) -> None:
         self.peer = peer
-        self.book = JobBook(peer.database)
+        self.book = JobStore(peer.database)
         self._worker = worker
         self._tasks = self.commissioner(peer, self.book, worker, view)
         self.votes = self._tasks.votes
@@ -77,7 +77,7 @@ class Requester:
         tasks = tasks_of(job, self.peer.chain.state)
         if any(task.phase >= Phase.TRAINING and task.outcome is None for task in tasks):
             text = "Cancelling: a trainer has begun, so it may finish, but no other will be hired."
-            self.book.write(job.id, Line("cancelling", text))
+            self.book.write(job.id, JobEvent("cancelling", text))
         return self.book.update(job.id, state=JobState.CANCELLING, was_cancelled=True)
 
     def result_folder(self, job: Job) -> Path:
@@ -110,16 +110,16 @@ class Requester:
                 await action()
             except (PeertuneError, OSError) as error:
                 text = f"Held up, and trying again: {error}"
-                self.book.write(job_id, Line(f"trouble {error}", text))
+                self.book.write(job_id, JobEvent(f"trouble {error}", text))
                 raise
 
-        await persist(act_or_say_why)
+        await retry_forever(act_or_say_why)
 
     async def _see_through(self, job_id: str) -> None:
         """A straggler's task outlives its round, and the job ends only when all have settled."""
-        ended: dict[Place, trio.Event] = {}
+        ended: dict[Slot, trio.Event] = {}
 
-        def begin(place: Place) -> trio.Event:
+        def begin(place: Slot) -> trio.Event:
             async def see_through() -> None:
                 await self._insist(job_id, partial(self._tasks.see_through, job_id, place))
                 ended[place].set()
@@ -149,7 +149,7 @@ class Requester:
             self._abandon(job, f"Nothing was posted, and nothing was spent. {cause}")
         self._live.discard(job_id)
 
-    async def _run_round(self, job: Job, begin: Callable[[Place], trio.Event]) -> None:
+    async def _run_round(self, job: Job, begin: Callable[[Slot], trio.Event]) -> None:
         chain, places = self.peer.chain, places_in(job, len(job.rounds))
         first = begin(places[0])
         # The other tasks name the job's first one, whose posting fixes the held-out rows.
@@ -206,5 +206,5 @@ class Requester:
 
     def _abandon(self, job: Job, why: str) -> Job:
         shutil.rmtree(self.peer.home.job_folder(job.id), ignore_errors=True)
-        self.book.write(job.id, Line("abandoned", why))
+        self.book.write(job.id, JobEvent("abandoned", why))
         return self.book.update(job.id, state=JobState.ABANDONED)

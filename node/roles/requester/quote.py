@@ -16,7 +16,7 @@ from node.jobs.attempts import terms_of, unposted_wei
 from node.jobs.folder import JobFolder, checkpoints_bytes
 from node.jobs.plan import plan_course, plan_reward, plan_spec
 from node.jobs.request import SHAPE_IS_THE_ADAPTERS, JobRequest
-from node.jobs.store import Job, JobBook, JobState
+from node.jobs.store import Job, JobState, JobStore
 from node.models import LocalModel, resolve_model
 from node.peer.capacity import SPARE_DISK_BYTES
 from node.peer.context import Peer
@@ -34,8 +34,8 @@ from node.worker.messages import (
 )
 from protocol import pay
 from protocol.errors import UserError
-from protocol.job_history import Chronicle
-from protocol.job_plan import Course
+from protocol.job_history import JobHistory
+from protocol.job_plan import JobPlan
 from protocol.messages import PoolRequest
 from protocol.model import ModelPin
 from protocol.money import format_coins
@@ -46,7 +46,7 @@ POOL_PATIENCE_S = 45
 _POOL_REQUEST_EVERY_S = 5
 
 
-async def quote_job(peer: Peer, worker: Worker, book: JobBook, request: JobRequest) -> Job:
+async def quote_job(peer: Peer, worker: Worker, book: JobStore, request: JobRequest) -> Job:
     request = _with_addresses(peer, request)
     await in_thread(lambda: _check_files(request))
     model, tokenizer = await in_thread(lambda: _model_and_tokenizer(request))
@@ -107,11 +107,11 @@ def _with_addresses(peer: Peer, request: JobRequest) -> JobRequest:
 async def _quote(
     peer: Peer,
     worker: Worker,
-    book: JobBook,
+    book: JobStore,
     request: JobRequest,
     model: LocalModel,
     tokenizer: str | None,
-    before: Chronicle | None,
+    before: JobHistory | None,
     job_id: str,
 ) -> Job:
     folder = JobFolder(peer.home, job_id)
@@ -174,7 +174,7 @@ async def _quote(
     return await priced(await _require_pool(peer, model.pin))
 
 
-def _cautions(peer: Peer, course: Course) -> Iterator[str]:
+def _cautions(peer: Peer, course: JobPlan) -> Iterator[str]:
     whole, state = course.whole, peer.chain.state
     if whole.skipped_rows:
         yield "These are that adapter's rows, so training goes on from the row where it stopped."
@@ -189,7 +189,7 @@ def _cautions(peer: Peer, course: Course) -> Iterator[str]:
 
 
 async def _budget_wei(
-    peer: Peer, book: JobBook, request: JobRequest, course: Course, reward: pay.Reward
+    peer: Peer, book: JobStore, request: JobRequest, course: JobPlan, reward: pay.Reward
 ) -> int:
     tariff = peer.network_file.tariff
     estimate = pay.estimate_course(course, tariff, peer.rules, reward)
@@ -223,7 +223,7 @@ def _still_needs_wei(peer: Peer, job: Job) -> int:
     return later_wei + sum(each.terms.budget_wei for each in waiting)
 
 
-def _require_disk(peer: Peer, course: Course) -> None:
+def _require_disk(peer: Peer, course: JobPlan) -> None:
     needed = checkpoints_bytes(course) + SPARE_DISK_BYTES
     if needed > (free := shutil.disk_usage(peer.home.path).free):
         raise UserError(

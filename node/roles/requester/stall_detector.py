@@ -8,7 +8,7 @@ from protocol.scheduling import patience_s
 
 
 @dataclass
-class Pulse:
+class StallDetector:
     """Of one attempt, in chain time. Only a step further than the last counts as progress."""
 
     attempt: int

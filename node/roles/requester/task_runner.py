@@ -13,22 +13,22 @@ from node.common.concurrency import alongside, in_thread
 from node.common.files import share, write_whole
 from node.common.logs import current_task
 from node.jobs.attempts import needs_posting, next_posting, tasks_of, why_give_up
-from node.jobs.events import Narrator
+from node.jobs.events import EventWriter
 from node.jobs.folder import JobFolder
 from node.jobs.rounds import chronicle_of, usable_adapters
-from node.jobs.store import Job, JobBook, JobState, Line, Posting
+from node.jobs.store import Job, JobEvent, JobState, JobStore, Posting
 from node.peer.blob_store import KEEP_S
 from node.peer.context import Peer
 from node.roles.appeals import answer_verdicts
-from node.roles.audit import Inspection
-from node.roles.requester.bidding import Hiring
-from node.roles.requester.stall_detector import Pulse
+from node.roles.audit import AuditRun
+from node.roles.requester.bidding import BidCollector
+from node.roles.requester.stall_detector import StallDetector
 from node.roles.requester.votes import Votes
 from node.roles.task_inputs import fetch_adapter
 from node.worker.messages import Worker
 from protocol.access import is_bought
 from protocol.errors import LocalError, PeerError, PeertuneError
-from protocol.job_plan import Place
+from protocol.job_plan import Slot
 from protocol.ledger import Phase, Task
 from protocol.messages import Announcement, Item, Progress, Want
 from protocol.reputation import Reputation
@@ -37,22 +37,22 @@ from protocol.votes import Verdict
 from protocol.witness import disputes
 
 
-class Commissioner:
+class TaskRunner:
     def __init__(
-        self, peer: Peer, book: JobBook, worker: Worker, view: Callable[[], Reputation]
+        self, peer: Peer, book: JobStore, worker: Worker, view: Callable[[], Reputation]
     ) -> None:
         self.peer = peer
         self._book = book
         self._worker = worker
-        self._hiring = Hiring(peer, book, view)
-        self.narrator = Narrator(book, peer.chain)
+        self._hiring = BidCollector(peer, book, view)
+        self.narrator = EventWriter(book, peer.chain)
         self.votes = Votes(peer, book)
         self._watched: dict[bytes, tuple[str, Posting]] = {}
-        self._pulses: dict[bytes, Pulse] = {}
+        self._pulses: dict[bytes, StallDetector] = {}
         self._splitting = trio.Lock()
         peer.on_told(Progress, self._take_progress)
 
-    async def see_through(self, job_id: str, place: Place) -> None:
+    async def see_through(self, job_id: str, place: Slot) -> None:
         """Until the place's last task has settled, and all that it gave is in the home."""
         peer, state = self.peer, self.peer.chain.state
         while True:
@@ -71,11 +71,11 @@ class Commissioner:
             posting = next_posting(job, state, peer.network_file, peer.rules, place, peer.address)
             if isinstance(posting, str):
                 text = f"Not posting it{' again' * bool(postings)}: {posting}."
-                self.narrator.say_of(job, place, Line("not posted", text))
+                self.narrator.say_of(job, place, JobEvent("not posted", text))
                 return
             if postings:
                 text = "Posting it again, for another trainer."
-                self.narrator.say(job, postings[-1], Line("reposted", text))
+                self.narrator.say(job, postings[-1], JobEvent("reposted", text))
             self._book.update(job_id, postings=(*job.postings, posting))
 
     async def _see_settled(self, job: Job, posting: Posting) -> None:
@@ -97,7 +97,7 @@ class Commissioner:
             await self._keep_adapter(job.id, posting, task)
 
     async def lay_out_files(self, job: Job, posting: Posting) -> None:
-        """Custody serves each only to those entitled to it, and only when they are."""
+        """The blob store serves each only to those entitled to it, and only when they are."""
         peer, spec, folder = self.peer, posting.spec, JobFolder(self.peer.home, job.id)
         seed = await peer.split_seed(peer.chain.state.tasks[posting.task], spec)
         async with self._splitting:
@@ -112,9 +112,9 @@ class Commissioner:
                 folder.adapter(spec.start_adapter) if round_ else folder.start
             )
         for item, path in files.items():
-            await in_thread(partial(share, path, peer.custody.path(Want(posting.task, item))))
+            await in_thread(partial(share, path, peer.blob_store.path(Want(posting.task, item))))
         announcement = peer.seal(Announcement(posting.task, spec))
-        write_whole(peer.custody.path(Want(posting.task, Item.ANNOUNCEMENT)), announcement)
+        write_whole(peer.blob_store.path(Want(posting.task, Item.ANNOUNCEMENT)), announcement)
 
     async def _steer(self, job: Job, posting: Posting) -> None:
         chain = self.peer.chain
@@ -141,16 +141,18 @@ class Commissioner:
         place = job.course.place_of(posting.spec)
         why = why_give_up(job, self.peer.chain.state, place)
         if why := "its round has gone on without it" if job.is_closed(place[0]) else why:
-            self.narrator.say(job, posting, Line("given up", f"Withdrawing the task: {why}."))
+            self.narrator.say(job, posting, JobEvent("given up", f"Withdrawing the task: {why}."))
         return bool(why) or job.state == JobState.CANCELLING
 
     def _has_stalled(self, task: Task) -> bool:
         now = self.peer.chain.state.head.time
         return self._pulse(task).calls_for_challenge(task, self.peer.rules, now)
 
-    def _pulse(self, task: Task) -> Pulse:
+    def _pulse(self, task: Task) -> StallDetector:
         if task.id not in self._pulses or self._pulses[task.id].attempt != len(task.attempts):
-            self._pulses[task.id] = Pulse(len(task.attempts), self.peer.chain.state.head.time)
+            self._pulses[task.id] = StallDetector(
+                len(task.attempts), self.peer.chain.state.head.time
+            )
         return self._pulses[task.id]
 
     def _take_progress(self, trainer: str, progress: Progress) -> None:
@@ -174,13 +176,13 @@ class Commissioner:
         if not is_bought(task):
             return None
         say = partial(self.narrator.say, job, posting)
-        say(Line("recheck", "Repeating the verifiers' checks here."))
+        say(JobEvent("recheck", "Repeating the verifiers' checks here."))
         until = task.checks[group].deadline - task.terms.appeal_s // 2
-        inspection = Inspection(self.peer, self._worker, task, group, Path(job.model_folder), until)
+        inspection = AuditRun(self.peer, self._worker, task, group, Path(job.model_folder), until)
         try:
             finding = await inspection.run()
         except PeertuneError as error:
-            say(Line("no recheck", f"Could not repeat the checks. {error}"))
+            say(JobEvent("no recheck", f"Could not repeat the checks. {error}"))
             return None
         if finding.ballot.verdict != Verdict.ACCEPTED:
             return finding.detail
@@ -205,7 +207,7 @@ class Commissioner:
                 if others or job.rounds:
                     raise PeerError(f"{error}. `peertune cancel` ends without it.") from error
                 raise
-            self.narrator.say(job, posting, Line("lost", f"Going on without it, as {error}."))
+            self.narrator.say(job, posting, JobEvent("lost", f"Going on without it, as {error}."))
         else:
             await in_thread(lambda: share(fetched, kept))
 
@@ -213,7 +215,9 @@ class Commissioner:
 _RETRY_S = 5
 
 
-async def post(peer: Peer, book: JobBook, narrator: Narrator, job: Job, posting: Posting) -> bool:
+async def post(
+    peer: Peer, book: JobStore, narrator: EventWriter, job: Job, posting: Posting
+) -> bool:
     """A task's id is the hash of its terms, so posting again after a crash cannot pay twice."""
     place = job.course.place_of(posting.spec)
     patience_s = peer.rules.open_s if tasks_of(job, peer.chain.state) else 0
@@ -223,12 +227,14 @@ async def post(peer: Peer, book: JobBook, narrator: Narrator, job: Job, posting:
         may_pass = isinstance(error, InsufficientFundsError) or error.reason == "too few verifiers"
         if may_pass and trio.current_time() < give_up_at:
             text = f"Cannot post it yet, so trying for {patience_s // 60:,} minutes. {error}"
-            narrator.say_of(job, place, Line("waiting to post", text))
+            narrator.say_of(job, place, JobEvent("waiting to post", text))
             await trio.sleep(_RETRY_S)
             job = book.find(job.id)
             if job.state == JobState.RUNNING and not job.is_closed(place[0]):
                 continue
-        narrator.say_of(job, place, Line("not posted", f"The task could not be posted. {error}"))
+        narrator.say_of(
+            job, place, JobEvent("not posted", f"The task could not be posted. {error}")
+        )
         others = (each for each in book.find(job.id).postings if each != posting)
         book.update(job.id, postings=tuple(others))
         return False
@@ -261,13 +267,13 @@ async def fetch_accepted_adapter(peer: Peer, spec: Spec, task: Task) -> Path:
     assert task.commitment and task.trainer
     want, adapter_hash = Want(task.id, Item.ADAPTER), task.commitment.adapter_hash
     sources = list(dict.fromkeys([task.trainer, *task.verifiers]))
-    most_bytes, idle_tries = peer.custody.bytes_under_way(want), 0
+    most_bytes, idle_tries = peer.blob_store.bytes_under_way(want), 0
     while True:
         try:
             until = peer.chain.state.head.time + _TRY_S
             return await fetch_adapter(peer, want, spec, adapter_hash, sources, until)
         except PeerError:
-            held_bytes = peer.custody.bytes_under_way(want)
+            held_bytes = peer.blob_store.bytes_under_way(want)
             idle_tries = 0 if held_bytes >= most_bytes + _LEAST_PROGRESS_BYTES else idle_tries + 1
             most_bytes = max(most_bytes, held_bytes)
             if idle_tries == 2:

@@ -6,7 +6,7 @@ from pathlib import Path
 import trio
 
 from node.common.summaries import Reports
-from node.jobs.store import Job, JobBook
+from node.jobs.store import Job, JobStore
 from node.peer.blob_store import KEEP_S
 from node.peer.context import Peer
 from protocol.errors import PeerError
@@ -18,7 +18,7 @@ _PATIENCE_S = 15
 
 
 class Votes:
-    def __init__(self, peer: Peer, book: JobBook) -> None:
+    def __init__(self, peer: Peer, book: JobStore) -> None:
         self._peer = peer
         self._book = book
         self._unsealed: dict[bytes, Reports] = {}  # The dashboard asks every few seconds.
@@ -63,9 +63,9 @@ class Votes:
                 return sealed
 
             want = Want(task.id, Item.REPORT, group)
-            path = peer.custody.path(want).with_suffix(f".{holder}")
+            path = peer.blob_store.path(want).with_suffix(f".{holder}")
             with suppress(PeerError):
-                sealed = await peer.custody.obtain(
+                sealed = await peer.blob_store.obtain(
                     want, [holder], check, max_bytes=4096, until=until, path=path
                 )
                 reports.append(sealed)

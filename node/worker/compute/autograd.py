@@ -11,18 +11,26 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from node.models.dimensions import Anatomy
-from node.worker.compute.batch import Sums, for_whole_row, summed_by_row, targets_of, tokens_read
+from node.models.dimensions import ModelDimensions
+from node.worker.compute.batch import (
+    BatchGradient,
+    for_whole_row,
+    summed_by_row,
+    targets_of,
+    tokens_read,
+)
 from node.worker.compute.lm_head import only_at
 from node.worker.memory_estimate import Pace, pass_bytes
 from protocol.adapter import Vector
 from protocol.rows import Row
 
 
-class PlainPath:
-    def __init__(self, model: Any, anatomy: Anatomy, parameters: Sequence[Tensor]) -> None:
+class AutogradBackend:
+    def __init__(
+        self, model: Any, dimensions: ModelDimensions, parameters: Sequence[Tensor]
+    ) -> None:
         self._model = model
-        self._anatomy = anatomy
+        self._dimensions = dimensions
         self._parameters = parameters
         self._embeddings = model.get_input_embeddings()
         self._device: torch.device = self._embeddings.weight.device
@@ -33,7 +41,9 @@ class PlainPath:
         is_fused = self._model.config._attn_implementation == "sdpa" and (
             width_bytes < 8 or self._device.type == "cpu"
         )
-        return pass_bytes(self._anatomy, pace, longest_row, width_bytes, fused_attention=is_fused)
+        return pass_bytes(
+            self._dimensions, pace, longest_row, width_bytes, fused_attention=is_fused
+        )
 
     def passes_at_once(self, _rows: Sequence[Row]) -> int:
         return 1
@@ -56,7 +66,7 @@ class PlainPath:
             losses |= zip(part, summed_by_row(self.token_losses(batch), batch), strict=True)
         return losses
 
-    def add_up(self, rows: Sequence[Row], labels: int, witness: bool, pace: Pace) -> Sums:
+    def add_up(self, rows: Sequence[Row], labels: int, witness: bool, pace: Pace) -> BatchGradient:
         loss = 0.0
         input_gradients: dict[int, Vector] = {}
         for parameter in self._parameters:
@@ -76,7 +86,7 @@ class PlainPath:
                     input_gradients[at] = for_whole_row(padded, rows[at])
 
         gradient = torch.cat([x.grad.flatten() for x in self._parameters if x.grad is not None])
-        return Sums(loss, gradient, input_gradients)
+        return BatchGradient(loss, gradient, input_gradients)
 
     def _token_losses(self, rows: Sequence[Row]) -> Tensor:
         # Padding goes on the right, where a causal model cannot see it, so there is no mask.

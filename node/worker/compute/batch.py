@@ -12,7 +12,7 @@ from protocol.rows import Row
 
 
 @dataclass(frozen=True)
-class Sums:
+class BatchGradient:
     loss: float
     gradient: torch.Tensor
     input_gradients: dict[int, Vector]  # By the row's position, if asked for.

@@ -14,10 +14,10 @@ from peft.tuners.lora import LoraLayer
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from node.models.dimensions import read_anatomy
-from node.worker.compute.autograd import PlainPath
-from node.worker.compute.batch import Sums, labels_in
-from node.worker.compute.fused.backend import FusedPath, longest_fused_row
+from node.models.dimensions import read_dimensions
+from node.worker.compute.autograd import AutogradBackend
+from node.worker.compute.batch import BatchGradient, labels_in
+from node.worker.compute.fused.backend import FusedBackend, longest_fused_row
 from node.worker.compute.lora import (
     add_lora,
     layout_of,
@@ -61,8 +61,8 @@ class Engine:
         self.model_parameters = sum(value.numel() for value in self.model.parameters())
         self.layout = Layout(())
         self.longest_fused_row = longest_fused_row(self.model.config)
-        self.sum_elsewhere: Callable[[Vector, Sequence[Row], int], Sums] | None = None
-        self._anatomy = read_anatomy(folder)
+        self.sum_elsewhere: Callable[[Vector, Sequence[Row], int], BatchGradient] | None = None
+        self._dimensions = read_dimensions(folder)
         self._vocabulary: int = self.model.get_input_embeddings().weight.shape[0]
         self._attention: str = self.model.config._attn_implementation
         self._attentions = ("sdpa", "eager") if self.model._supports_sdpa else ("eager",)
@@ -71,7 +71,7 @@ class Engine:
         self._adapted: Any = None
         self._shape: tuple[int, float, tuple[str, ...]] | None = None
         self._parameters: list[torch.nn.Parameter] = []
-        self._fused: FusedPath | None = None
+        self._fused: FusedBackend | None = None
         self._has_tried_fused = False
         self._base_norms: dict[torch.nn.Module, float] = {}
 
@@ -90,7 +90,7 @@ class Engine:
         self._adapted.eval()  # No dropout anywhere: a step must be repeatable.
         parameters = lora_parameters(self._adapted)
         self._parameters = list(parameters.values())
-        self._plain = PlainPath(self.model, self._anatomy, self._parameters)
+        self._plain = AutogradBackend(self.model, self._dimensions, self._parameters)
         self.layout = layout_of(parameters)
         if self.longest_fused_row and not self._has_tried_fused and not self._paths_agree():
             self.longest_fused_row, self._fused = 0, None
@@ -150,10 +150,10 @@ class Engine:
 
     def sum_here(
         self, weights: Vector, rows: Sequence[Row], labels: int, *, witness: bool = False
-    ) -> Sums:
+    ) -> BatchGradient:
         """Each of the batch's `labels` weighs the same, however the batch is cut up."""
         if not rows:
-            return Sums(0.0, torch.zeros(self.layout.size), {})
+            return BatchGradient(0.0, torch.zeros(self.layout.size), {})
         path = self._path_at(weights, rows)
         return self._paced(path, rows, partial(path.add_up, rows, labels, witness))
 
@@ -213,15 +213,15 @@ class Engine:
                 stack.enter_context(layer.register_forward_hook(shake))
             yield
 
-    def _path_at(self, weights: Vector, rows: Sequence[Row]) -> PlainPath | FusedPath:
-        path: PlainPath | FusedPath = self._plain
+    def _path_at(self, weights: Vector, rows: Sequence[Row]) -> AutogradBackend | FusedBackend:
+        path: AutogradBackend | FusedBackend = self._plain
         if max(row.length for row in rows) <= self.longest_fused_row:
-            path = self._fused = self._fused or FusedPath(self.model, self._parameters)
+            path = self._fused = self._fused or FusedBackend(self.model, self._parameters)
         path.set_weights(_as_tensor(weights))
         return path
 
     def _paced(
-        self, path: PlainPath | FusedPath, rows: Sequence[Row], work: Callable[[Pace], T]
+        self, path: AutogradBackend | FusedBackend, rows: Sequence[Row], work: Callable[[Pace], T]
     ) -> T:
         tokens = self.micro_batch_tokens * path.passes_at_once(rows)
         return self.pacing.run(tokens, rows, path.pass_bytes, work)

@@ -4,11 +4,11 @@ import msgspec
 import torch
 
 from node.worker.distributed.helper import help_for_ever
-from node.worker.torchrun import Briefing
+from node.worker.torchrun import HelperConfig
 from protocol.errors import UserError
 
 try:
-    help_for_ever(msgspec.json.decode(sys.argv[1], type=Briefing))
+    help_for_ever(msgspec.json.decode(sys.argv[1], type=HelperConfig))
 except UserError as error:
     sys.exit(str(error))
 except torch.distributed.DistNetworkError:

@@ -12,29 +12,32 @@ from msgspec.structs import replace
 
 from node.worker.compute.devices import pick_device
 from node.worker.compute.engine import Engine
-from node.worker.dispatch import Desk
+from node.worker.dispatch import WorkerDispatcher
 from node.worker.distributed.process_group import (
-    Circle,
-    CircleBrokenError,
+    ProcessGroup,
+    ProcessGroupError,
     latest_task,
     notices_of,
     open_store,
     wait_until,
 )
 from node.worker.messages import Assignment
-from node.worker.torchrun import Briefing
+from node.worker.torchrun import HelperConfig
 from protocol.codec import decode
 from protocol.errors import LocalError
 
 _IDLE_PAUSE_S = 0.05
 
 
-def help_for_ever(briefing: Briefing) -> None:
+def help_for_ever(briefing: HelperConfig) -> None:
     if briefing.store_path:
         threading.Thread(target=_end_with_leader, daemon=True).start()
     place = briefing.place
     device = place.device(str(pick_device(briefing.first_device)))
-    desk, store = Desk(device, place.threads(briefing.threads)), open_store(briefing.store_path)
+    desk, store = (
+        WorkerDispatcher(device, place.threads(briefing.threads)),
+        open_store(briefing.store_path),
+    )
     print(f"Rank {place.rank} of {place.size} is ready, on {device}.", file=sys.stderr, flush=True)
     while True:
         number = latest_task(store)
@@ -46,15 +49,15 @@ def help_for_ever(briefing: Briefing) -> None:
         time.sleep(_IDLE_PAUSE_S)
 
 
-def _help_with(desk: Desk, briefing: Briefing, store: Any, number: int) -> None:
+def _help_with(desk: WorkerDispatcher, briefing: HelperConfig, store: Any, number: int) -> None:
     notices, place, circle = notices_of(store, number), briefing.place, None
     try:
         engine = _engine_for(desk, briefing, decode(notices.get("assignment"), Assignment))
         notices.set(f"ready/{place.rank}", b"")
         wait_until(lambda: notices.check(["go"]) or latest_task(store) != number, 0.02)
         if latest_task(store) == number:
-            circle = Circle(notices, place, engine)
-            with suppress(CircleBrokenError):  # The leader ends a task by leaving.
+            circle = ProcessGroup(notices, place, engine)
+            with suppress(ProcessGroupError):  # The leader ends a task by leaving.
                 while True:
                     circle.follow()
     except torch.distributed.DistNetworkError:
@@ -67,7 +70,7 @@ def _help_with(desk: Desk, briefing: Briefing, store: Any, number: int) -> None:
             circle.leave()
 
 
-def _engine_for(desk: Desk, briefing: Briefing, assignment: Assignment) -> Engine:
+def _engine_for(desk: WorkerDispatcher, briefing: HelperConfig, assignment: Assignment) -> Engine:
     if briefing.store_path:
         return desk.engine_for(assignment)
     pin = assignment.spec.model  # The leader's folder may be on another machine.

@@ -11,15 +11,15 @@ import torch
 
 from node.worker.compute.engine import Engine
 from node.worker.distributed.process_group import (
-    Circle,
-    CircleBrokenError,
+    ProcessGroup,
+    ProcessGroupError,
     latest_task,
     notices_of,
     open_store,
     wait_until,
 )
 from node.worker.messages import Assignment
-from node.worker.torchrun import Briefing, Place, helper_command, torchrun_place
+from node.worker.torchrun import HelperConfig, ProcessRank, helper_command, torchrun_place
 from protocol.codec import encode
 from protocol.errors import LocalError
 
@@ -32,7 +32,7 @@ class Team:
         self._threads = threads
         self._helpers: dict[int, subprocess.Popen[bytes]] = {}
         launched = torchrun_place()
-        self._place = launched or Place(0, size, 0, size)
+        self._place = launched or ProcessRank(0, size, 0, size)
         self._store_file, self._store_path = None, None
         if not launched:
             # It has no name, so no other user can open it and no kill leaves it behind.
@@ -45,11 +45,11 @@ class Team:
         """Meanwhile, each of the engine's steps is the whole team's."""
         notices, circle = self._call_helpers(assignment), None
         try:
-            circle = Circle(notices, self._place, engine)
+            circle = ProcessGroup(notices, self._place, engine)
             engine.sum_elsewhere = circle.lead
             torch.set_num_threads(self._place.threads(self._threads))
             yield
-        except CircleBrokenError as error:
+        except ProcessGroupError as error:
             self._require_no_failure(notices)
             raise LocalError(
                 f"A process that shared this task's batches is gone: {error}"
@@ -95,9 +95,9 @@ class Team:
 
     def _start_helper(self, rank: int) -> "subprocess.Popen[bytes]":
         assert self._store_file
-        place = Place(rank, self._place.size, rank, self._place.size)
+        place = ProcessRank(rank, self._place.size, rank, self._place.size)
         return subprocess.Popen(
-            helper_command(Briefing(place, str(self._device), self._threads, self._store_path)),
+            helper_command(HelperConfig(place, str(self._device), self._threads, self._store_path)),
             stdin=subprocess.PIPE,
             stdout=2,
             pass_fds=[self._store_file.fileno()],

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import torch.distributed
 
-from node.worker.compute.batch import Sums
+from node.worker.compute.batch import BatchGradient
 from node.worker.compute.engine import Engine
 from node.worker.compute.micro_batching import even_shares
-from node.worker.torchrun import Place
+from node.worker.torchrun import ProcessRank
 from protocol.adapter import Vector
 from protocol.codec import Record, decode, encode
 from protocol.rows import Row
@@ -50,10 +50,10 @@ def wait_until(is_done: Callable[[], bool], pause_s: float) -> None:
         time.sleep(pause_s)
 
 
-class Circle:
-    """Its calls raise `CircleBrokenError` once another member has left."""
+class ProcessGroup:
+    """Its calls raise `ProcessGroupError` once another member has left."""
 
-    def __init__(self, notices: Any, place: Place, engine: Engine) -> None:
+    def __init__(self, notices: Any, place: ProcessRank, engine: Engine) -> None:
         self._place = place
         self._engine = engine
         if place.local_size == place.size:
@@ -66,19 +66,19 @@ class Circle:
             )
         except RuntimeError as error:
             engine.pacing.sharers = 1
-            raise CircleBrokenError(str(error)[:200]) from None
+            raise ProcessGroupError(str(error)[:200]) from None
 
     def leave(self) -> None:
         self._engine.pacing.sharers = 1
         del self._group  # Closes the connections, even if a traceback still holds this object.
 
-    def lead(self, weights: Vector, rows: Sequence[Row], labels: int) -> Sums:
+    def lead(self, weights: Vector, rows: Sequence[Row], labels: int) -> BatchGradient:
         batch = _Batch(tuple(rows), labels)
         message = torch.frombuffer(bytearray(encode(batch)), dtype=torch.uint8)
         for each in (torch.tensor([len(message)]), message, torch.tensor(weights)):
             self._broadcast(each)
         total = self._add_up(weights, batch)
-        return Sums(total[-1].item(), total[:-1], {})
+        return BatchGradient(total[-1].item(), total[:-1], {})
 
     def follow(self) -> None:
         size = self._broadcast(torch.tensor([0]), _FOR_THE_LEADER)
@@ -103,7 +103,7 @@ class Circle:
         return tensor
 
 
-class CircleBrokenError(Exception):
+class ProcessGroupError(Exception):
     pass
 
 
@@ -112,4 +112,4 @@ def _finish(work: Any) -> None:
     try:
         work.wait()
     except RuntimeError as error:
-        raise CircleBrokenError(str(error)[:200]) from None
+        raise ProcessGroupError(str(error)[:200]) from None

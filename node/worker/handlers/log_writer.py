@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
 
-class Scribe:
+class LogWriter:
     """At most one job is pending, and its error is raised by the next call."""
 
     def __init__(self) -> None:

@@ -11,10 +11,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from node.common.files import write_whole
 from node.data.prepare import TokenRow, prepare, resolve_max_length
-from node.data.stats import Census, group_rows
+from node.data.stats import DatasetStats, group_rows
 from node.worker.compute import lora
 from node.worker.compute.loading import load_tokenizer
-from node.worker.handlers.start_adapter import GivenAdapter
+from node.worker.handlers.start_adapter import StartAdapter
 from node.worker.messages import Preparation, Prepare
 from protocol.adapter import write_adapter
 from protocol.codec import encode
@@ -28,7 +28,7 @@ def prepare_job(order: Prepare) -> Preparation:
     if order.tokenizer_folder not in (None, order.model_folder):
         tokenizer = load_tokenizer(str(order.tokenizer_folder))
     model_parameters = sum(value.numel() for value in model.parameters())
-    start = None if order.start_folder is None else GivenAdapter(Path(order.start_folder))
+    start = None if order.start_folder is None else StartAdapter(Path(order.start_folder))
     targets = (
         start.targets(lora.linear_layers(model)) if start else _targets(model, order.target_modules)
     )
@@ -43,7 +43,7 @@ def prepare_job(order: Prepare) -> Preparation:
         skip_bad_rows=order.skip_bad_rows,
         columns=order.columns,
     )
-    census = Census()
+    census = DatasetStats()
     for row in prepared.rows:
         census.add(row)
     if obstacle := census.obstacle(order.data_file, len(model.get_input_embeddings().weight)):

@@ -40,7 +40,7 @@ _PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")
 _WAY_OUT = "Merge it with `peertune merge`, and give the merged folder as --model."
 
 
-class GivenAdapter:
+class StartAdapter:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._config: dict[str, Any] = parse_json((folder / CONFIG_FILE).read_bytes())

@@ -10,7 +10,7 @@ from node.store.row_files import TrainingRows
 from node.worker.compute.engine import Engine, Step
 from node.worker.compute.gpu_fold import start_fold
 from node.worker.handlers.adapters import start_weights
-from node.worker.handlers.log_writer import Scribe
+from node.worker.handlers.log_writer import LogWriter
 from node.worker.messages import Assignment, StepDone
 from protocol.adapter import Vector, write_adapter
 from protocol.grid import log_root
@@ -21,7 +21,7 @@ from protocol.tolerance import STOP_AT_DIVERGENCE
 
 
 class Training:
-    scribe = Scribe
+    scribe = LogWriter
 
     def __init__(
         self, engine: Engine, assignment: Assignment, rows: TrainingRows, log: TrainingLog

@@ -13,7 +13,7 @@ from node.store.row_files import TrainingRows, read_held_out_rows
 from node.worker.handlers.train import Training
 from node.worker.messages import Assignment
 from protocol.adapter import initial_weights, read_adapter, write_adapter
-from protocol.job_plan import Course
+from protocol.job_plan import JobPlan
 from protocol.rows import Split
 from tests.benchmarks.cheats.rows import SMOL, descriptions
 from tests.workbench import InlineScribe, Workbench
@@ -55,7 +55,7 @@ class Runs:
         warmup_steps = -(-spec.recipe.warmup_steps // trainers)
         recipe = replace(spec.recipe, total_steps=steps, warmup_steps=warmup_steps)
         audit = replace(spec.audit, steps=min(spec.audit.steps, steps))
-        return Course(replace(spec, steps=steps, recipe=recipe, audit=audit), rounds, trainers)
+        return JobPlan(replace(spec, steps=steps, recipe=recipe, audit=audit), rounds, trainers)
 
     def run(self, course, merge=None):
         """The last adapter, and the seconds that it would take with a machine for each trainer."""

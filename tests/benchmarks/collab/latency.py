@@ -46,7 +46,7 @@ def _prepared():
 
     with tempfile.TemporaryDirectory() as folder:
         bench = Workbench(Path(folder), MODEL, data_file(DATA_FILE))
-        model = SimpleNamespace(pin=bench.model.pin, folder=bench.model.folder, anatomy=None)
+        model = SimpleNamespace(pin=bench.model.pin, folder=bench.model.folder, dimensions=None)
         return model, bench.prepared, (bench.folder / "rows").read_bytes()
 
 

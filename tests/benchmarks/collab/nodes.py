@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from node.chain.interface import task_when
 from node.chain.keeper import Keeper
-from node.common.config import Asking
+from node.common.config import TrainerLimits
 from node.common.files import write_whole
 from node.peer.announcements import Announcements
-from node.peer.blob_store import Custody
+from node.peer.blob_store import BlobStore
 from node.peer.context import Peer
 from node.roles.requester.job_runner import Requester
 from node.roles.trainer import Trainer
@@ -47,21 +47,23 @@ class Node:
         home = Home(world.folder / name)
         home.path.mkdir()
         chain, database = world.chain.seen_by(self.keys.address), Database(home.database_file)
-        custody = Custody(home.blobs, chain, self, self.keys.address)
-        self.peer = Peer(self.keys, world.network_file, self, chain, custody, home, database)
+        blob_store = BlobStore(home.blobs, chain, self, self.keys.address)
+        self.peer = Peer(self.keys, world.network_file, self, chain, blob_store, home, database)
         world.nodes[self.keys.peer_key] = self
 
     def start(self, nursery, *, trainer=False, verifier=False):
         peer, model = self.peer, self.world.model
-        shelf = SimpleNamespace(obtain=_giving(model), capacity=SimpleNamespace(why_not_train=_no))
+        model_cache = SimpleNamespace(
+            obtain=_giving(model), capacity=SimpleNamespace(why_not_train=_no)
+        )
         hear = None
         if trainer:
-            role = _Trainer(peer, _Worker(self), shelf, Asking())
+            role = _Trainer(peer, _Worker(self), model_cache, TrainerLimits())
             nursery.start_soon(role.run)
             hear = role.hear
         if verifier:
             peer.database.put(model.pin.id.hex(), model.pin)
-            nursery.start_soon(Verifier(peer, _Worker(self), shelf).run)
+            nursery.start_soon(Verifier(peer, _Worker(self), model_cache).run)
         nursery.start_soon(Keeper(peer.chain, peer.address).run)
         nursery.start_soon(Announcements(peer, hear).run)
 
@@ -120,7 +122,7 @@ class _Trainer(Trainer):
         await task_when(self.peer.chain, task.id, lambda task: task.checks[group].seed)
         costs, checked = node.world.costs, spec.audit.steps / spec.audit.groups
         await node.compute(checked * costs.open_step_s + spec.steps * costs.open_log_s)
-        write_whole(self.peer.custody.path(Want(task.id, Item.OPENING, group)), b"")
+        write_whole(self.peer.blob_store.path(Want(task.id, Item.OPENING, group)), b"")
 
 
 class _Worker:

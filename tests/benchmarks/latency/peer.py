@@ -1,6 +1,6 @@
 """The peertune command, with workers that note when they train and check."""
 
 from node.cli.main import main
-from node.runtime.services import Cast
+from node.runtime.services import RoleClasses
 
-main(Cast(worker_module="tests.benchmarks.latency.worker"))
+main(RoleClasses(worker_module="tests.benchmarks.latency.worker"))

@@ -20,14 +20,14 @@ def noted(kind, work):
     return run
 
 
-def make_desk(device, threads):
+def make_dispatcher(device, threads):
     from node.worker import dispatch
 
-    dispatch.Desk._train = noted("training", dispatch.Desk._train)
+    dispatch.WorkerDispatcher._train = noted("training", dispatch.WorkerDispatcher._train)
     dispatch.check_form = noted("checking", dispatch.check_form)
     dispatch.check_work = noted("checking", dispatch.check_work)
-    return dispatch.Desk(device, threads)
+    return dispatch.WorkerDispatcher(device, threads)
 
 
 if __name__ == "__main__":
-    serve(make_desk)
+    serve(make_dispatcher)

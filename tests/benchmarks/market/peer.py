@@ -7,7 +7,7 @@ import trio
 
 from node.cli.main import main
 from node.roles.trainer import Trainer
-from node.runtime.services import Cast
+from node.runtime.services import RoleClasses
 from tests.benchmarks.market.faults import fault_in
 
 
@@ -32,4 +32,4 @@ class UnreliableTrainer(Trainer):
 
 
 if __name__ == "__main__":
-    main(Cast(trainer=UnreliableTrainer, worker_module="tests.benchmarks.market.worker"))
+    main(RoleClasses(trainer=UnreliableTrainer, worker_module="tests.benchmarks.market.worker"))

@@ -28,14 +28,14 @@ def turn():
         lock.release()
 
 
-def make_desk(device, threads):
+def make_dispatcher(device, threads):
     with turn():
-        from node.worker.dispatch import Desk
+        from node.worker.dispatch import WorkerDispatcher
         from tests.adversaries import trainings
 
     junk = [trainings.TruncatedAdapter, trainings.SwappedAdapter, trainings.ReusedGradients]
 
-    class SharedDesk(Desk):
+    class SharedDesk(WorkerDispatcher):
         def carry_out(self, packet, report):
             with turn():
                 return super().carry_out(packet, report)
@@ -51,4 +51,4 @@ def make_desk(device, threads):
 
 
 if __name__ == "__main__":
-    serve(make_desk)
+    serve(make_dispatcher)

@@ -20,9 +20,9 @@ from node.common.concurrency import alongside, in_thread
 from node.common.files import write_whole
 from node.common.logs import start_logging
 from node.net.host import open_network
-from node.net.interface import Judgement
+from node.net.interface import GossipVerdict
 from node.peer.announcements import Announcements
-from node.peer.blob_store import Custody
+from node.peer.blob_store import BlobStore
 from node.peer.context import Peer
 from node.reputation.exchange import AttestationExchange
 from node.runtime.joining import fund_and_register, meet_peers
@@ -47,7 +47,7 @@ class Noting(Announcements):
 
     async def _judge(self, sender, message, sealed):
         judgement = await super()._judge(sender, message, sealed)
-        if judgement is Judgement.ACCEPT:
+        if judgement is GossipVerdict.ACCEPT:
             _note(self.gossiped, message.task)
             self.accepted += 1
         return judgement
@@ -90,7 +90,7 @@ class Orders:
             spec, file.tariff, peer.rules, peer.address, budget_wei, recheck=False
         )
         message = Announcement(task_id(file.chain_id, file.market, terms), spec)
-        write_whole(peer.custody.path(Want(message.task, Item.ANNOUNCEMENT)), peer.seal(message))
+        write_whole(peer.blob_store.path(Want(message.task, Item.ANNOUNCEMENT)), peer.seal(message))
         await peer.chain.send(peer.chain.contracts.post(terms))
         self._own.append(message)
         _note(self._announced, message.task)
@@ -135,8 +135,8 @@ async def serve(home, file, listen):
             chain = await open_chain(file, keys, database)
             nursery.start_soon(chain.follow)
             await fund_and_register(chain, file, keys)
-            custody = Custody(home.blobs, chain, network, keys.address)
-            peer = Peer(keys, file, network, chain, custody, home, database)
+            blob_store = BlobStore(home.blobs, chain, network, keys.address)
+            peer = Peer(keys, file, network, chain, blob_store, home, database)
             orders = Orders(peer, nursery)
             nursery.start_soon(AttestationExchange(peer).run)
             await meet_peers(network, file, keys)

@@ -5,7 +5,7 @@ import time
 
 from node.common.config import available_cores
 from node.store.gradient_log import TrainingLog
-from node.worker.dispatch import Desk
+from node.worker.dispatch import WorkerDispatcher
 from node.worker.handlers.train import Training
 from node.worker.messages import Packet, Train
 from protocol.codec import encode
@@ -20,7 +20,7 @@ class TimedTraining(Training):
         return super().compute(step, weights)
 
 
-desk = Desk("cpu", available_cores())
+desk = WorkerDispatcher("cpu", available_cores())
 desk.training = TimedTraining
 with tempfile.TemporaryDirectory(dir=run.folder) as log_folder:
     order = Train(run.assignment, str(run.folder / "training"), log_folder)

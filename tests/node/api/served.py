@@ -13,18 +13,18 @@ from msgspec.structs import replace
 from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 
-from node.api.openai.job_manager import Desk
+from node.api.openai.job_manager import JobManager
 from node.api.openai.routes import OpenAiRoutes
 from node.api.server import start_api
 from node.common.concurrency import alongside
-from node.common.config import Caps
+from node.common.config import SpendingCaps
 from node.common.files import write_whole
 from node.jobs.store import Job, JobState, Posting
 from node.roles.requester.job_runner import Requester
 from node.store.database import Database
 from node.store.home import Home
 from protocol.hashing import digest
-from protocol.job_plan import Course, Round
+from protocol.job_plan import JobPlan, Round
 from protocol.ledger import Commitment, Deposit, Payment, Phase, Purpose, Task
 from protocol.money import COIN
 from protocol.pay import Reward
@@ -66,7 +66,7 @@ class FakeRequester(Requester):
             notes=("One row was dropped.",),
             transposed=False,
             recheck=False,
-            course=Course(SPEC),
+            course=JobPlan(SPEC),
             reward=Reward(),
             budget_wei=self.budget_wei,
             created_at=number,
@@ -168,7 +168,7 @@ async def serving(folder: Path, caps=None, state=None, port=0):
             chain=SimpleNamespace(state=state or state_with("me")),
             on_told=lambda *_: None,
         )
-        desk = Desk(FakeRequester(peer), caps or Caps())
+        desk = JobManager(FakeRequester(peer), caps or SpendingCaps())
         async with alongside(desk.run) as nursery:
             url = await start_api(OwnRoutes(), home, nursery, OpenAiRoutes(desk), port=port)
             options = {"trust_env": False, "verify": False, "timeout": PATIENCE_S}

@@ -4,7 +4,7 @@ import openai
 import pytest
 import trio
 
-from node.jobs.store import Evaluation, JobState, Line
+from node.jobs.store import Evaluation, JobEvent, JobState
 from protocol import pay
 from protocol.errors import LocalError, UserError
 from protocol.ledger import Phase
@@ -183,7 +183,7 @@ async def test_events_carry_metrics_and_keep_their_ids_as_more_arrive(api):
     assert [event.level for event in early] == ["info", "warn", "info"]
     for step in range(1, 31):
         loss = math.nan if step == 30 else 1 / step
-        api.requester.book.write(job.peertune_job, Line(f"step {step}", "A step.", step, loss))
+        api.requester.book.write(job.peertune_job, JobEvent(f"step {step}", "A step.", step, loss))
     api.requester.settle(job.peertune_job, evaluation=Evaluation(5, 2.0, 1.5))
     await api.when(job, "succeeded")
     assert len((await api.jobs.list_events(job.id)).data) == 20

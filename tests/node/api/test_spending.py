@@ -9,7 +9,7 @@ import trio.testing
 
 from node.api.openai.idempotency import OVERTAKEN_WINDOW_S, RETRY_WINDOW_S
 from node.api.openai.spending import DAY_S
-from node.common.config import Caps
+from node.common.config import SpendingCaps
 from protocol.errors import LocalError
 from protocol.money import COIN
 from protocol.rules import DEVNET_RULES
@@ -178,7 +178,7 @@ async def test_the_default_caps_follow_the_stake(api):
 
 
 async def test_jobs_priced_at_once_cannot_share_the_last_of_the_cap(tmp_path):
-    async with serving(tmp_path, Caps(day_wei=2 * COIN)) as api:
+    async with serving(tmp_path, SpendingCaps(day_wei=2 * COIN)) as api:
         api.requester.may_quote = trio.Event()
         for _ in range(6):
             await api.create()
@@ -192,7 +192,7 @@ async def test_the_day_counts_escrows_less_refunds_and_lasts_across_restarts(tmp
         api.requester.budget_wei = budget_wei
         return (await api.priced(await api.create())).status == "queued"
 
-    caps = Caps(day_wei=2 * COIN)
+    caps = SpendingCaps(day_wei=2 * COIN)
     async with serving(tmp_path, caps) as api:
         paid, refunded = await api.started(), await api.started()
         assert not await starts(1)

@@ -10,7 +10,7 @@ from eth_utils import keccak, to_checksum_address
 from msgspec.structs import replace
 
 from contracts.binding import Log
-from contracts.rpc import ChainError, RefusedError, SlowReplyError, UnusableReplyError, connect
+from contracts.rpc import ChainError, RpcRefusedError, SlowReplyError, UnusableReplyError, connect
 from node.chain.follower import ChainFollower, ReorganisedError
 from node.chain.reader import BLOCKS_PER_QUERY, Block, ChainReader
 from node.common.concurrency import alongside
@@ -57,7 +57,7 @@ class ForkingChain(ChainReader):
 
 class Queries:
     def __init__(self, chain):
-        self._chain, self.cap, self.error, self.count = chain, BLOCKS_PER_QUERY, RefusedError, 0
+        self._chain, self.cap, self.error, self.count = chain, BLOCKS_PER_QUERY, RpcRefusedError, 0
 
     def logs(self, first, last, _task):
         self.count += 1
@@ -166,7 +166,7 @@ async def test_through_random_forks_and_restarts_the_state_is_the_chains(chain, 
     assert restarts
 
 
-@pytest.mark.parametrize("error", [RefusedError, SlowReplyError, UnusableReplyError])
+@pytest.mark.parametrize("error", [RpcRefusedError, SlowReplyError, UnusableReplyError])
 @pytest.mark.parametrize("cap", [1, 5, 1000])
 def test_a_capped_endpoint_is_read_whole_in_few_queries(chain, cap, error):
     chain.mine(*range(1, 3001))
@@ -175,7 +175,7 @@ def test_a_capped_endpoint_is_read_whole_in_few_queries(chain, cap, error):
     assert chain.contracts.count <= 2.2 * 3000 / cap + 13
 
 
-@pytest.mark.parametrize(("error", "queries"), [(ChainError, 1), (RefusedError, 10)])
+@pytest.mark.parametrize(("error", "queries"), [(ChainError, 1), (RpcRefusedError, 10)])
 def test_an_outage_is_not_taken_for_a_cap(chain, error, queries):
     chain.mine(*[None] * 1000)
     chain.contracts.cap, chain.contracts.error = 0, error

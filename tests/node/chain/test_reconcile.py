@@ -1,6 +1,6 @@
 import trio
 
-from node.chain.reconcile import attend, persist
+from node.chain.reconcile import reconcile, retry_forever
 from protocol.errors import PeerError
 from tests.node.fakes import HandChain
 
@@ -15,7 +15,7 @@ async def test_a_duty_starts_once_and_is_cancelled_when_it_ends(nursery):
         finally:
             story.append(f"stop {duty}")
 
-    nursery.start_soon(attend, chain, lambda: set(duties), perform)
+    nursery.start_soon(reconcile, chain, lambda: set(duties), perform)
     await chain.mine()
     await chain.mine()
     assert story == ["start a"]
@@ -35,7 +35,7 @@ async def test_any_failure_is_retried_ever_less_often(autojump_clock):
         if failures:
             raise failures.pop()
 
-    await persist(action)
+    await retry_forever(action)
     assert times == [0, 2, 6, 14, 30, 60, 90]
 
 
@@ -47,6 +47,6 @@ async def test_only_a_bug_is_logged_with_a_traceback(autojump_clock, caplog):
         if failures:
             raise failures.pop()
 
-    await persist(action)
+    await retry_forever(action)
     assert [bool(record.exc_info) for record in caplog.records] == [False, True]
     assert "No space left on device. Trying again" in caplog.messages[0]

@@ -7,7 +7,7 @@ from node.cli import submit as submit_module
 from node.cli.job_steps import copy_result, data_argument, job_request
 from node.cli.main import peertune
 from node.jobs.events import progress_of
-from node.jobs.store import Line
+from node.jobs.store import JobEvent
 from protocol.errors import UserError
 
 JOB = """
@@ -118,9 +118,11 @@ def test_only_what_cannot_be_a_path_is_asked_of_the_hub(tmp_path, monkeypatch):
 
 def test_the_time_left_follows_the_present_trainer():
     def steps(attempt, *times):
-        return [Line(f"0 step {attempt} {n}", "", n, 1.0, time) for n, time in enumerate(times, 1)]
+        return [
+            JobEvent(f"0 step {attempt} {n}", "", n, 1.0, time) for n, time in enumerate(times, 1)
+        ]
 
-    lapsed = [*steps(0, 0.0, 1.0, 2.0), Line("0 lapse 0", "It stalled.", resumes_from=0)]
+    lapsed = [*steps(0, 0.0, 1.0, 2.0), JobEvent("0 lapse 0", "It stalled.", resumes_from=0)]
 
     assert progress_of(lapsed[:3], 10)["eta_s"] == 7
     assert progress_of(lapsed, 10) == {

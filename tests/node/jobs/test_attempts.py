@@ -4,13 +4,13 @@ import pytest
 from msgspec.structs import replace
 
 from node.jobs.attempts import needs_posting, next_posting, unposted_wei, why_give_up
-from node.jobs.eligibility import Roster
+from node.jobs.eligibility import Eligibility
 from node.jobs.rounds import has_waited_enough
 from node.jobs.store import Job, JobState, Posting
-from node.roles.requester.stall_detector import Pulse
+from node.roles.requester.stall_detector import StallDetector
 from protocol import pay
 from protocol.deadlines import Head
-from protocol.job_plan import Course, Round
+from protocol.job_plan import JobPlan, Round
 from protocol.ledger import Attempt, Commitment, Deposit, Lapse, Payment, Phase, Purpose
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF, MAX_CHALLENGES
 from protocol.task import Origin
@@ -30,13 +30,13 @@ FIRST = (0, 0)
 
 
 def job_of(task, **changes):
-    plan = Course(SPEC), pay.Reward(), task.terms.budget_wei
+    plan = JobPlan(SPEC), pay.Reward(), task.terms.budget_wei
     job = Job("job", JobState.RUNNING, "", "", "", (), False, False, *plan, 0, 10)
     return replace(job, postings=(Posting(SPEC, task.terms, task.id, 0, 0),), **changes)
 
 
 def may_train(job, state, name, place=FIRST):
-    return Roster(job, state, place).admits(address(name))
+    return Eligibility(job, state, place).admits(address(name))
 
 
 def ended(state, outcome, cost_wei=0):
@@ -79,7 +79,7 @@ def test_all_of_a_jobs_tasks_share_its_budget(state):
 
 
 def test_a_repeat_may_use_what_earlier_rounds_left_but_not_what_later_ones_need(state):
-    course = Course(SPEC, 3)
+    course = JobPlan(SPEC, 3)
     budget_wei = pay.estimate_course(course, DEVNET_TARIFF, DEVNET_RULES, pay.Reward()).total_wei
     job = replace(job_of(add_task(state, "me")), course=course, budget_wei=budget_wei)
 
@@ -108,7 +108,7 @@ def test_a_repeat_may_use_what_earlier_rounds_left_but_not_what_later_ones_need(
     [(7, 0, 700, False), (7, 0, 701, True), (2, 0, 9000, False), (7, 2, 9000, False)],
 )
 def test_a_straggler_has_as_long_again_as_a_usable_half(state, steps_done, round_, now, is_enough):
-    course, commitment = Course(SPEC, 3, 2), Commitment(SEED, SEED, steps_done)
+    course, commitment = JobPlan(SPEC, 3, 2), Commitment(SEED, SEED, steps_done)
     quick = add_task(state, "me", "first", outcome=Verdict.ACCEPTED, closed_at=400)
     state.tasks[quick.id] = replace(
         quick, commitment=commitment, terms=replace(quick.terms, steps=7)
@@ -160,7 +160,7 @@ def test_only_a_bonded_trainer_uses_up_an_attempt(state, lapse, times, may, out)
 
 def sharded(state, *rounds):
     """Each round is its two tasks' settings. A task of "first" that is accepted is not merged."""
-    course, postings, closed = Course(SPEC, 6, 2), [], []
+    course, postings, closed = JobPlan(SPEC, 6, 2), [], []
     for round_, settings in enumerate(rounds):
         tasks = [add_task(state, "me", *trainer, **changes) for trainer, changes in settings]
         pieces = (course.piece(round_, shard) for shard in range(2))
@@ -196,7 +196,7 @@ def test_shards_that_nobody_trains_do_not_keep_a_round_waiting_for_a_straggler(s
     quick = add_task(state, "me", "first", **ACCEPTED)
     slow = add_task(state, "me", "second", phase=Phase.TRAINING)
     tasks = [quick, slow, *(add_task(state, "me", **WITHDRAWN[1]) for _ in range(2))]
-    course = Course(SPEC, 2, 4)
+    course = JobPlan(SPEC, 2, 4)
     postings = (Posting(course.piece(0, n), x.terms, x.id, n, 0) for n, x in enumerate(tasks))
     job = replace(job_of(quick), course=course, postings=tuple(postings))
 
@@ -242,7 +242,7 @@ def first_challenge_at(pulse, state, **changes):
 
 
 def test_patience_follows_the_trainers_own_pace(state):
-    pulse = Pulse(attempt=0, heard_at=0)
+    pulse = StallDetector(attempt=0, heard_at=0)
     assert first_challenge_at(pulse, state) == 61
     pulse.hear(1, 50)
     assert first_challenge_at(pulse, state) == 81
@@ -257,5 +257,6 @@ def test_patience_follows_the_trainers_own_pace(state):
 )
 def test_no_challenge_is_sent_that_the_contract_would_refuse(state, changes):
     assert (
-        first_challenge_at(Pulse(0, -(10**5) * ("challenges" in changes)), state, **changes) is None
+        first_challenge_at(StallDetector(0, -(10**5) * ("challenges" in changes)), state, **changes)
+        is None
     )

@@ -8,7 +8,7 @@ from nacl.signing import SigningKey
 from node.net import wire
 from node.net.addresses import id_of
 from node.net.host import open_network
-from node.net.interface import Judgement
+from node.net.interface import GossipVerdict
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 PATIENCE_S = 20
@@ -57,7 +57,7 @@ async def hang(*arguments):
     await trio.sleep_forever()
 
 
-async def inbox(network, topic="news", judgement=Judgement.ACCEPT):
+async def inbox(network, topic="news", judgement=GossipVerdict.ACCEPT):
     """Subscribe, and return the list in which messages arrive."""
     received = []
 

@@ -1,6 +1,6 @@
 import pytest
 
-from node.net.interface import MAX_GOSSIP_BYTES, Judgement
+from node.net.interface import MAX_GOSSIP_BYTES, GossipVerdict
 from protocol.errors import LocalError
 from tests.node.net.peers import inbox, until, until_meshed
 
@@ -29,7 +29,7 @@ async def test_only_accepted_messages_are_forwarded(peers, no_lookup_on_joining,
 
     async def judge(data):
         judged.append(data)
-        return Judgement[data.decode()]
+        return GossipVerdict[data.decode()]
 
     await middle.subscribe("news", judge)
     received = await inbox(receiver)

@@ -13,7 +13,7 @@ from nacl.signing import SigningKey
 
 from node.net import wire
 from node.net.gossip import router, scoring, validation
-from node.net.interface import Judgement
+from node.net.interface import GossipVerdict
 from node.net.rate_limits import Allowances, Rate
 from protocol.errors import PeerError
 from protocol.identity import Keys
@@ -63,7 +63,7 @@ class Scene:
             await hang()
         if data in (b"PeerError", b"KeyError"):
             raise PeerError("bad") if data == b"PeerError" else KeyError
-        return Judgement.__members__.get(data.decode("latin-1"), Judgement.ACCEPT)
+        return GossipVerdict.__members__.get(data.decode("latin-1"), GossipVerdict.ACCEPT)
 
     async def send(self, *messages, **parts):
         rpc = RPC(publish=messages, **parts)

@@ -17,7 +17,7 @@ from libp2p.utils.varint import encode_varint_prefixed
 from multiaddr import Multiaddr
 
 from node.net import libp2p_patches
-from node.net.interface import Judgement, UnreachableError
+from node.net.interface import GossipVerdict, UnreachableError
 from tests.node.net.peers import (
     PATIENCE_S,
     connection,
@@ -342,7 +342,7 @@ class TestPubsub:
 
     async def test_a_publisher_does_not_judge_its_own_messages(self, peers):
         first, second = await peers.pair()
-        own, received = await inbox(first, judgement=Judgement.REJECT), await inbox(second)
+        own, received = await inbox(first, judgement=GossipVerdict.REJECT), await inbox(second)
         await first.publish("news", b"mine")
         await until(lambda: received)
         assert own == []

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from node.net import connection_gater
-from node.net.connection_gater import Doorway
+from node.net.connection_gater import ConnectionGater
 from node.net.gossip import scoring
 from node.net.gossip.scoring import Authors, HandlerSlots, Scores
 from node.net.rate_limits import MAX_TRACKED, Allowances, Rate, Recent
@@ -55,7 +55,7 @@ class TestDoorway:
         ],
     )
     async def test_connections_from_one_address(self, mock_clock, crowd, same, other):
-        door = Doorway()
+        door = ConnectionGater()
         with ExitStack() as inside:
             for _ in range(connection_gater.MAX_INBOUND_PER_ADDRESS):
                 inside.enter_context(door.admitted(crowd))
@@ -66,7 +66,7 @@ class TestDoorway:
             pass
 
     async def test_handshakes_from_one_address(self, mock_clock):
-        door, rate = Doorway(), connection_gater.HANDSHAKES_PER_ADDRESS
+        door, rate = ConnectionGater(), connection_gater.HANDSHAKES_PER_ADDRESS
         for allowed in (rate.burst, rate.per_s):
             for _ in range(allowed):
                 with door.admitted("192.0.2.7"):
@@ -77,7 +77,7 @@ class TestDoorway:
 
     @pytest.mark.parametrize("loopback", ["127.0.0.1", "::1"])
     async def test_loopback_is_held_only_to_the_total(self, mock_clock, loopback):
-        door = Doorway()
+        door = ConnectionGater()
         with ExitStack() as inside:
             for _ in range(connection_gater.MAX_INBOUND):
                 inside.enter_context(door.admitted(loopback))

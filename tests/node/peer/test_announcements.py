@@ -4,7 +4,7 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from node.net.interface import Judgement, UnreachableError
+from node.net.interface import GossipVerdict, UnreachableError
 from node.peer.announcements import PULL_AFTER_S, REMIND_AFTER_S, SERVICE, Announcements
 from node.peer.context import Peer
 from protocol.errors import PeerError
@@ -43,8 +43,8 @@ async def node(nursery, tmp_path):
     chain, wires, heard = HandChain(), Wires(), []
     chain.state = state_with("me", "requester", "neighbour")
     task = add_task(chain.state, "requester")
-    custody = SimpleNamespace(path=lambda _: tmp_path / "announcement")
-    peer = Peer(keys_of("me"), SimpleNamespace(id=NETWORK), wires, chain, custody, None, None)
+    blob_store = SimpleNamespace(path=lambda _: tmp_path / "announcement")
+    peer = Peer(keys_of("me"), SimpleNamespace(id=NETWORK), wires, chain, blob_store, None, None)
     nursery.start_soon(Announcements(peer, lambda task, *_: heard.append(task.id)).run)
     await chain.mine()
     return SimpleNamespace(chain=chain, wires=wires, heard=heard, task=task)
@@ -55,7 +55,7 @@ def announcement(task, by="requester", spec=SPEC):
 
 
 async def test_gossip_that_arrives_leaves_nothing_to_ask(node, autojump_clock):
-    assert await node.wires.gossip(announcement(node.task)) == Judgement.ACCEPT
+    assert await node.wires.gossip(announcement(node.task)) == GossipVerdict.ACCEPT
     await trio.sleep(3 * PULL_AFTER_S)
 
     assert (node.heard, node.wires.asked) == ([node.task.id], [])
@@ -73,7 +73,7 @@ async def test_a_missed_announcement_is_pulled_from_a_neighbour(node, autojump_c
     "lie", [{"by": "neighbour"}, {"spec": replace(SPEC, reposts=1)}], ids=["signer", "spec"]
 )
 async def test_a_forged_announcement_counts_for_nothing(node, autojump_clock, lie):
-    assert await node.wires.gossip(announcement(node.task, **lie)) == Judgement.REJECT
+    assert await node.wires.gossip(announcement(node.task, **lie)) == GossipVerdict.REJECT
     node.wires.replies["neighbour"] = announcement(node.task, **lie)
     await trio.sleep(PULL_AFTER_S + 1)
     assert (node.heard, node.wires.asked) == ([], ["neighbour", "requester"])
@@ -95,6 +95,6 @@ async def test_a_trainer_is_reminded_until_the_task_stops_hiring(node, autojump_
     await trio.sleep(2 * REMIND_AFTER_S)
 
     assert (len(node.heard), node.wires.asked) == (3, [])
-    assert await node.wires.gossip(announcement(node.task)) == Judgement.IGNORE
+    assert await node.wires.gossip(announcement(node.task)) == GossipVerdict.IGNORE
     with pytest.raises(PeerError, match="not heard"):
         await node.wires.services[SERVICE](b"", node.task.id)

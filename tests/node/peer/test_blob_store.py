@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from node.net.interface import RefusedError
-from node.peer.blob_store import KEEP_S, Custody
+from node.peer.blob_store import KEEP_S, BlobStore
 from protocol.errors import PeerError
 from protocol.identity import Identity
 from protocol.messages import Item, Want
@@ -38,7 +38,7 @@ class Holders:
 def custody_among(holders, root):
     chain = HandChain()
     chain.state.identities = {name: Identity(name, name.encode(), b"") for name in holders.held}
-    return Custody(root, chain, holders, "me"), chain
+    return BlobStore(root, chain, holders, "me"), chain
 
 
 async def only_genuine(path):
@@ -51,7 +51,7 @@ async def test_a_source_that_sent_junk_is_dropped_and_another_is_waited_for(
     tmp_path, nursery, autojump_clock
 ):
     holders = Holders(trainer=b"junk", seat=None)
-    custody, _ = custody_among(holders, tmp_path)
+    blob_store, _ = custody_among(holders, tmp_path)
 
     async def arrive_later():
         await trio.sleep(20)
@@ -59,7 +59,7 @@ async def test_a_source_that_sent_junk_is_dropped_and_another_is_waited_for(
 
     nursery.start_soon(arrive_later)
     sources = ["trainer", "me", "seat"]
-    assert await custody.obtain(WANT, sources, only_genuine, max_bytes=9, until=100) == "used"
+    assert await blob_store.obtain(WANT, sources, only_genuine, max_bytes=9, until=100) == "used"
     assert holders.asked.count("trainer") == 1
     assert "me" not in holders.asked
 
@@ -67,12 +67,12 @@ async def test_a_source_that_sent_junk_is_dropped_and_another_is_waited_for(
 async def test_waiting_ends_by_the_chains_time_and_names_the_first_sources_fault(
     tmp_path, nursery, autojump_clock
 ):
-    custody, chain = custody_among(Holders(trainer=b"junk", seat=None), tmp_path)
+    blob_store, chain = custody_among(Holders(trainer=b"junk", seat=None), tmp_path)
     errors = []
 
     async def obtain():
         with pytest.raises(PeerError) as caught:
-            await custody.obtain(WANT, ["trainer", "seat"], only_genuine, max_bytes=9, until=100)
+            await blob_store.obtain(WANT, ["trainer", "seat"], only_genuine, max_bytes=9, until=100)
         errors.append(str(caught.value))
 
     nursery.start_soon(obtain)
@@ -81,14 +81,14 @@ async def test_waiting_ends_by_the_chains_time_and_names_the_first_sources_fault
     assert errors == []
     await chain.mine(1)
     assert errors == ["the opening did not arrive: it is not genuine"]
-    assert not custody.path(WANT).exists()
+    assert not blob_store.path(WANT).exists()
 
 
 async def test_a_source_that_stalls_keeps_no_other_from_being_heard(
     tmp_path, nursery, autojump_clock
 ):
     holders = Holders(first="stalls", trainer=None, seat="stalls")
-    custody, _ = custody_among(holders, tmp_path)
+    blob_store, _ = custody_among(holders, tmp_path)
 
     async def arrive_later():
         await trio.sleep(60)
@@ -96,13 +96,15 @@ async def test_a_source_that_stalls_keeps_no_other_from_being_heard(
 
     nursery.start_soon(arrive_later)
     with trio.fail_after(70):
-        await custody.obtain(WANT, list(holders.held), only_genuine, max_bytes=9, until=100)
+        await blob_store.obtain(WANT, list(holders.held), only_genuine, max_bytes=9, until=100)
 
 
 async def test_a_node_that_is_late_still_asks(tmp_path):
-    custody, chain = custody_among(Holders(trainer=b"genuine"), tmp_path)
+    blob_store, chain = custody_among(Holders(trainer=b"genuine"), tmp_path)
     await chain.mine(200)
-    assert await custody.obtain(WANT, ["trainer"], only_genuine, max_bytes=9, until=100) == "used"
+    assert (
+        await blob_store.obtain(WANT, ["trainer"], only_genuine, max_bytes=9, until=100) == "used"
+    )
 
 
 @pytest.mark.parametrize(
@@ -116,13 +118,13 @@ async def test_a_node_that_is_late_still_asks(tmp_path):
 async def test_other_peoples_data_goes_when_the_task_ends_and_the_adapter_a_week_later(
     outcome, age_s, kept, tmp_path
 ):
-    custody, chain = custody_among(Holders(), tmp_path)
+    blob_store, chain = custody_among(Holders(), tmp_path)
     chain.state.tasks[WANT.task] = SimpleNamespace(outcome=outcome, involves=lambda _: True)
-    folder = custody.folder(WANT.task)
+    folder = blob_store.folder(WANT.task)
     (folder / "log").mkdir(parents=True)
     for item in (Item.ADAPTER, Item.TRAINING_ROWS):
-        custody.path(Want(WANT.task, item)).touch()
+        blob_store.path(Want(WANT.task, item)).touch()
     os.utime(folder, (time.time() - age_s,) * 2)
 
-    await custody.sweep()
+    await blob_store.sweep()
     assert sorted(path.name for path in folder.glob("*")) == kept

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from node.common.config import NodeConfig
 from node.common.memory import Memory, find_memory
 from node.models import resolve_model
-from node.models.dimensions import MAX_HEADER_BYTES, Anatomy, read_anatomy
+from node.models.dimensions import MAX_HEADER_BYTES, ModelDimensions, read_dimensions
 from node.models.faults import Unusable
 from node.peer import capacity
 from node.peer.capacity import SPARE_DISK_BYTES, Capacity
-from node.peer.model_cache import Shelf
+from node.peer.model_cache import ModelCache
 from node.wallet.seats import Seats
 from node.worker.memory_estimate import least_bytes
 from node.worker.messages import Device
@@ -30,8 +30,8 @@ from tests.node.markets import address, state_with
 from tests.protocol.samples import SPEC
 
 GB = 10**9
-SMALL = Anatomy(135 * 10**6, 30, 576, 1536, 9, 49152, 8192)
-LARGE = Anatomy(7 * GB, 32, 4096, 11008, 32, 32000, 4096)
+SMALL = ModelDimensions(135 * 10**6, 30, 576, 1536, 9, 49152, 8192)
+LARGE = ModelDimensions(7 * GB, 32, 4096, 11008, 32, 32000, 4096)
 
 
 @pytest.fixture
@@ -71,8 +71,8 @@ def test_bfloat16_is_slow_on_a_processor_that_lacks_it(machine):
 
 
 def test_a_pool_needs_room_for_the_slow_path_and_the_tariffs_speed(machine):
-    def why(anatomy, **limits):
-        return machine(**limits).why_not_verify(anatomy, PRODUCTION_TARIFF, PRODUCTION_RULES)
+    def why(dimensions, **limits):
+        return machine(**limits).why_not_verify(dimensions, PRODUCTION_TARIFF, PRODUCTION_RULES)
 
     assert why(SMALL) is None
     assert "would take" in why(SMALL, flops=1e10)
@@ -86,7 +86,7 @@ async def test_a_model_that_cannot_fit_is_not_even_fetched(machine, tmp_path):
     files = (ModelFile("config.json", 1, bytes(32)), ModelFile("model.safetensors", GB, bytes(32)))
 
     with pytest.raises(PeerError, match=r"too large for this machine.*free disk"):
-        await Shelf(NodeConfig(tmp_path, any_model=True)).obtain(ModelPin(files))
+        await ModelCache(NodeConfig(tmp_path, any_model=True)).obtain(ModelPin(files))
 
 
 async def test_a_seat_that_does_not_fit_is_refused_and_the_others_taken(machine, llama, tmp_path):
@@ -109,16 +109,16 @@ async def test_a_seat_that_does_not_fit_is_refused_and_the_others_taken(machine,
             state=state_with(), contracts=contracts, send=send, balance_wei=balance_wei
         ),
     )
-    shelf = Shelf(NodeConfig(tmp_path, models=(str(llama),)))
+    model_cache = ModelCache(NodeConfig(tmp_path, models=(str(llama),)))
 
     with pytest.raises(UserError, match=r"cannot verify model .* of memory, and there is 0\.5"):
-        await Seats(peer, shelf, trainer=True, verifier=True).take()
+        await Seats(peer, model_cache, trainer=True, verifier=True).take()
     assert joined == [TRAINERS]
 
 
 def test_each_family_s_names_are_read_and_nonsense_is_not(llama, gpt2, tmp_path):
     def dimensions(folder):
-        found = read_anatomy(folder)
+        found = read_dimensions(folder)
         return found.layers, found.width, found.inner_width, found.heads, found.positions
 
     assert dimensions(resolve_model(str(llama)).folder) == (2, 32, 64, 4, 256)
@@ -128,15 +128,15 @@ def test_each_family_s_names_are_read_and_nonsense_is_not(llama, gpt2, tmp_path)
     decoys = {"text_config": {"hidden_size": 1, "vocab_size": 1}, "moe_intermediate_size": 1}
     honest = json.loads((odd / "config.json").read_text())
     (odd / "config.json").write_text(json.dumps(honest | decoys))
-    assert read_anatomy(odd) == read_anatomy(llama)
+    assert read_dimensions(odd) == read_dimensions(llama)
 
     config = {"num_hidden_layers": 10**400, "hidden_size": "wide", "num_attention_heads": -1}
     (odd / "config.json").write_text(json.dumps(config))
-    assert least_bytes(read_anatomy(odd), 1, 2, 4, checking=False) > 1000 * GB
+    assert least_bytes(read_dimensions(odd), 1, 2, 4, checking=False) > 1000 * GB
 
     (odd / "model.safetensors").write_bytes((MAX_HEADER_BYTES + 1).to_bytes(8, "little"))
     with pytest.raises(Unusable, match="more tensors than"):
-        read_anatomy(odd)
+        read_dimensions(odd)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from node.models import resolve_model
 from node.roles.requester import job_runner
 from node.store.database import Database
 from node.store.home import Home
-from node.worker.dispatch import Desk
+from node.worker.dispatch import WorkerDispatcher
 from node.worker.messages import Packet
 from protocol.adapter import initial_weights, write_adapter
 from protocol.codec import decode, encode
@@ -36,7 +36,7 @@ class InProcessWorker:
 
     def __init__(self):
         with warnings.catch_warnings():
-            self.desk = Desk("cpu", 1)
+            self.desk = WorkerDispatcher("cpu", 1)
         self.answers = []
 
     def run(self, order, answer):

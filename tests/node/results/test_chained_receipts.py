@@ -13,8 +13,8 @@ from protocol.adapter import write_adapter
 from protocol.adapter_config import adapter_config
 from protocol.audit_claims import what_was_not_seen
 from protocol.hashing import HashStream, content_hash
-from protocol.job_history import Chronicle
-from protocol.job_plan import Course, Round
+from protocol.job_history import JobHistory
+from protocol.job_plan import JobPlan, Round
 from protocol.ledger import Commitment
 from protocol.merge import merge_files
 from protocol.pay import fair_terms
@@ -33,7 +33,7 @@ from protocol.votes import MAX_DISTANCE, Ballot, Reason, Verdict
 from tests.protocol import test_receipt as sample
 from tests.protocol.samples import LAYOUT, SEED, SPEC, with_recipe
 
-COURSE = Course(SPEC, 2, 3)
+COURSE = JobPlan(SPEC, 2, 3)
 FORGED = Ballot(Verdict.FORGED, Reason.BLOCK.value, MAX_DISTANCE)
 
 
@@ -118,7 +118,7 @@ def test_a_forger_is_named_though_it_withholds_its_opening(outcome, named, tmp_p
     receipt = Job(tmp_path).receipt
     parts = list(receipt.tasks)
     parts[2] = replace(parts[2], state=replace(parts[2].state, outcome=Verdict[outcome]))
-    unseen = what_was_not_seen(Chronicle(COURSE, parts, receipt.rounds), DEVNET_RULES)
+    unseen = what_was_not_seen(JobHistory(COURSE, parts, receipt.rounds), DEVNET_RULES)
     assert ("once rejected" in unseen[0]) == named
 
 
@@ -139,13 +139,13 @@ def test_a_checkpoint_verifies_and_is_not_complete(tmp_path):
 
 
 def test_a_long_job_that_diverges_in_its_last_task_is_not_complete():
-    course = Course(SPEC, 2)
+    course = JobPlan(SPEC, 2)
     first, last = (settled(piece, b"", is_forged=False) for piece in course.pieces())
     stopped = replace(last.state, commitment=replace(last.state.commitment, steps_done=1))
     rounds = [Round((part.state.id,), SEED) for part in (first, last)]
-    chronicle = Chronicle(course, [first, replace(last, state=stopped)], rounds)
+    chronicle = JobHistory(course, [first, replace(last, state=stopped)], rounds)
 
-    assert Chronicle(course, [first, last], rounds).is_complete
+    assert JobHistory(course, [first, last], rounds).is_complete
     assert (chronicle.is_complete, chronicle.steps_done) == (False, 11)
 
 

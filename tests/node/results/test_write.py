@@ -11,7 +11,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from node.data.prepare import prepare
-from node.jobs.store import JobState, Line
+from node.jobs.store import JobEvent, JobState
 from node.results.metrics import json_file, metrics_of
 from node.results.model_card import model_card
 from node.results.read import read_receipt
@@ -21,7 +21,7 @@ from node.worker.handlers import evaluate
 from node.worker.messages import Evaluate
 from protocol.errors import LocalError, UserError
 from protocol.hashing import content_hash
-from protocol.job_plan import Course
+from protocol.job_plan import JobPlan
 from protocol.receipt import FileHash, ReceiptError
 from protocol.rules import DEVNET_RULES
 from protocol.votes import Verdict
@@ -61,7 +61,7 @@ def finished(tmp_path_factory, llama, examples, own_rows):
         job = node.quote(examples, eval_file=own_rows)
     assert len(list(node.home.job_folder(job.id).glob("eval_rows/*"))) > 1
     for step in (1, 2):
-        node.role.book.write(job.id, Line(f"0 step 0 {step}", "", step, 6.0 - step))
+        node.role.book.write(job.id, JobEvent(f"0 step 0 {step}", "", step, 6.0 - step))
     return node.collect(job)
 
 
@@ -134,8 +134,11 @@ def chronicle_in(folder):
 
 
 def test_the_curve_is_that_of_the_trainers_who_delivered(finished):
-    steps = [Line("", "", step, 1.0) for step in (1, 2, 3, 5, 6)]
-    steps += [Line("", "", resumes_from=2), *(Line("", "", step, 2.0) for step in (4, 3, 11))]
+    steps = [JobEvent("", "", step, 1.0) for step in (1, 2, 3, 5, 6)]
+    steps += [
+        JobEvent("", "", resumes_from=2),
+        *(JobEvent("", "", step, 2.0) for step in (4, 3, 11)),
+    ]
     curve = metrics_of(finished[0], chronicle_in(finished[1]), steps)["training_loss"]
     assert [(x["step"], x["loss"]) for x in curve] == [(1, 1), (2, 1), (3, 2), (4, 2)]
 
@@ -179,7 +182,7 @@ def test_the_card_gives_the_facts_and_no_paths(finished, tmp_path_factory):
 def test_the_cards_front_matter_names_a_hub_base(finished):
     job, chronicle = finished[0], chronicle_in(finished[1])
     pin = replace(job.spec.model, hub_name="org/1.5", revision="a" * 40)
-    job = replace(job, course=Course(replace(job.spec, model=pin)))
+    job = replace(job, course=JobPlan(replace(job.spec, model=pin)))
     card = model_card(job, chronicle, metrics_of(job, chronicle, []), DEVNET_RULES)
     data = ModelCard(card).data
     assert (data.base_model, data.library_name) == ("org/1.5", "peft")

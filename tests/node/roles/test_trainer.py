@@ -3,7 +3,7 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from node.common.config import Asking
+from node.common.config import TrainerLimits
 from node.roles.trainer import Trainer
 from protocol import pay
 from protocol.errors import PeerError
@@ -27,12 +27,12 @@ async def quote(tmp_path, shortage=None, **asking):
         network_file=SimpleNamespace(tariff=DEVNET_TARIFF),
         chain=SimpleNamespace(state=state, balance_wei=balance_wei),
         network=SimpleNamespace(connected_peers=lambda: [b"peer"]),
-        custody=SimpleNamespace(folder=lambda _: tmp_path),
+        blob_store=SimpleNamespace(folder=lambda _: tmp_path),
         home=SimpleNamespace(path=tmp_path),
     )
     capacity = SimpleNamespace(why_not_train=lambda *_: shortage)
-    shelf = SimpleNamespace(obtain=AsyncMock(), capacity=capacity)
-    return await Trainer(peer, None, shelf, Asking(**asking))._quote(task, SPEC)
+    model_cache = SimpleNamespace(obtain=AsyncMock(), capacity=capacity)
+    return await Trainer(peer, None, model_cache, TrainerLimits(**asking))._quote(task, SPEC)
 
 
 async def test_the_floor_raises_a_bid_until_it_leaves_the_budget(tmp_path):

@@ -20,7 +20,7 @@ async def check_with(inspect, monkeypatch):
     async def obtain(_pin):
         return SimpleNamespace(folder=None)
 
-    monkeypatch.setattr(verifier, "Inspection", lambda *_: SimpleNamespace(run=inspect))
+    monkeypatch.setattr(verifier, "AuditRun", lambda *_: SimpleNamespace(run=inspect))
     chain, database = HandChain(), SimpleNamespace(get=lambda *_: "pin")
     peer = SimpleNamespace(chain=chain, rules=DEVNET_RULES, database=database)
     terms = SimpleNamespace(check_s=DEADLINE, pool=b"")

@@ -1,14 +1,14 @@
 from contextlib import closing
 from types import SimpleNamespace
 
-from node.jobs.store import JobBook
+from node.jobs.store import JobStore
 from node.runtime.cleanup import tidy
 from node.store.database import Database
 from node.store.home import Home
 
 
 def test_only_drafts_and_quotes_that_were_cut_short_are_cleared(tmp_path, monkeypatch):
-    monkeypatch.setattr(JobBook, "all", lambda _: [SimpleNamespace(id="aaaaaaaa")])
+    monkeypatch.setattr(JobStore, "all", lambda _: [SimpleNamespace(id="aaaaaaaa")])
     kept = ["jobs/aaaaaaaa/rows", "jobs/bbbbbbbb/result/receipt.json", "blobs/ab/adapter"]
     cleared = ["jobs/cccccccc/rows", "jobs/cccccccc/.rows.0123abcd", "blobs/ab/log/.end.0123abcd"]
     for name in kept + cleared:

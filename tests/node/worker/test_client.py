@@ -38,7 +38,7 @@ async def ask(tmp_path, monkeypatch, nursery):
     (tmp_path / "stand_in.py").write_text(WORKER)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     worker = WorkerProcess("stand_in", "cpu", 1, tmp_path / "worker.log")
-    nursery.start_soon(worker.mind)
+    nursery.start_soon(worker.supervise)
 
     async def ask(wish, on_start=lambda: None):
         def note(step: StepDone):

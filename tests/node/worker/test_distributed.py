@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from node.store.gradient_log import TrainingLog
 from node.worker.compute.engine import Engine
-from node.worker.dispatch import Desk
+from node.worker.dispatch import WorkerDispatcher
 from node.worker.messages import Packet, Train
-from node.worker.torchrun import Place, torchrun_place
+from node.worker.torchrun import ProcessRank, torchrun_place
 from protocol.codec import encode
 from protocol.errors import LocalError, UserError
 from protocol.votes import Verdict
@@ -18,7 +18,7 @@ from tests.workbench import Result, Workbench
 
 @pytest.fixture(scope="module")
 def desk():
-    desk = Desk("cpu", torch.get_num_threads())
+    desk = WorkerDispatcher("cpu", torch.get_num_threads())
     yield desk
     desk.team.dismiss()
 
@@ -88,7 +88,7 @@ def test_a_helpers_own_failure_is_named_and_the_next_task_runs(desk, llama, exam
 
 
 def test_each_process_takes_the_next_gpu_and_its_share_of_the_threads():
-    places = [Place(rank, 4, rank % 2, 2) for rank in range(4)]
+    places = [ProcessRank(rank, 4, rank % 2, 2) for rank in range(4)]
     assert [place.device("cuda:2") for place in places] == ["cuda:2", "cuda:3"] * 2
     assert [places[1].device(first) for first in ("cuda", "cpu")] == ["cuda:1", "cpu"]
     assert [places[0].threads(cores) for cores in (1, 8)] == [1, 4]
@@ -102,4 +102,4 @@ def test_only_torchrun_makes_a_team_of_the_environment(monkeypatch):
     with pytest.raises(UserError, match="store, which it is not sharing"):
         torchrun_place()
     monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
-    assert torchrun_place() == Place(1, 2, 0, 1)
+    assert torchrun_place() == ProcessRank(1, 2, 0, 1)

@@ -10,7 +10,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
-from node.worker.compute.batch import Sums, summed_by_row
+from node.worker.compute.batch import BatchGradient, summed_by_row
 from node.worker.compute.fused.cpu_threads import MAX_LANES, run_lanes, share_among_lanes
 from node.worker.compute.fused.layer import Backward, Layer
 from node.worker.compute.fused.loss import token_losses
@@ -41,7 +41,7 @@ def longest_fused_row(config: Any) -> float:
     return math.inf if window is None else window
 
 
-class FusedPath:
+class FusedBackend:
     def __init__(self, model: Any, parameters: Sequence[Tensor]) -> None:
         self._config = model.config
         self._rank = min(parameters[0].shape)
@@ -94,8 +94,8 @@ class FusedPath:
 
         return dict(ChainMap(*run_lanes(measure, self._plan(rows, pace))))
 
-    def add_up(self, rows: Sequence[Row], labels: int, witness: bool, pace: Pace) -> Sums:
-        def add_up_lane(parts: list[list[int]]) -> Sums:
+    def add_up(self, rows: Sequence[Row], labels: int, witness: bool, pace: Pace) -> BatchGradient:
+        def add_up_lane(parts: list[list[int]]) -> BatchGradient:
             gradient, losses = torch.zeros_like(self._weights), []
             input_gradients: dict[int, Vector] = {}
             for part in parts:
@@ -104,10 +104,10 @@ class FusedPath:
                 losses.append(loss)
                 if witness:
                     input_gradients |= zip(part, packed.by_row(at_inputs), strict=True)
-            return Sums(sum(loss.item() for loss in losses), gradient, input_gradients)
+            return BatchGradient(sum(loss.item() for loss in losses), gradient, input_gradients)
 
         lanes = run_lanes(add_up_lane, self._plan(rows, pace))
-        return Sums(
+        return BatchGradient(
             sum(lane.loss for lane in lanes),
             reduce(Tensor.add_, (lane.gradient for lane in lanes)),
             dict(ChainMap(*(lane.input_gradients for lane in lanes))),

@@ -8,8 +8,8 @@ import pytest
 import trio
 import trio.lowlevel
 
-from node.jobs.store import JobBook
-from node.roles.requester.bidding import Hiring
+from node.jobs.store import JobStore
+from node.roles.requester.bidding import BidCollector
 from node.store.database import Database
 from protocol.errors import PeerError
 from protocol.ledger import Phase
@@ -46,9 +46,9 @@ class Market:
             on_told=lambda _kind, handler: setattr(self, "take_bid", handler),
             gossip=AsyncMock(),
         )
-        book = JobBook(database)
+        book = JobStore(database)
         book.save(self.job)
-        self.hiring = Hiring(peer, book, lambda: view)
+        self.hiring = BidCollector(peer, book, lambda: view)
         self.hiring._chance = np.random.default_rng(0)
 
     async def send(self, trainer):

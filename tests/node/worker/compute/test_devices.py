@@ -8,7 +8,7 @@ import trio
 
 from node.common.config import NodeConfig
 from node.runtime import run
-from node.runtime.services import Cast
+from node.runtime.services import RoleClasses
 from node.store.home import Home
 from node.worker.compute.devices import pick_device
 from node.worker.environment import training_environment
@@ -45,9 +45,9 @@ async def test_a_node_checks_its_gpus_as_it_starts(tmp_path, monkeypatch, caplog
 
     async def find(devices):
         config = NodeConfig(tmp_path, trainer=True, device="cuda", local_devices=devices)
-        return await run._find_gpu(config, Cast(), Home(tmp_path))
+        return await run._find_gpu(config, RoleClasses(), Home(tmp_path))
 
-    worker = SimpleNamespace(run=describe, mind=trio.sleep_forever)
+    worker = SimpleNamespace(run=describe, supervise=trio.sleep_forever)
     monkeypatch.setattr(run, "WorkerProcess", lambda *_: worker)
     assert (await find(2)).name == "a GPU"
     assert "so it runs on the CPU" in caplog.text

@@ -9,10 +9,10 @@ import torch
 import transformers
 from msgspec.structs import replace
 
-from node.worker.compute.autograd import PlainPath
+from node.worker.compute.autograd import AutogradBackend
 from node.worker.compute.engine import Engine
 from node.worker.compute.fused import cpu_threads, layer
-from node.worker.compute.fused.backend import FusedPath
+from node.worker.compute.fused.backend import FusedBackend
 from node.worker.compute.fused.loss import token_losses
 from node.worker.compute.fused.packing import Packed
 from node.worker.compute.lora import add_lora, linear_layers, lora_parameters
@@ -70,7 +70,7 @@ def require_like_plain(engine, monkeypatch):
             engine.step(weights, rows, witness=True),
             engine.row_losses(weights, rows),
         )
-    monkeypatch.delattr(PlainPath, "_token_losses")
+    monkeypatch.delattr(AutogradBackend, "_token_losses")
     fused = engine.step(weights, rows, witness=True)
 
     assert fused.loss == pytest.approx(plain.loss, rel=1e-6)
@@ -108,13 +108,13 @@ def threads():
 def test_so_they_are_in_lanes_and_every_run_gives_the_same_bits(threads, tmp_path, monkeypatch):
     threads(2)
     monkeypatch.setattr(cpu_threads, "_LEAST_TOKENS", 1)
-    engine, names, run_pass = make_engine(tmp_path), set(), FusedPath.run_pass
+    engine, names, run_pass = make_engine(tmp_path), set(), FusedBackend.run_pass
 
     def note(*arguments):
         names.add((threading.current_thread().name[:4], torch.get_num_threads()))
         return run_pass(*arguments)
 
-    monkeypatch.setattr(FusedPath, "run_pass", note)
+    monkeypatch.setattr(FusedBackend, "run_pass", note)
     require_like_plain(engine, monkeypatch)
     steps = [engine.step(trained_looking(engine.layout), make_rows()) for _ in range(5)]
     assert len({step.gradient.tobytes() for step in steps}) == 1
@@ -262,7 +262,7 @@ def test_a_pass_stays_on_its_device_and_never_waits_for_a_value(dtype, tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype)
     adapted = add_lora(model, 4, 8, engine.recipe.target_modules).to("meta")
     parameters = list(lora_parameters(adapted).values())
-    path = FusedPath(model, parameters)
+    path = FusedBackend(model, parameters)
 
     weights = torch.zeros(sum(each.numel() for each in parameters))
     path.set_weights(weights)

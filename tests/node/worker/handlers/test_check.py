@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from node.common.files import frame, read_frame
 from node.store.row_files import read_training_rows
+from node.worker.handlers import check
 from node.worker.handlers.train import Training
 from protocol import tolerance
 from protocol.adapter import write_adapter

@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from node.worker import messages
-from node.worker.dispatch import Desk
+from node.worker.dispatch import WorkerDispatcher
 from node.worker.handlers.lr_search import last_reached
 from node.worker.handlers.train import Training
 from protocol.adapter import initial_weights
@@ -173,7 +173,7 @@ def test_a_log_without_its_rate_is_this_nodes_fault(damage, bench, engine, tmp_p
 def test_the_desk_chooses_and_reports_only_logged_steps(bench, easy, tmp_path):
     assignment, reports = bench.assignment(tmp_path / "adapter"), []
     order = messages.Train(assignment, str(bench.folder / "training"), str(tmp_path / "log"), EASY)
-    desk = Desk("cpu", torch.get_num_threads())
+    desk = WorkerDispatcher("cpu", torch.get_num_threads())
 
     assert (
         desk.carry_out(messages.Packet("Train", encode(order)), reports.append) == easy.commitment
