@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from node.jobs.plan import plan_spec
 from node.jobs.request import JobRequest
-from node.models import resolve_model
+from node.models.resolve import resolve_model
 from node.store.gradient_log import TrainingLog
 from node.store.opening import write_opening
 from node.store.row_files import read_training_rows, split_rows

@@ -63,16 +63,18 @@ def chat(
             _require_text(name, text)
 
     from node.results.adapter_folder import open_adapter
-    from node.worker.blocking_client import direct_worker
-    from node.worker.messages import Ask, OpenChat, Prompting, Reply
+    from node.worker.blocking_client import blocking_worker
+    from node.worker.messages import GenerateReply, OpenChat, Prompting, Reply
 
     source, base = open_adapter(adapter_argument(adapter), model)
     say(f"Loading {base.label} and the adapter.")
-    with direct_worker(device) as worker:
+    with blocking_worker(device) as worker:
         prompting = worker.run(OpenChat(source), Prompting)
 
         def ask(side: str, turns: tuple[str, ...]) -> Reply:
-            order = Ask(source, side == "adapter", system, turns, max_tokens, temperature, seed)
+            order = GenerateReply(
+                source, side == "adapter", system, turns, max_tokens, temperature, seed
+            )
             return worker.run(order, Reply)
 
         if prompt is None:

@@ -36,14 +36,14 @@ def check(data: str, model: str, preview: int, home: Path, as_json: bool, **sett
     from node.data.readers.read import check_readable
     from node.jobs.dry_run import survey
     from node.jobs.request import JobRequest
-    from node.models.metadata import load_outline
+    from node.models.metadata import load_metadata
 
     request = JobRequest(**job_request(data, model, settings))
     tariff = _tariff(home)
     check_readable(
         Path(request.data_file), skip_bad_rows=request.skip_bad_rows, columns=request.columns
     )
-    outline = load_outline(request.model)
+    outline = load_metadata(request.model)
     gc.freeze()  # Or each collection would walk all of transformers again.
     try:
         found = survey(request, outline, preview, tariff)

@@ -150,7 +150,7 @@ def launched(
     trainers: int = 1,
 ) -> Iterator["Devnet"]:
     from bootstrap.devnet import fitted_rules, run_devnet
-    from node.models import resolve_model
+    from node.models.resolve import resolve_model
     from node.runtime.devnet_plan import plan_members, verifiers_among
     from protocol import rules
 

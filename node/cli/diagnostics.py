@@ -211,7 +211,7 @@ def _disk(home: Home, config: NodeConfig) -> HealthCheck:
 
 def _device(config: NodeConfig) -> HealthCheck:
     try:
-        with blocking_client.direct_worker(config.device) as worker:
+        with blocking_client.blocking_worker(config.device) as worker:
             device = worker.run(FindDevice(), Device)
     except PeertuneError as error:
         fix = "Check the driver with `nvidia-smi`, or pass --device cpu."

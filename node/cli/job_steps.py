@@ -52,7 +52,7 @@ def adapter_argument(text: str) -> Path:
     """A folder, or else a Hub adapter, which is fetched."""
     path = user_path(text)
     if not os.path.exists(path.parent):  # noqa: PTH110  # Never raises.
-        from node.models.faults import reported_as
+        from node.models.errors import reported_as
         from node.models.hub import download_adapter, is_hub_name
 
         if is_hub_name(text):

@@ -40,14 +40,14 @@ def merge(adapter: str, out: Path, model: str | None, dtype: str, as_json: bool)
     """
     from node.results.adapter_folder import open_adapter
     from node.results.model_card import merged_card
-    from node.worker.blocking_client import direct_worker
+    from node.worker.blocking_client import blocking_worker
     from node.worker.messages import Merge, Merged
     from protocol.receipt import CARD_FILE
 
     with whole_folder(out) as draft:
         source, base = open_adapter(adapter_argument(adapter), model)
         say(f"Merging the adapter into {base.label}.")
-        with direct_worker("cpu") as worker:
+        with blocking_worker("cpu") as worker:
             merged = worker.run(Merge(source, str(draft), dtype), Merged)
         (draft / CARD_FILE).write_text(merged_card(base, merged.prompting), "utf-8")
         files = sorted(path.name for path in draft.iterdir())

@@ -10,7 +10,7 @@ import click
 from node.cli.node_options import node_options, read_config
 from node.common.config import NodeConfig
 from node.common.logs import start_logging
-from node.worker.torchrun import HelperConfig, ProcessRank, helper_command, torchrun_place
+from node.worker.torchrun import HelperConfig, ProcessRank, helper_command, torchrun_rank
 
 
 @click.command()
@@ -23,7 +23,7 @@ def node(context: click.Context, /, supervised: bool, **given: Any) -> None:
     A flag such as --max-tokens can also be set as PEERTUNE_MAX_TOKENS, or in the config file.
     """
     config, classes = read_config(context, given), context.obj
-    if (place := torchrun_place()) and place.rank:
+    if (place := torchrun_rank()) and place.rank:
         _become_helper(config, place)
     if supervised:
         threading.Thread(target=_stop_at_end_of_input, daemon=True).start()
@@ -56,7 +56,7 @@ def node(context: click.Context, /, supervised: bool, **given: Any) -> None:
 
 def _become_helper(config: NodeConfig, place: ProcessRank) -> NoReturn:
     """Under torchrun only the first process is the node. The others need no key and no home."""
-    from node.models import resolve_model
+    from node.models.resolve import resolve_model
     from node.worker.environment import training_environment
 
     folders = {x.pin.id.hex(): str(x.folder) for x in map(resolve_model, config.models)}

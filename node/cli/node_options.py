@@ -10,7 +10,7 @@ import click
 from node.cli.options import PATH, POSITIVE, F, home_option, to_wei, with_options
 from node.cli.settings_file import with_settings_file
 from node.common.config import NodeConfig, SpendingCaps, TrainerLimits, available_cores
-from node.worker.torchrun import torchrun_place
+from node.worker.torchrun import torchrun_rank
 
 CONFIG_FILE = "config.toml"
 _TRAINER_ONLY = ("price", "min_bid", "max_tokens", "max_row_tokens", "max_log_gb")
@@ -109,7 +109,7 @@ def read_config(context: click.Context, given: dict[str, Any]) -> NodeConfig:
         raise click.UsageError("--devices goes with --trainer.")
     any_model = given["any_model"] or not given["models"]
     devices = local_devices = (given["trainer"] and given["devices"]) or 1
-    if place := torchrun_place():
+    if place := torchrun_rank():
         if any_model or not given["trainer"] or given["devices"] not in (None, place.size):
             raise click.UsageError(
                 "Under torchrun, give --trainer and --model, so that every machine has the "

@@ -7,7 +7,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from node.models.faults import Unusable
+from node.models.errors import UnusableModelError
 from node.models.layout import CONFIG, loaded_files, names_in, read_json
 
 MAX_HEADER_BYTES = 16 * 2**20
@@ -34,7 +34,7 @@ def tensor_shapes(folder: Path) -> dict[str, list[int]]:
     names = loaded_files(folder, names_in(folder))
     paths = [folder / name for name in names if name.endswith(".safetensors")]
     if sum(map(_header_bytes, paths)) > MAX_HEADER_BYTES:
-        raise Unusable(
+        raise UnusableModelError(
             "its weights are cut short or damaged, or list more tensors than any real model has."
         )
     try:
@@ -43,7 +43,7 @@ def tensor_shapes(folder: Path) -> dict[str, list[int]]:
             keys = file.keys()
             shapes |= {key: file.get_slice(key).get_shape() for key in keys}
     except SafetensorError as error:
-        raise Unusable("its weights are cut short or damaged.") from error
+        raise UnusableModelError("its weights are cut short or damaged.") from error
     return shapes
 
 

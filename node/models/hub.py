@@ -11,7 +11,7 @@ from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationE
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]  # The one it raises from.
 from huggingface_hub.utils.tqdm import tqdm
 
-from node.models.faults import Unavailable, Unusable
+from node.models.errors import ModelUnavailableError, UnusableModelError
 from node.models.layout import (
     CONFIG,
     INDEX,
@@ -57,22 +57,22 @@ def asking_hub() -> Iterator[None]:
     try:
         yield
     except GatedRepoError as error:
-        raise Unavailable(
+        raise ModelUnavailableError(
             "the model is gated. Accept its terms on the Hugging Face Hub, then run "
             "`hf auth login`."
         ) from error
     except HfHubHTTPError as error:
         is_refusal = error.response.status_code in (400, 401, 403, 404)
-        raise Unavailable(unknown if is_refusal else unreachable) from error
+        raise ModelUnavailableError(unknown if is_refusal else unreachable) from error
     except HFValidationError as error:
-        raise Unavailable(unknown) from error
+        raise ModelUnavailableError(unknown) from error
     except (httpx.HTTPError, OSError, ValueError) as error:
         if isinstance(error, OSError) and error.errno is not None:
             raise  # This machine's disk, not the Hub.
         if isinstance(error.__cause__, HfHubHTTPError):
             with asking_hub():
                 raise error.__cause__ from None
-        raise Unavailable(unreachable) from error
+        raise ModelUnavailableError(unreachable) from error
 
 
 def _list_files(name: str, revision: str | None) -> tuple[str, set[str]]:
@@ -80,7 +80,7 @@ def _list_files(name: str, revision: str | None) -> tuple[str, set[str]]:
     with asking_hub():
         info = hub.model_info(name, revision=revision, timeout=HUB_TIMEOUT_S)
     if info.sha is None:
-        raise Unavailable("the Hugging Face Hub named no commit for it. Try again later.")
+        raise ModelUnavailableError("the Hugging Face Hub named no commit for it. Try again later.")
     return info.sha, {file.rfilename for file in info.siblings or ()}
 
 
@@ -113,7 +113,7 @@ def download_pinned(pin: ModelPin, name: str) -> Path:
         if file_name not in pinned:
             check_same_files(pin, small)
         if pinned[file_name].size_bytes > MAX_JSON_BYTES:
-            raise Unusable(f"{file_name} is larger than {MAX_JSON_BYTES // 2**20} MiB.")
+            raise UnusableModelError(f"{file_name} is larger than {MAX_JSON_BYTES // 2**20} MiB.")
         _check_announced(name, commit, pinned[file_name])
         folder = _download(name, commit, file_name)
         check_same_content(pinned[file_name], folder)
@@ -131,7 +131,7 @@ def _check_announced(name: str, commit: str, file: ModelFile) -> None:
         url = hub.hf_hub_url(name, file.name, revision=commit)
         size_bytes = hub.get_hf_file_metadata(url, timeout=HUB_TIMEOUT_S).size
     if size_bytes is not None and size_bytes != file.size_bytes:
-        raise Unusable(
+        raise UnusableModelError(
             f"{file.name} has {size_bytes:,} bytes on the Hub, but is pinned at "
             f"{file.size_bytes:,}."
         )
@@ -139,7 +139,7 @@ def _check_announced(name: str, commit: str, file: ModelFile) -> None:
 
 def find_cached(name: str, revision: str | None = None) -> Path | None:
     """The cached snapshot, if it holds a whole, usable model."""
-    with suppress(HFValidationError, Unusable):
+    with suppress(HFValidationError, UnusableModelError):
         config = hub.try_to_load_from_cache(name, CONFIG, revision=revision)
         if isinstance(config, str):
             folder = Path(config).parent
@@ -155,10 +155,10 @@ def download_without_weights(name: str) -> Path:
         folder = _download(name, None, CONFIG)
         for file_name in names & TOKENIZER_AND_GENERATION_FILES:
             _download(name, folder.name, file_name)
-    except Unavailable as error:
+    except ModelUnavailableError as error:
         cached = hub.try_to_load_from_cache(name, CONFIG)
         if not isinstance(cached, str):
-            raise Unusable(f"no such folder, and {error}") from error
+            raise UnusableModelError(f"no such folder, and {error}") from error
         return Path(cached).parent
     return folder
 
@@ -167,16 +167,18 @@ def download_adapter(name: str) -> Path:
     try:
         _, names = _list_files(name, None)
         if CONFIG_FILE not in names:
-            raise Unusable(f"this is not an adapter: on the Hub it has no {CONFIG_FILE}.")
+            raise UnusableModelError(f"this is not an adapter: on the Hub it has no {CONFIG_FILE}.")
         if ADAPTER_FILE not in names:
-            raise Unusable(f"it has no {ADAPTER_FILE}, and other weight formats are never loaded.")
+            raise UnusableModelError(
+                f"it has no {ADAPTER_FILE}, and other weight formats are never loaded."
+            )
         folder = _download(name, None, CONFIG_FILE)
         # The weights go last, so that a cached copy which has them is whole.
         for file_name in (*(names & _BESIDE_AN_ADAPTER), ADAPTER_FILE):
             _download(name, folder.name, file_name)
-    except Unavailable as error:
+    except ModelUnavailableError as error:
         cached = hub.try_to_load_from_cache(name, ADAPTER_FILE)
         if not isinstance(cached, str):
-            raise Unusable(f"no such folder, and {error}") from error
+            raise UnusableModelError(f"no such folder, and {error}") from error
         return Path(cached).parent
     return folder

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from node.common.nesting import is_too_deep
-from node.models.faults import Unusable
+from node.models.errors import UnusableModelError
 
 MAX_JSON_BYTES = 32 * 2**20
 
@@ -45,14 +45,14 @@ def names_in(folder: Path) -> set[str]:
 def check_layout(names: Collection[str]) -> None:
     # Even beside full weights, transformers would load the adapter on top, unpinned.
     if _ADAPTER_CONFIG in names:
-        raise Unusable(
+        raise UnusableModelError(
             f"this is an adapter, not a model (it has {_ADAPTER_CONFIG}). "
             "Name its base model, or merge the two first."
         )
     if CONFIG not in names:
-        raise Unusable(f"it has no {CONFIG}. Name a model in the transformers format.")
+        raise UnusableModelError(f"it has no {CONFIG}. Name a model in the transformers format.")
     if WEIGHTS not in names and INDEX not in names:
-        raise Unusable(
+        raise UnusableModelError(
             f"it has no {WEIGHTS}, and other weight formats are never loaded. "
             "Convert it with save_pretrained, or choose another model."
         )
@@ -66,15 +66,17 @@ def loaded_files(folder: Path, names: Collection[str]) -> list[str]:
         return [CONFIG, WEIGHTS]
     weight_map = read_json(folder / INDEX).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
-        raise Unusable(f"{INDEX} lists no weights. Save or download the model again.")
+        raise UnusableModelError(f"{INDEX} lists no weights. Save or download the model again.")
     for shard in weight_map.values():
         if not isinstance(shard, str) or not _SHARD_NAME.fullmatch(shard):
-            raise Unusable(
+            raise UnusableModelError(
                 f"{INDEX} points to {shard!a:.80}, which is not a safetensors file inside the "
                 "model's folder. Save the model again with save_pretrained."
             )
         if shard not in names:
-            raise Unusable(f"the shard {shard} is missing. Save or download the model again.")
+            raise UnusableModelError(
+                f"the shard {shard} is missing. Save or download the model again."
+            )
     return sorted({CONFIG, INDEX, *weight_map.values()})
 
 
@@ -84,29 +86,37 @@ def read_json(path: Path) -> dict[str, Any]:
             text = path.read_text(encoding="utf-8")
             if not is_too_deep(text) and isinstance(value := json.loads(text), dict):
                 return value
-    raise Unusable(f"{path.name} is not a usable JSON object. Save or download the model again.")
+    raise UnusableModelError(
+        f"{path.name} is not a usable JSON object. Save or download the model again."
+    )
 
 
 def check_config(config: dict[str, Any]) -> None:
     if _needs_remote_code(config):
-        raise Unusable(
+        raise UnusableModelError(
             "it needs remote code, which is never run. Choose a model that transformers supports."
         )
     for key, value in _settings(config):
         if key == "quantization_config" and value is not None:
-            raise Unusable("it is quantised, so it cannot be audited. Name the original model.")
+            raise UnusableModelError(
+                "it is quantised, so it cannot be audited. Name the original model."
+            )
         if key in ("transformers_weights", "configuration_files"):
-            raise Unusable(f'"{key}" in {CONFIG} would load unpinned files. Remove the key.')
+            raise UnusableModelError(
+                f'"{key}" in {CONFIG} would load unpinned files. Remove the key.'
+            )
         # An implementation with a slash in its name is a kernel that is fetched from the Hub.
         if "_implementation" in key and "/" in str(value):
-            raise Unusable(f"{key!a:.80} in {CONFIG} names remote code. Remove the key.")
+            raise UnusableModelError(f"{key!a:.80} in {CONFIG} names remote code. Remove the key.")
     architectures = config.get("architectures")
     if config.get("is_encoder_decoder") or (
         isinstance(architectures, list)
         and architectures
         and not any(str(name).endswith(_CAUSAL_ARCHITECTURES) for name in architectures)
     ):
-        raise Unusable("it is not a causal language model. Choose a text-generation model.")
+        raise UnusableModelError(
+            "it is not a causal language model. Choose a text-generation model."
+        )
 
 
 def _settings(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:

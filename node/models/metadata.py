@@ -13,11 +13,11 @@ import huggingface_hub as hub
 from huggingface_hub.errors import NotASafetensorsRepoError, SafetensorsParsingError
 
 from node.common.files import user_path
-from node.models import resolve_model
 from node.models.dimensions import tensor_shapes
-from node.models.faults import Unusable, reported_as
+from node.models.errors import UnusableModelError, reported_as
 from node.models.hub import asking_hub, download_without_weights, find_cached, is_hub_name
 from node.models.layout import CONFIG, check_config, check_layout, names_in, read_json
+from node.models.resolve import resolve_model
 from protocol.errors import UserError
 
 if TYPE_CHECKING:
@@ -50,13 +50,13 @@ class ModelMetadata:
                 with asking_hub():
                     found = hub.get_safetensors_metadata(self.name, revision=self.folder.name)
             except (SafetensorsParsingError, NotASafetensorsRepoError) as error:
-                raise Unusable("its weights are cut short or damaged.") from error
+                raise UnusableModelError("its weights are cut short or damaged.") from error
         for metadata in found.files_metadata.values():
             shapes |= {name: tensor.shape for name, tensor in metadata.tensors.items()}
         return shapes
 
 
-def load_outline(name: str) -> ModelMetadata:
+def load_metadata(name: str) -> ModelMetadata:
     """An existing folder wins over a Hub name, as it does for a job."""
     folder = _find_folder(name)
     from transformers import AutoConfig, AutoTokenizer

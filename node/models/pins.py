@@ -8,7 +8,7 @@ import huggingface_hub as hub
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
-from node.models.faults import Unusable
+from node.models.errors import UnusableModelError
 from node.models.layout import loaded_files, names_in
 from protocol.codec import decode, encode
 from protocol.errors import PeerError
@@ -23,7 +23,7 @@ def pin_folder(folder: Path, hub_name: str | None = None, revision: str | None =
     try:
         return decode(encode(pin), ModelPin)
     except PeerError as error:
-        raise Unusable(
+        raise UnusableModelError(
             f"its {len(files)} files are more than a pin can hold. Save it in larger shards."
         ) from error
 
@@ -33,7 +33,7 @@ def _describe(path: Path) -> ModelFile:
         try:
             safe_open(path, framework="numpy")
         except SafetensorError as error:
-            raise Unusable(
+            raise UnusableModelError(
                 f"{path.name} is cut short or is not a safetensors file. "
                 "Download it again (in a git clone: git lfs pull)."
             ) from error
@@ -63,9 +63,9 @@ def _remembered_sha256(path: Path) -> bytes:
 
 def check_same_files(pin: ModelPin, loaded: list[str]) -> None:
     if [file.name for file in pin.files] != loaded:
-        raise Unusable("the pin does not list exactly the files that would be loaded.")
+        raise UnusableModelError("the pin does not list exactly the files that would be loaded.")
 
 
 def check_same_content(file: ModelFile, folder: Path) -> None:
     if _describe(folder / file.name) != file:
-        raise Unusable(f"{file.name} does not match its pinned size and hash.")
+        raise UnusableModelError(f"{file.name} does not match its pinned size and hash.")

@@ -12,7 +12,7 @@ import psutil
 from node.common.config import NodeConfig, available_cores
 from node.common.memory import find_memory
 from node.models.dimensions import ModelDimensions
-from node.worker.memory_estimate import least_bytes, weight_bytes
+from node.worker.memory_estimate import bytes_per_weight, min_worker_bytes
 from node.worker.messages import Device
 from protocol import pay
 from protocol.log_encoding import entry_width
@@ -52,11 +52,11 @@ class Capacity:
         self, spec: Spec, dimensions: ModelDimensions, disk_bytes: int, by_s: int
     ) -> str | None:
         precision = spec.recipe.precision
-        memory_bytes = self._sharing_memory * least_bytes(
+        memory_bytes = self._sharing_memory * min_worker_bytes(
             dimensions,
             spec.adapter_parameters,
             spec.data.longest_row,
-            weight_bytes(precision),
+            bytes_per_weight(precision),
             checking=False,
         )
         seconds = self._seconds(pay.most_training_work(spec))
@@ -72,7 +72,7 @@ class Capacity:
         longest_row = min(_USUAL_LONGEST_ROW, dimensions.positions)
         work = _USUAL_CHECKED_TOKENS * (dimensions.parameters + adapter)
         need = Need(
-            memory_bytes=least_bytes(dimensions, adapter, longest_row, 4, checking=True),
+            memory_bytes=min_worker_bytes(dimensions, adapter, longest_row, 4, checking=True),
             disk_bytes=_USUAL_CHECKED_STEPS * 2 * entry_width(Precision.FLOAT32) * adapter,
             seconds=self._seconds(work),
         )

@@ -8,8 +8,8 @@ from huggingface_hub import constants
 
 from node.common.concurrency import in_thread
 from node.common.config import NodeConfig
-from node.models import LocalModel, fetch_pinned, resolve_model
 from node.models.hub import find_cached
+from node.models.resolve import LocalModel, fetch_pinned, resolve_model
 from node.peer.capacity import Capacity
 from node.worker.messages import Device
 from protocol.errors import PeerError

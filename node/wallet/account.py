@@ -13,7 +13,7 @@ from node.chain.follower import ReorganisedError, open_chain
 from node.chain.interface import Chain
 from node.common.concurrency import alongside, in_thread
 from node.common.summaries import Json, amount, role_in
-from node.models import resolve_model
+from node.models.resolve import resolve_model
 from node.peer.lookup import parse_address
 from node.store.database import Database
 from node.store.home import Home

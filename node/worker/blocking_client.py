@@ -18,7 +18,7 @@ _MAX_ANSWER_BYTES = 2**26
 _LAST_WORDS_BYTES = 1000
 
 
-class DirectWorker:
+class BlockingWorker:
     def __init__(self, process: "subprocess.Popen[bytes]", log: IO[bytes]) -> None:
         self._process = process
         self._log = log
@@ -42,7 +42,7 @@ class DirectWorker:
 
 
 @contextmanager
-def direct_worker(device: str, module: str = "node.worker") -> Iterator[DirectWorker]:
+def blocking_worker(device: str, module: str = "node.worker") -> Iterator[BlockingWorker]:
     """The process is gone once this returns, so it can write nothing more."""
     with (
         tempfile.TemporaryFile() as log,
@@ -56,7 +56,7 @@ def direct_worker(device: str, module: str = "node.worker") -> Iterator[DirectWo
         ) as process,
     ):
         try:
-            yield DirectWorker(process, log)
+            yield BlockingWorker(process, log)
         finally:
             process.kill()
             process.wait()

@@ -56,7 +56,7 @@ class WorkerDispatcher:
                 return merge_adapter(order)
             case messages.OpenChat():
                 return self._chatting_with(order.source).prompting
-            case messages.Ask():
+            case messages.GenerateReply():
                 return self._chatting_with(order.source).reply(order)
         engine = self.engine_for(order.assignment)
         match order:

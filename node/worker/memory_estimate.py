@@ -62,11 +62,11 @@ def fused_pass_bytes(config: Any, rank: int, pace: Pace, longest_row: int) -> in
     return int(_ALLOCATOR_SHARE * tokens * (config.num_hidden_layers * kept + 4 * layer))
 
 
-def weight_bytes(precision: Precision) -> int:
+def bytes_per_weight(precision: Precision) -> int:
     return 4 if precision == Precision.FLOAT32 else 2
 
 
-def least_bytes(
+def min_worker_bytes(
     dimensions: ModelDimensions,
     adapter_parameters: int,
     longest_row: int,

@@ -132,12 +132,12 @@ class Finding(Record, frozen=True):
     detail: str
 
 
-class Try(Record, frozen=True):
+class GenerateSample(Record, frozen=True):
     assignment: Assignment
     held_out_file: str
 
 
-class Answers(Record, frozen=True):
+class SampleAnswers(Record, frozen=True):
     prompt: str
     before: str
     after: str
@@ -145,10 +145,10 @@ class Answers(Record, frozen=True):
 
 class Evaluate(Record, frozen=True):
     assignment: Assignment
-    rows_file: str  # Holds `SomeRows`.
+    rows_file: str  # Holds `EvalRows`.
 
 
-class SomeRows(Record, frozen=True):
+class EvalRows(Record, frozen=True):
     rows: tuple[Row, ...]
 
 
@@ -187,7 +187,7 @@ class OpenChat(Record, frozen=True):
     source: AdapterOnBase
 
 
-class Ask(Record, frozen=True):
+class GenerateReply(Record, frozen=True):
     source: AdapterOnBase
     with_adapter: bool
     system: str | None

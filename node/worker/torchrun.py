@@ -46,7 +46,7 @@ def helper_command(briefing: HelperConfig) -> list[str]:
     ]
 
 
-def torchrun_place() -> ProcessRank | None:
+def torchrun_rank() -> ProcessRank | None:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")

@@ -8,9 +8,9 @@ import sys
 import numpy as np
 from msgspec.structs import replace
 
-from node.models import resolve_model
+from node.models.resolve import resolve_model
 from node.worker.environment import training_environment
-from node.worker.memory_estimate import least_bytes, weight_bytes
+from node.worker.memory_estimate import bytes_per_weight, min_worker_bytes
 from protocol.rows import Row
 from protocol.task import Precision
 from tests.benchmarks.common import finish, say
@@ -61,11 +61,11 @@ def measure(name, tokens, rank, precision, checking):
         to_entry(steps[0].gradient, recipe.precision)
         fold.apply(steps[0].gradient)
         fold.apply(engine.step(fold.weights, rows).gradient)
-    estimate = least_bytes(
+    estimate = min_worker_bytes(
         model.dimensions,
         engine.layout.size,
         tokens,
-        weight_bytes(recipe.precision),
+        bytes_per_weight(recipe.precision),
         checking=checking,
     )
     return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, estimate

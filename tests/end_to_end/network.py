@@ -10,7 +10,7 @@ from pathlib import Path
 from contracts.binding import decode_event
 from node.chain.follower import reader_for
 from node.chain.state import ChainState
-from node.models import resolve_model
+from node.models.resolve import resolve_model
 from tests.adversaries.conduct import set_conduct
 from tests.chains import ROOT, wait_until
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from node.models import resolve_model
+from node.models.resolve import resolve_model
 from protocol.money import COIN
 from protocol.receipt import ADAPTER_FILE
 from tests.adversaries.conduct import set_conduct

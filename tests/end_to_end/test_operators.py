@@ -6,7 +6,7 @@ import httpx
 import pytest
 import tomli_w
 
-from node.models import resolve_model
+from node.models.resolve import resolve_model
 from protocol.ledger import Phase
 from tests.chains import wait_until
 from tests.end_to_end.network import PATIENCE_S, run, run_json, started

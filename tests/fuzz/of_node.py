@@ -18,14 +18,14 @@ from contracts.bounded_json import parse_json
 from node.api.errors import RefusalError
 from node.api.openai.params import JobParams, job_request, read_params
 from node.models.dimensions import read_dimensions
-from node.models.faults import Unusable
+from node.models.errors import UnusableModelError
 from node.net import circuit
 from node.net.addresses import id_of, parse_listen_address, parse_peer_address, worth_keeping
 from node.net.peer_id import peer_id, peer_key_of
 from node.net.wire import Answer, BlobOffered, Channel, Opening
 from node.peer.lookup import parse_address
 from node.store.seed import read_seed_file, seed_text
-from node.worker.memory_estimate import PROCESS_BYTES, least_bytes
+from node.worker.memory_estimate import PROCESS_BYTES, min_worker_bytes
 from protocol.codec import encode
 from protocol.errors import PeerError, UserError
 from protocol.jsonform import to_json
@@ -147,10 +147,10 @@ def model_anatomy(chance, folder):
         return read_dimensions(folder)
 
     def holds(data, dimensions):
-        return least_bytes(dimensions, 1, 2, 4, checking=True) > PROCESS_BYTES
+        return min_worker_bytes(dimensions, 1, 2, 4, checking=True) > PROCESS_BYTES
 
     damage = damage_json if name == "config.json" else damage_bytes
-    yield Case(files[name], damage, read, Unusable, holds)
+    yield Case(files[name], damage, read, UnusableModelError, holds)
 
 
 def _damage_multiaddr(chance, text):

@@ -13,7 +13,7 @@ import trio.testing
 
 from bootstrap.network_file import NetworkFile
 from node.jobs.request import JobRequest
-from node.models import resolve_model
+from node.models.resolve import resolve_model
 from protocol.rules import DEVNET_TARIFF, TRAINERS
 from tests.simulation import invariants
 from tests.simulation.cases import SHORT_OUTAGE_S

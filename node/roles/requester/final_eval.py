@@ -11,10 +11,10 @@ from node.common.files import write_whole
 from node.common.memory import find_memory
 from node.jobs.folder import JobFolder
 from node.jobs.store import Evaluation, Job, JobEvent, JobState, JobStore
-from node.models import resolve_model
+from node.models.resolve import resolve_model
 from node.peer.context import Peer
 from node.store.row_files import read_held_out_rows
-from node.worker.messages import Assignment, Evaluate, SomeRows, SummedLosses, Worker
+from node.worker.messages import Assignment, EvalRows, Evaluate, SummedLosses, Worker
 from protocol.codec import encode
 from protocol.errors import LocalError, PeertuneError, UserError
 
@@ -49,7 +49,7 @@ async def _on_held_out_rows(
     if _BYTES_A_PARAMETER * spec.model_parameters > find_memory().free_bytes:
         raise LocalError("The model does not fit in this machine's free memory.")
     rows = read_held_out_rows(folder.held_out_rows, spec, assignment.split_seed)
-    write_whole(part, encode(SomeRows(tuple(rows))))
+    write_whole(part, encode(EvalRows(tuple(rows))))
     return await _evaluate(worker, assignment, [part], lambda _: None)
 
 

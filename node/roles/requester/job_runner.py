@@ -25,7 +25,7 @@ from node.results.write import write_result
 from node.roles.requester.final_eval import final_assignment, measure
 from node.roles.requester.quote import quote_job
 from node.roles.requester.task_runner import TaskRunner
-from node.worker.messages import Answers, Try, Worker
+from node.worker.messages import GenerateSample, SampleAnswers, Worker
 from protocol.errors import PeertuneError, UserError
 from protocol.job_plan import Slot
 from protocol.ledger import Phase
@@ -96,13 +96,13 @@ class Requester:
             await write_result(self.peer, self.book, job, folder, number)
         return folder
 
-    async def try_out(self, job: Job) -> Answers:
+    async def try_out(self, job: Job) -> SampleAnswers:
         adapter = self.result_folder(job) / ADAPTER_FILE
         if job.state != JobState.FINISHED or not adapter.exists():
             raise UserError(f"Job {job.id} has no adapter.")
         assignment = await final_assignment(self.peer, job, adapter)
         held_out = JobFolder(self.peer.home, job.id).held_out_rows
-        return await self._worker.run(Try(assignment, str(held_out)), Answers)
+        return await self._worker.run(GenerateSample(assignment, str(held_out)), SampleAnswers)
 
     async def _insist(self, job_id: str, action: Callable[[], Awaitable[None]]) -> None:
         async def act_or_say_why() -> None:

@@ -17,7 +17,7 @@ from node.jobs.folder import JobFolder, checkpoints_bytes
 from node.jobs.plan import plan_course, plan_reward, plan_spec
 from node.jobs.request import SHAPE_IS_THE_ADAPTERS, JobRequest
 from node.jobs.store import Job, JobState, JobStore
-from node.models import LocalModel, resolve_model
+from node.models.resolve import LocalModel, resolve_model
 from node.peer.capacity import SPARE_DISK_BYTES
 from node.peer.context import Peer
 from node.peer.lookup import find_peer, parse_address

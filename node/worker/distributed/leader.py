@@ -19,7 +19,7 @@ from node.worker.distributed.process_group import (
     wait_until,
 )
 from node.worker.messages import Assignment
-from node.worker.torchrun import HelperConfig, ProcessRank, helper_command, torchrun_place
+from node.worker.torchrun import HelperConfig, ProcessRank, helper_command, torchrun_rank
 from protocol.codec import encode
 from protocol.errors import LocalError
 
@@ -31,7 +31,7 @@ class Team:
         self._device = device
         self._threads = threads
         self._helpers: dict[int, subprocess.Popen[bytes]] = {}
-        launched = torchrun_place()
+        launched = torchrun_rank()
         self._place = launched or ProcessRank(0, size, 0, size)
         self._store_file, self._store_path = None, None
         if not launched:

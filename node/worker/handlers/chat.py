@@ -13,7 +13,14 @@ from node.worker.compute.loading import load_base, load_tokenizer, put_adapter_o
 from node.worker.compute.lora import max_positions
 from node.worker.handlers.adapters import delivered_weights, start_weights
 from node.worker.handlers.prompts import Prompter
-from node.worker.messages import AdapterOnBase, Answers, Ask, Prompting, Reply, Try
+from node.worker.messages import (
+    AdapterOnBase,
+    GenerateReply,
+    GenerateSample,
+    Prompting,
+    Reply,
+    SampleAnswers,
+)
 from protocol.errors import UserError
 
 
@@ -34,7 +41,7 @@ class Chatting:
         self._model = put_adapter_on(base, source).to(device)
         self._device = device
 
-    def reply(self, order: Ask) -> Reply:
+    def reply(self, order: GenerateReply) -> Reply:
         tokens = self._prompter.tokens(order.system, order.turns)
         if max(tokens) >= self._vocabulary:
             raise UserError("The prompt has tokens that the model has no embedding for.")
@@ -69,7 +76,7 @@ _MAX_NEW_TOKENS = 48
 _TEXT_PROMPT_TOKENS = 16
 
 
-def try_adapter(engine: Engine, order: Try) -> Answers:
+def try_adapter(engine: Engine, order: GenerateSample) -> SampleAnswers:
     assignment = order.assignment
     row = read_held_out_rows(Path(order.held_out_file), assignment.spec, assignment.split_seed)[0]
     # Plain text is labelled from its start, so its opening words serve as the prompt.
@@ -92,7 +99,7 @@ def try_adapter(engine: Engine, order: Try) -> Answers:
         engine.set_weights(read(engine.layout, assignment))
         tokens = engine.model.generate(prompt, greedy, attention_mask=torch.ones_like(prompt))
         texts.append(tokenizer.decode(tokens[0, length:], skip_special_tokens=True))
-    return Answers(*(text.strip() for text in texts))
+    return SampleAnswers(*(text.strip() for text in texts))
 
 
 def _without_template(tokenizer: Any, prompt: torch.Tensor) -> str:

@@ -11,7 +11,7 @@ from node.worker.compute.engine import Engine
 from node.worker.compute.loading import load_config, load_tokenizer
 from node.worker.compute.lora import max_positions
 from node.worker.handlers.adapters import delivered_weights, start_weights
-from node.worker.messages import EvalPreparation, Evaluate, PrepareEval, SomeRows, SummedLosses
+from node.worker.messages import EvalPreparation, EvalRows, Evaluate, PrepareEval, SummedLosses
 from protocol.codec import decode, encode
 from protocol.errors import UserError
 from protocol.rows import SALT_BYTES, Row
@@ -38,7 +38,7 @@ def prepare_eval(order: PrepareEval) -> EvalPreparation:
     for number, part in enumerate(_parts(prepared.rows)):
         if max(row.tokens.max() for row in part) >= config.get_text_config().vocab_size:
             raise UserError(f"{path} gives tokens that the model has no embedding for.")
-        write_whole(Path(order.folder) / f"{number:06}.rows", encode(SomeRows(part)))
+        write_whole(Path(order.folder) / f"{number:06}.rows", encode(EvalRows(part)))
         rows += len(part)
 
     notes = [f"Eval file: {rows:,} rows ({prepared.shape}), measured here at the end and not sent."]
@@ -56,7 +56,7 @@ def prepare_eval(order: PrepareEval) -> EvalPreparation:
 
 
 def evaluate(engine: Engine, order: Evaluate) -> SummedLosses:
-    rows = decode(Path(order.rows_file).read_bytes(), SomeRows).rows
+    rows = decode(Path(order.rows_file).read_bytes(), EvalRows).rows
     before, after = (
         sum(engine.row_losses(read(engine.layout, order.assignment), rows))
         for read in (start_weights, delivered_weights)

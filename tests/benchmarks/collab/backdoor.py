@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from bootstrap.devnet import ChainChoice, run_devnet
-from node.models import resolve_model
+from node.models.resolve import resolve_model
 from node.runtime.devnet_plan import REQUESTER, plan_members
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from tests.adversaries.conduct import set_conduct

@@ -16,7 +16,7 @@ from itertools import islice
 from pathlib import Path
 
 from bootstrap.devnet import ChainChoice, fitted_rules, run_devnet
-from node.models import resolve_model
+from node.models.resolve import resolve_model
 from node.runtime.devnet_plan import REQUESTER, plan_members, verifiers_among
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from tests.benchmarks.common import data_file, finish, say

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from bootstrap.devnet import ChainChoice, run_devnet
 from node.chain.follower import reader_for
 from node.client.http import NodeClient
-from node.models import resolve_model
+from node.models.resolve import resolve_model
 from node.results.verify import verify_folder
 from node.runtime.devnet_plan import member
 from node.runtime.joining import FAUCET_WEI

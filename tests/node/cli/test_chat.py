@@ -12,7 +12,7 @@ from node.cli.chat import chat
 from node.data.prepare import prepare
 from node.worker import blocking_client
 from node.worker.handlers.prompts import Prompter, save_tokenizer
-from node.worker.messages import Answers, OpenChat, Prompting, PromptStyle, Reply
+from node.worker.messages import OpenChat, Prompting, PromptStyle, Reply, SampleAnswers
 from protocol.errors import LocalError, UserError
 from tests.node.results.samples import Requesting, in_process
 from tests.node.worker.test_client import WORKER
@@ -83,7 +83,7 @@ def run(*arguments, typed=None):
 
 
 def test_the_answers_are_those_of_stock_peft_and_of_the_base(result, llama, monkeypatch):
-    monkeypatch.setattr(blocking_client, "direct_worker", in_process)
+    monkeypatch.setattr(blocking_client, "blocking_worker", in_process)
     found = json.loads(run(result, ASKED, "--max-tokens", 8, "--json").stdout)
 
     tokenizer, base = (
@@ -106,14 +106,14 @@ def test_the_answers_are_those_of_stock_peft_and_of_the_base(result, llama, monk
 
 
 def test_sampling_follows_the_seed(result, monkeypatch):
-    monkeypatch.setattr(blocking_client, "direct_worker", in_process)
+    monkeypatch.setattr(blocking_client, "blocking_worker", in_process)
     flags = ("--max-tokens", 6, "--temperature", 1, "--seed")
     first, again, other = (run(result, ASKED, *flags, seed).stdout for seed in (1, 1, 2))
     assert first == again != other
 
 
 def test_a_prompt_that_is_too_long_does_not_end_the_session(result, monkeypatch):
-    monkeypatch.setattr(blocking_client, "direct_worker", in_process)
+    monkeypatch.setattr(blocking_client, "blocking_worker", in_process)
     finished = run(result, "--max-tokens", 2, typed=f"{'x y ' * 200}\n{ASKED}\n")
     assert "leaves no room for an answer in this model's 256" in finished.stderr
     assert finished.stdout.count("\nadapter  ") == 1
@@ -133,7 +133,7 @@ def scripted(monkeypatch):
     def worker(_device):
         yield SimpleNamespace(run=answer)
 
-    monkeypatch.setattr(blocking_client, "direct_worker", worker)
+    monkeypatch.setattr(blocking_client, "blocking_worker", worker)
     return script
 
 
@@ -161,12 +161,12 @@ def test_unusable_prompts_are_refused_before_anything_loads(result, scripted):
     assert not scripted.asked
 
 
-def test_a_direct_worker_answers_and_its_death_is_explained(tmp_path, monkeypatch):
+def test_a_blocking_worker_answers_and_its_death_is_explained(tmp_path, monkeypatch):
     (tmp_path / "stand_in.py").write_text(WORKER.replace("report(StepDone", "str(StepDone"))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    with blocking_client.direct_worker("cpu", "stand_in") as worker:
+    with blocking_client.blocking_worker("cpu", "stand_in") as worker:
         with pytest.raises(UserError, match="your fault"):
-            worker.run(Answers("refuse", "", ""), Answers)
-        assert worker.run(Answers("ab", "", ""), Answers).after == "0.5"
+            worker.run(SampleAnswers("refuse", "", ""), SampleAnswers)
+        assert worker.run(SampleAnswers("ab", "", ""), SampleAnswers).after == "0.5"
         with pytest.raises(LocalError, match="was killed, perhaps for lack of memory"):
-            worker.run(Answers("die", "", ""), Answers)
+            worker.run(SampleAnswers("die", "", ""), SampleAnswers)

@@ -135,7 +135,7 @@ def test_only_the_tokenizer_and_the_config_are_fetched(llama, monkeypatch):
     monkeypatch.setattr(
         "node.models.hub._download", lambda *asked: fetched.append(asked[2]) or llama
     )
-    assert metadata.load_outline("some/model").positions == 256
+    assert metadata.load_metadata("some/model").positions == 256
     assert set(fetched) == names - {"model.safetensors"}
 
 

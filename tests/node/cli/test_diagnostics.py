@@ -39,7 +39,7 @@ def deployed(tmp_path_factory):
 
 @pytest.fixture
 def home(tmp_path, deployed, monkeypatch):
-    monkeypatch.setattr(blocking_client, "direct_worker", in_process)
+    monkeypatch.setattr(blocking_client, "blocking_worker", in_process)
     home = Home(tmp_path / "home")
     home.seed()
     home.network_file.write_text(deployed.to_toml())

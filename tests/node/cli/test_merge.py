@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from node.cli.merge import merge, whole_folder
-from node.models import LocalModel, resolve_model
+from node.models.resolve import LocalModel, resolve_model
 from node.results import adapter_folder
 from node.worker import blocking_client
 from node.worker.handlers import merge as merge_handler
@@ -24,7 +24,7 @@ TOKENS = torch.tensor([[5, 200, 17, 17, 3, 250, 90, 41]])
 
 @pytest.fixture(autouse=True)
 def _worker_in_process(monkeypatch):
-    monkeypatch.setattr(blocking_client, "direct_worker", in_process)
+    monkeypatch.setattr(blocking_client, "blocking_worker", in_process)
     monkeypatch.setattr(
         merge_handler.gc, "collect", lambda: 0
     )  # It would walk all of pytest's heap.

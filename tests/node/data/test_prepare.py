@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from node.data.prepare import EMPTY_TEXT, NO_ROOM_FOR_ANSWER, prepare
 from node.data.template import Template
-from node.models import resolve_model
+from node.models.resolve import resolve_model
 from protocol.errors import UserError
 from tests.tiny import CHAT_TEMPLATE, make_gpt2_tokenizer, make_llama_tokenizer, write_examples
 

@@ -6,7 +6,7 @@ from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 
 from node.data.tokens import Encoder
 from node.data.words import word_pattern
-from node.models.metadata import load_outline
+from node.models.metadata import load_metadata
 from tests.tiny import make_llama_tokenizer
 
 _BITS = [
@@ -17,7 +17,7 @@ _BITS = [
 
 
 def smol():
-    return load_outline("HuggingFaceTB/SmolLM2-135M-Instruct").tokenizer
+    return load_metadata("HuggingFaceTB/SmolLM2-135M-Instruct").tokenizer
 
 
 def each_digit():
@@ -29,7 +29,7 @@ def each_digit():
 
 
 def gpt2():
-    return load_outline("distilbert/distilgpt2").tokenizer
+    return load_metadata("distilbert/distilgpt2").tokenizer
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from safetensors.numpy import save
 
 from node.cli import submit
 from node.cli.job_steps import adapter_argument, job_request
-from node.models import fetch_pinned, resolve_model
+from node.models.resolve import fetch_pinned, resolve_model
 from protocol.codec import encode
 from protocol.errors import PeerError, UserError
 from protocol.model import ModelFile, ModelPin

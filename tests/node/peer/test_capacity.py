@@ -7,14 +7,14 @@ from msgspec.structs import replace
 
 from node.common.config import NodeConfig
 from node.common.memory import Memory, find_memory
-from node.models import resolve_model
 from node.models.dimensions import MAX_HEADER_BYTES, ModelDimensions, read_dimensions
-from node.models.faults import Unusable
+from node.models.errors import UnusableModelError
+from node.models.resolve import resolve_model
 from node.peer import capacity
 from node.peer.capacity import SPARE_DISK_BYTES, Capacity
 from node.peer.model_cache import ModelCache
 from node.wallet.seats import Seats
-from node.worker.memory_estimate import least_bytes
+from node.worker.memory_estimate import min_worker_bytes
 from node.worker.messages import Device
 from protocol.errors import PeerError, UserError
 from protocol.model import ModelFile, ModelPin
@@ -47,7 +47,9 @@ def machine(monkeypatch, tmp_path):
 
 
 def test_a_task_is_taken_at_each_limit_and_not_past_it(machine):
-    needed = least_bytes(SMALL, SPEC.adapter_parameters, SPEC.data.longest_row, 4, checking=False)
+    needed = min_worker_bytes(
+        SMALL, SPEC.adapter_parameters, SPEC.data.longest_row, 4, checking=False
+    )
 
     def why(by_s=600, **limits):
         return machine(**limits).why_not_train(SPEC, SMALL, GB, by_s)
@@ -132,10 +134,10 @@ def test_each_family_s_names_are_read_and_nonsense_is_not(llama, gpt2, tmp_path)
 
     config = {"num_hidden_layers": 10**400, "hidden_size": "wide", "num_attention_heads": -1}
     (odd / "config.json").write_text(json.dumps(config))
-    assert least_bytes(read_dimensions(odd), 1, 2, 4, checking=False) > 1000 * GB
+    assert min_worker_bytes(read_dimensions(odd), 1, 2, 4, checking=False) > 1000 * GB
 
     (odd / "model.safetensors").write_bytes((MAX_HEADER_BYTES + 1).to_bytes(8, "little"))
-    with pytest.raises(Unusable, match="more tensors than"):
+    with pytest.raises(UnusableModelError, match="more tensors than"):
         read_dimensions(odd)
 
 

@@ -15,7 +15,7 @@ from node.jobs.attempts import terms_of
 from node.jobs.folder import JobFolder
 from node.jobs.request import JobRequest
 from node.jobs.store import JobState, Posting
-from node.models import resolve_model
+from node.models.resolve import resolve_model
 from node.roles.requester import job_runner
 from node.store.database import Database
 from node.store.home import Home

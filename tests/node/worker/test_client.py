@@ -5,20 +5,20 @@ import pytest
 import trio
 
 from node.worker.client import MAX_LOG_BYTES, WorkerProcess
-from node.worker.messages import Answers, StepDone
+from node.worker.messages import SampleAnswers, StepDone
 from protocol.errors import LocalError, UserError
 
 # The real main loop around a desk that needs no torch.
 WORKER = """
 import os, signal
-from node.worker.messages import Answers, StepDone
+from node.worker.messages import SampleAnswers, StepDone
 from node.worker.serve import serve
 from protocol.codec import decode
 from protocol.errors import UserError
 
 class Desk:
     def carry_out(self, packet, report):
-        wish = decode(packet.body, Answers).prompt
+        wish = decode(packet.body, SampleAnswers).prompt
         print("libraries print")
         report(StepDone(os.getpid(), 0.0, 0))
         if wish == "die":
@@ -27,7 +27,7 @@ class Desk:
             signal.pause()
         if wish == "refuse":
             raise UserError("your fault")
-        return Answers(wish, "", str(1 / len(wish)))
+        return SampleAnswers(wish, "", str(1 / len(wish)))
 
 serve(lambda device, threads: Desk())
 """
@@ -45,7 +45,7 @@ async def ask(tmp_path, monkeypatch, nursery):
             ask.pids.append(step.steps_done)
             on_start()
 
-        return await worker.run(Answers(wish, "", ""), Answers, note)
+        return await worker.run(SampleAnswers(wish, "", ""), SampleAnswers, note)
 
     ask.pids = []
     return ask

@@ -8,7 +8,7 @@ from node.store.gradient_log import TrainingLog
 from node.worker.compute.engine import Engine
 from node.worker.dispatch import WorkerDispatcher
 from node.worker.messages import Packet, Train
-from node.worker.torchrun import ProcessRank, torchrun_place
+from node.worker.torchrun import ProcessRank, torchrun_rank
 from protocol.codec import encode
 from protocol.errors import LocalError, UserError
 from protocol.votes import Verdict
@@ -97,9 +97,9 @@ def test_each_process_takes_the_next_gpu_and_its_share_of_the_threads():
 def test_only_torchrun_makes_a_team_of_the_environment(monkeypatch):
     for name, value in {"RANK": 1, "WORLD_SIZE": 2, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}.items():
         monkeypatch.setenv(name, str(value))
-    assert torchrun_place() is None
+    assert torchrun_rank() is None
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     with pytest.raises(UserError, match="store, which it is not sharing"):
-        torchrun_place()
+        torchrun_rank()
     monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
-    assert torchrun_place() == ProcessRank(1, 2, 0, 1)
+    assert torchrun_rank() == ProcessRank(1, 2, 0, 1)

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from protocol.errors import PeerError, UserError
 
 
-class Unusable(Exception):
+class UnusableModelError(Exception):
     """Why a model cannot be used. The entry points know whose fault that is."""
 
 
-class Unavailable(Unusable):
+class ModelUnavailableError(UnusableModelError):
     """The Hub did not hand the model over, so a cached copy is worth trying."""
 
 
@@ -18,7 +18,7 @@ class Unavailable(Unusable):
 def reported_as(fault: type[UserError | PeerError], label: str) -> Iterator[None]:
     try:
         yield
-    except Unusable as error:
+    except UnusableModelError as error:
         raise fault(f"{label}: {error}") from error
     except OSError as error:
         raise fault(
