@@ -5,7 +5,7 @@ from protocol.messages import Item, Want
 from protocol.votes import Verdict, median_ballot
 
 
-def is_bought(task: Task) -> bool:
+def is_payable(task: Task) -> bool:
     """Whether the verdicts so far pay the trainer. The requester may then check them, to appeal."""
     if not task.is_decided or task.outcome not in (None, Verdict.ACCEPTED):
         return False
@@ -20,7 +20,7 @@ def is_entitled(task: Task, address: str, want: Want) -> bool:
     groups = {at for at, check in enumerate(task.checks) if check.seat_of(address) is not None}
     checking = groups if task.phase == Phase.CHECKING else set()
     training = task.phase == Phase.TRAINING and address == task.trainer
-    bought = address == task.terms.requester and is_bought(task)
+    bought = address == task.terms.requester and is_payable(task)
     match want.item:
         case Item.ANNOUNCEMENT:
             return True

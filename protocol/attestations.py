@@ -64,13 +64,13 @@ class Attestation(TaggedRecord, frozen=True):
     work: Count = 0  # What a trainer delivered. The chain has the time that it took.
 
 
-class Pull(Record, frozen=True):
+class AttestationQuery(Record, frozen=True):
     """Asks a peer for its attestations, which it numbers in the order that it took them in."""
 
     after: Count
 
 
-class Page(Record, frozen=True):
+class AttestationPage(Record, frozen=True):
     sealed: Annotated[
         tuple[Annotated[bytes, Meta(max_length=MAX_SEALED_BYTES)], ...],
         Meta(max_length=PAGE_ATTESTATIONS),
@@ -94,7 +94,7 @@ class Evidence:
     work_per_s: float = 0.0  # 0 if unmeasured.
 
 
-class NotYetError(PeerError):
+class ChainBehindError(PeerError):
     """The chain does not show the attempt's end, which may only mean that this node is behind."""
 
 
@@ -116,7 +116,7 @@ def evidence_of(attestation: Attestation, author: str, task: Task | None) -> Evi
     """Raises `PeerError` unless the author took part, and says what the chain says."""
     ending = _ending(task, attestation.attempt) if task else None
     if task is None or ending is None:
-        error = PeerError if task and task.outcome else NotYetError
+        error = PeerError if task and task.outcome else ChainBehindError
         raise error("the attestation names no attempt that has ended")
     (trainer, conduct, time), requester = ending, task.terms.requester
     if (author, attestation.subject) not in ((requester, trainer), (trainer, requester)):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from protocol.grid import Grid
 from protocol.job_history import JobHistory
-from protocol.money import short
+from protocol.money import short_address
 from protocol.rules import Rules
 from protocol.sampling import SAMPLED_BLOCKS, catch_chance
 from protocol.task import AuditMode, Precision, Spec
@@ -109,7 +109,7 @@ def what_was_not_seen(chronicle: JobHistory, rules: Rules) -> list[str]:
 
 def _work_of_rejected_trainers(chronicle: JobHistory) -> list[str]:
     """A forger that sees the draw can withhold its opening, so any rejection counts."""
-    states = (part.state for part in chronicle.parts)
+    states = (part.state for part in chronicle.tasks)
     rejected = {task.trainer for task in states if task.outcome in _REJECTIONS}
     rounds: dict[str, list[int]] = {}
     for round_ in range(len(chronicle.rounds)):
@@ -117,7 +117,8 @@ def _work_of_rejected_trainers(chronicle: JobHistory) -> list[str]:
             if trainer and trainer in rejected:
                 rounds.setdefault(trainer, []).append(round_ + 1)
     return [
-        f"Whether {short(trainer)}, whose work was once rejected in this job, cheated unseen in "
-        f"its {len(numbers):,} accepted task(s). The adapter holds them from round {numbers[0]} on."
+        f"Whether {short_address(trainer)}, whose work was once rejected in this job, cheated "
+        f"unseen in its {len(numbers):,} accepted task(s). The adapter holds them from round "
+        f"{numbers[0]} on."
         for trainer, numbers in rounds.items()
     ]

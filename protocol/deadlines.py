@@ -8,7 +8,7 @@ from protocol.ledger import Check, CheckPhase, Phase, Task
 _BLOCKHASH_WINDOW = 256
 
 
-class Move(Enum):
+class DeadlineCall(Enum):
     DRAW = auto()
     ADVANCE_CHECK = auto()
     ADVANCE_TASK = auto()
@@ -20,23 +20,23 @@ class Head:
     time: int
 
 
-def due_moves(task: Task, head: Head) -> list[tuple[Move, int]]:
+def due_calls(task: Task, head: Head) -> list[tuple[DeadlineCall, int]]:
     """Each move that the next block would accept, with the group that it concerns."""
     if task.phase == Phase.CLOSED:
         return []
     if task.phase != Phase.CHECKING:
-        return [(Move.ADVANCE_TASK, 0)] if head.time > task.deadline else []
+        return [(DeadlineCall.ADVANCE_TASK, 0)] if head.time > task.deadline else []
     if all(_is_final(check, head) for check in task.checks):
-        return [(Move.ADVANCE_TASK, 0)]
+        return [(DeadlineCall.ADVANCE_TASK, 0)]
 
     moves = []
     for group, check in enumerate(task.checks):
         drawing = check.phase == CheckPhase.DRAWING
         seed_lost = drawing and head.block > check.frozen_block + _BLOCKHASH_WINDOW
         if not check.is_decided and (head.time > check.deadline or seed_lost):
-            moves.append((Move.ADVANCE_CHECK, group))
+            moves.append((DeadlineCall.ADVANCE_CHECK, group))
         elif drawing and head.block > check.frozen_block and head.time < check.deadline:
-            moves.append((Move.DRAW, group))
+            moves.append((DeadlineCall.DRAW, group))
     return moves
 
 

@@ -18,7 +18,7 @@ from protocol.rows import held_out_count
 from protocol.task import NANO, Bounds, Recipe, Schedule, Spec
 
 # Choosing may cost this share of the most steps, or of the bonus if that is less.
-CHOOSING_SHARE = 0.3
+SEARCH_SHARE = 0.3
 _ROW_PASSES_PER_STEP_ROW = 2  # A forward pass costs half of a training pass.
 _FEWEST_ROWS, _MOST_ROWS = 3, 32
 _MOST_PROBE_STEPS = 20
@@ -37,7 +37,7 @@ class Incentive(Record, frozen=True):
     target_gain_ppm: int
 
 
-class Reading(Record, frozen=True):
+class GainMeasurement(Record, frozen=True):
     """The gain after some steps, on rows that those steps did not train on."""
 
     steps: int
@@ -46,25 +46,25 @@ class Reading(Record, frozen=True):
 
 
 @dataclass(frozen=True)
-class Plan:
+class SearchPlan:
     rates_nano: tuple[int, ...]  # Probed, if there is more than one.
     probe_steps: int
-    watched_rows: int
-    readings_at: tuple[int, ...]
+    validation_rows: int
+    measure_at: tuple[int, ...]
     stops: tuple[int, ...]  # Where it asks whether to go on.
 
     def cost_in_steps(self, batch_size: int, readings: int) -> float:
         """The probes share their first step, and every reading shares the loss at the start."""
         probes = len(self.rates_nano) if self.probe_steps else 0
-        row_passes = self.watched_rows * (1 + probes + readings)
+        row_passes = self.validation_rows * (1 + probes + readings)
         probing = 1 + probes * (self.probe_steps - 1) if probes else 0
         return probing + row_passes / (_ROW_PASSES_PER_STEP_ROW * batch_size)
 
 
-def plan_effort(spec: Spec, bounds: Bounds, incentive: Incentive) -> Plan:
+def plan_search(spec: Spec, bounds: Bounds, incentive: Incentive) -> SearchPlan:
     """Half of the budget goes to probes and half to watched rows. A small one buys neither."""
     bonus_steps = incentive.bonus_wei // max(incentive.step_wei, 1)
-    half_budget = CHOOSING_SHARE * min(spec.steps, bonus_steps) / 2
+    half_budget = SEARCH_SHARE * min(spec.steps, bonus_steps) / 2
     lowest, highest, fewest = bounds.min_rate_nano, bounds.max_rate_nano, bounds.min_steps
     middle = math.isqrt(lowest * highest)
     rates = tuple(sorted({lowest, middle, highest}))
@@ -72,22 +72,22 @@ def plan_effort(spec: Spec, bounds: Bounds, incentive: Incentive) -> Plan:
     geometric = {round(fewest * (spec.steps / fewest) ** (at / _STOPS)) for at in range(_STOPS)}
     stops = tuple(sorted(geometric - {spec.steps}))
     # One more before the first stop, to give it a slope.
-    readings_at = tuple(sorted({fewest // 2, *stops} - {0})) if stops else ()
+    measure_at = tuple(sorted({fewest // 2, *stops} - {0})) if stops else ()
 
     row_passes = half_budget * _ROW_PASSES_PER_STEP_ROW * spec.recipe.batch_size
-    rows = min(int(row_passes / (1 + probes + len(readings_at))), _MOST_ROWS)
+    rows = min(int(row_passes / (1 + probes + len(measure_at))), _MOST_ROWS)
     if rows < _FEWEST_ROWS or not (probes or stops):
-        return Plan((middle,), 0, 0, (), stops[:1])
+        return SearchPlan((middle,), 0, 0, (), stops[:1])
     if not probes or half_budget < 1:
-        return Plan((middle,), 0, rows, readings_at, stops)
+        return SearchPlan((middle,), 0, rows, measure_at, stops)
     probe_steps = min(1 + int((half_budget - 1) / probes), _MOST_PROBE_STEPS)
-    return Plan(rates, probe_steps, rows, readings_at, stops)
+    return SearchPlan(rates, probe_steps, rows, measure_at, stops)
 
 
-def readable(plan: Plan, unseen_steps: int) -> tuple[int, ...]:
+def measurement_steps(plan: SearchPlan, unseen_steps: int) -> tuple[int, ...]:
     """When to take readings. Rows that have been trained on would flatter the gain."""
-    early = tuple(steps for steps in plan.readings_at if steps <= unseen_steps)
-    if len(early) >= min(2, len(plan.readings_at)):
+    early = tuple(steps for steps in plan.measure_at if steps <= unseen_steps)
+    if len(early) >= min(2, len(plan.measure_at)):
         return early
     return tuple(sorted({unseen_steps // 2, unseen_steps} - {0}))
 
@@ -106,18 +106,18 @@ def pick_rate(gains: Mapping[int, float]) -> int:
     return min(rate for rate, gain in gains.items() if gain >= _NEARLY_BEST * best)
 
 
-def take_reading(
+def measure_gain(
     spec: Spec, steps: int, before: Sequence[float], after: Sequence[float]
-) -> Reading:
+) -> GainMeasurement:
     """From each watched row's summed loss. Both these rows and the held-out ones are a sample."""
     total, rows = sum(before), len(before)
     if not (0 < total < math.inf and math.isfinite(sum(after))):
-        return Reading(steps, -1.0, 0.0)
+        return GainMeasurement(steps, -1.0, 0.0)
     left = sum(after) / total
     squares = sum((now - left * was) ** 2 for was, now in zip(before, after, strict=True))
     row_spread = math.sqrt(squares / max(rows - 1, 1)) / (total / rows)
     doubt = row_spread * math.sqrt(1 / rows + 1 / held_out_count(spec.data.rows))
-    return Reading(steps, 1 - left, doubt)
+    return GainMeasurement(steps, 1 - left, doubt)
 
 
 def expected_quality(incentive: Incentive, gain: float, doubt: float) -> float:
@@ -135,7 +135,9 @@ def _mean_excess(mean: float, deviation: float) -> float:
     return mean * unit.cdf(mean / deviation) + deviation * unit.pdf(mean / deviation)
 
 
-def should_stop(spec: Spec, incentive: Incentive, readings: Sequence[Reading], steps: int) -> bool:
+def should_stop(
+    spec: Spec, incentive: Incentive, readings: Sequence[GainMeasurement], steps: int
+) -> bool:
     """Whether no later step is expected to add more bonus than the steps up to it cost.
 
     The forecast carries the last two readings on, in a line against the logarithm of the

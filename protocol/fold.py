@@ -13,7 +13,7 @@ import numpy as np
 
 from protocol.adapter import Vector
 from protocol.errors import LocalError
-from protocol.log_encoding import pieces
+from protocol.log_encoding import chunks
 from protocol.task import Recipe, Schedule
 
 _ROUNDING = 2.0**-22  # More than the float32 operations of one step can add to a weight.
@@ -70,7 +70,7 @@ class Fold:
     def apply(self, logged: Vector) -> None:
         _require_denormals()
         beta1, rest1, beta2, rest2, correction, epsilon, stride, decay = next(self._scalars)
-        for piece in pieces(len(self.weights)):
+        for piece in chunks(len(self.weights)):
             gradient = logged[piece]
             weights, mean, square = self.weights[piece], self._mean[piece], self._square[piece]
 
@@ -96,7 +96,7 @@ class Fold:
         return [self.weights, self._mean, self._square]
 
 
-def reach(recipe: Recipe, first_step: int, steps: int, largest_weight: float) -> float:
+def max_weight_change(recipe: Recipe, first_step: int, steps: int, largest_weight: float) -> float:
     """No gradients whatever can move a weight further than this from where it started."""
     ratio = recipe.beta1 * recipe.beta1 / recipe.beta2
     beta1_power, beta2_power, ratio_sum, distance = 1.0, 1.0, 0.0, 0.0

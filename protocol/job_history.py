@@ -24,7 +24,7 @@ class TaskReceipt(Record, frozen=True):
         return self.state.commitment.steps_done if self.state.commitment else 0
 
 
-class Fate(StrEnum):
+class SlotStatus(StrEnum):
     """Of one trainer's place in one round."""
 
     USED = "used"
@@ -37,18 +37,18 @@ class Fate(StrEnum):
 
 class JobHistory:
     def __init__(
-        self, course: JobPlan, parts: Sequence[TaskReceipt], rounds: Sequence[Round]
+        self, plan: JobPlan, parts: Sequence[TaskReceipt], rounds: Sequence[Round]
     ) -> None:
         """`parts` are in the order that they were posted."""
-        self.course = course
-        self.parts = parts
+        self.plan = plan
+        self.tasks = parts
         self.rounds = rounds
         self._by_id = {part.state.id: part for part in parts}
         self._tries: defaultdict[Slot, list[TaskReceipt]] = defaultdict(list)
         for part in parts:
-            self._tries[course.place_of(part.spec)].append(part)
+            self._tries[plan.slot_of(part.spec)].append(part)
 
-    def tries(self, place: Slot) -> list[TaskReceipt]:
+    def tasks_in(self, place: Slot) -> list[TaskReceipt]:
         return self._tries.get(place, [])
 
     def used(self, round_: int) -> list[TaskReceipt]:
@@ -59,7 +59,7 @@ class JobHistory:
     def last(self) -> TaskReceipt | None:
         """The task that gave the adapter, or one of those. With no adapter, the latest."""
         used = self.used(-1) if self.rounds else []
-        return next(iter(used or self.parts[-1:]), None)
+        return next(iter(used or self.tasks[-1:]), None)
 
     @property
     def audited(self) -> list[tuple[Spec, int]]:
@@ -85,27 +85,27 @@ class JobHistory:
     @property
     def is_complete(self) -> bool:
         """A job of one task has done all that it can, even if that diverged."""
-        is_cut_short = self.has_diverged and self.course.tasks > 1
-        return len(self.rounds) == self.course.rounds and not is_cut_short
+        is_cut_short = self.has_diverged and self.plan.tasks > 1
+        return len(self.rounds) == self.plan.rounds and not is_cut_short
 
-    def fate(self, place: Slot, *, is_live: bool = False) -> Fate:
-        is_closed = place[0] < len(self.rounds) or not is_live
-        tries = self.tries(place)
-        if place[0] < len(self.rounds) and tries and tries[-1] in self.used(place[0]):
-            return Fate.USED
+    def status(self, place: Slot, *, is_live: bool = False) -> SlotStatus:
+        is_closed = place.round < len(self.rounds) or not is_live
+        tries = self.tasks_in(place)
+        if place.round < len(self.rounds) and tries and tries[-1] in self.used(place.round):
+            return SlotStatus.USED
         if not is_closed:
-            return Fate.UNDER_WAY
+            return SlotStatus.UNDER_WAY
         worked = [part for part in tries if part.state.outcome not in _NOBODYS_WORK]
         if not worked:
-            return Fate.UNTRAINED
+            return SlotStatus.UNTRAINED
         if worked[-1].state.outcome not in (None, Verdict.ACCEPTED):
-            return Fate.REJECTED
-        return Fate.DIVERGED if worked[-1].state.has_diverged else Fate.LATE
+            return SlotStatus.REJECTED
+        return SlotStatus.DIVERGED if worked[-1].state.has_diverged else SlotStatus.LATE
 
-    def replaced(self, place: Slot) -> list[tuple[str, str]]:
+    def failed_trainers(self, place: Slot) -> list[tuple[str, str]]:
         """The trainers that took the place on and failed, each with its lapse or its verdict."""
         failures = []
-        for task in (part.state for part in self.tries(place)):
+        for task in (part.state for part in self.tasks_in(place)):
             lapses = (each for each in task.attempts if each.lapse.was_bonded)
             failures += [(each.trainer, each.lapse.name.lower()) for each in lapses]
             if (

@@ -3,17 +3,23 @@
 A long job has one trainer a round, a collaborative one has several, and a plain one is one task.
 """
 
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 from msgspec.structs import replace
 
 from protocol.codec import Hash, Record
-from protocol.sampling import FEWEST_AUDIT_STEPS
-from protocol.task import MAX_SHARDS, MAX_STEPS, AuditMode, Origin, Shard, Spec, most_shards
+from protocol.sampling import MIN_AUDIT_STEPS
+from protocol.task import MAX_SHARDS, MAX_STEPS, AuditMode, Origin, Shard, Spec, max_shards
 
 MAX_TASKS = 1024  # Not counting those that replace a failure.
-Slot = tuple[int, int]  # A round and a shard.
+
+
+class Slot(NamedTuple):
+    """One trainer's position in a job. A task that fails is replaced by another in its slot."""
+
+    round: int
+    shard: int
 
 
 class JobPlan(Record, frozen=True):
@@ -27,7 +33,7 @@ class JobPlan(Record, frozen=True):
             raise ValueError("the whole is itself a part")
         if self.rounds > whole.steps:
             raise ValueError("more rounds than steps")
-        if self.trainers > most_shards(whole.data):
+        if self.trainers > max_shards(whole.data):
             raise ValueError("too few rows for so many trainers")
         if self.tasks > MAX_TASKS or self.trainers * whole.steps > MAX_STEPS:
             raise ValueError(f"more than {MAX_TASKS:,} tasks, or {MAX_STEPS:,} steps in all")
@@ -41,7 +47,7 @@ class JobPlan(Record, frozen=True):
     def steps_of(self, round_: int) -> range:
         return range(*(self.whole.steps * at // self.rounds for at in (round_, round_ + 1)))
 
-    def piece(
+    def task_spec(
         self, round_: int, shard: int = 0, start: bytes | None = None, origin: Origin | None = None
     ) -> Spec:
         """The task of one trainer in one round. `start` is the last round's adapter."""
@@ -49,7 +55,7 @@ class JobPlan(Record, frozen=True):
         checked = whole.audit.steps * (round_ + 1) // self.rounds
         checked -= whole.audit.steps * round_ // self.rounds
         if whole.audit.mode == AuditMode.SAMPLE and self.rounds > 1:
-            checked = min(len(steps), max(FEWEST_AUDIT_STEPS, checked))
+            checked = min(len(steps), max(MIN_AUDIT_STEPS, checked))
         return replace(
             whole,
             steps=len(steps),
@@ -60,13 +66,13 @@ class JobPlan(Record, frozen=True):
             shard=Shard(shard, self.trainers) if self.trainers > 1 else None,
         )
 
-    def pieces(self) -> list[Spec]:
+    def round_specs(self) -> list[Spec]:
         """One trainer's, for sizes and prices. They do not name their start adapters."""
-        return [self.piece(round_) for round_ in range(self.rounds)]
+        return [self.task_spec(round_) for round_ in range(self.rounds)]
 
-    def place_of(self, spec: Spec) -> Slot:
+    def slot_of(self, spec: Spec) -> Slot:
         round_ = ((spec.first_step + 1) * self.rounds - 1) // self.whole.steps
-        return round_, spec.shard.index if spec.shard else 0
+        return Slot(round_, spec.shard.index if spec.shard else 0)
 
 
 class Round(Record, frozen=True):

@@ -20,14 +20,14 @@ def entry_width(precision: Precision) -> int:
     return 3 if precision == Precision.FLOAT32 else 2
 
 
-def pieces(size: int) -> Iterator[slice]:
+def chunks(size: int) -> Iterator[slice]:
     return (slice(at, at + _PIECE) for at in range(0, size, _PIECE))
 
 
 def to_entry(values: Vector, precision: Precision) -> bytes:
     width = entry_width(precision)
     entry = np.empty(width * len(values) + 1, np.uint8)
-    for piece in pieces(len(values)):
+    for piece in chunks(len(values)):
         bits = _rounded_bits(values[piece], width)
         bits >>= 32 - 8 * width
         if width == 3:
@@ -53,7 +53,7 @@ def from_entry(entry: bytes, precision: Precision) -> Vector:
 def rounded(values: Vector, precision: Precision) -> Vector:
     """What `values` would be after a trip through an entry."""
     bits = np.empty(len(values), np.uint32)
-    for piece in pieces(len(values)):
+    for piece in chunks(len(values)):
         bits[piece] = _rounded_bits(values[piece], entry_width(precision))
     return bits.view(np.float32)
 

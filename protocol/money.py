@@ -27,5 +27,5 @@ def format_coins(amount_wei: int, places: int = 18) -> str:
     return f"{sign}{whole}.{fraction:018}".rstrip("0").rstrip(".")
 
 
-def short(address: str) -> str:
+def short_address(address: str) -> str:
     return f"{address[:6]}…{address[-4:]}"

@@ -13,9 +13,9 @@ import numpy as np
 from protocol.adapter import Vector
 from protocol.codec import Record
 from protocol.errors import PeerError, PeertuneError
-from protocol.fold import Fold, reach
+from protocol.fold import Fold, max_weight_change
 from protocol.grid import MAX_BLOCKS, Grid, log_root, split_hashes
-from protocol.log_encoding import entry_width, from_entry, pieces, rounded, rounding_share
+from protocol.log_encoding import chunks, entry_width, from_entry, rounded, rounding_share
 from protocol.merkle import MerkleTree
 from protocol.rows import ProvenRows
 from protocol.sampling import SAMPLED_BLOCKS
@@ -138,7 +138,7 @@ def opened_step(
         raise ForgeryError("training did not begin at the start adapter")
     # Weights forged to be huge would make the step too unstable to judge.
     largest = float(np.abs(start).max())
-    limit = reach(spec.recipe, spec.first_step, step, largest)
+    limit = max_weight_change(spec.recipe, spec.first_step, step, largest)
     limit += max(largest + limit, _LEAST_NORMAL) * rounding_share(precision)
     if not (np.isfinite(gradient).all() and _furthest(weights, start) <= limit):
         raise ForgeryError(f"step {step + 1} holds values that the fold cannot reach")
@@ -146,5 +146,5 @@ def opened_step(
 
 
 def _furthest(weights: Vector, start: Vector) -> float:
-    gaps = [np.abs(weights[at].astype("f8") - start[at]).max() for at in pieces(len(start))]
+    gaps = [np.abs(weights[at].astype("f8") - start[at]).max() for at in chunks(len(start))]
     return float(np.max(gaps))

@@ -94,13 +94,13 @@ def fee_wei(spec: Spec, tariff: Tariff) -> int:
     return tariff.flat_fee_wei + tariff.price_wei * checking_work(spec) // _PRICED_WORK
 
 
-def most_training_work(spec: Spec) -> int:
+def max_training_work(spec: Spec) -> int:
     work = training_work(spec, spec.steps)
     return work * _OPEN_TIME_PPM // PPM if spec.bounds else work
 
 
 def train_s(spec: Spec, tariff: Tariff) -> int:
-    return _duration_s(tariff, most_training_work(spec), max_bundle_bytes(spec.data))
+    return _duration_s(tariff, max_training_work(spec), max_bundle_bytes(spec.data))
 
 
 def check_s(spec: Spec, tariff: Tariff, rules: Rules) -> int:
@@ -163,8 +163,8 @@ def estimate(spec: Spec, tariff: Tariff, rules: Rules, reward: Reward | None = N
     return Estimate(base, base * (reward or default_reward(spec)).bonus_ppm // PPM, fees)
 
 
-def estimate_course(course: JobPlan, tariff: Tariff, rules: Rules, reward: Reward) -> Estimate:
-    parts = [astuple(estimate(piece, tariff, rules, reward)) for piece in course.pieces()]
+def estimate_job(course: JobPlan, tariff: Tariff, rules: Rules, reward: Reward) -> Estimate:
+    parts = [astuple(estimate(piece, tariff, rules, reward)) for piece in course.round_specs()]
     return Estimate(*(course.trainers * sum(amounts) for amounts in zip(*parts, strict=True)))
 
 

@@ -66,7 +66,7 @@ class Receipt(Record, frozen=True):
     signature: bytes = b""  # The requester's, over all of the above.
 
     @property
-    def chronicle(self) -> JobHistory:
+    def history(self) -> JobHistory:
         return JobHistory(self.course, self.tasks, self.rounds)
 
     def signed(self, keys: Keys) -> "Receipt":
@@ -102,7 +102,7 @@ def check_receipt(
         _check_task(receipt, part)
         signed_votes(receipt, part)
     _check_pieces(receipt)
-    _check_rounds(receipt.chronicle)
+    _check_rounds(receipt.history)
     _check_files(receipt, files, may_differ)
 
 
@@ -140,16 +140,16 @@ def _check_task(receipt: Receipt, part: TaskReceipt) -> None:
 
 def _check_pieces(receipt: Receipt) -> None:
     """Each task is the one that the course gives for its place, from the round before's adapter."""
-    course, chronicle = receipt.course, receipt.chronicle
+    course, chronicle = receipt.course, receipt.history
     starts = [None, *(each.adapter for each in receipt.rounds)]
     origins = {x.spec.origin or Origin(x.state.id, x.spec.body_hash) for x in receipt.tasks}
     _require(len(origins) == 1, "its tasks do not all hold out the same rows")
     for part in receipt.tasks:
-        round_, shard = place = course.place_of(part.spec)
+        round_, shard = place = course.slot_of(part.spec)
         is_inside = round_ < min(course.rounds, len(starts)) and shard < course.trainers
         _require(is_inside, "a task has no place in the job")
-        tries = chronicle.tries(place)
-        piece = course.piece(*place, starts[round_], part.spec.origin)
+        tries = chronicle.tasks_in(place)
+        piece = course.task_spec(*place, starts[round_], part.spec.origin)
         _require(
             replace(part.spec, reposts=0) == piece,
             f"a task of round {round_ + 1} does not carry on from where the job stood",
@@ -163,11 +163,11 @@ def _check_pieces(receipt: Receipt) -> None:
 
 
 def _check_rounds(chronicle: JobHistory) -> None:
-    course = chronicle.course
+    course = chronicle.plan
     _require(len(chronicle.rounds) <= course.rounds, "it has more rounds than the job")
     for number, round_ in enumerate(chronicle.rounds):
         used, name = chronicle.used(number), f"round {number + 1}"
-        places = [course.place_of(part.spec) for part in used]
+        places = [course.slot_of(part.spec) for part in used]
         is_in_order = len(used) == len(round_.tasks) and places == sorted(set(places))
         _require(is_in_order and {at for at, _ in places} == {number}, f"{name} lists other tasks")
         is_accepted = all(part.state.outcome == Verdict.ACCEPTED for part in used)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from protocol.attestations import Conduct, Evidence
-from protocol.trust import flow_of_trust
+from protocol.trust import eigentrust
 
 HALF_LIFE_S = 60 * 86400
 KEPT_OF_A_PAIR = 32
@@ -113,7 +113,7 @@ class Reputation:
             _discard(self._heard, subject, author)
             _discard(self._dealings, author, subject)
 
-    def move_to(self, now: int, anchors: Collection[str] | None = None) -> None:
+    def advance_to(self, now: int, anchors: Collection[str] | None = None) -> None:
         """Evidence fades by chain time. Scores are worked out afresh about once an hour."""
         named = self._anchors if anchors is None else frozenset(anchors)
         if now - self._now >= _STALE_S or named != self._anchors:
@@ -126,7 +126,7 @@ class Reputation:
 
     def trust(self, peer: str) -> float:
         if self._trust is None:
-            self._trust = flow_of_trust(self.me, self._anchors, self._dealings)
+            self._trust = eigentrust(self.me, self._anchors, self._dealings)
         return self._trust.get(peer, 0.0)
 
     def score(self, trainer: str) -> Score:
@@ -135,23 +135,23 @@ class Reputation:
         if trainer not in self._scores:
             if any(author != self.me for author in self._heard[trainer]):
                 self._resting_on_trust.add(trainer)
-            weighed = [entry for entry in self.weighed(trainer) if entry[1]]
+            weighed = [entry for entry in self.weighted_evidence(trainer) if entry[1]]
             own = [entry for entry in weighed if entry[0].author == self.me]
             self._scores[trainer] = _score(weighed, own)
         return self._scores[trainer]
 
-    def weighed(self, trainer: str) -> list[tuple[Evidence, float]]:
+    def weighted_evidence(self, trainer: str) -> list[tuple[Evidence, float]]:
         """What is said of its training, oldest first, each with how many tasks it counts for."""
         found = [
             (each, voice * self._fading(each) if self._counts(each) else 0.0)
             for author, pair in self._heard.get(trainer, {}).items()
-            for voice in [self.voice(author)]
+            for voice in [self.author_weight(author)]
             for each in pair
             if each.of_trainer
         ]
         return sorted(found, key=lambda entry: _order(entry[0]))
 
-    def voice(self, author: str) -> float:
+    def author_weight(self, author: str) -> float:
         """What each of its statements counts for. The more it says, the less."""
         if author == self.me:
             return 1.0
@@ -193,7 +193,7 @@ class Reputation:
             return []
         everything = [each for author in self._said for each in self._statements(author)]
         everything.sort(
-            key=lambda each: (self.voice(each.author), each.author == self.me, each.time)
+            key=lambda each: (self.author_weight(each.author), each.author == self.me, each.time)
         )
         return everything[: self._kept - self._max_kept * 9 // 10]
 

@@ -11,7 +11,7 @@ from protocol.hashing import HashStream
 from protocol.task import AuditMode, Spec
 
 SAMPLED_BLOCKS = 64
-FEWEST_AUDIT_STEPS = 3  # Of a task.
+MIN_AUDIT_STEPS = 3  # Of a task.
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Sample:
 
 
 def default_audit_steps(steps: int) -> int:
-    return min(steps, max(FEWEST_AUDIT_STEPS, min(60, -(-steps * 3 // 100))))
+    return min(steps, max(MIN_AUDIT_STEPS, min(60, -(-steps * 3 // 100))))
 
 
 def draw_sample(

@@ -130,6 +130,6 @@ def is_failing(score: Score) -> bool:
     return not score.is_untried and score.mean <= 0.5
 
 
-def patience_s(rules: Rules, longest_gap_s: float, challenges: int) -> float:
+def stall_timeout_s(rules: Rules, longest_gap_s: float, challenges: int) -> float:
     """How long a trainer may be silent before it is challenged. Each false alarm doubles it."""
     return max(rules.accept_s / 2, _PATIENCE_FACTOR * longest_gap_s) * (1 << challenges)

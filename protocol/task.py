@@ -137,7 +137,7 @@ class Spec(Record, frozen=True):
             raise ValueError("the fewest steps are more than the most, or fewer than the groups")
         if self.bounds and self.bounds.min_rate_nano > self.bounds.max_rate_nano:
             raise ValueError("the lowest learning rate is above the highest")
-        if self.shard and not self.shard.index < self.shard.count <= most_shards(self.data):
+        if self.shard and not self.shard.index < self.shard.count <= max_shards(self.data):
             raise ValueError("the rows have no such shard")
 
     @property
@@ -159,7 +159,7 @@ def spec_hash(data: Dataset, body_hash: bytes) -> bytes:
     return digest("spec", encode(data), body_hash)
 
 
-def most_shards(data: Dataset) -> int:
+def max_shards(data: Dataset) -> int:
     """However the held-out rows fall, at least half of the rows are left to train on."""
     return min(MAX_SHARDS, data.rows // 2)
 

@@ -8,7 +8,7 @@ _HOPS = 8  # After which less than 0.4% is still under way.
 _ANCHORS_SHARE = 0.5
 
 
-def flow_of_trust(
+def eigentrust(
     me: str, anchors: Collection[str], dealings: Mapping[str, Mapping[str, float]]
 ) -> dict[str, float]:
     """Each peer's share of `me`'s trust. `dealings` is how well each peer did by each other.

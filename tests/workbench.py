@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from node.jobs.plan import plan_spec
 from node.jobs.request import JobRequest
 from node.models.resolve import resolve_model
-from node.store.gradient_log import TrainingLog
+from node.store.gradient_log import GradientLog
 from node.store.opening import write_opening
 from node.store.row_files import read_training_rows, split_rows
 from node.worker.compute.engine import Engine
@@ -38,7 +38,7 @@ class InlineScribe(LogWriter):
 @dataclass(frozen=True)
 class Result:
     assignment: Assignment
-    log: TrainingLog
+    log: GradientLog
     commitment: Commitment
     losses: list[float]
 

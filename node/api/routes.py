@@ -182,7 +182,7 @@ class Routes:
     def _summary(self, job: Job) -> Json:
         peer, folder = self._peer, self._requester.result_folder(job)
         chronicle, tariff = chronicle_of(job, peer.chain.state), peer.network_file.tariff
-        choices = [x for part in chronicle.parts for x in self._book.choices(job.id, part.state)]
+        choices = [x for part in chronicle.tasks for x in self._book.choices(job.id, part.state)]
         votes = self._requester.votes.of
         summary = summarise_job(job, chronicle, choices, votes, tariff, peer.rules)
         if summary["phase"] is not None:

@@ -19,7 +19,7 @@ from bootstrap.ports import is_free
 from node.api.auth import AuthMiddleware
 from node.api.draining import Draining
 from node.api.errors import RefusalError, failure
-from node.common.files import write_whole
+from node.common.files import write_atomically
 from node.store.database import Database
 from node.store.home import Home
 from protocol.codec import TaggedRecord
@@ -70,7 +70,7 @@ async def start_api(
 def _token(home: Home) -> bytes:
     """An emptied file gets a new token, or else anyone would have it."""
     if not (home.api_token_file.exists() and home.api_token_file.read_bytes().strip()):
-        write_whole(home.api_token_file, secrets.token_urlsafe(32).encode())
+        write_atomically(home.api_token_file, secrets.token_urlsafe(32).encode())
     return home.api_token_file.read_bytes().strip()
 
 

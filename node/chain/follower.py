@@ -13,7 +13,7 @@ from node.chain.interface import wait_for
 from node.chain.reader import BLOCKS_PER_QUERY, Block, ChainReader
 from node.chain.state import ChainState
 from node.common.concurrency import in_thread
-from node.store.database import Anchor, Database
+from node.store.database import Database, SyncPoint
 from protocol.deadlines import Head
 from protocol.errors import LocalError
 from protocol.identity import Keys
@@ -53,14 +53,16 @@ class ChainFollower:
     ) -> None:
         self.contracts = reader.contracts
         self.state = ChainState(network.id)
-        self.is_undone = False
+        self.is_reorganised = False
         self._reader = reader
         self._confirmations = network.confirmations
         self._sender = Sender(reader.w3, keys.chain_secret)
         self._database = database
         self._changed = trio.Event()
-        self._origin = Anchor(network.deploy_block - 1, b"")  # Before every event, on any branch.
-        self._anchor = next(iter(database.anchors()), self._origin)
+        self._origin = SyncPoint(
+            network.deploy_block - 1, b""
+        )  # Before every event, on any branch.
+        self._anchor = next(iter(database.sync_points()), self._origin)
         database.drop_logs_after(self._anchor.block)
         for log in database.logs():
             self.state.apply(decode_event(log))
@@ -103,7 +105,7 @@ class ChainFollower:
         is_child = block.number == anchor.block + 1 and block.parent_hash == anchor.hash
         if not is_child and not await self._stands(anchor):
             return False
-        reached = Anchor(block.number, block.hash)
+        reached = SyncPoint(block.number, block.hash)
         # Most blocks are empty, and not worth a write.
         if logs or block.number - anchor.block == BLOCKS_PER_QUERY:
             self._database.add_logs(logs, reached)
@@ -112,11 +114,11 @@ class ChainFollower:
         self._anchor = reached
         return True
 
-    async def _stands(self, anchor: Anchor) -> bool:
+    async def _stands(self, anchor: SyncPoint) -> bool:
         return anchor == self._origin or (await self._block(anchor.block)).hash == anchor.hash
 
     async def _rewind(self) -> None:
-        for anchor in [*self._database.anchors(), self._origin]:
+        for anchor in [*self._database.sync_points(), self._origin]:
             if await self._stands(anchor):
                 break
         if anchor == self._anchor:
@@ -124,7 +126,7 @@ class ChainFollower:
         dropped = self._database.drop_logs_after(anchor.block)
         self._anchor = anchor
         if dropped:
-            self.is_undone = True
+            self.is_reorganised = True
             self._sender.retire()
             raise ReorganisedError(
                 f"The chain has replaced blocks after {anchor.block:,}, which held {dropped:,} of "
@@ -137,7 +139,7 @@ class ChainFollower:
     async def changed(self) -> None:
         await self._changed.wait()
 
-    async def settle(self) -> None:
+    async def wait_for_sent(self) -> None:
         """Wait until `state` shows all that this key has ever sent, so that none is sent again."""
         sent = await in_thread(self._sender.settle)
         await wait_for(self, lambda: self.state.head.block)
@@ -161,7 +163,7 @@ class ChainFollower:
         await wait_for(self, lambda: self.state.head.block >= receipt["blockNumber"])
         return bytes(receipt["transactionHash"])
 
-    async def send_unseen(self, call: Call) -> None:
+    async def send_until_mined(self, call: Call) -> None:
         await in_thread(lambda: self._sender.send(call.to, call.data, call.value_wei))
 
     async def block_hash(self, number: int) -> bytes:

@@ -21,7 +21,7 @@ class Chain(Protocol):
         Cancelling does not recall a transaction.
         """
 
-    async def send_unseen(self, call: Call) -> None:
+    async def send_until_mined(self, call: Call) -> None:
         """The same, but only until it is mined: for a node that no longer follows the chain."""
 
     async def block_hash(self, number: int) -> bytes:
@@ -39,6 +39,6 @@ async def wait_for(chain: Chain, condition: Callable[[], object]) -> None:
         await chain.changed()
 
 
-async def task_when(chain: Chain, task_id: bytes, condition: Callable[[Task], object]) -> Task:
+async def wait_for_task(chain: Chain, task_id: bytes, condition: Callable[[Task], object]) -> Task:
     await wait_for(chain, lambda: condition(chain.state.tasks[task_id]))
     return chain.state.tasks[task_id]

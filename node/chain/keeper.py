@@ -8,12 +8,12 @@ from contracts.binding import Call
 from contracts.rpc import RevertedError
 from node.chain.interface import Chain
 from node.chain.reconcile import reconcile
-from protocol.deadlines import Move, due_moves
+from protocol.deadlines import DeadlineCall, due_calls
 from protocol.ledger import Task
 
 # Anyone may make a move, so each waits its turn, and usually only one pays for it.
 _TURN_S = 3.0
-_Duty = tuple[bytes, Move, int]
+_Duty = tuple[bytes, DeadlineCall, int]
 
 
 class Keeper:
@@ -32,7 +32,7 @@ class Keeper:
             (task.id, move, group)
             for task in state.open_tasks.values()
             if task.involves(self._address)
-            for move, group in due_moves(task, state.head)
+            for move, group in due_calls(task, state.head)
         ]
 
     async def _make_move(self, duty: _Duty) -> None:
@@ -40,17 +40,17 @@ class Keeper:
         task, contracts = self._chain.state.tasks[task_id], self._chain.contracts
         await trio.sleep(_TURN_S * self._turn(task, move))
         match move:
-            case Move.DRAW:
+            case DeadlineCall.DRAW:
                 call = contracts.draw(task.terms, group)
-            case Move.ADVANCE_CHECK:
+            case DeadlineCall.ADVANCE_CHECK:
                 call = contracts.advance_check(task.terms, group)
-            case Move.ADVANCE_TASK:
+            case DeadlineCall.ADVANCE_TASK:
                 call = contracts.advance(task.terms)
         await self._insist(call)
 
-    def _turn(self, task: Task, move: Move) -> int:
+    def _turn(self, task: Task, move: DeadlineCall) -> int:
         order = [task.terms.requester, task.trainer]
-        if move == Move.DRAW:
+        if move == DeadlineCall.DRAW:
             order.reverse()  # A lapsed draw costs the trainer.
         order += task.verifiers
         return order.index(self._address)

@@ -44,11 +44,11 @@ def _has_browser() -> bool:
 
 def _open(url: str, opener: Path) -> None:
     """Through a private file, since other users can read a browser's command line."""
-    from node.common.files import write_whole
+    from node.common.files import write_atomically
 
     page = f'<!doctype html><meta http-equiv="refresh" content="0;url={html.escape(url)}">\n'
     try:
-        write_whole(opener, page.encode())
+        write_atomically(opener, page.encode())
     except OSError as error:
         return say(f"Cannot write {opener}: {error.strerror}. Open the link yourself.")
     if not webbrowser.open(opener.absolute().as_uri()):

@@ -7,7 +7,7 @@ import click
 
 from node.cli.options import PATH, home_option, json_option
 from node.cli.output import say, show, show_json
-from node.common.files import write_whole
+from node.common.files import write_atomically
 from protocol.errors import UserError
 
 
@@ -29,7 +29,7 @@ def backup(file: Path, home: Path, as_json: bool) -> None:
     if file.exists() or file.is_symlink():
         raise UserError(f"{file} exists, and may be another key's backup. Name a new file.")
     try:
-        write_whole(file, found.to_bytes())
+        write_atomically(file, found.to_bytes())
     except OSError as error:
         raise UserError(f"Cannot write {file}: {error.strerror}.") from error
     if not found.is_locked:

@@ -31,7 +31,7 @@ def node(context: click.Context, /, supervised: bool, **given: Any) -> None:
 
     import trio
 
-    from node.common.concurrency import alongside
+    from node.common.concurrency import background_tasks
     from node.runtime.run import run_node
     from node.runtime.services import RoleClasses
     from node.store.home import Home
@@ -44,7 +44,7 @@ def node(context: click.Context, /, supervised: bool, **given: Any) -> None:
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
             signals.append(signal.SIGHUP)
         with trio.open_signal_receiver(*signals) as received:
-            async with alongside(
+            async with background_tasks(
                 lambda: run_node(
                     config, keys, classes if isinstance(classes, RoleClasses) else RoleClasses()
                 )

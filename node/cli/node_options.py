@@ -132,7 +132,7 @@ def read_config(context: click.Context, given: dict[str, Any]) -> NodeConfig:
         models=given["models"],
         any_model=any_model,
         max_model_bytes=_in_bytes(given["max_model_gb"]),
-        asking=TrainerLimits(
+        trainer_limits=TrainerLimits(
             given["price"],
             given["min_bid"] or 0,
             given["max_tokens"],

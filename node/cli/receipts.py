@@ -10,7 +10,7 @@ from node.cli.options import PATH, home_option, json_option
 from node.cli.output import Json, say, show, show_json, show_table
 from node.cli.report import show_outcome
 from protocol.errors import UserError
-from protocol.money import format_coins, short
+from protocol.money import format_coins, short_address
 
 
 @click.command()
@@ -101,7 +101,7 @@ def ledger(
             move["block"],
             move["task"] and move["task"][2:10],
             verdicts.get(move["task"]),
-            short(move["account"]),
+            short_address(move["account"]),
             move["kind"],
             format_coins(move["amount_wei"], 8),
         ]

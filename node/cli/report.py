@@ -4,7 +4,7 @@ import textwrap
 from collections import Counter
 
 from node.cli.output import Json, show, show_table
-from protocol.money import format_coins, short
+from protocol.money import format_coins, short_address
 
 _PURPOSES = {
     "base": "the winning bid",
@@ -25,7 +25,7 @@ def has_many_tasks(job: Json) -> bool:
 def show_choices(job: Json) -> None:
     for choice in job["choices"][-job["trainers"] :] if has_many_tasks(job) else job["choices"]:
         price = format_coins(choice["price_wei"], 6)
-        text = f"Chose {short(choice['trainer'])} at {price}. {choice['why']}"
+        text = f"Chose {short_address(choice['trainer'])} at {price}. {choice['why']}"
         show(textwrap.fill(text, 100, subsequent_indent="  "))
 
 
@@ -37,7 +37,7 @@ def show_rounds(job: Json) -> None:
         [
             each["round"],
             shard["shard"],
-            shard["trainer"] and short(shard["trainer"]),
+            shard["trainer"] and short_address(shard["trainer"]),
             each["step"],
             each["loss"] and f"{each['loss']:.4f}",
             _fate(shard),
@@ -53,7 +53,7 @@ def show_rounds(job: Json) -> None:
 def _fate(shard: Json) -> str:
     text = f"left out: {shard['why_left_out']}" if shard["why_left_out"] else str(shard["fate"])
     failed = ", ".join(
-        f"{short(x['trainer'])} ({x['how'].replace('_', ' ')})" for x in shard["failed"]
+        f"{short_address(x['trainer'])} ({x['how'].replace('_', ' ')})" for x in shard["failed"]
     )
     if failed:
         text += f"; reassigned from {failed}" if shard["fate"] == "used" else f"; failed: {failed}"
@@ -101,7 +101,9 @@ def show_outcome(task: Json) -> None:
     for earlier in task["earlier_tasks"]:
         back_wei = sum(x["amount_wei"] for x in earlier["payments"] if x["role"] == "requester")
         budget, back = _coins(earlier["deposits"][0]), format_coins(back_wei, 8)
-        show(f"An earlier task, by {short(earlier['trainer'])}, failed: {earlier['reason']}.")
+        show(
+            f"An earlier task, by {short_address(earlier['trainer'])}, failed: {earlier['reason']}."
+        )
         show(f"Of its budget of {budget}, {back} came back, with any compensation.")
     _show_headline(task)
     _show_quality(task)
@@ -111,12 +113,15 @@ def show_outcome(task: Json) -> None:
     show("\nPaid in")
     show_table(
         ["from", "role", "amount", "as"],
-        ([short(x["from"]), x["role"], _coins(x), x["kind"]] for x in task["deposits"]),
+        ([short_address(x["from"]), x["role"], _coins(x), x["kind"]] for x in task["deposits"]),
     )
     show("\nPaid out")
     show_table(
         ["to", "role", "amount", "for"],
-        ([short(x["to"]), x["role"], _coins(x), _PURPOSES[x["purpose"]]] for x in task["payments"]),
+        (
+            [short_address(x["to"]), x["role"], _coins(x), _PURPOSES[x["purpose"]]]
+            for x in task["payments"]
+        ),
     )
     if task.get("gas_used"):
         show(f"\nGas used by all parties: {task['gas_used']:,}")
@@ -160,7 +165,7 @@ def _show_quality(task: Json) -> None:
 
 def _vote(vote: Json) -> list[object]:
     distance = None if vote["distance"] is None else f"{vote['distance']:.3g}× bound"
-    name = short(vote["verifier"]) + (" (appeal)" if vote["on_appeal"] else "")
+    name = short_address(vote["verifier"]) + (" (appeal)" if vote["on_appeal"] else "")
     return [name, vote["vote"], distance, vote["judgement"], vote["reason"]]
 
 

@@ -9,7 +9,7 @@ import click
 from node.cli.job_steps import client_for
 from node.cli.options import home_option, json_option
 from node.cli.output import Json, show, show_json, show_table
-from protocol.money import short
+from protocol.money import short_address
 
 _SHOWN_EVIDENCE = 40
 
@@ -63,7 +63,7 @@ def _explain(peer: Json) -> None:
             f"{datetime.fromtimestamp(each['time'], UTC):%Y-%m-%d %H:%M}",
             each["task"][2:10],
             each["conduct"],
-            "this node" if each["own"] else short(each["author"]),
+            "this node" if each["own"] else short_address(each["author"]),
             f"{each['weight']:.2f}",
         ]
         for each in shown

@@ -15,7 +15,9 @@ async def in_thread(function: Callable[[], T]) -> T:
 
 
 @asynccontextmanager
-async def alongside(*helpers: Callable[[], Awaitable[object]]) -> AsyncIterator[trio.Nursery]:
+async def background_tasks(
+    *helpers: Callable[[], Awaitable[object]],
+) -> AsyncIterator[trio.Nursery]:
     """Run `helpers` until the body ends. A lone failure comes out as itself, not in a group."""
     try:
         async with trio.open_nursery() as nursery:

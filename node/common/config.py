@@ -40,7 +40,7 @@ class NodeConfig:
     models: tuple[str, ...] = ()
     any_model: bool = False  # Whether to fetch Hub models that peers ask for.
     max_model_bytes: int = 4 * 10**9
-    asking: TrainerLimits = TrainerLimits()
+    trainer_limits: TrainerLimits = TrainerLimits()
     api_port: int | None = None  # None for that of the last run.
     api_caps: SpendingCaps = SpendingCaps()
     device: str = "auto"

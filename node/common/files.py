@@ -16,7 +16,7 @@ LENGTH_BYTES = 8
 
 
 @contextmanager
-def replacing(path: Path, mode: int = 0o600) -> Iterator[IO[bytes]]:
+def atomic_writer(path: Path, mode: int = 0o600) -> Iterator[IO[bytes]]:
     """Write beside `path`, and move into place only once everything is on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
@@ -31,7 +31,7 @@ def replacing(path: Path, mode: int = 0o600) -> Iterator[IO[bytes]]:
         draft.unlink(missing_ok=True)
 
 
-def remove_drafts(folder: Path) -> None:
+def remove_temporary_files(folder: Path) -> None:
     """Those that a kill left behind, at any depth. Nothing may be writing there."""
     for draft in folder.rglob(".*." + "[0-9a-f]" * 8):
         draft.unlink(missing_ok=True)
@@ -47,19 +47,19 @@ def _sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def write_whole(path: Path, data: bytes, mode: int = 0o600) -> None:
-    with replacing(path, mode) as file:
+def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
+    with atomic_writer(path, mode) as file:
         file.write(data)
 
 
-def share(source: Path, path: Path) -> None:
+def link_or_copy(source: Path, path: Path) -> None:
     """A second name for a file that is never changed in place, or failing that a copy."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         draft.hardlink_to(source)
     except OSError:
-        with source.open("rb") as original, replacing(path) as file:
+        with source.open("rb") as original, atomic_writer(path) as file:
             shutil.copyfileobj(original, file)
         return
     try:

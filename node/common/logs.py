@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 current_task: ContextVar[bytes | None] = ContextVar("current_task", default=None)
 
 
-class TextLines(logging.Formatter):
+class TextFormatter(logging.Formatter):
     def __init__(self) -> None:
         super().__init__("%(asctime)s %(message)s", datefmt="%H:%M:%S")
 
@@ -19,7 +19,7 @@ class TextLines(logging.Formatter):
         return "".join(each if each.isprintable() else "\ufffd" for each in line)
 
 
-class JsonLines(logging.Formatter):
+class JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         entry = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
@@ -36,7 +36,7 @@ class JsonLines(logging.Formatter):
 
 def start_logging(form: str, level: str) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(JsonLines() if form == "json" else TextLines())
+    handler.setFormatter(JsonFormatter() if form == "json" else TextFormatter())
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
     logging.getLogger("node").setLevel(level.upper())

@@ -46,16 +46,16 @@ def why_give_up(job: Job, state: ChainState, place: Slot) -> str | None:
 def _has_missed_a_round(job: Job, state: ChainState, place: Slot) -> bool:
     """The last one, or as much of this one as another shard took."""
     round_, shard = place
-    before = tasks_of(job, state, (round_ - 1, shard))
+    before = tasks_of(job, state, Slot(round_ - 1, shard))
     if round_ and all(task.outcome in UNTRAINED for task in before):
         return True
-    beside = (tasks_of(job, state, (round_, other)) for other in range(job.course.trainers))
+    beside = (tasks_of(job, state, Slot(round_, other)) for other in range(job.course.trainers))
     return any(task.outcome == Verdict.ACCEPTED for tasks in beside for task in tasks)
 
 
 def needs_posting(job: Job, state: ChainState, place: Slot) -> bool:
     """Whether the place has no task yet, or one that has failed and is worth repeating."""
-    if job.state != JobState.RUNNING or job.is_closed(place[0]):
+    if job.state != JobState.RUNNING or job.is_closed(place.round):
         return False
     postings = job.postings_at(place)
     last = state.tasks.get(postings[-1].task) if postings else None
@@ -73,8 +73,8 @@ def next_posting(
         return "no other trainer is staked"
     first = job.postings[0] if job.postings else None
     origin = Origin(first.task, first.spec.body_hash) if first else None
-    start = job.rounds[place[0] - 1].adapter if place[0] else None
-    spec = replace(job.course.piece(*place, start, origin), reposts=len(tasks))
+    start = job.rounds[place.round - 1].adapter if place.round else None
+    spec = replace(job.course.task_spec(*place, start, origin), reposts=len(tasks))
     budget_wei = _budget_wei(job, state, tariff, rules, place)
     if budget_wei < pay.estimate(spec, tariff, rules, job.reward).total_wei:
         return "too little of the budget is left"
@@ -86,7 +86,7 @@ def next_posting(
 
 def unposted_wei(job: Job, tariff: Tariff, rules: Rules) -> int:
     """The shares of the budget that the job's later tasks will take from the wallet."""
-    posted = {job.course.place_of(each.spec) for each in job.postings}
+    posted = {job.course.slot_of(each.spec) for each in job.postings}
     return sum(
         share
         for round_, share in enumerate(_shares_wei(job, tariff, rules))
@@ -97,14 +97,16 @@ def unposted_wei(job: Job, tariff: Tariff, rules: Rules) -> int:
 
 def _shares_wei(job: Job, tariff: Tariff, rules: Rules) -> list[int]:
     """That of one task in each round."""
-    estimates = [pay.estimate(x, tariff, rules, job.reward).total_wei for x in job.course.pieces()]
+    estimates = [
+        pay.estimate(x, tariff, rules, job.reward).total_wei for x in job.course.round_specs()
+    ]
     all_wei = job.course.trainers * sum(estimates)
     return [job.budget_wei * each // all_wei for each in estimates]
 
 
 def _budget_wei(job: Job, state: ChainState, tariff: Tariff, rules: Rules, place: Slot) -> int:
     """The place's share. A repeat gets as much of it as the job's other tasks leave."""
-    share_wei = _shares_wei(job, tariff, rules)[place[0]]
+    share_wei = _shares_wei(job, tariff, rules)[place.round]
     if not job.postings_at(place):
         return share_wei
     promised_wei = unposted_wei(job, tariff, rules)

@@ -97,7 +97,7 @@ def _work(
     if sizes and tariff:
         # The chain holds the size of a group, which is never more than this.
         course, reward = plan_course(request, spec), plan_reward(request, spec)
-        price_wei = pay.estimate_course(course, tariff, PRODUCTION_RULES, reward).total_wei
+        price_wei = pay.estimate_job(course, tariff, PRODUCTION_RULES, reward).total_wei
     return {
         "steps": spec.steps,
         "batch_size": spec.recipe.batch_size,

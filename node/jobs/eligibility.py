@@ -35,7 +35,7 @@ class Eligibility:
         for posting in job.postings:
             if (task := state.tasks.get(posting.task)) is None:
                 continue
-            round_, shard = job.course.place_of(posting.spec)
+            round_, shard = job.course.slot_of(posting.spec)
             tries += [task] * ((round_, shard) == place)
             self._barred |= {task.terms.requester, *_failed(job, task)}
             withdrawals.update(x.trainer for x in task.attempts if x.lapse == Lapse.WITHDREW)
@@ -45,9 +45,9 @@ class Eligibility:
             if task.trainer and (task.phase == Phase.TRAINING or task.commitment):
                 bonded.add(task.trainer)
                 lateness[task.trainer].append(_was_late(job, round_, task))
-            elif shard != place[1] and task.outcome is None:
+            elif shard != place.shard and task.outcome is None:
                 self._rivals.append(task)
-            (self._holders if shard == place[1] else self._elsewhere).update(bonded)
+            (self._holders if shard == place.shard else self._elsewhere).update(bonded)
         self._barred |= _unwilling(tries)
         self._barred |= {who for who, count in withdrawals.items() if count >= MAX_WITHDRAWALS}
         # Late work is paid for and never merged.

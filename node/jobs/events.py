@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from node.chain.interface import Chain
 from node.jobs.store import Choice, Job, JobEvent, JobStore, Posting
-from protocol.job_history import Fate, JobHistory
+from protocol.job_history import JobHistory, SlotStatus
 from protocol.job_plan import JobPlan, Slot
 from protocol.ledger import Lapse, Phase, Task
 from protocol.messages import Progress
-from protocol.money import format_coins, short
+from protocol.money import format_coins, short_address
 from protocol.task import NANO
 
 _LAPSES = {
@@ -25,26 +25,26 @@ _LAPSES = {
     Lapse.DECLINED: "declined the task",
 }
 WHY_LEFT_OUT = {
-    Fate.LATE: "its adapter did not come before the round closed",
-    Fate.DIVERGED: "its training diverged",
-    Fate.REJECTED: "its work was not accepted",
-    Fate.UNTRAINED: "no trainer delivered it",
+    SlotStatus.LATE: "its adapter did not come before the round closed",
+    SlotStatus.DIVERGED: "its training diverged",
+    SlotStatus.REJECTED: "its work was not accepted",
+    SlotStatus.UNTRAINED: "no trainer delivered it",
 }
 
 
 def name_of(course: JobPlan, place: Slot) -> str | None:
     """None in a job of one task."""
     if course.trainers > 1:
-        return f"Round {place[0] + 1}, shard {place[1] + 1}"
-    return f"Task {place[0] + 1} of {course.rounds}" if course.rounds > 1 else None
+        return f"Round {place.round + 1}, shard {place.shard + 1}"
+    return f"Task {place.round + 1} of {course.rounds}" if course.rounds > 1 else None
 
 
 def tell_round(chronicle: JobHistory, round_: int) -> Iterator[JobEvent]:
-    course, merged = chronicle.course, len(chronicle.rounds[round_].tasks)
-    for place in ((round_, shard) for shard in range(course.trainers)):
-        if why := WHY_LEFT_OUT.get(chronicle.fate(place)):
+    course, merged = chronicle.plan, len(chronicle.rounds[round_].tasks)
+    for place in (Slot(round_, shard) for shard in range(course.trainers)):
+        if why := WHY_LEFT_OUT.get(chronicle.status(place)):
             yield JobEvent(
-                f"left out {round_} {place[1]}", f"{name_of(course, place)}: Left out, as {why}."
+                f"left out {round_} {place.shard}", f"{name_of(course, place)}: Left out, as {why}."
             )
     if course.tasks > 1:
         text = (
@@ -83,10 +83,11 @@ def tell(task: Task, choices: Sequence[Choice], resumes_from: int | None) -> Ite
     now = len(task.attempts)
     for at in range(now + 1):
         for choice in (choice for choice in choices if choice.attempt == at):
-            text = f"Chose {short(choice.trainer)}, which bid {format_coins(choice.price_wei, 6)}."
+            price = format_coins(choice.price_wei, 6)
+            text = f"Chose {short_address(choice.trainer)}, which bid {price}."
             yield JobEvent(f"assigned {at}", f"{text} {why_chosen(choice)}")
         for attempt in task.attempts[at : at + 1]:
-            text = f"Trainer {short(attempt.trainer)} {_LAPSES[attempt.lapse]}."
+            text = f"Trainer {short_address(attempt.trainer)} {_LAPSES[attempt.lapse]}."
             yield JobEvent(
                 f"lapse {at}", f"{text} The task is open again.", resumes_from=resumes_from
             )
@@ -117,14 +118,16 @@ def _tell_check(task: Task, group: int) -> Iterator[JobEvent]:
     check = task.checks[group]
     label = f"Group {group + 1}: " if len(task.checks) > 1 else ""
     if check.appellant is not None:
-        yield JobEvent(f"appeal {group}", f"{label}{short(check.appellant)} appealed.")
-    if drawn := [short(seat.holder) for seat in check.seats[check.draw_from :]]:
+        yield JobEvent(f"appeal {group}", f"{label}{short_address(check.appellant)} appealed.")
+    if drawn := [short_address(seat.holder) for seat in check.seats[check.draw_from :]]:
         yield JobEvent(
             f"drawn {group} {len(check.seats)}", f"{label}Drew {', '.join(drawn)} to check."
         )
     for at, seat in enumerate(check.seats):
         if seat.committed:
-            yield JobEvent(f"sealed {group} {at}", f"{label}{short(seat.holder)} sealed its vote.")
+            yield JobEvent(
+                f"sealed {group} {at}", f"{label}{short_address(seat.holder)} sealed its vote."
+            )
     if check.is_decided and check.verdict is not None:
         kind = "Verdict on appeal" if check.appellant else "Verdict"
         yield JobEvent(f"{kind} {group}", f"{label}{kind}: {check.verdict.meaning}.")
@@ -142,11 +145,11 @@ class EventWriter:
 
     def say(self, job: Job, posting: Posting, line: JobEvent) -> None:
         """Once for each of the job's tasks."""
-        place = job.course.place_of(posting.spec)
+        place = job.course.slot_of(posting.spec)
         self._write(job, place, replace(line, key=f"{posting.number} {line.key}"))
 
     def say_of(self, job: Job, place: Slot, line: JobEvent) -> None:
-        self._write(job, place, replace(line, key=f"{line.key} {place[0]} {place[1]}"))
+        self._write(job, place, replace(line, key=f"{line.key} {place.round} {place.shard}"))
 
     async def follow(self, job: Job, posting: Posting) -> None:
         told = None
@@ -174,12 +177,12 @@ class EventWriter:
         attempt = len(self._chain.state.tasks[posting.task].attempts)
         key = f"{posting.number} step {attempt} {done}"
         if job.course.trainers > 1:
-            round_, shard = job.course.place_of(posting.spec)
+            round_, shard = job.course.slot_of(posting.spec)
             if job.is_closed(round_):
                 return
             losses = self._losses.setdefault(job.id, defaultdict(dict))[done]
             losses[shard] = loss
-            places = {job.course.place_of(each.spec) for each in job.postings}
+            places = {job.course.slot_of(each.spec) for each in job.postings}
             if 2 * len(losses) < sum(at == round_ for at, _ in places):
                 return
             key, loss = f"step {done}", statistics.fmean(losses.values())

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from node.common.files import write_whole
+from node.common.files import write_atomically
 from node.store.home import Home
 from node.store.row_files import split_rows
 from protocol.job_plan import JobPlan
@@ -44,9 +44,11 @@ class JobFolder:
         mark = self._shards / "seed"
         if not mark.exists() or mark.read_bytes() != seed:
             mark.unlink(missing_ok=True)
-            shards = {course.piece(0, at): self.training_rows(at) for at in range(course.trainers)}
+            shards = {
+                course.task_spec(0, at): self.training_rows(at) for at in range(course.trainers)
+            }
             split_rows(self.rows, seed, shards, self.held_out_rows)
-            write_whole(mark, seed)
+            write_atomically(mark, seed)
 
     def clear(self, *, keep_checkpoints: bool) -> None:
         self.rows.unlink(missing_ok=True)

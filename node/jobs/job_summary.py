@@ -9,6 +9,7 @@ from node.jobs.outcome import summarise_audit, summarise_outcome
 from node.jobs.store import Choice, Job
 from protocol import audit_claims, pay
 from protocol.job_history import JobHistory, TaskReceipt
+from protocol.job_plan import Slot
 from protocol.jsonform import to_json
 from protocol.money import PPM
 from protocol.opening import trainer_disk_bytes
@@ -28,8 +29,8 @@ def summarise_job(
     course, reward, part = job.course, job.reward, _leading_part(job, chronicle)
     task, under_way = part.state if part else None, job.is_live
     spec = trained_spec(job.spec, task)
-    pieces = [spec] if course.tasks == 1 else course.pieces()
-    estimate = pay.estimate_course(course, tariff, rules, reward)
+    pieces = [spec] if course.tasks == 1 else course.round_specs()
+    estimate = pay.estimate_job(course, tariff, rules, reward)
     outcome = summarise_outcome(chronicle, part, reports_of, is_live=under_way)
     if measured := job.merged_held_out:
         outcome |= {"loss_before": measured.loss_before, "loss_after": measured.loss_after}
@@ -54,8 +55,8 @@ def summarise_job(
         # In tokens through a billion parameters, as trainers' speeds are.
         "training_work": pay.training_work(spec, spec.steps) / 1e9,
         "checking_work": sum(map(pay.checking_work, pieces)) / 1e9,
-        "train_deadline_s": pay.train_s(course.piece(course.rounds - 1), tariff),
-        "log_bytes": trainer_disk_bytes(course.piece(course.rounds - 1)),
+        "train_deadline_s": pay.train_s(course.task_spec(course.rounds - 1), tariff),
+        "log_bytes": trainer_disk_bytes(course.task_spec(course.rounds - 1)),
         "checkpoints_bytes": checkpoints_bytes(course),
         "progress": None,
         "evaluation": to_json(job.evaluation),
@@ -80,9 +81,9 @@ def _leading_part(job: Job, chronicle: JobHistory) -> TaskReceipt | None:
     """The task that the job waits for, or else the one that it ended with."""
     if not job.is_live:
         return chronicle.last
-    places = [(len(job.rounds), shard) for shard in range(job.course.trainers)]
-    latest = [tries[-1] for place in places if (tries := chronicle.tries(place))]
-    if len(chronicle.parts) < len(job.postings) and all(x.state.outcome for x in latest):
+    places = [Slot(len(job.rounds), shard) for shard in range(job.course.trainers)]
+    latest = [tries[-1] for place in places if (tries := chronicle.tasks_in(place))]
+    if len(chronicle.tasks) < len(job.postings) and all(x.state.outcome for x in latest):
         return None
     return min(latest, key=lambda part: part.state.phase) if latest else chronicle.last
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from node.common.summaries import Json, ReportsOf, amount, median_losses, summarise_task
 from node.jobs.events import WHY_LEFT_OUT
 from protocol.job_history import JobHistory, TaskReceipt
+from protocol.job_plan import Slot
 from protocol.jsonform import to_json
 from protocol.task import Spec
 from protocol.votes import Verdict
@@ -14,7 +15,7 @@ def summarise_outcome(
     chronicle: JobHistory, part: TaskReceipt | None, reports_of: ReportsOf, *, is_live: bool = False
 ) -> Json:
     """The leading task's summary, but with the whole job's verdict, steps and losses."""
-    course, task = chronicle.course, part and part.state
+    course, task = chronicle.plan, part and part.state
     summary = summarise_task(task, reports_of(task.id)) if task else {"verdict": None}
     if course.tasks > 1:
         summary |= {"steps_done": chronicle.steps_done, **losses_of(chronicle), "quality": None}
@@ -22,7 +23,7 @@ def summarise_outcome(
             summary |= {"verdict": None, "outcome": None, "reason": None}
         elif task and task.outcome == Verdict.ACCEPTED and not chronicle.rounds:
             summary |= {"verdict": "unmerged", "reason": "no contribution could be merged"}
-    cost_wei = -sum(x.state.net_wei(x.state.terms.requester) for x in chronicle.parts)
+    cost_wei = -sum(x.state.net_wei(x.state.terms.requester) for x in chronicle.tasks)
     begun = min(len(chronicle.rounds) + 1, course.rounds)
     return summary | {
         "trainers": course.trainers,
@@ -31,11 +32,11 @@ def summarise_outcome(
         "rounds": [
             _round(chronicle, round_, is_live=is_live)
             for round_ in range(begun)
-            if any(chronicle.tries((round_, shard)) for shard in range(course.trainers))
+            if any(chronicle.tasks_in(Slot(round_, shard)) for shard in range(course.trainers))
         ],
         "earlier_tasks": [
             summarise_task(x.state, reports_of(x.state.id))
-            for x in chronicle.parts
+            for x in chronicle.tasks
             if x is not part
         ],
         **amount("cost", cost_wei),
@@ -50,17 +51,19 @@ def summarise_audit(tasks: Sequence[Spec]) -> Json:
 def _round(chronicle: JobHistory, round_: int, *, is_live: bool) -> Json:
     has_adapter = round_ < len(chronicle.rounds)
     shards = []
-    for place in ((round_, shard) for shard in range(chronicle.course.trainers)):
-        task = tries[-1].state if (tries := chronicle.tries(place)) else None
-        fate = chronicle.fate(place, is_live=is_live)
+    for place in (Slot(round_, shard) for shard in range(chronicle.plan.trainers)):
+        task = tries[-1].state if (tries := chronicle.tasks_in(place)) else None
+        fate = chronicle.status(place, is_live=is_live)
         shards.append(
             {
-                "shard": place[1] + 1,
+                "shard": place.shard + 1,
                 "task": task and to_json(task.id),
                 "trainer": task and task.trainer,
                 "fate": fate,
                 "why_left_out": WHY_LEFT_OUT.get(fate),
-                "failed": [{"trainer": x, "how": how} for x, how in chronicle.replaced(place)],
+                "failed": [
+                    {"trainer": x, "how": how} for x, how in chronicle.failed_trainers(place)
+                ],
             }
         )
     return {

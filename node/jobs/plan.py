@@ -17,8 +17,8 @@ from protocol.money import PPM
 from protocol.opening import trainer_disk_bytes
 from protocol.rows import held_out_count
 from protocol.rules import MAX_GROUPS
-from protocol.sampling import FEWEST_AUDIT_STEPS, default_audit_steps
-from protocol.task import MAX_STEPS, NANO, Audit, AuditMode, Bounds, Recipe, Spec, most_shards
+from protocol.sampling import MIN_AUDIT_STEPS, default_audit_steps
+from protocol.task import MAX_STEPS, NANO, Audit, AuditMode, Bounds, Recipe, Spec, max_shards
 
 _WARMUP_SHARE = 0.05
 _ROUND_STEPS = 100  # With several trainers, the most between two merges, unless --rounds says.
@@ -75,7 +75,7 @@ def plan_course(request: JobRequest, whole: Spec) -> JobPlan:
     """In the rounds that were asked for, or else the fewest whose tasks fit a trainer's disk."""
     trainers, steps = request.trainers, whole.steps
     most = min(steps, MAX_TASKS // trainers)
-    if trainers > most_shards(whole.data):
+    if trainers > max_shards(whole.data):
         raise UserError(f"{whole.data.rows:,} rows are too few for --trainers {trainers}.")
     if trainers * steps > MAX_STEPS:
         raise UserError(f"A job may have {MAX_STEPS:,} steps, over all its trainers.")
@@ -103,7 +103,7 @@ def plan_course(request: JobRequest, whole: Spec) -> JobPlan:
 
 def _fewest_rounds(request: JobRequest, whole: Spec, most: int) -> int:
     def needed_gb(rounds: int) -> float:
-        sizes = {(x.steps, x.audit): x for x in JobPlan(whole, rounds).pieces()}
+        sizes = {(x.steps, x.audit): x for x in JobPlan(whole, rounds).round_specs()}
         return max(map(trainer_disk_bytes, sizes.values())) / 1e9
 
     least = math.ceil(whole.steps * Grid(whole).step_bytes / 1e9 / request.max_log_gb)
@@ -157,5 +157,5 @@ def _audit(request: JobRequest, steps: int, max_groups: int) -> Audit:
             return Audit(AuditMode.FULL, steps, max(1, min(MAX_GROUPS, max_groups)))
         case AuditMode.SAMPLE:
             of_the_job = max(default_audit_steps(steps * trainers), request.audit_steps or 0)
-            checked = min(steps, max(math.ceil(of_the_job / trainers), FEWEST_AUDIT_STEPS))
+            checked = min(steps, max(math.ceil(of_the_job / trainers), MIN_AUDIT_STEPS))
             return Audit(AuditMode.SAMPLE, checked, 1)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection
 
 from node.chain.state import ChainState
-from node.common.files import write_whole
+from node.common.files import write_atomically
 from node.jobs.attempts import UNTRAINED, tasks_of
 from node.jobs.folder import JobFolder
 from node.jobs.store import Job, JobState
@@ -29,7 +29,7 @@ def chronicle_of(job: Job, state: ChainState) -> JobHistory:
 
 
 def places_in(job: Job, round_: int) -> list[Slot]:
-    return [(round_, shard) for shard in range(job.course.trainers)]
+    return [Slot(round_, shard) for shard in range(job.course.trainers)]
 
 
 def has_waited_enough(job: Job, state: ChainState, rules: Rules, ended: Collection[Slot]) -> bool:
@@ -39,8 +39,8 @@ def has_waited_enough(job: Job, state: ChainState, rules: Rules, ended: Collecti
     paid for either way, and no later round is held up.
     """
     round_ = len(job.rounds)
-    postings = [x for x in job.postings if job.course.place_of(x.spec)[0] == round_]
-    shards = {job.course.place_of(each.spec) for each in postings}
+    postings = [x for x in job.postings if job.course.slot_of(x.spec).round == round_]
+    shards = {job.course.slot_of(each.spec) for each in postings}
     tasks = {place: tasks_of(job, state, place) for place in shards}
     latest = {place: tries[-1] for place, tries in tasks.items() if tries}
     shards -= {place for place, task in latest.items() if task.outcome in UNTRAINED}
@@ -63,7 +63,7 @@ def usable_adapters(job: Job, chronicle: JobHistory, folder: JobFolder) -> dict[
     """Those of the round under way, by task. Blocks on the disk."""
     usable = {}
     for place in places_in(job, len(job.rounds)):
-        for part in chronicle.tries(place)[-1:]:
+        for part in chronicle.tasks_in(place)[-1:]:
             if part.state.commitment and _is_usable(job, part, folder):
                 usable[part.state.id] = part.state.commitment.adapter_hash
     return usable
@@ -76,7 +76,7 @@ def close_round(job: Job, chronicle: JobHistory, folder: JobFolder) -> Round | N
         return next((Round((task,), adapter) for task, adapter in usable.items()), None)
     ends = (folder.adapter(each).read_bytes() for each in usable.values())
     merged = merge_files(job.spec.layout_hash, ends)
-    write_whole(folder.adapter(content_hash(merged)), merged)
+    write_atomically(folder.adapter(content_hash(merged)), merged)
     return Round(tuple(usable), content_hash(merged))
 
 

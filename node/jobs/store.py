@@ -90,7 +90,7 @@ class Job(TaggedRecord, frozen=True):
         return self.state in (JobState.RUNNING, JobState.CANCELLING)
 
     def postings_at(self, place: Slot) -> list[Posting]:
-        return [each for each in self.postings if self.course.place_of(each.spec) == place]
+        return [each for each in self.postings if self.course.slot_of(each.spec) == place]
 
     def is_closed(self, round_: int) -> bool:
         return round_ < len(self.rounds) or self.why_stopped is not None

@@ -11,7 +11,7 @@ from typing import TypeVar
 import trio
 
 from node.chain.interface import Chain, wait_for
-from node.common.concurrency import alongside, in_thread
+from node.common.concurrency import background_tasks, in_thread
 from node.net.interface import Network, RefusedError
 from protocol.access import is_entitled
 from protocol.codec import decode, encode
@@ -143,7 +143,7 @@ class BlobStore:
             nursery.cancel_scope.cancel()
 
         if sources:
-            async with alongside(give_up_in_time) as nursery:
+            async with background_tasks(give_up_in_time) as nursery:
                 for source in sources:
                     failed = trio.Event()
                     nursery.start_soon(ask, source, failed)

@@ -59,7 +59,7 @@ class Capacity:
             bytes_per_weight(precision),
             checking=False,
         )
-        seconds = self._seconds(pay.most_training_work(spec))
+        seconds = self._seconds(pay.max_training_work(spec))
         if precision == Precision.BFLOAT16:
             seconds *= self._bfloat16_slowdown
         need = Need(memory_bytes, disk_bytes, seconds)

@@ -10,8 +10,8 @@ from protocol.attestations import (
     MAX_SEALED_BYTES,
     PAGE_ATTESTATIONS,
     Attestation,
+    AttestationPage,
     Evidence,
-    Page,
     evidence_of,
 )
 from protocol.codec import Count, TaggedRecord
@@ -74,10 +74,10 @@ class Archive:
         self._admit(attestation, evidence, self._latest)
         return _key(evidence) in self._entries
 
-    def page(self, after: int) -> Page:
+    def page(self, after: int) -> AttestationPage:
         kept = self._database.all(KeptAttestation, start=_name(after + 1), limit=PAGE_ATTESTATIONS)
         last = kept[-1].number if kept else min(after, self._latest)
-        return Page(tuple(each.sealed for each in kept), last, self._state.head.block)
+        return AttestationPage(tuple(each.sealed for each in kept), last, self._state.head.block)
 
     def _read(self, sealed: bytes) -> tuple[Attestation, Evidence]:
         if len(sealed) > MAX_SEALED_BYTES:

@@ -10,13 +10,20 @@ import trio
 
 from node.chain.interface import wait_for
 from node.chain.reconcile import retry_forever
-from node.common.concurrency import alongside
+from node.common.concurrency import background_tasks
 from node.net.interface import GossipVerdict
 from node.net.peer_id import peer_key_of
 from node.peer.context import CHAIN_LAG_S, Peer
 from node.reputation.archive import Archive, UnknownAuthorError
 from protocol import pay
-from protocol.attestations import Attestation, Conduct, NotYetError, Page, Pull, attestations_due
+from protocol.attestations import (
+    Attestation,
+    AttestationPage,
+    AttestationQuery,
+    ChainBehindError,
+    Conduct,
+    attestations_due,
+)
 from protocol.codec import Count, PeerKey, TaggedRecord, decode, encode
 from protocol.errors import LocalError, PeerError
 from protocol.ledger import Task
@@ -45,17 +52,17 @@ class AttestationExchange:
     def __init__(self, peer: Peer) -> None:
         self._peer = peer
         reputation = Reputation(peer.address, self._anchors())
-        reputation.move_to(peer.chain.state.head.time)
+        reputation.advance_to(peer.chain.state.head.time)
         self._archive = Archive(peer.database, peer.chain.state, peer.network_file.id, reputation)
         peer.network.serve(SERVICE, self._hand_over)
 
     def view(self) -> Reputation:
-        self._archive.reputation.move_to(self._peer.chain.state.head.time, self._anchors())
+        self._archive.reputation.advance_to(self._peer.chain.state.head.time, self._anchors())
         return self._archive.reputation
 
     async def run(self) -> None:
         await self._peer.network.subscribe(self._peer.topic(Attestation), self._judge)
-        async with alongside(partial(retry_forever, self._keep_pulling)):
+        async with background_tasks(partial(retry_forever, self._keep_pulling)):
             await retry_forever(self._keep_attesting)
 
     def _anchors(self) -> list[str]:
@@ -102,7 +109,7 @@ class AttestationExchange:
                     return (
                         GossipVerdict.ACCEPT if self._archive.take(sealed) else GossipVerdict.IGNORE
                     )
-                except NotYetError:
+                except ChainBehindError:
                     await self._peer.chain.changed()
                 except (UnknownAuthorError, LocalError):  # A pull brings what a full disk lost.
                     break
@@ -111,7 +118,7 @@ class AttestationExchange:
         return GossipVerdict.IGNORE
 
     async def _hand_over(self, _caller: bytes, request: bytes) -> bytes:
-        return encode(self._archive.page(decode(request, Pull).after))
+        return encode(self._archive.page(decode(request, AttestationQuery).after))
 
     async def _keep_pulling(self) -> None:
         while True:
@@ -141,7 +148,10 @@ class AttestationExchange:
         bookmark = peer.database.get(Bookmark, peer_key.hex())
         after = bookmark.after if bookmark else 0
         for _ in range(MAX_PAGES):
-            page = decode(await peer.network.request(peer_key, SERVICE, encode(Pull(after))), Page)
+            page = decode(
+                await peer.network.request(peer_key, SERVICE, encode(AttestationQuery(after))),
+                AttestationPage,
+            )
             await wait_for(peer.chain, partial(self._has_block, page.block))
             for sealed in page.sealed:
                 with suppress(PeerError):

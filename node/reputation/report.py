@@ -13,7 +13,7 @@ MAX_LISTED = 1000
 def list_peers(view: Reputation, state: ChainState) -> Json:
     """The trainers that are staked, and any other whose training this node has word of."""
     staked = state.pool(TRAINERS)
-    trainers = staked | {subject for subject in view.subjects() if view.weighed(subject)}
+    trainers = staked | {subject for subject in view.subjects() if view.weighted_evidence(subject)}
     best = sorted(trainers, key=lambda address: (-view.score(address).mean, address))[:MAX_LISTED]
     return {"peers": [_peer(view, state, address) for address in best], "attestations": len(view)}
 
@@ -29,7 +29,7 @@ def explain_peer(view: Reputation, state: ChainState, address: str) -> Json:
             "time": each.time,
             "weight": weight,
         }
-        for each, weight in view.weighed(address)[-MAX_LISTED:]
+        for each, weight in view.weighted_evidence(address)[-MAX_LISTED:]
     ]
     return _peer(view, state, address) | {"evidence": evidence}
 

@@ -35,7 +35,7 @@ def held_out_losses(chronicle: JobHistory) -> Json | None:
     losses = losses_of(chronicle)
     if losses["loss_before"] is None:
         return None
-    return {"rows": held_out_count(chronicle.course.whole.data.rows), **losses}
+    return {"rows": held_out_count(chronicle.plan.whole.data.rows), **losses}
 
 
 def json_file(document: Json) -> bytes:

@@ -152,7 +152,7 @@ def _recipe(spec: Spec, chronicle: JobHistory, metrics: Json) -> str:
     if metrics["steps"] < spec.steps:
         why = "the next one diverged" if chronicle.has_diverged else "a checkpoint"
         steps += f" of {spec.steps:,} ({why})"
-    course, more = chronicle.course, []
+    course, more = chronicle.plan, []
     if course.rounds > 1:
         more.append(("Rounds", f"{len(chronicle.rounds):,}, each with fresh optimiser moments"))
     if course.trainers > 1:
@@ -188,7 +188,7 @@ def _recipe(spec: Spec, chronicle: JobHistory, metrics: Json) -> str:
 
 
 def _audit(chronicle: JobHistory, rules: Rules) -> str:
-    audited, mode = chronicle.audited, chronicle.course.whole.audit.mode
+    audited, mode = chronicle.audited, chronicle.plan.whole.audit.mode
     tasks = [part.state for at in range(len(chronicle.rounds)) for part in chronicle.used(at)]
     ballots = [seat.ballot for task in tasks for check in task.checks for seat in check.seats]
     accepting = sum(each is not None and each.verdict == Verdict.ACCEPTED for each in ballots)

@@ -50,7 +50,7 @@ def read_covered_files(folder: Path, receipt: Receipt) -> dict[str, bytes]:
 
 def read_contribution(folder: Path, course: JobPlan, part: TaskReceipt) -> bytes:
     assert part.state.commitment
-    name = contribution_file(*course.place_of(part.spec))
+    name = contribution_file(*course.slot_of(part.spec))
     if not (folder / name).is_file():
         raise ReceiptError(f"{name} is missing, and the merge cannot be repeated without it")
     try:

@@ -44,7 +44,7 @@ def verify_folder(folder: Path, home: Home, rpc: str | None, *, offline: bool) -
     check_receipt(receipt, files)
     check_nothing_added(folder, receipt)
 
-    chronicle, part = receipt.chronicle, receipt.chronicle.last
+    chronicle, part = receipt.history, receipt.history.last
     assert part
     spec = trained_spec(receipt.course.whole, part.state)
     if receipt.rounds:
@@ -74,10 +74,10 @@ def verify_folder(folder: Path, home: Home, rpc: str | None, *, offline: bool) -
 
 def _repeat_merge(folder: Path, chronicle: JobHistory, round_: int) -> bool:
     """Whether the round had one."""
-    used, whole = chronicle.used(round_), chronicle.course.whole
+    used, whole = chronicle.used(round_), chronicle.plan.whole
     if len(used) == 1:
         return False
-    files = (read_contribution(folder, chronicle.course, part) for part in used)
+    files = (read_contribution(folder, chronicle.plan, part) for part in used)
     try:
         merged = merge_files(whole.layout_hash, files)
     except MalformedAdapterError as error:
@@ -104,7 +104,7 @@ def _check_metrics(data: bytes, held_out: Json | None) -> None:
 
 
 def _require_signed_verdicts(receipt: Receipt, signed: Mapping[bytes, Reports]) -> None:
-    chronicle, group_size = receipt.chronicle, receipt.rules.group_size
+    chronicle, group_size = receipt.history, receipt.rules.group_size
     for task in (part.state for at in range(len(receipt.rounds)) for part in chronicle.used(at)):
         if not has_signed_verdict(task, signed[task.id], group_size):
             raise ReceiptError("too few of its votes are signed to check it without --rpc")

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from contracts.rpc import is_loopback
 from node.common.concurrency import in_thread
-from node.common.files import share, write_whole
+from node.common.files import link_or_copy, write_atomically
 from node.jobs.folder import JobFolder
 from node.jobs.rounds import chronicle_of
 from node.jobs.store import Job, JobEvent, JobStore
@@ -39,13 +39,13 @@ async def write_result(
         postings = tuple(
             each
             for each in job.postings
-            if job.course.place_of(each.spec)[0] < rounds and book.votes(each.task) is not None
+            if job.course.slot_of(each.spec).round < rounds and book.votes(each.task) is not None
         )
         job = replace(job, postings=postings, rounds=job.rounds[:rounds])
         job = replace(job, eval_rows=0, evaluation=None, merged_held_out=None)
     parts = [
         replace(part, reports=votes.reports if (votes := book.votes(part.state.id)) else ())
-        for part in chronicle_of(job, peer.chain.state).parts
+        for part in chronicle_of(job, peer.chain.state).tasks
     ]
     chronicle, lines = JobHistory(job.course, parts, job.rounds), book.lines(job.id)
     try:
@@ -81,10 +81,10 @@ def _write(
         }
     for round_ in range(len(chronicle.rounds)):
         for name, source in _merged_files(chronicle, folder, round_).items():
-            share(source, out / name)
+            link_or_copy(source, out / name)
     receipt = _receipt(peer, chronicle, files).signed(peer.keys).to_bytes()
     for name, data in (files | {RECEIPT_FILE: receipt}).items():
-        write_whole(out / name, data)
+        write_atomically(out / name, data)
 
 
 def _tokenizer_files(folder: JobFolder) -> list[Path]:
@@ -96,13 +96,13 @@ def _merged_files(chronicle: JobHistory, folder: JobFolder, round_: int) -> dict
     used, files = chronicle.used(round_), {}
     for part in used if len(used) > 1 else ():
         assert part.state.commitment
-        name = contribution_file(*chronicle.course.place_of(part.spec))
+        name = contribution_file(*chronicle.plan.slot_of(part.spec))
         files[name] = folder.adapter(part.state.commitment.adapter_hash)
     return files
 
 
 def _receipt(peer: Peer, chronicle: JobHistory, files: dict[str, bytes]) -> Receipt:
-    tasks = [part.state for part in chronicle.parts]
+    tasks = [part.state for part in chronicle.tasks]
     network, identities = peer.network_file, peer.chain.state.identities
     others = (address for each in tasks for address in (each.trainer, *each.verifiers))
     parties = dict.fromkeys([peer.address, *others])
@@ -116,8 +116,8 @@ def _receipt(peer: Peer, chronicle: JobHistory, files: dict[str, bytes]) -> Rece
             network.rpc if is_loopback(network.rpc) else None,
         ),
         rules=peer.rules,
-        course=chronicle.course,
-        tasks=tuple(chronicle.parts),
+        course=chronicle.plan,
+        tasks=tuple(chronicle.tasks),
         rounds=tuple(chronicle.rounds),
         identities=tuple(identities[party] for party in parties if party in identities),
         files=tuple(FileHash(name, content_hash(data)) for name, data in files.items()),

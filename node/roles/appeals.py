@@ -7,8 +7,8 @@ from contextlib import suppress
 import trio
 
 from contracts.rpc import RevertedError
-from node.chain.interface import task_when
-from node.common.concurrency import alongside
+from node.chain.interface import wait_for_task
+from node.common.concurrency import background_tasks
 from node.peer.context import Peer
 from protocol.ledger import CheckPhase, Task
 
@@ -31,20 +31,20 @@ async def answer_verdicts(
     answered = [trio.Event() for _ in chain.state.tasks[task_id].checks]
 
     async def answer(group: int) -> None:
-        task = await task_when(chain, task_id, lambda task: task.checks[group].is_decided)
+        task = await wait_for_task(chain, task_id, lambda task: task.checks[group].is_decided)
         if task.checks[group].phase == CheckPhase.DECIDED:
             grounds = await grounds_for(task, group)
             if grounds is not None:
                 await appeal(peer, task_id, group, grounds)
         answered[group].set()
 
-    async with alongside() as nursery:
+    async with background_tasks() as nursery:
         for group in range(len(answered)):
             nursery.start_soon(answer, group)
         for event in answered:
             await event.wait()
 
-    task = await task_when(chain, task_id, lambda task: task.is_decided)
+    task = await wait_for_task(chain, task_id, lambda task: task.is_decided)
     appealable = any(check.phase == CheckPhase.DECIDED for check in task.checks)
     if appealable and task.outcome is None and peer.address not in task.waived:
         with suppress(RevertedError):  # An appeal came first.

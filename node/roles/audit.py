@@ -9,7 +9,7 @@ from pathlib import Path
 
 import trio
 
-from node.common.concurrency import alongside, in_thread
+from node.common.concurrency import background_tasks, in_thread
 from node.peer.blob_store import T, as_it_is
 from node.peer.context import Peer
 from node.roles.task_inputs import fetch_adapter, gather_assignment
@@ -114,7 +114,7 @@ class AuditRun:
             return await self._worker.run(order, Finding)
 
         # Side by side: neither a silent party nor a busy worker may use up the other party's time.
-        async with alongside(fetch_held_out, fetch_opening):
+        async with background_tasks(fetch_held_out, fetch_opening):
             try:
                 form = await self._worker.run(CheckForm(assignment), Finding)
             except PeerError as error:

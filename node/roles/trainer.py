@@ -10,17 +10,17 @@ from pathlib import Path
 import trio
 
 from contracts.rpc import RevertedError
-from node.chain.interface import task_when, wait_for
+from node.chain.interface import wait_for, wait_for_task
 from node.chain.reconcile import reconcile
-from node.common.concurrency import alongside, in_thread
+from node.common.concurrency import background_tasks, in_thread
 from node.common.config import TrainerLimits
-from node.common.files import write_whole
+from node.common.files import write_atomically
 from node.common.logs import current_task
 from node.peer.context import Peer
 from node.peer.model_cache import ModelCache
 from node.roles.appeals import answer_verdicts
 from node.roles.task_inputs import gather_assignment
-from node.store.gradient_log import TrainingLog
+from node.store.gradient_log import GradientLog
 from node.store.opening import write_opening
 from node.store.row_files import read_training_rows
 from node.worker.messages import Incentive, StepDone, Train, Worker
@@ -66,7 +66,7 @@ class Trainer:
     async def run(self) -> None:
         chain = self.peer.chain
         work = partial(reconcile, chain, self._duties, self._work)
-        async with alongside(
+        async with background_tasks(
             work, partial(reconcile, chain, self._challenges, self.answer)
         ) as nursery:
             async for task, spec, announcement in self._offers:
@@ -96,7 +96,9 @@ class Trainer:
             if (task := chain.state.tasks[task.id]).phase != Phase.OPEN:
                 return
             price_wei = await self._quote(task, spec)
-            write_whole(self.peer.blob_store.path(Want(task.id, Item.ANNOUNCEMENT)), announcement)
+            write_atomically(
+                self.peer.blob_store.path(Want(task.id, Item.ANNOUNCEMENT)), announcement
+            )
             if task.id not in self._bid_for:
                 self._bid_for.append(task.id)
             await self.peer.tell(task.terms.requester, Bid(task.id, price_wei))
@@ -185,7 +187,7 @@ class Trainer:
                     return
             finally:
                 self._machine.release()
-        async with alongside(partial(self._open_to_groups, tasks[task_id], spec)):
+        async with background_tasks(partial(self._open_to_groups, tasks[task_id], spec)):
             await answer_verdicts(peer, task_id, self.grounds_for_appeal)
             await trio.sleep_forever()  # An appeal may yet need an opening.
 
@@ -274,7 +276,7 @@ class Trainer:
             order = Train(assignment, str(rows), folder, incentive, self._devices)
             return await self._worker.run(order, Commitment, note)
 
-        async with alongside(send_progress):
+        async with background_tasks(send_progress):
             want, max_bytes = Want(task.id, Item.TRAINING_ROWS), max_bundle_bytes(spec.data)
             commitment = await peer.blob_store.obtain(
                 want, requester, run, max_bytes=max_bytes, until=rows_by
@@ -297,7 +299,7 @@ class Trainer:
 
     async def open(self, task: Task, spec: Spec, group: int) -> None:
         peer, path = self.peer, self.peer.blob_store.path(Want(task.id, Item.OPENING, group))
-        task = await task_when(peer.chain, task.id, lambda task: task.checks[group].seed)
+        task = await wait_for_task(peer.chain, task.id, lambda task: task.checks[group].seed)
         seed, split_seed = task.checks[group].seed, await peer.split_seed(task, spec)
         rows_file = peer.blob_store.path(Want(task.id, Item.TRAINING_ROWS))
 
@@ -318,8 +320,8 @@ class Trainer:
     def log_folder(self, task: Task) -> Path:
         return self.peer.blob_store.folder(task.id) / "log"
 
-    def log_of(self, task: Task, spec: Spec) -> TrainingLog:
-        return TrainingLog(self.log_folder(task), spec)
+    def log_of(self, task: Task, spec: Spec) -> GradientLog:
+        return GradientLog(self.log_folder(task), spec)
 
 
 def _name(task: Task) -> str:

@@ -5,10 +5,10 @@ import secrets
 
 import trio
 
-from node.chain.interface import task_when, wait_for
+from node.chain.interface import wait_for, wait_for_task
 from node.chain.reconcile import reconcile
-from node.common.concurrency import alongside
-from node.common.files import write_whole
+from node.common.concurrency import background_tasks
+from node.common.files import write_atomically
 from node.common.logs import current_task
 from node.peer.context import Peer
 from node.peer.model_cache import ModelCache
@@ -85,7 +85,7 @@ class Verifier:
             sealed = vote_commitment(task_id, group, on_appeal, peer.address, ballot, vote.salt)
             await chain.send(chain.contracts.commit_vote(task.terms, group, seat, sealed))
 
-        task = await task_when(
+        task = await wait_for_task(
             chain, task_id, lambda t: t.checks[group].phase >= CheckPhase.REVEALING
         )
         check, mine = task.checks[group], task.checks[group].seats[seat]
@@ -93,7 +93,7 @@ class Verifier:
         if check.phase == CheckPhase.REVEALING and sealed_in_this_round:
             await self.reveal(task, group, seat, vote)
 
-        task = await task_when(chain, task_id, lambda task: task.checks[group].is_decided)
+        task = await wait_for_task(chain, task_id, lambda task: task.checks[group].is_decided)
         grounds = self.grounds_for_appeal(task, group, seat)
         if grounds is not None:
             await appeal(peer, task_id, group, grounds)
@@ -116,7 +116,7 @@ class Verifier:
             logger.warning("Task %s: there is no time left to check it.", task.id.hex()[:8])
             nursery.cancel_scope.cancel()
 
-        async with alongside(give_up_in_time) as nursery:
+        async with background_tasks(give_up_in_time) as nursery:
             return await self._inspect(task, group, until)
         return _NOT_CHECKED
 
@@ -156,4 +156,4 @@ class Verifier:
         report = Report(task.id, group, task.commitment, finding.ballot, finding.detail[:400])
         path = self.peer.blob_store.path(Want(task.id, Item.REPORT, group))
         if not path.exists():
-            write_whole(path, self.peer.seal(report))
+            write_atomically(path, self.peer.seal(report))

@@ -3,7 +3,7 @@
 import logging
 import shutil
 
-from node.common.files import remove_drafts
+from node.common.files import remove_temporary_files
 from node.jobs.folder import JobFolder
 from node.jobs.store import JobStore
 from node.store.database import Database
@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 def tidy(home: Home, database: Database) -> None:
     try:
         for folder in (home.blobs, home.jobs):
-            remove_drafts(folder)
+            remove_temporary_files(folder)
         known = {job.id for job in JobStore(database).all()}
         for folder in home.jobs.glob("[0-9a-f]" * 8):
             # With anything more in it, it is a job of a database that has been lost.

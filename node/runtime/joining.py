@@ -14,7 +14,7 @@ from contracts.rpc import InsufficientFundsError
 from node.chain.follower import ChainFollower
 from node.chain.reconcile import retry_forever
 from node.common.config import NodeConfig
-from node.common.files import write_whole
+from node.common.files import write_atomically
 from node.net.interface import Network, UnreachableError
 from node.net.peer_id import peer_key_of
 from node.store.database import Database
@@ -80,7 +80,7 @@ async def find_network(config: NodeConfig, home: Home, network: Network) -> Netw
 def remember_network(home: Home, found: NetworkFile, network: Network) -> None:
     """From here on, this node can be a bootstrap peer too."""
     text = found.to_toml().encode()
-    write_whole(home.network_file, text)
+    write_atomically(home.network_file, text)
 
     async def hand_over(_caller: bytes, _request: bytes) -> bytes:
         url = urlsplit(found.rpc)

@@ -19,9 +19,9 @@ from node.api.routes import Routes
 from node.api.server import choose_api_port, remember_api_port, start_api
 from node.chain.follower import ChainFollower, ReorganisedError, open_chain
 from node.chain.reconcile import RETRY_S, retry_forever
-from node.common.concurrency import alongside, in_thread
+from node.common.concurrency import background_tasks, in_thread
 from node.common.config import NodeConfig
-from node.common.files import write_whole
+from node.common.files import write_atomically
 from node.net.host import open_network
 from node.peer.blob_store import BlobStore
 from node.peer.context import Peer
@@ -90,7 +90,7 @@ async def _open_chain(found: NetworkFile, keys: Keys, database: Database) -> Cha
         try:
             return await open_chain(found, keys, database)
         except LocalError as error:
-            if not database.anchors():
+            if not database.sync_points():
                 raise
             if not has_warned:
                 logger.warning("%s Waiting for it.", error)
@@ -111,7 +111,7 @@ async def _take_part(
         open_network(
             keys.peer_seed, listen_addresses(config, database), relay=config.relay
         ) as network,
-        alongside() as nursery,
+        background_tasks() as nursery,
     ):
         remember_port(network, database)
         found = await find_network(config, home, network)
@@ -128,9 +128,11 @@ async def _take_part(
 
         nursery.start_soon(meet)
         nursery.start_soon(keep_acquaintances, network, database, met)
-        await retry_forever(chain.settle)
+        await retry_forever(chain.wait_for_sent)
         await retry_forever(lambda: fund_and_register(chain, found, keys))
-        await _play_roles(peer, config, classes, model_cache, met, kept, lambda: chain.is_undone)
+        await _play_roles(
+            peer, config, classes, model_cache, met, kept, lambda: chain.is_reorganised
+        )
 
 
 async def _play_roles(
@@ -142,7 +144,7 @@ async def _play_roles(
     kept: _Continuity,
     will_resume: Callable[[], bool],
 ) -> None:
-    async with alongside() as nursery:
+    async with background_tasks() as nursery:
 
         def worker() -> WorkerProcess:
             log = peer.home.worker_log
@@ -179,7 +181,7 @@ async def _play_roles(
                 logger.warning("No bootstrap peer has answered yet. Still trying.")
             await retry_forever(take_seats)
             running = {"pid": os.getpid(), "api_url": api_url}
-            write_whole(peer.home.runtime_file, json.dumps(running).encode())
+            write_atomically(peer.home.runtime_file, json.dumps(running).encode())
             logger.info("Ready as %s, with the address %s.", " and ".join(roles), peer.address)
             addresses = " or ".join(peer.network.addresses())
             logger.info("Those who can reach it can join with --bootstrap %s", addresses)
@@ -200,7 +202,7 @@ async def _find_gpu(config: NodeConfig, classes: RoleClasses, home: Home) -> Dev
     if not (may_work_on_one or config.device.startswith("cuda")):
         return None
     worker = WorkerProcess(classes.worker_module, config.device, 1, home.worker_log)
-    async with alongside(worker.supervise):
+    async with background_tasks(worker.supervise):
         device = await worker.run(FindDevice(), Device)
     if not device.memory_bytes:
         return None

@@ -54,7 +54,9 @@ class Services:
         self.roles: dict[str, Role] = {"requester": self.requester}
         trainer = None
         if config.trainer:
-            trainer = classes.trainer(peer, worker(), model_cache, config.asking, config.devices)
+            trainer = classes.trainer(
+                peer, worker(), model_cache, config.trainer_limits, config.devices
+            )
             self.roles["trainer"] = trainer
         if config.verifier:
             self.roles["verifier"] = classes.verifier(peer, worker(), model_cache)

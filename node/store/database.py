@@ -12,7 +12,7 @@ from protocol.codec import TaggedRecord, decode, encode
 from protocol.errors import LocalError, PeerError
 
 R = TypeVar("R", bound=TaggedRecord)
-MAX_ANCHORS = 128
+MAX_SYNC_POINTS = 128
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -26,7 +26,7 @@ CREATE TABLE IF NOT EXISTS records (kind TEXT, key TEXT, body BLOB, PRIMARY KEY 
 """
 
 
-class Anchor(NamedTuple):
+class SyncPoint(NamedTuple):
     """A block up to which every event is stored. While the chain has it, those events stand."""
 
     block: int
@@ -46,18 +46,20 @@ class Database:
     def close(self) -> None:
         self._connection.close()
 
-    def add_logs(self, logs: Sequence[Log], through: Anchor) -> None:
+    def add_logs(self, logs: Sequence[Log], through: SyncPoint) -> None:
         with self._own_fault(), self._connection as connection:
             connection.executemany("INSERT INTO logs VALUES (?,?,?,?,?)", map(astuple, logs))
             connection.execute("INSERT INTO anchors VALUES (?,?)", through)
             newest = "SELECT block FROM anchors ORDER BY block DESC LIMIT ?"
-            connection.execute(f"DELETE FROM anchors WHERE block NOT IN ({newest})", [MAX_ANCHORS])
+            connection.execute(
+                f"DELETE FROM anchors WHERE block NOT IN ({newest})", [MAX_SYNC_POINTS]
+            )
 
-    def anchors(self) -> list[Anchor]:
+    def sync_points(self) -> list[SyncPoint]:
         """The newest first."""
         with self._own_fault():
             rows = self._connection.execute("SELECT * FROM anchors ORDER BY block DESC")
-            return [Anchor(*row) for row in rows]
+            return [SyncPoint(*row) for row in rows]
 
     def drop_logs_after(self, block: int) -> int:
         """Returns how many there were."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from node.common.files import write_whole
+from node.common.files import write_atomically
 from protocol.adapter import Vector
 from protocol.errors import LocalError
 from protocol.fold import Fold
@@ -23,7 +23,7 @@ class StepHashes:
     leaves: list[bytes]
 
 
-class TrainingLog:
+class GradientLog:
     """A record is the step's root, its weight hashes, its leaves, and then its gradient."""
 
     def __init__(self, folder: Path, spec: Spec) -> None:
@@ -77,7 +77,7 @@ class TrainingLog:
             yield rounded(fold.weights, self.spec.recipe.precision)
 
     def save(self, name: str, weights: Vector) -> None:
-        write_whole(self._folder / name, weights.astype("<f4", copy=False).tobytes())
+        write_atomically(self._folder / name, weights.astype("<f4", copy=False).tobytes())
 
     def load(self, name: str) -> Vector:
         return np.frombuffer(

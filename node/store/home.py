@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from node.common.files import write_whole
+from node.common.files import write_atomically
 from node.store.seed import SEED_BYTES, DamagedSeedError, SeedFile, read_seed_file, seed_text
 from protocol.errors import UserError
 
@@ -46,7 +46,7 @@ class Home:
         if self._address() is None:
             with self._changing_key():
                 if not os.path.lexists(self.seed_file):
-                    write_whole(self.seed_file, seed_text(secrets.token_bytes(SEED_BYTES)))
+                    write_atomically(self.seed_file, seed_text(secrets.token_bytes(SEED_BYTES)))
                 self._note_address(read_seed_file(self.seed_file).address)
         return self.existing_key()
 
@@ -78,12 +78,12 @@ class Home:
                 )
             if is_damaged:
                 self.seed_file.rename(self.path / f"seed.damaged-{secrets.token_hex(4)}")
-            write_whole(self.seed_file.resolve(), backup.to_bytes())
+            write_atomically(self.seed_file.resolve(), backup.to_bytes())
             self._note_address(backup.address)
 
     def set_passphrase(self, seed: bytes, passphrase: str | None) -> None:
         with self._changing_key():  # Through a link, or its target would stay unlocked.
-            write_whole(self.seed_file.resolve(), seed_text(seed, passphrase))
+            write_atomically(self.seed_file.resolve(), seed_text(seed, passphrase))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -123,7 +123,7 @@ class Home:
 
     def _note_address(self, address: str | None) -> None:
         facts = {"version": VERSION, "address": address}
-        write_whole(self._version_file, json.dumps(facts).encode())
+        write_atomically(self._version_file, json.dumps(facts).encode())
 
     def _address(self) -> str | None:
         """Whose home this is, if it has ever had a key. Refuses a home of another version."""

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
-from node.common.files import frame, replacing
-from node.store.gradient_log import TrainingLog
+from node.common.files import atomic_writer, frame
+from node.store.gradient_log import GradientLog
 from node.store.row_files import TrainingRows
 from protocol.log_encoding import to_entry
 from protocol.merkle import MerkleTree
@@ -14,7 +14,7 @@ from protocol.sampling import draw_sample
 
 
 def write_opening(
-    path: Path, log: TrainingLog, rows: TrainingRows, group: int, seed: bytes
+    path: Path, log: GradientLog, rows: TrainingRows, group: int, seed: bytes
 ) -> None:
     spec, steps_done = log.spec, len(log)
     sample = draw_sample(spec, steps_done, group, seed, log.load("start"), log.load("end"))
@@ -22,14 +22,14 @@ def write_opening(
         rows.tree.prove(rows.split.batch(steps_done)) if steps_done < spec.steps else None
     )
 
-    with replacing(path) as file:
+    with atomic_writer(path) as file:
         file.write(frame(OpeningHeader(b"".join(log.roots()), rows.groups, diverged_rows)))
         if sample.blocks:
             _write_blocks(file, log, sample.blocks)
         _write_steps(file, log, rows, sample.steps)
 
 
-def _write_blocks(file: IO[bytes], log: TrainingLog, blocks: Sequence[int]) -> None:
+def _write_blocks(file: IO[bytes], log: GradientLog, blocks: Sequence[int]) -> None:
     for step in range(len(log)):
         hashes = log.hashes(step)
         opening = BlockOpening(
@@ -41,7 +41,7 @@ def _write_blocks(file: IO[bytes], log: TrainingLog, blocks: Sequence[int]) -> N
 
 
 def _write_steps(
-    file: IO[bytes], log: TrainingLog, rows: TrainingRows, steps: Sequence[int]
+    file: IO[bytes], log: GradientLog, rows: TrainingRows, steps: Sequence[int]
 ) -> None:
     for step, weights in zip(steps, log.weights_before(steps), strict=True):
         batch = rows.tree.prove(rows.split.batch(step))

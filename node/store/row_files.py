@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from node.common.files import write_whole
+from node.common.files import write_atomically
 from protocol.codec import decode, encode
 from protocol.rows import Row, RowBundle, RowTree, Split
 from protocol.task import Spec
@@ -40,7 +40,7 @@ def split_rows(
     tree = RowTree(spec.data, range(spec.data.rows), bundle.proven)
 
     def write(destination: Path, indices: list[int]) -> None:
-        write_whole(destination, encode(RowBundle(bundle.groups, tree.prove(indices))))
+        write_atomically(destination, encode(RowBundle(bundle.groups, tree.prove(indices))))
 
     for shard, destination in training.items():
         write(destination, Split(shard, bundle.groups, split_seed).training)

@@ -11,7 +11,7 @@ from contracts.binding import Call
 from contracts.rpc import ChainError, RevertedError
 from node.chain.follower import ReorganisedError, open_chain
 from node.chain.interface import Chain
-from node.common.concurrency import alongside, in_thread
+from node.common.concurrency import background_tasks, in_thread
 from node.common.summaries import Json, amount, role_in
 from node.models.resolve import resolve_model
 from node.peer.lookup import parse_address
@@ -20,7 +20,7 @@ from node.store.home import Home
 from node.wallet.seats import Seats
 from node.wallet.stakes import DUTY_GAS, Stakes
 from protocol.codec import Record, Wei
-from protocol.deadlines import Move, due_moves
+from protocol.deadlines import DeadlineCall, due_calls
 from protocol.errors import UserError
 from protocol.identity import Keys
 from protocol.jsonform import to_json
@@ -187,8 +187,8 @@ class Wallet:
         chain = self._chain
         if self._seats is None:  # A running node moves its own tasks on.
             for task in list(chain.state.open_tasks.values()):
-                due = due_moves(task, chain.state.head)
-                if task.involves(self._address) and (Move.ADVANCE_TASK, 0) in due:
+                due = due_calls(task, chain.state.head)
+                if task.involves(self._address) and (DeadlineCall.ADVANCE_TASK, 0) in due:
                     with suppress(RevertedError):
                         await chain.send(chain.contracts.advance(task.terms))
         if self._chain.state.owed_wei(self._address):
@@ -207,8 +207,8 @@ async def stopped_wallet(home: Home) -> AsyncIterator[Wallet]:
     with home.locked(), closing(Database(home.database_file)) as database:
         chain = await open_chain(network, keys, database)
         try:
-            async with alongside(chain.follow):
-                await chain.settle()
+            async with background_tasks(chain.follow):
+                await chain.wait_for_sent()
                 yield Wallet(chain, database, keys.address, None)
         except ReorganisedError as error:
             raise ChainError(f"{error} What you asked for {_MAY_HAVE_GONE}") from error

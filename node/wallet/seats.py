@@ -72,7 +72,7 @@ class Seats:
 
         async def leave_one(pool: bytes) -> None:
             with suppress(PeertuneError):
-                await chain.send_unseen(chain.contracts.leave(pool))
+                await chain.send_until_mined(chain.contracts.leave(pool))
                 held.remove(pool)
 
         with trio.move_on_after(patience_s) as scope:

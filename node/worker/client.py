@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import trio
 
-from node.common.concurrency import alongside
+from node.common.concurrency import background_tasks
 from node.common.files import LENGTH_BYTES, frame
 from node.worker.environment import training_environment
 from node.worker.messages import Failure, Packet, R, StepDone
@@ -73,7 +73,7 @@ class WorkerProcess:
         if self._process is None or self._process.returncode is not None:
             await self._stop()
             self._process = await self._start()
-        async with alongside(partial(self._watch, self._process)):
+        async with background_tasks(partial(self._watch, self._process)):
             return await self._converse(self._process, order, on_step)
 
     async def _watch(self, process: trio.Process) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from node.store.gradient_log import TrainingLog
+from node.store.gradient_log import GradientLog
 from node.store.row_files import read_training_rows
 from node.worker import messages
 from node.worker.compute.devices import pick_device
@@ -83,7 +83,7 @@ class WorkerDispatcher:
             if spec.bounds:
                 choosing = Choosing(engine, assignment, rows, folder, order.incentive)
                 return choosing.run(self.training, report)
-            return self.training(engine, assignment, rows, TrainingLog(folder, spec)).run(report)
+            return self.training(engine, assignment, rows, GradientLog(folder, spec)).run(report)
 
     def _describe_device(self) -> messages.Device:
         flops = _matmul_flops(self._device)  # A driver can list a GPU, yet fail on it.

@@ -5,14 +5,14 @@ import math
 
 import numpy as np
 
-from node.store.gradient_log import TrainingLog
+from node.store.gradient_log import GradientLog
 from node.worker.handlers.train import Training
 from protocol.fold import Fold
 from protocol.log_encoding import rounded
 from tests.adversaries.backdoor import Backdoor
 
 
-class EditedLog(TrainingLog):
+class EditedLog(GradientLog):
     """Opens the weights that a cheat really committed to, so that it is caught, not just silent."""
 
     def edit(self, step, weights):

@@ -22,7 +22,7 @@ from bootstrap.chain.folder import open_store
 from contracts.binding import decode_event
 from node.chain.state import ChainState
 from node.reputation.archive import Archive
-from node.store.database import Anchor, Database
+from node.store.database import Database, SyncPoint
 from protocol.attestations import Conduct, Evidence, attestations_due
 from protocol.identity import Keys
 from protocol.ledger import Phase
@@ -91,7 +91,7 @@ def _kept(logs, folder, network_id):
     path = Path(tempfile.mkdtemp(dir=folder)) / "state.sqlite"
     logs = [with_fields(log, block=at // 10, index=at % 10) for at, log in enumerate(logs)]
     with closing(Database(path)) as database:
-        database.add_logs(logs, Anchor(logs[-1].block, bytes(32)))
+        database.add_logs(logs, SyncPoint(logs[-1].block, bytes(32)))
 
     def replay():
         state = ChainState(network_id)

@@ -5,7 +5,7 @@ from collections import Counter
 from eth_utils import keccak
 from msgspec.structs import replace
 
-from protocol.deadlines import Move, due_moves
+from protocol.deadlines import DeadlineCall, due_calls
 from protocol.ledger import CheckPhase, Commitment, Phase
 from protocol.money import COIN
 from protocol.pay import bond_wei
@@ -180,9 +180,9 @@ class Job:
         return self.advance_check(group)
 
     def make(self, move, group):
-        if move == Move.ADVANCE_TASK:
+        if move == DeadlineCall.ADVANCE_TASK:
             return self.advance()
-        return self.draw(group) if move == Move.DRAW else self.advance_check(group)
+        return self.draw(group) if move == DeadlineCall.DRAW else self.advance_check(group)
 
     def finish(self):
         """Close the task with everybody silent but an outsider who makes the due moves."""
@@ -190,10 +190,10 @@ class Job:
             if self.task.phase == Phase.CLOSED:
                 return self
             self.net.chain.mine()
-            if not due_moves(self.task, self.net.chain.head):
+            if not due_calls(self.task, self.net.chain.head):
                 deadlines = [check.deadline for check in self.task.checks] or [self.task.deadline]
                 self.net.skip_past(min(at for at in deadlines if at >= self.net.chain.head.time))
-            for move, group in due_moves(self.task, self.net.chain.head):
+            for move, group in due_calls(self.task, self.net.chain.head):
                 self.make(move, group)
         raise AssertionError("the due moves do not close the task")
 

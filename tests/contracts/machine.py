@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from contracts.rpc import RevertedError
-from protocol.deadlines import due_moves
+from protocol.deadlines import due_calls
 from protocol.ledger import CheckPhase, Phase
 from protocol.rules import MAX_BONUS_PPM, TRAINERS
 from protocol.votes import Judgement
@@ -103,11 +103,11 @@ class Marketplace(RuleBasedStateMachine):
     def wait_and_make_the_due_moves(self, seconds, blocks):
         self.net.chain.mine(blocks, max(seconds, blocks))
         for job in self.open_jobs:
-            for move, group in due_moves(job.task, self.net.chain.head):
+            for move, group in due_calls(job.task, self.net.chain.head):
                 with self.net.rewound():
                     job.make(move, group)
         for job in self.open_jobs:
-            if moves := due_moves(job.task, self.net.chain.head):
+            if moves := due_calls(job.task, self.net.chain.head):
                 job.make(*moves[0])
 
     @rule(who=PICK)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from protocol.deadlines import Move, due_moves
+from protocol.deadlines import DeadlineCall, due_calls
 from protocol.votes import Verdict
 from tests.contracts.ballots import ACCEPT, FORGED, LAZY, UNMEASURED, WITHHELD, at_distance, gaining
 from tests.contracts.job import BUDGET, FEE, FULL_BONUS, PRICE, Job, fees
@@ -196,7 +196,7 @@ def test_an_appeal_is_taken_until_the_deadline_and_the_task_settles_after(net):
     job = Job(net).train().vote(ACCEPT, ACCEPT, ACCEPT)
     assert job.check.deadline == net.chain.head.time + job.terms.appeal_s
     net.skip_to(job.check.deadline)
-    assert due_moves(job.task, net.chain.head) == []
+    assert due_calls(job.task, net.chain.head) == []
     with refused("not yet"):
         job.advance()
     with net.rewound():
@@ -208,7 +208,7 @@ def test_an_appeal_is_taken_until_the_deadline_and_the_task_settles_after(net):
     with net.rewound():
         job.advance()
     net.chain.mine()
-    assert due_moves(job.task, net.chain.head) == [(Move.ADVANCE_TASK, 0)]
+    assert due_calls(job.task, net.chain.head) == [(DeadlineCall.ADVANCE_TASK, 0)]
 
 
 def test_each_group_has_its_own_appeal(net):

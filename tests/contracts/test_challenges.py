@@ -2,7 +2,7 @@
 
 import pytest
 
-from protocol.deadlines import Move, due_moves
+from protocol.deadlines import DeadlineCall, due_calls
 from protocol.ledger import Attempt, Lapse, Phase
 from protocol.rules import MAX_CHALLENGES, MAX_PHASE_S
 from tests.contracts.ballots import ACCEPT
@@ -23,9 +23,9 @@ def after_challenges(job, count):
 def test_a_silent_trainer_loses_its_bond_and_another_can_finish(net):
     job = training(net).challenge()
     net.skip_to(job.task.deadline + 1)
-    assert due_moves(job.task, net.chain.head) == []
+    assert due_calls(job.task, net.chain.head) == []
     net.chain.mine()
-    assert due_moves(job.task, net.chain.head) == [(Move.ADVANCE_TASK, 0)]
+    assert due_calls(job.task, net.chain.head) == [(DeadlineCall.ADVANCE_TASK, 0)]
     job.advance()
     assert job.task.attempts == (Attempt(job.trainer, Lapse.STALLED, net.chain.head.time),)
     assert job.payments == {"requester compensation": PRICE}

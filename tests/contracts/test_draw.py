@@ -9,7 +9,7 @@ from eth_abi import decode, encode
 from eth_utils import keccak, to_checksum_address
 
 from contracts.binding import call_data
-from protocol.deadlines import Move, due_moves
+from protocol.deadlines import DeadlineCall, due_calls
 from protocol.votes import Verdict
 from tests.contracts.evm import block_hash
 from tests.contracts.job import Job
@@ -85,11 +85,11 @@ def test_joining_and_leaving_after_the_freeze_changes_nothing(net):
 def test_the_seed_comes_from_the_block_after_the_commit(net):
     job = Job(net).assign().accept().commit(mine=False)
     for _ in range(2):
-        assert due_moves(job.task, net.chain.head) == []
+        assert due_calls(job.task, net.chain.head) == []
         with refused("seed not ready"):
             net.send(net.outsider, net.calls.draw(job.terms, 0))
         net.chain.mine()
-    assert due_moves(job.task, net.chain.head) == [(Move.DRAW, 0)]
+    assert due_calls(job.task, net.chain.head) == [(DeadlineCall.DRAW, 0)]
     entropy = block_hash(job.check.frozen_block + 1)
     expected = keccak(encode(["bytes32", "bytes32", "uint256"], [entropy, job.id, 0]))
     assert job.draw().check.seed == expected
@@ -118,14 +118,14 @@ def test_a_draw_that_is_left_too_long_is_never_made_again(net, limit):
         net.skip_to(job.check.deadline)
     else:
         net.chain.mine(256)
-    assert due_moves(job.task, net.chain.head) == [(Move.DRAW, 0)]
+    assert due_calls(job.task, net.chain.head) == [(DeadlineCall.DRAW, 0)]
     with refused("not yet"):
         job.advance_check()
     with net.rewound():
         job.draw()
 
     net.chain.mine()
-    assert (Move.DRAW, 0) not in due_moves(job.task, net.chain.head)
+    assert (DeadlineCall.DRAW, 0) not in due_calls(job.task, net.chain.head)
     with refused("too late"):
         job.draw()
     assert job.advance_check().check.verdict == Verdict.UNDRAWN

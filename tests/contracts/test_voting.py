@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from protocol.deadlines import Move, due_moves
+from protocol.deadlines import DeadlineCall, due_calls
 from protocol.ledger import CheckPhase
 from protocol.task import task_id
 from protocol.votes import MAX_DISTANCE, Verdict, vote_commitment
@@ -74,7 +74,7 @@ def test_votes_are_taken_until_the_deadline_and_the_phase_lapses_after(net, phas
         job, move, window_s = sealed(net), Job.reveal, RULES.reveal_s
     assert job.check.deadline == net.chain.head.time + window_s
     net.skip_to(job.check.deadline)
-    assert due_moves(job.task, net.chain.head) == []
+    assert due_calls(job.task, net.chain.head) == []
     with refused("not yet"):
         job.advance_check()
     with net.rewound():
@@ -86,7 +86,7 @@ def test_votes_are_taken_until_the_deadline_and_the_phase_lapses_after(net, phas
     with net.rewound():
         job.advance_check()
     net.chain.mine()
-    assert due_moves(job.task, net.chain.head) == [(Move.ADVANCE_CHECK, 0)]
+    assert due_calls(job.task, net.chain.head) == [(DeadlineCall.ADVANCE_CHECK, 0)]
 
 
 def test_only_a_check_under_way_can_be_advanced(net):

@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from node.client.http import NodeClient
 from node.store.home import Home
-from protocol.money import short
+from protocol.money import short_address
 from tests.adversaries.conduct import set_conduct
 from tests.end_to_end.network import PATIENCE_S, paid, run, run_json
 
@@ -113,7 +113,7 @@ def test_a_job_is_told_from_bid_to_payment(network, watched):
     job, cards = watched.job, watched.cards
     assert re.search("Posted.*Chose.*Step.*Drew.*Verdict.*Settled", cards["timeline"], re.DOTALL)
     assert job["choices"][-1]["why"] in cards["trainer"]
-    assert all(short(vote["verifier"]) in cards["votes"] for vote in job["votes"])
+    assert all(short_address(vote["verifier"]) in cards["votes"] for vote in job["votes"])
     assert "Winning bid" in cards["payments"]
     assert f"from {job['loss_before']:.3f}" in watched.tiles
     cost = (paid(job, "trainer", "base", "bonus") + paid(job, "verifier", "fee")) / 1e18
@@ -171,8 +171,8 @@ def test_peers_and_evidence_are_reached_by_keyboard_on_a_narrow_screen(browser, 
         assert fits()
 
         page.get_by_role("link", name="Peers").press("Enter")
-        expect(page.locator("#connected")).to_contain_text(short(trainer))
-        page.locator("#trainers").get_by_role("link", name=short(trainer)).press("Enter")
+        expect(page.locator("#connected")).to_contain_text(short_address(trainer))
+        page.locator("#trainers").get_by_role("link", name=short_address(trainer)).press("Enter")
         evidence = page.locator("#evidence tr", has_text=watched.job["task"][2:10])
         expect(evidence).to_contain_text(re.compile("Delivered.*This node"))
         assert fits()

@@ -18,7 +18,7 @@ _PACKAGES = ("protocol", "contracts", "bootstrap", "node")
 # Their fields must agree with each other, which types do not say.
 _SHARDED = JobPlan(SPEC, 2, 3)
 _SAMPLES = {
-    Spec: (SPEC, UNAUDITED, _SHARDED.piece(1, 2, SEED, Origin(SEED, SEED))),
+    Spec: (SPEC, UNAUDITED, _SHARDED.task_spec(1, 2, SEED, Origin(SEED, SEED))),
     JobPlan: (JobPlan(SPEC), _SHARDED),
     Row: (make_row(0), make_row(7, 2)),
 }

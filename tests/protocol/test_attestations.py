@@ -7,10 +7,10 @@ from protocol.attestations import (
     PAGE_ATTESTATIONS,
     WORK_UNIT,
     Attestation,
+    AttestationPage,
+    ChainBehindError,
     Conduct,
     Evidence,
-    NotYetError,
-    Page,
     attestations_due,
     evidence_of,
 )
@@ -122,12 +122,12 @@ def test_each_outcome_has_one_conduct_or_says_nothing_of_the_trainer(outcome):
 def test_a_false_attestation_is_refused_for_good(attestation, author, reason):
     with pytest.raises(PeerError, match=reason) as raised:
         evidence_of(attestation, author, DONE)
-    assert not isinstance(raised.value, NotYetError)
+    assert not isinstance(raised.value, ChainBehindError)
 
 
 @pytest.mark.parametrize(("task", "attempt"), [(None, 0), (TRAINING, 1), (TRAINING, 2**53 - 1)])
 def test_an_attempt_that_the_chain_does_not_show_may_only_be_news(task, attempt):
-    with pytest.raises(NotYetError):
+    with pytest.raises(ChainBehindError):
         evidence_of(replace(ON_TRAINER, attempt=attempt), REQUESTER, task)
 
 
@@ -144,8 +144,8 @@ def test_the_largest_attestation_fits_a_page():
 
 
 def test_a_page_is_bounded():
-    full = Page((b"x" * MAX_SEALED_BYTES,) * PAGE_ATTESTATIONS, 1, 1)
-    assert decode(encode(full), Page) == full
+    full = AttestationPage((b"x" * MAX_SEALED_BYTES,) * PAGE_ATTESTATIONS, 1, 1)
+    assert decode(encode(full), AttestationPage) == full
     for sealed in ((*full.sealed, b""), (b"x" * (MAX_SEALED_BYTES + 1),)):
-        with pytest.raises(PeerError, match="malformed Page"):
-            decode(encode(replace(full, sealed=sealed)), Page)
+        with pytest.raises(PeerError, match="malformed AttestationPage"):
+            decode(encode(replace(full, sealed=sealed)), AttestationPage)

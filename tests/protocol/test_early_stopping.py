@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from protocol import early_stopping, pay
-from protocol.early_stopping import Incentive, Reading
+from protocol.early_stopping import GainMeasurement, Incentive
 from protocol.money import PPM
 from protocol.task import Audit, AuditMode, Bounds, Schedule
 from tests.protocol.samples import SEEDED, SPEC, with_recipe
@@ -22,7 +22,9 @@ def spec_of(steps=100, **recipe):
 
 
 def stops(gains, doubt=0.0, schedule=Schedule.CONSTANT, **incentive):
-    readings = [Reading(steps, gain, doubt) for steps, gain in zip((25, 50), gains, strict=False)]
+    readings = [
+        GainMeasurement(steps, gain, doubt) for steps, gain in zip((25, 50), gains, strict=False)
+    ]
     spec = spec_of(schedule=schedule)
     return early_stopping.should_stop(spec, replace(INCENTIVE, **incentive), readings, 50)
 
@@ -32,33 +34,34 @@ def stops(gains, doubt=0.0, schedule=Schedule.CONSTANT, **incentive):
 def test_a_plan_keeps_to_its_budget_and_its_bounds(steps, share, batch_size, bonus_wei):
     bounds = replace(BOUNDS, min_steps=max(1, round(share * steps)))
     incentive = replace(INCENTIVE, bonus_wei=bonus_wei)
-    plan = early_stopping.plan_effort(spec_of(steps, batch_size=batch_size), bounds, incentive)
+    plan = early_stopping.plan_search(spec_of(steps, batch_size=batch_size), bounds, incentive)
 
-    cost = plan.cost_in_steps(batch_size, len(plan.readings_at))
-    assert cost <= early_stopping.CHOOSING_SHARE * min(steps, bonus_wei) + 1e-9
+    cost = plan.cost_in_steps(batch_size, len(plan.measure_at))
+    assert cost <= early_stopping.SEARCH_SHARE * min(steps, bonus_wei) + 1e-9
     assert all(bounds.min_steps <= stop < steps for stop in plan.stops)
     assert all(100 <= rate <= 10_000 for rate in plan.rates_nano)
     assert all(
-        len(early_stopping.readable(plan, seen)) <= len(plan.readings_at) for seen in (1, 9, steps)
+        len(early_stopping.measurement_steps(plan, seen)) <= len(plan.measure_at)
+        for seen in (1, 9, steps)
     )
 
 
 def test_a_plan_probes_both_bounds_and_their_middle():
-    plan = early_stopping.plan_effort(spec_of(), BOUNDS, INCENTIVE)
+    plan = early_stopping.plan_search(spec_of(), BOUNDS, INCENTIVE)
     assert (plan.rates_nano, plan.stops) == ((100, 1000, 10_000), (50, 63, 79))
 
 
 def test_bounds_that_leave_no_choice_cost_nothing():
-    plan = early_stopping.plan_effort(spec_of(), Bounds(100, 500, 500), INCENTIVE)
+    plan = early_stopping.plan_search(spec_of(), Bounds(100, 500, 500), INCENTIVE)
     assert (plan.rates_nano, plan.stops, plan.cost_in_steps(4, 0)) == ((500,), (), 0)
 
 
 @pytest.mark.parametrize(
-    ("unseen_steps", "readings_at"), [(100, (25, 50, 63, 79)), (62, (25, 50)), (30, (15, 30))]
+    ("unseen_steps", "measure_at"), [(100, (25, 50, 63, 79)), (62, (25, 50)), (30, (15, 30))]
 )
-def test_readings_end_where_training_reaches_the_watched_rows(unseen_steps, readings_at):
-    plan = early_stopping.plan_effort(spec_of(), BOUNDS, INCENTIVE)
-    assert early_stopping.readable(plan, unseen_steps) == readings_at
+def test_readings_end_where_training_reaches_the_watched_rows(unseen_steps, measure_at):
+    plan = early_stopping.plan_search(spec_of(), BOUNDS, INCENTIVE)
+    assert early_stopping.measurement_steps(plan, unseen_steps) == measure_at
 
 
 @pytest.mark.parametrize(
@@ -75,8 +78,8 @@ def test_the_lowest_rate_that_is_nearly_the_best_is_picked(gains, rate):
 
 
 def test_a_reading_doubts_as_much_as_its_rows_disagree():
-    even = early_stopping.take_reading(SPEC, 5, [10, 30], [9, 27])
-    uneven = early_stopping.take_reading(SPEC, 5, [20, 20], [16, 20])
+    even = early_stopping.measure_gain(SPEC, 5, [10, 30], [9, 27])
+    uneven = early_stopping.measure_gain(SPEC, 5, [20, 20], [16, 20])
 
     assert (even.gain, even.doubt) == pytest.approx((0.1, 0))
     assert (uneven.gain, uneven.doubt) == pytest.approx((0.1, math.sqrt(0.02 * (1 / 2 + 1 / 5))))
@@ -84,7 +87,7 @@ def test_a_reading_doubts_as_much_as_its_rows_disagree():
 
 @pytest.mark.parametrize(("before", "after"), [(0, 0), (1, math.nan), (math.inf, 1), (math.nan, 1)])
 def test_a_loss_that_is_no_number_reads_as_harm(before, after):
-    assert early_stopping.take_reading(SPEC, 5, [before], [after]).gain < 0
+    assert early_stopping.measure_gain(SPEC, 5, [before], [after]).gain < 0
 
 
 @pytest.mark.parametrize("doubt", [0, 0.03])

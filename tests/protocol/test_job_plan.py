@@ -32,24 +32,24 @@ def test_the_pieces_cover_each_step_once_and_know_their_place(steps, data):
     whole = replace(with_recipe(total_steps=400), steps=steps)
     whole = with_recipe(whole, total_steps=steps)
     course = JobPlan(whole, data.draw(st.integers(1, steps)), 2)
-    pieces = course.pieces()
+    pieces = course.round_specs()
     assert [x.first_step + at for x in pieces for at in range(x.steps)] == list(range(steps))
     assert max(x.steps for x in pieces) - min(x.steps for x in pieces) <= 1
     for round_ in range(course.rounds):
-        assert course.place_of(course.piece(round_, 1)) == (round_, 1)
+        assert course.slot_of(course.task_spec(round_, 1)) == (round_, 1)
 
 
 def test_a_checkpoint_cannot_pass_for_a_whole_job():
     with pytest.raises(ValueError, match="itself a part"):
-        JobPlan(JobPlan(SPEC, 2).piece(0))
+        JobPlan(JobPlan(SPEC, 2).task_spec(0))
 
 
 def test_one_task_is_the_whole():
-    assert JobPlan(SPEC).piece(0) == SPEC
+    assert JobPlan(SPEC).task_spec(0) == SPEC
 
 
 def test_cutting_a_job_changes_neither_its_batches_nor_its_held_out_rows():
-    whole, pieces = split_of(WHOLE), JobPlan(WHOLE, 3).pieces()
+    whole, pieces = split_of(WHOLE), JobPlan(WHOLE, 3).round_specs()
     cut = [split_of(piece).batch(step) for piece in pieces for step in range(piece.steps)]
     assert cut == [whole.batch(step) for step in range(WHOLE.steps)]
     assert all(split_of(piece).held_out == whole.held_out for piece in pieces)
@@ -57,7 +57,7 @@ def test_cutting_a_job_changes_neither_its_batches_nor_its_held_out_rows():
 
 @pytest.mark.parametrize("trainers", [2, 7, 20])
 def test_the_shards_divide_the_training_rows_evenly(trainers):
-    splits = [split_of(JobPlan(WHOLE, 2, trainers).piece(1, at)) for at in range(trainers)]
+    splits = [split_of(JobPlan(WHOLE, 2, trainers).task_spec(1, at)) for at in range(trainers)]
     sizes = [len(split.training) for split in splits]
     assert sorted(row for x in splits for row in x.training) == split_of(WHOLE).training
     assert min(sizes) >= max(1, max(sizes) - 1)
@@ -94,7 +94,7 @@ def test_rows_cannot_be_chosen_after_their_seed(changes, origin_block, fault):
 
 def test_each_task_is_asked_for_its_share_of_the_gain():
     def gains(whole):
-        rewards = (pay.reward_for(x, pay.Reward()) for x in JobPlan(whole, 2).pieces())
+        rewards = (pay.reward_for(x, pay.Reward()) for x in JobPlan(whole, 2).round_specs())
         return [(each.min_gain_ppm, each.target_gain_ppm) for each in rewards]
 
     assert pay.reward_for(SPEC, pay.Reward()) == pay.Reward()

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from protocol.fold import Fold, reach
+from protocol.fold import Fold, max_weight_change
 from protocol.task import Precision, Recipe, Schedule
 
 
@@ -40,9 +40,9 @@ def furthest_move(recipe):
 @pytest.mark.parametrize(("weight_decay", "beta2"), [(0.0, 0.999), (0.1, 0.999), (0.0, 0.5)])
 def test_no_log_moves_a_weight_beyond_the_reach(steps, rate, weight_decay, beta2):
     recipe = recipe_of(steps, rate, weight_decay, beta2)
-    assert furthest_move(recipe) <= reach(recipe, 0, steps, 0.5)
+    assert furthest_move(recipe) <= max_weight_change(recipe, 0, steps, 0.5)
 
 
 def test_the_reach_is_tight():
     recipe = recipe_of(20, 1e-2)
-    assert furthest_move(recipe) > 0.95 * reach(recipe, 0, 20, 0.5)
+    assert furthest_move(recipe) > 0.95 * max_weight_change(recipe, 0, 20, 0.5)

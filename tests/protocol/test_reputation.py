@@ -48,13 +48,13 @@ def test_a_long_record_survives_one_failure_and_not_three():
 def test_evidence_fades_by_chain_time():
     view = tell(Reputation("me"), 4, "me", "t")
     assert view.score("t").successes == 4
-    view.move_to(HALF_LIFE_S)
+    view.advance_to(HALF_LIFE_S)
     assert view.score("t").successes == 2
 
 
 def test_one_ignored_assignment_is_remembered_the_next_day():
     view = tell(Reputation("me"), 1, "me", "t", Conduct.IGNORED)
-    view.move_to(86400)
+    view.advance_to(86400)
     assert not view.score("t").is_untried
 
 
@@ -84,7 +84,7 @@ def test_a_peer_that_no_trust_reaches_has_no_say():
 def test_an_anchor_is_believed_until_it_is_no_longer_named():
     view = tell(Reputation("me", ["anchor"]), 2, "anchor", "t", Conduct.REJECTED)
     assert view.score("t").failures == 2
-    view.move_to(0, anchors=[])
+    view.advance_to(0, anchors=[])
     assert view.score("t") == Score()
 
 
@@ -98,7 +98,11 @@ def test_trust_reaches_another_requester_through_a_shared_trainer():
 
 def test_paying_a_trainer_says_nothing_of_how_the_payer_trains():
     view = tell(Reputation("me"), 5, "me", "payer", of_trainer=False)
-    assert (view.trust("payer"), view.score("payer"), view.weighed("payer")) == (1, Score(), [])
+    assert (view.trust("payer"), view.score("payer"), view.weighted_evidence("payer")) == (
+        1,
+        Score(),
+        [],
+    )
 
 
 def test_trust_follows_money_and_failures_take_it_away():

@@ -16,7 +16,7 @@ from protocol.scheduling import (
     Trials,
     choose,
     is_failing,
-    patience_s,
+    stall_timeout_s,
 )
 
 FAIR = 1000
@@ -118,8 +118,8 @@ def test_a_trainer_is_failing_once_it_has_failed_as_often_as_not():
 
 
 def test_patience_follows_the_longest_gap_and_doubles_with_each_challenge():
-    assert patience_s(DEVNET_RULES, 0, 0) == DEVNET_RULES.accept_s / 2
-    assert [patience_s(DEVNET_RULES, 100, challenges) for challenges in range(3)] == [
+    assert stall_timeout_s(DEVNET_RULES, 0, 0) == DEVNET_RULES.accept_s / 2
+    assert [stall_timeout_s(DEVNET_RULES, 100, challenges) for challenges in range(3)] == [
         400,
         800,
         1600,

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from node.chain.follower import open_chain
 from node.chain.reconcile import retry_forever
-from node.common.concurrency import alongside
+from node.common.concurrency import background_tasks
 from node.common.config import NodeConfig
 from node.jobs.store import JobState
 from node.peer.blob_store import BlobStore
@@ -98,8 +98,8 @@ class Machine:
             network = SimulatedNetwork(life)
             blob_store = BlobStore(home.blobs, chain, network, keys.address)
             peer = Peer(keys, world.network_file, network, chain, blob_store, home, database)
-            async with alongside(chain.follow) as nursery:
-                await retry_forever(chain.settle)
+            async with background_tasks(chain.follow) as nursery:
+                await retry_forever(chain.wait_for_sent)
                 await retry_forever(lambda: fund_and_register(chain, world.network_file, keys))
                 worker = partial(SimulatedWorker, world.workshop)
                 services = Services(peer, config, self.plan.classes, ModelCache(config), worker)

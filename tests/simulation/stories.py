@@ -9,6 +9,7 @@ from node.jobs.attempts import tasks_of
 from node.jobs.store import JobState
 from node.net.interface import RefusedError
 from protocol.errors import LocalError
+from protocol.job_plan import Slot
 from protocol.ledger import CheckPhase, Phase
 from tests.simulation import threads
 
@@ -71,7 +72,7 @@ async def long_job_twice(machine):
 
 async def cancelled_long_job(machine):
     def is_training_the_second(job):
-        tasks = tasks_of(job, machine.peer.chain.state, (1, 0))
+        tasks = tasks_of(job, machine.peer.chain.state, Slot(1, 0))
         return tasks and tasks[0].phase == Phase.TRAINING
 
     job = await _when(machine, await machine.submit(**LONG), is_training_the_second)

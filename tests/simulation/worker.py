@@ -8,7 +8,7 @@ from unittest.mock import patch
 import trio
 from msgspec.structs import replace
 
-from node.common.files import write_whole
+from node.common.files import write_atomically
 from node.worker import messages
 from node.worker.client import answer_in
 from node.worker.dispatch import WorkerDispatcher
@@ -93,7 +93,7 @@ class Workshop(WorkerDispatcher):
             self._prepared[key] = answer, {x.relative_to(made): x.read_bytes() for x in files}
         answer, files = self._prepared[key]
         for name, data in files.items():
-            write_whole(Path(getattr(order, field)) / name, data)
+            write_atomically(Path(getattr(order, field)) / name, data)
         return answer
 
     def _check(self, order):

@@ -179,7 +179,7 @@ class JobManager:
             chronicle = chronicle_of(job, state)
             summary = summarise_outcome(chronicle, last := chronicle.last, self.requester.votes.of)
             is_withdrawn = last is not None and last.state.outcome == Verdict.CANCELLED
-            place = job.course.place_of(job.postings[-1].spec)
+            place = job.course.slot_of(job.postings[-1].spec)
             gave_up = why_give_up(job, state, place) if is_withdrawn else None
             why = f"The job ended with no adapter: {gave_up or summary['reason']}."
             # `peertune cancel` and the dashboard can cancel it too.
@@ -221,7 +221,7 @@ class JobManager:
     def _has_trainer(self, job: Job) -> bool:
         """Whether one is bonded or has delivered. If the first fails, a job is queued again."""
         tasks = tasks_of(job, self._peer.chain.state)
-        latest = {job.course.place_of(each.spec): each.task for each in job.postings}.values()
+        latest = {job.course.slot_of(each.spec): each.task for each in job.postings}.values()
         return any(x.phase == Phase.TRAINING or x.commitment for x in tasks if x.id in latest)
 
     def _unpriced(self) -> list[Order]:

@@ -14,7 +14,7 @@ import trio
 from node.api.errors import RefusalError
 from node.api.openai.form import Form, Write
 from node.api.openai.paging import new_stamp
-from node.common.files import replacing
+from node.common.files import atomic_writer
 from node.store.database import Database
 from protocol.codec import TaggedRecord
 from protocol.errors import LocalError
@@ -85,7 +85,7 @@ class Uploads:
         def open_file(name: str) -> Write:
             nonlocal filename, file
             filename = re.split(r"[/\\]", name)[-1][-255:]
-            file = stack.enter_context(replacing(self._path(file_id, filename)))
+            file = stack.enter_context(atomic_writer(self._path(file_id, filename)))
             return write
 
         def write(data: bytes) -> None:

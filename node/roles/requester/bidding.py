@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import trio
 
-from node.common.concurrency import alongside
+from node.common.concurrency import background_tasks
 from node.jobs.eligibility import Eligibility
 from node.jobs.events import name_of
 from node.jobs.store import Choice, Job, JobEvent, JobStore, Posting
@@ -49,7 +49,7 @@ class BidCollector:
         chain, task_id = self._peer.chain, posting.task
         self._open[task_id] = job_id, posting, {}
         try:
-            async with alongside(partial(self._announce, job_id, posting)):
+            async with background_tasks(partial(self._announce, job_id, posting)):
                 if (decided := await self._decide(posting, is_wanted)) is None:
                     return
                 # At once, before another shard of the job can choose the same trainer.
@@ -99,7 +99,7 @@ class BidCollector:
     def _place(self, task_id: bytes) -> tuple[Job, Slot]:
         job_id, posting, _ = self._open[task_id]
         job = self._book.find(job_id)
-        return job, job.course.place_of(posting.spec)
+        return job, job.course.slot_of(posting.spec)
 
     def _roster(self, task_id: bytes) -> Eligibility:
         job, place = self._place(task_id)

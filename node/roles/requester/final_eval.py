@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from node.common.concurrency import in_thread
-from node.common.files import write_whole
+from node.common.files import write_atomically
 from node.common.memory import find_memory
 from node.jobs.folder import JobFolder
 from node.jobs.store import Evaluation, Job, JobEvent, JobState, JobStore
@@ -49,7 +49,7 @@ async def _on_held_out_rows(
     if _BYTES_A_PARAMETER * spec.model_parameters > find_memory().free_bytes:
         raise LocalError("The model does not fit in this machine's free memory.")
     rows = read_held_out_rows(folder.held_out_rows, spec, assignment.split_seed)
-    write_whole(part, encode(EvalRows(tuple(rows))))
+    write_atomically(part, encode(EvalRows(tuple(rows))))
     return await _evaluate(worker, assignment, [part], lambda _: None)
 
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from node.chain.interface import wait_for
 from node.chain.reconcile import retry_forever
-from node.common.concurrency import alongside, in_thread
+from node.common.concurrency import background_tasks, in_thread
 from node.jobs.attempts import tasks_of
 from node.jobs.events import tell_round
 from node.jobs.folder import JobFolder
@@ -129,10 +129,10 @@ class Requester:
                 nursery.start_soon(see_through)
             return ended[place]
 
-        async with alongside() as nursery:
+        async with background_tasks() as nursery:
             job = self.book.find(job_id)
             for posting in job.postings:
-                begin(job.course.place_of(posting.spec))
+                begin(job.course.slot_of(posting.spec))
             while len(job.rounds) < job.course.rounds and job.why_stopped is None:
                 await self._insist(job_id, partial(self.votes.fetch_missing, job))
                 await self._run_round(job, begin)
@@ -171,7 +171,7 @@ class Requester:
             await wait_for(chain, is_enough)
             nursery.cancel_scope.cancel()
 
-        async with alongside(leave_stragglers_behind) as nursery:
+        async with background_tasks(leave_stragglers_behind) as nursery:
             for event in events.values():
                 await event.wait()
 

@@ -192,7 +192,7 @@ async def _budget_wei(
     peer: Peer, book: JobStore, request: JobRequest, course: JobPlan, reward: pay.Reward
 ) -> int:
     tariff = peer.network_file.tariff
-    estimate = pay.estimate_course(course, tariff, peer.rules, reward)
+    estimate = pay.estimate_job(course, tariff, peer.rules, reward)
     budget_wei = estimate.budget_wei if request.budget_wei is None else request.budget_wei
     if budget_wei < estimate.total_wei:
         base, bonus, fees, total = (
@@ -234,7 +234,7 @@ def _require_disk(peer: Peer, course: JobPlan) -> None:
 
 def _require_fair(peer: Peer, job: Job) -> None:
     tariff, rules = peer.network_file.tariff, peer.rules
-    largest = max(job.course.pieces(), key=lambda piece: (piece.steps, piece.audit.steps))
+    largest = max(job.course.round_specs(), key=lambda piece: (piece.steps, piece.audit.steps))
     terms = terms_of(job, largest, tariff, rules, peer.address, job.budget_wei)
     if fault := pay.fault_in_terms(terms, largest, tariff, rules):
         raise UserError(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from protocol.ledger import Task
 from protocol.rules import MAX_CHALLENGES, Rules
-from protocol.scheduling import patience_s
+from protocol.scheduling import stall_timeout_s
 
 
 @dataclass
@@ -26,4 +26,6 @@ class StallDetector:
         if task.challenges >= MAX_CHALLENGES or now + rules.accept_s >= task.deadline:
             return False
         gap_s = self.longest_gap_s if self.steps_done else rules.accept_s / 4
-        return not task.cut_s and now - self.heard_at > patience_s(rules, gap_s, task.challenges)
+        return not task.cut_s and now - self.heard_at > stall_timeout_s(
+            rules, gap_s, task.challenges
+        )

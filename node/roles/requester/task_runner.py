@@ -8,9 +8,9 @@ from pathlib import Path
 import trio
 
 from contracts.rpc import InsufficientFundsError, RevertedError
-from node.chain.interface import task_when
-from node.common.concurrency import alongside, in_thread
-from node.common.files import share, write_whole
+from node.chain.interface import wait_for_task
+from node.common.concurrency import background_tasks, in_thread
+from node.common.files import link_or_copy, write_atomically
 from node.common.logs import current_task
 from node.jobs.attempts import needs_posting, next_posting, tasks_of, why_give_up
 from node.jobs.events import EventWriter
@@ -26,7 +26,7 @@ from node.roles.requester.stall_detector import StallDetector
 from node.roles.requester.votes import Votes
 from node.roles.task_inputs import fetch_adapter
 from node.worker.messages import Worker
-from protocol.access import is_bought
+from protocol.access import is_payable
 from protocol.errors import LocalError, PeerError, PeertuneError
 from protocol.job_plan import Slot
 from protocol.ledger import Phase, Task
@@ -85,8 +85,8 @@ class TaskRunner:
             helpers = (partial(x, job, posting) for x in (self.narrator.follow, self._steer))
             self._watched[posting.task] = job.id, posting
             try:
-                async with alongside(*helpers):
-                    await task_when(chain, posting.task, lambda task: task.outcome)
+                async with background_tasks(*helpers):
+                    await wait_for_task(chain, posting.task, lambda task: task.outcome)
             finally:
                 del self._watched[posting.task]
         self._pulses.pop(posting.task, None)
@@ -102,7 +102,7 @@ class TaskRunner:
         seed = await peer.split_seed(peer.chain.state.tasks[posting.task], spec)
         async with self._splitting:
             await in_thread(lambda: folder.split(job.course, seed))
-        round_, shard = job.course.place_of(spec)
+        round_, shard = job.course.slot_of(spec)
         files = {
             Item.TRAINING_ROWS: folder.training_rows(shard),
             Item.HELD_OUT_ROWS: folder.held_out_rows,
@@ -112,9 +112,11 @@ class TaskRunner:
                 folder.adapter(spec.start_adapter) if round_ else folder.start
             )
         for item, path in files.items():
-            await in_thread(partial(share, path, peer.blob_store.path(Want(posting.task, item))))
+            await in_thread(
+                partial(link_or_copy, path, peer.blob_store.path(Want(posting.task, item)))
+            )
         announcement = peer.seal(Announcement(posting.task, spec))
-        write_whole(peer.blob_store.path(Want(posting.task, Item.ANNOUNCEMENT)), announcement)
+        write_atomically(peer.blob_store.path(Want(posting.task, Item.ANNOUNCEMENT)), announcement)
 
     async def _steer(self, job: Job, posting: Posting) -> None:
         chain = self.peer.chain
@@ -138,9 +140,9 @@ class TaskRunner:
 
     def _is_given_up(self, job_id: str, posting: Posting) -> bool:
         job = self._book.find(job_id)
-        place = job.course.place_of(posting.spec)
+        place = job.course.slot_of(posting.spec)
         why = why_give_up(job, self.peer.chain.state, place)
-        if why := "its round has gone on without it" if job.is_closed(place[0]) else why:
+        if why := "its round has gone on without it" if job.is_closed(place.round) else why:
             self.narrator.say(job, posting, JobEvent("given up", f"Withdrawing the task: {why}."))
         return bool(why) or job.state == JobState.CANCELLING
 
@@ -172,8 +174,8 @@ class TaskRunner:
         """Without a check of its own, a requester leaves appeals to the outvoted verifier."""
         if not job.recheck:
             return None
-        task = await task_when(self.peer.chain, task.id, lambda task: task.is_decided)
-        if not is_bought(task):
+        task = await wait_for_task(self.peer.chain, task.id, lambda task: task.is_decided)
+        if not is_payable(task):
             return None
         say = partial(self.narrator.say, job, posting)
         say(JobEvent("recheck", "Repeating the verifiers' checks here."))
@@ -195,7 +197,7 @@ class TaskRunner:
         assert task.commitment
         job, state = self._book.find(job_id), self.peer.chain.state
         kept = JobFolder(self.peer.home, job_id).adapter(task.commitment.adapter_hash)
-        if kept.exists() or job.is_closed(job.course.place_of(posting.spec)[0]):
+        if kept.exists() or job.is_closed(job.course.slot_of(posting.spec).round):
             return
         try:
             fetched = await fetch_accepted_adapter(self.peer, posting.spec, task)
@@ -209,7 +211,7 @@ class TaskRunner:
                 raise
             self.narrator.say(job, posting, JobEvent("lost", f"Going on without it, as {error}."))
         else:
-            await in_thread(lambda: share(fetched, kept))
+            await in_thread(lambda: link_or_copy(fetched, kept))
 
 
 _RETRY_S = 5
@@ -219,7 +221,7 @@ async def post(
     peer: Peer, book: JobStore, narrator: EventWriter, job: Job, posting: Posting
 ) -> bool:
     """A task's id is the hash of its terms, so posting again after a crash cannot pay twice."""
-    place = job.course.place_of(posting.spec)
+    place = job.course.slot_of(posting.spec)
     patience_s = peer.rules.open_s if tasks_of(job, peer.chain.state) else 0
     # Not by the chain's clock, which leaps when a devnet resumes.
     give_up_at = trio.current_time() + patience_s
@@ -230,7 +232,7 @@ async def post(
             narrator.say_of(job, place, JobEvent("waiting to post", text))
             await trio.sleep(_RETRY_S)
             job = book.find(job.id)
-            if job.state == JobState.RUNNING and not job.is_closed(place[0]):
+            if job.state == JobState.RUNNING and not job.is_closed(place.round):
                 continue
         narrator.say_of(
             job, place, JobEvent("not posted", f"The task could not be posted. {error}")

@@ -17,7 +17,7 @@ from node.worker.messages import CheckForm, CheckWork, Finding
 from protocol import opening
 from protocol.adapter import MalformedAdapterError, Vector
 from protocol.errors import PeerError
-from protocol.fold import reach
+from protocol.fold import max_weight_change
 from protocol.log_encoding import rounded
 from protocol.rows import ProvenRows, Row, RowTree, Split
 from protocol.sampling import draw_sample
@@ -93,7 +93,7 @@ def check_form(engine: Engine, order: CheckForm) -> Finding:
 
 def _require_in_reach(spec: Spec, start: Vector, end: Vector) -> None:
     """With no log to fold, this is all that ties an adapter to its task."""
-    limit = reach(spec.recipe, spec.first_step, spec.steps, float(abs(start).max()))
+    limit = max_weight_change(spec.recipe, spec.first_step, spec.steps, float(abs(start).max()))
     if float(abs(end.astype("f8") - start).max()) > limit:
         raise MalformedAdapterError("the recipe cannot reach these weights from the task's start")
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from node.common.files import write_whole
+from node.common.files import write_atomically
 from node.data.prepare import TokenRow, prepare, prompt_key, resolve_max_length
 from node.data.readers.examples import BadRow
 from node.data.readers.read import DataFile
@@ -38,7 +38,7 @@ def prepare_eval(order: PrepareEval) -> EvalPreparation:
     for number, part in enumerate(_parts(prepared.rows)):
         if max(row.tokens.max() for row in part) >= config.get_text_config().vocab_size:
             raise UserError(f"{path} gives tokens that the model has no embedding for.")
-        write_whole(Path(order.folder) / f"{number:06}.rows", encode(EvalRows(part)))
+        write_atomically(Path(order.folder) / f"{number:06}.rows", encode(EvalRows(part)))
         rows += len(part)
 
     notes = [f"Eval file: {rows:,} rows ({prepared.shape}), measured here at the end and not sent."]

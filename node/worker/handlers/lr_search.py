@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from node.common.files import write_whole
-from node.store.gradient_log import TrainingLog
+from node.common.files import write_atomically
+from node.store.gradient_log import GradientLog
 from node.store.row_files import TrainingRows
 from node.worker.compute.engine import Engine
 from node.worker.handlers.adapters import start_weights
@@ -17,7 +17,7 @@ from node.worker.messages import Assignment, StepDone
 from protocol import early_stopping
 from protocol.adapter import Vector
 from protocol.codec import Record, decode, encode
-from protocol.early_stopping import Incentive, Reading
+from protocol.early_stopping import GainMeasurement, Incentive
 from protocol.errors import LocalError, PeerError
 from protocol.fold import Fold
 from protocol.hashing import HashStream
@@ -27,7 +27,7 @@ from protocol.rows import Row
 from protocol.task import Spec
 from protocol.tolerance import STOP_AT_DIVERGENCE
 
-MakeTraining = Callable[[Engine, Assignment, TrainingRows, TrainingLog], Training]
+MakeTraining = Callable[[Engine, Assignment, TrainingRows, GradientLog], Training]
 
 
 class _Notes(Record, frozen=True):
@@ -36,7 +36,7 @@ class _Notes(Record, frozen=True):
     incentive: Incentive
     rate_nano: int
     losses_before: tuple[float, ...]
-    readings: tuple[Reading, ...] = ()
+    readings: tuple[GainMeasurement, ...] = ()
 
 
 class Choosing:
@@ -59,16 +59,16 @@ class Choosing:
         engine.require_runnable(rows.tree.rows.values())
         saved = self._saved_notes()
         incentive = saved.incentive if saved else incentive
-        self._plan = early_stopping.plan_effort(spec, spec.bounds, incentive)
-        self._watched, unseen_steps = last_reached(spec, rows, self._plan.watched_rows)
-        self._readings_at = early_stopping.readable(self._plan, unseen_steps)
+        self._plan = early_stopping.plan_search(spec, spec.bounds, incentive)
+        self._watched, unseen_steps = last_reached(spec, rows, self._plan.validation_rows)
+        self._readings_at = early_stopping.measurement_steps(self._plan, unseen_steps)
         self._notes = saved or self._choose_rate(incentive)
 
     def run(self, training: MakeTraining, report: Callable[[StepDone], None]) -> Commitment:
         self._save(self._notes)
         rate_nano = self._notes.rate_nano
         spec = pinned(self._spec, self._spec.steps, rate_nano)
-        assignment, log = replace(self._assignment, spec=spec), TrainingLog(self._log_folder, spec)
+        assignment, log = replace(self._assignment, spec=spec), GradientLog(self._log_folder, spec)
         done = training(self._engine, assignment, self._rows, log).run(report, self._is_enough)
         # Past the fewest steps, a run that diverges has simply stopped, and has nothing to prove.
         steps = max(done.steps_done, self._spec.base_steps)
@@ -96,16 +96,16 @@ class Choosing:
             self._spec, notes.incentive, readings, steps
         )
 
-    def _read(self, steps: int, before: tuple[float, ...], weights: Vector) -> Reading:
+    def _read(self, steps: int, before: tuple[float, ...], weights: Vector) -> GainMeasurement:
         after = self._engine.row_losses(weights, self._watched)
-        return early_stopping.take_reading(self._spec, steps, before, after)
+        return early_stopping.measure_gain(self._spec, steps, before, after)
 
     def _save(self, notes: _Notes) -> None:
-        write_whole(self._notes_file, encode(notes))
+        write_atomically(self._notes_file, encode(notes))
         self._notes = notes
 
     def _saved_notes(self) -> _Notes | None:
-        if not self._notes_file.exists() and not len(TrainingLog(self._log_folder, self._spec)):
+        if not self._notes_file.exists() and not len(GradientLog(self._log_folder, self._spec)):
             return None
         try:
             return decode(self._notes_file.read_bytes(), _Notes)

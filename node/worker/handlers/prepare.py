@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from node.common.files import write_whole
+from node.common.files import write_atomically
 from node.data.prepare import TokenRow, prepare, resolve_max_length
 from node.data.stats import DatasetStats, group_rows
 from node.worker.compute import lora
@@ -53,7 +53,7 @@ def prepare_job(order: Prepare) -> Preparation:
     groups = group_rows(prepared.rows)
     salts = _salts(order.salt_key, prepared.rows)
     data, bundle = commit_rows([[_salted(row, salts) for row in group] for group in groups])
-    write_whole(Path(order.rows_file), encode(bundle))
+    write_atomically(Path(order.rows_file), encode(bundle))
 
     with torch.device("meta"):
         adapted = lora.add_lora(model, start.rank if start else order.rank, 1, targets)
@@ -64,7 +64,7 @@ def prepare_job(order: Prepare) -> Preparation:
     if start is None or order.start_file is None:
         return preparation
     adapter = write_adapter(layout, start.weights(layout))
-    write_whole(Path(order.start_file), adapter)
+    write_atomically(Path(order.start_file), adapter)
     found = {"start_adapter": content_hash(adapter), "rank": start.rank, "alpha": start.alpha}
     return replace(preparation, notes=(*notes, *start.notes), **found)
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from node.common.files import write_whole
-from node.store.gradient_log import TrainingLog
+from node.common.files import write_atomically
+from node.store.gradient_log import GradientLog
 from node.store.row_files import TrainingRows
 from node.worker.compute.engine import Engine, Step
 from node.worker.compute.gpu_fold import start_fold
@@ -24,7 +24,7 @@ class Training:
     scribe = LogWriter
 
     def __init__(
-        self, engine: Engine, assignment: Assignment, rows: TrainingRows, log: TrainingLog
+        self, engine: Engine, assignment: Assignment, rows: TrainingRows, log: GradientLog
     ) -> None:
         self.engine = engine
         self.assignment = assignment
@@ -63,7 +63,7 @@ class Training:
                 fold.apply(rounded(result.gradient, recipe.precision))
 
         adapter = self.deliver(fold.weights)
-        write_whole(Path(self.assignment.adapter_file), adapter)
+        write_atomically(Path(self.assignment.adapter_file), adapter)
         return Commitment(log_root(self.log.roots()), content_hash(adapter), len(self.log))
 
     def compute(self, step: int, weights: Vector) -> Step:

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 from node.common.files import read_frame
 from node.store import opening as opening_file
-from node.store.gradient_log import TrainingLog
+from node.store.gradient_log import GradientLog
 from node.worker.compute.engine import Engine
 from node.worker.handlers import check, train
 from node.worker.messages import CheckForm, CheckWork
@@ -85,7 +85,7 @@ def measure(bench):
         "opening once",
         (opening_file, "_write_blocks", "opening blocks"),
         (opening_file, "_write_steps", "opening steps"),
-        (TrainingLog, "gradient", "refolding"),
+        (GradientLog, "gradient", "refolding"),
         (Fold, "apply", "refolding"),
     ):
         path = bench.open(result, SEED)

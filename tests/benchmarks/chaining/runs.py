@@ -8,7 +8,7 @@ import time
 import numpy as np
 from msgspec.structs import replace
 
-from node.store.gradient_log import TrainingLog
+from node.store.gradient_log import GradientLog
 from node.store.row_files import TrainingRows, read_held_out_rows
 from node.worker.handlers.train import Training
 from node.worker.messages import Assignment
@@ -61,7 +61,7 @@ class Runs:
         """The last adapter, and the seconds that it would take with a machine for each trainer."""
         weights, seconds = self.start, 0.0
         for round_ in range(course.rounds):
-            pieces = [course.piece(round_, shard) for shard in range(course.trainers)]
+            pieces = [course.task_spec(round_, shard) for shard in range(course.trainers)]
             ends, times = zip(*(self._train(piece, weights) for piece in pieces), strict=True)
             weights = merge(self.layout, weights, ends) if merge else ends[0]
             seconds += max(times)
@@ -84,7 +84,7 @@ class Runs:
         split = Split(spec, bench.rows.groups, bench.split_seed)
         rows = TrainingRows(bench.rows.groups, split, bench.rows.tree)
         began = time.process_time()
-        _Training(self.engine, assignment, rows, TrainingLog(folder / "log", spec)).run(
+        _Training(self.engine, assignment, rows, GradientLog(folder / "log", spec)).run(
             lambda _: None
         )
         seconds = time.process_time() - began

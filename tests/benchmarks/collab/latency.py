@@ -103,7 +103,7 @@ class World:
 
     async def _time_a_round(self, requester):
         job, trainers = await requester.quote(self._request), self._request.trainers
-        self.spec, began = job.course.piece(0), trio.current_time()
+        self.spec, began = job.course.task_spec(0), trio.current_time()
         job = requester.start(job)
         while not (job.rounds or job.why_stopped):
             await requester.book.changed(job.id)

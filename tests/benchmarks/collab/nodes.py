@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import trio
 from msgspec.structs import replace
 
-from node.chain.interface import task_when
+from node.chain.interface import wait_for_task
 from node.chain.keeper import Keeper
 from node.common.config import TrainerLimits
-from node.common.files import write_whole
+from node.common.files import write_atomically
 from node.peer.announcements import Announcements
 from node.peer.blob_store import BlobStore
 from node.peer.context import Peer
@@ -119,10 +119,10 @@ class Node:
 class _Trainer(Trainer):
     async def open(self, task, spec, group):
         node = self.peer.network
-        await task_when(self.peer.chain, task.id, lambda task: task.checks[group].seed)
+        await wait_for_task(self.peer.chain, task.id, lambda task: task.checks[group].seed)
         costs, checked = node.world.costs, spec.audit.steps / spec.audit.groups
         await node.compute(checked * costs.open_step_s + spec.steps * costs.open_log_s)
-        write_whole(self.peer.blob_store.path(Want(task.id, Item.OPENING, group)), b"")
+        write_atomically(self.peer.blob_store.path(Want(task.id, Item.OPENING, group)), b"")
 
 
 class _Worker:
@@ -138,7 +138,7 @@ class _Worker:
         costs, prepared = world.costs, world.prepared
         match order:
             case messages.Prepare():
-                write_whole(Path(order.rows_file), world.rows)
+                write_atomically(Path(order.rows_file), world.rows)
                 return replace(
                     prepared, layout=SimpleNamespace(size=prepared.layout.size, hash=LAYOUT.hash)
                 )
@@ -148,7 +148,7 @@ class _Worker:
                 for step in range(given.spec.steps):
                     await compute(costs.train_step_s)
                     on_step(messages.StepDone(step + 1, 1.0, 0))
-                write_whole(Path(given.adapter_file), _ADAPTER)
+                write_atomically(Path(given.adapter_file), _ADAPTER)
                 return Commitment(bytes(32), content_hash(_ADAPTER), given.spec.steps)
             case messages.CheckForm():
                 await compute(costs.check_once_s)

@@ -16,8 +16,8 @@ from libp2p.io.trio import TrioTCPStream
 
 from bootstrap.network_file import read_network_file
 from node.chain.follower import open_chain
-from node.common.concurrency import alongside, in_thread
-from node.common.files import write_whole
+from node.common.concurrency import background_tasks, in_thread
+from node.common.files import write_atomically
 from node.common.logs import start_logging
 from node.net.host import open_network
 from node.net.interface import GossipVerdict
@@ -90,7 +90,9 @@ class Orders:
             spec, file.tariff, peer.rules, peer.address, budget_wei, recheck=False
         )
         message = Announcement(task_id(file.chain_id, file.market, terms), spec)
-        write_whole(peer.blob_store.path(Want(message.task, Item.ANNOUNCEMENT)), peer.seal(message))
+        write_atomically(
+            peer.blob_store.path(Want(message.task, Item.ANNOUNCEMENT)), peer.seal(message)
+        )
         await peer.chain.send(peer.chain.contracts.post(terms))
         self._own.append(message)
         _note(self._announced, message.task)
@@ -131,7 +133,7 @@ class Orders:
 async def serve(home, file, listen):
     keys = Keys(home.seed())
     with closing(Database(home.database_file)) as database:
-        async with open_network(keys.peer_seed, [listen]) as network, alongside() as nursery:
+        async with open_network(keys.peer_seed, [listen]) as network, background_tasks() as nursery:
             chain = await open_chain(file, keys, database)
             nursery.start_soon(chain.follow)
             await fund_and_register(chain, file, keys)

@@ -9,7 +9,7 @@ import torch
 import transformers
 from msgspec.structs import replace
 
-from node.store.gradient_log import TrainingLog
+from node.store.gradient_log import GradientLog
 from node.worker.handlers.adapters import start_weights
 from node.worker.handlers.lr_search import last_reached, probe
 from node.worker.handlers.train import Training
@@ -86,7 +86,7 @@ def _train(bench, engine, rate_nano, scored):
     with tempfile.TemporaryDirectory() as folder:
         spec = pinned(bench.spec, STEPS, rate_nano)
         assignment = replace(bench.assignment(Path(folder) / "adapter"), spec=spec)
-        log = TrainingLog(Path(folder), spec)
+        log = GradientLog(Path(folder), spec)
         Training(engine, assignment, bench.rows, log).run(lambda _: None, score)
         score(len(log), log.load("end"))
     assert len(losses) == len(CHECKPOINTS), "the run diverged"

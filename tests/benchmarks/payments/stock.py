@@ -11,12 +11,12 @@ from protocol.money import PPM
 def choose(job, incentive, chance):
     """Its rate, its steps, and what choosing cost it, in steps."""
     spec = job.spec
-    plan = early_stopping.plan_effort(spec, spec.bounds, incentive)
-    rows = job.draw_rows(chance, plan.watched_rows)
+    plan = early_stopping.plan_search(spec, spec.bounds, incentive)
+    rows = job.draw_rows(chance, plan.validation_rows)
 
     def read(steps, losses):
         after = np.array(losses)[rows].tolist()
-        return early_stopping.take_reading(spec, steps, job.before[rows].tolist(), after)
+        return early_stopping.measure_gain(spec, steps, job.before[rows].tolist(), after)
 
     def probed_gain(rate):
         losses = job.probes[rate, plan.probe_steps]
@@ -30,7 +30,7 @@ def choose(job, incentive, chance):
     )
     readings = []
     for steps in range(spec.steps + 1):
-        if steps in plan.readings_at:
+        if steps in plan.measure_at:
             readings.append(read(steps, job.losses[rate][steps]))
         if steps in plan.stops and early_stopping.should_stop(spec, incentive, readings, steps):
             break

@@ -10,7 +10,7 @@ from protocol import pay
 from protocol.attestations import attestations_due, evidence_of
 from protocol.ledger import Attempt, Lapse, Phase, Task
 from protocol.money import PPM
-from protocol.scheduling import patience_s
+from protocol.scheduling import stall_timeout_s
 from protocol.votes import Verdict
 from tests.benchmarks.simulation.trainers import Fault, Trainer
 from tests.benchmarks.simulation.work import RULES, STEPS, bid_wei, work_of
@@ -161,9 +161,9 @@ class Market:
         if fault == Fault.HOLD:
             yield work.terms.train_s
         elif fault == Fault.SILENCE:
-            yield patience_s(RULES, _FIRST_GAP_S, 0) + RULES.accept_s
+            yield stall_timeout_s(RULES, _FIRST_GAP_S, 0) + RULES.accept_s
         elif fault == Fault.CRASH:
-            silence_s = patience_s(RULES, training_s / work.spec.steps, 0)
+            silence_s = stall_timeout_s(RULES, training_s / work.spec.steps, 0)
             yield trainer.chance.random() * training_s + silence_s + RULES.accept_s
         else:
             yield training_s

@@ -34,7 +34,7 @@ class Peertune(Policy):
         self.reputation.add(evidence)
 
     def pick(self, bids, busy, work, now):
-        self.reputation.move_to(now)
+        self.reputation.advance_to(now)
         score = self.reputation.score
         offers = [Offer(name, price_wei, score(name)) for name, price_wei in bids.items()]
         decision = choose(offers, work.fair_price_wei, self.trials, self.chance)

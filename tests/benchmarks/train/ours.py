@@ -4,7 +4,7 @@ import tempfile
 import time
 
 from node.common.config import available_cores
-from node.store.gradient_log import TrainingLog
+from node.store.gradient_log import GradientLog
 from node.worker.dispatch import WorkerDispatcher
 from node.worker.handlers.train import Training
 from node.worker.messages import Packet, Train
@@ -26,4 +26,4 @@ with tempfile.TemporaryDirectory(dir=run.folder) as log_folder:
     order = Train(run.assignment, str(run.folder / "training"), log_folder)
     desk.carry_out(Packet("Train", encode(order)), lambda _step: None)
     seconds = time.perf_counter() - began_at[1]
-    run.finish(TrainingLog(run.folder / log_folder, run.spec).load("end"), seconds)
+    run.finish(GradientLog(run.folder / log_folder, run.spec).load("end"), seconds)

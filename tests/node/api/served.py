@@ -16,9 +16,9 @@ from starlette.routing import Route
 from node.api.openai.job_manager import JobManager
 from node.api.openai.routes import OpenAiRoutes
 from node.api.server import start_api
-from node.common.concurrency import alongside
+from node.common.concurrency import background_tasks
 from node.common.config import SpendingCaps
-from node.common.files import write_whole
+from node.common.files import write_atomically
 from node.jobs.store import Job, JobState, Posting
 from node.roles.requester.job_runner import Requester
 from node.store.database import Database
@@ -93,7 +93,7 @@ class FakeRequester(Requester):
         task = self.post(job_id, Phase.CLOSED, outcome=outcome, payments=(refund,), commitment=done)
         self.result_folder(job).mkdir(parents=True)
         for name, data in (files or {}).items():
-            write_whole(self.result_folder(job) / name, data)
+            write_atomically(self.result_folder(job) / name, data)
         rounds = (Round((task.id,), done.adapter_hash),) if done else ()
         self.book.update(job_id, state=JobState.FINISHED, rounds=rounds, **changes)
 
@@ -169,7 +169,7 @@ async def serving(folder: Path, caps=None, state=None, port=0):
             on_told=lambda *_: None,
         )
         desk = JobManager(FakeRequester(peer), caps or SpendingCaps())
-        async with alongside(desk.run) as nursery:
+        async with background_tasks(desk.run) as nursery:
             url = await start_api(OwnRoutes(), home, nursery, OpenAiRoutes(desk), port=port)
             options = {"trust_env": False, "verify": False, "timeout": PATIENCE_S}
             async with httpx2.AsyncClient(base_url=url, **options) as http:

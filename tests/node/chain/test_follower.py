@@ -13,8 +13,8 @@ from contracts.binding import Log
 from contracts.rpc import ChainError, RpcRefusedError, SlowReplyError, UnusableReplyError, connect
 from node.chain.follower import ChainFollower, ReorganisedError
 from node.chain.reader import BLOCKS_PER_QUERY, Block, ChainReader
-from node.common.concurrency import alongside
-from node.store.database import MAX_ANCHORS, Database
+from node.common.concurrency import background_tasks
+from node.store.database import MAX_SYNC_POINTS, Database
 from protocol.errors import LocalError
 from tests.bootstrap.test_network_file import NETWORK
 from tests.protocol.samples import keys_of
@@ -119,7 +119,7 @@ async def test_empty_blocks_can_be_replaced_by_ones_with_events(chain, start):
 
 
 @pytest.mark.parametrize("while_running", [True, False])
-@pytest.mark.parametrize("depth", [1, MAX_ANCHORS + 1])
+@pytest.mark.parametrize("depth", [1, MAX_SYNC_POINTS + 1])
 async def test_undone_events_leave_the_home(chain, start, depth, while_running):
     follower = start()
     for entrant in range(1, depth + 3):
@@ -209,7 +209,7 @@ async def test_following_outlasts_a_fault(chain, database, start, fault, monkeyp
     monkeypatch.setattr(
         *((chain, "block") if fault == "endpoint" else (database, "add_logs")), fail
     )
-    async with alongside(follower.follow):
+    async with background_tasks(follower.follow):
         await failed.wait()
         monkeypatch.undo()
         await follower.changed()

@@ -36,7 +36,7 @@ def test_a_flag_beats_a_variable_which_beats_the_file(config_for, monkeypatch):
     config = config_for(text, "--threads", 3, "--no-trainer")
     assert (config.threads, config.api_port, config.device) == (3, 2, "cpu")
     assert (config.trainer, config.verifier, config.models) == (False, False, ("a/b", "c/d"))
-    assert config.asking.price_wei == COIN // 2
+    assert config.trainer_limits.price_wei == COIN // 2
 
 
 def test_the_manuals_example_gives_what_its_flags_would(config_for):

@@ -2,7 +2,7 @@ from io import BytesIO
 
 import pytest
 
-from node.common.files import LENGTH_BYTES, frame, read_frame, replacing, write_whole
+from node.common.files import LENGTH_BYTES, atomic_writer, frame, read_frame, write_atomically
 from protocol.errors import PeerError
 from protocol.messages import Bid, Want
 
@@ -12,7 +12,7 @@ FRAME = frame(BID)
 
 def test_a_file_is_written_with_its_folders_for_its_owner_only(tmp_path):
     path = tmp_path / "a" / "b" / "file"
-    write_whole(path, b"data")
+    write_atomically(path, b"data")
     assert path.read_bytes() == b"data"
     assert path.stat().st_mode & 0o777 == 0o600
     assert list(path.parent.iterdir()) == [path]
@@ -21,7 +21,7 @@ def test_a_file_is_written_with_its_folders_for_its_owner_only(tmp_path):
 def test_the_old_file_stays_until_the_new_one_is_whole(tmp_path):
     path = tmp_path / "file"
     path.write_bytes(b"old")
-    with replacing(path) as file:
+    with atomic_writer(path) as file:
         file.write(b"new")
         file.flush()
         assert path.read_bytes() == b"old"
@@ -29,7 +29,7 @@ def test_the_old_file_stays_until_the_new_one_is_whole(tmp_path):
 
 
 def test_an_interrupted_write_leaves_no_trace(tmp_path):
-    with pytest.raises(KeyboardInterrupt), replacing(tmp_path / "file") as file:
+    with pytest.raises(KeyboardInterrupt), atomic_writer(tmp_path / "file") as file:
         file.write(b"half")
         raise KeyboardInterrupt
     assert list(tmp_path.iterdir()) == []
@@ -38,7 +38,7 @@ def test_an_interrupted_write_leaves_no_trace(tmp_path):
 def test_a_link_is_replaced_and_not_written_through(tmp_path):
     (tmp_path / "target").write_bytes(b"kept")
     (tmp_path / "link").symlink_to("target")
-    write_whole(tmp_path / "link", b"new")
+    write_atomically(tmp_path / "link", b"new")
     assert (tmp_path / "target").read_bytes() == b"kept"
 
 

@@ -3,7 +3,7 @@ import logging
 import sys
 from contextvars import copy_context
 
-from node.common.logs import JsonLines, TextLines, current_task
+from node.common.logs import JsonFormatter, TextFormatter, current_task
 
 QUOTED = "no\n12:00:00 Ready\x1b[2J"
 
@@ -13,7 +13,7 @@ def entry(failure=None):
 
 
 def test_a_peer_cannot_add_lines_to_the_text_log():
-    assert TextLines().format(entry()).endswith(" It said no\ufffd12:00:00 Ready\ufffd[2J")
+    assert TextFormatter().format(entry()).endswith(" It said no\ufffd12:00:00 Ready\ufffd[2J")
 
 
 def test_a_json_entry_is_one_line_with_its_task_and_exception():
@@ -22,7 +22,7 @@ def test_a_json_entry_is_one_line_with_its_task_and_exception():
         try:
             raise KeyError("lost")
         except KeyError:
-            return JsonLines().format(entry(sys.exc_info()))
+            return JsonFormatter().format(entry(sys.exc_info()))
 
     line = copy_context().run(logged)
     found = json.loads(line)
@@ -30,4 +30,9 @@ def test_a_json_entry_is_one_line_with_its_task_and_exception():
     assert (found["level"], found["task"]) == ("warning", "0x0102")
     assert found["message"] == f"It said {QUOTED}"
     assert found["exception"].endswith("KeyError: 'lost'")
-    assert json.loads(JsonLines().format(entry())).keys() == {"time", "level", "logger", "message"}
+    assert json.loads(JsonFormatter().format(entry())).keys() == {
+        "time",
+        "level",
+        "logger",
+        "message",
+    }

@@ -10,7 +10,7 @@ from node.jobs.store import Job, JobState, Posting
 from node.roles.requester.stall_detector import StallDetector
 from protocol import pay
 from protocol.deadlines import Head
-from protocol.job_plan import JobPlan, Round
+from protocol.job_plan import JobPlan, Round, Slot
 from protocol.ledger import Attempt, Commitment, Deposit, Lapse, Payment, Phase, Purpose
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF, MAX_CHALLENGES
 from protocol.task import Origin
@@ -26,7 +26,7 @@ def state():
     return state_with("me", "first", "second")
 
 
-FIRST = (0, 0)
+FIRST = Slot(0, 0)
 
 
 def job_of(task, **changes):
@@ -36,7 +36,7 @@ def job_of(task, **changes):
 
 
 def may_train(job, state, name, place=FIRST):
-    return Eligibility(job, state, place).admits(address(name))
+    return Eligibility(job, state, Slot(*place)).admits(address(name))
 
 
 def ended(state, outcome, cost_wei=0):
@@ -80,11 +80,13 @@ def test_all_of_a_jobs_tasks_share_its_budget(state):
 
 def test_a_repeat_may_use_what_earlier_rounds_left_but_not_what_later_ones_need(state):
     course = JobPlan(SPEC, 3)
-    budget_wei = pay.estimate_course(course, DEVNET_TARIFF, DEVNET_RULES, pay.Reward()).total_wei
+    budget_wei = pay.estimate_job(course, DEVNET_TARIFF, DEVNET_RULES, pay.Reward()).total_wei
     job = replace(job_of(add_task(state, "me")), course=course, budget_wei=budget_wei)
 
     def post(job, round_, outcome, refund_share):
-        posting = next_posting(job, state, NETWORK_FILE, DEVNET_RULES, (round_, 0), address("me"))
+        posting = next_posting(
+            job, state, NETWORK_FILE, DEVNET_RULES, Slot(round_, 0), address("me")
+        )
         if isinstance(posting, str):
             return posting
         escrow_wei = posting.terms.budget_wei
@@ -115,7 +117,7 @@ def test_a_straggler_has_as_long_again_as_a_usable_half(state, steps_done, round
     )
     tasks = quick, add_task(state, "me", "second", phase=Phase.TRAINING)
     postings = (
-        Posting(course.piece(round_, n), x.terms, x.id, n, 100) for n, x in enumerate(tasks)
+        Posting(course.task_spec(round_, n), x.terms, x.id, n, 100) for n, x in enumerate(tasks)
     )
     rounds = (Round((SEED,), SEED),) * round_
     job = replace(job_of(quick), course=course, postings=tuple(postings), rounds=rounds)
@@ -163,7 +165,7 @@ def sharded(state, *rounds):
     course, postings, closed = JobPlan(SPEC, 6, 2), [], []
     for round_, settings in enumerate(rounds):
         tasks = [add_task(state, "me", *trainer, **changes) for trainer, changes in settings]
-        pieces = (course.piece(round_, shard) for shard in range(2))
+        pieces = (course.task_spec(round_, shard) for shard in range(2))
         postings += [Posting(x, y.terms, y.id, 0, 0) for x, y in zip(pieces, tasks, strict=True)]
         closed.append(Round((tasks[1].id,), SEED))
     job = replace(job_of(tasks[0]), course=course, budget_wei=10**20)
@@ -185,11 +187,11 @@ def test_a_trainer_that_is_always_late_is_not_paid_round_after_round(state, time
 
 def test_a_shard_waits_for_its_unseated_trainer_until_another_shard_is_done():
     state = state_with("me", "second")
-    assert why_give_up(sharded(state, BOTH_DONE, BOTH_OPEN), state, (1, 0)) is None
+    assert why_give_up(sharded(state, BOTH_DONE, BOTH_OPEN), state, Slot(1, 0)) is None
     job = sharded(state, BOTH_DONE, [BOTH_OPEN[0], BOTH_DONE[1]])
-    assert "its trainer has left" in why_give_up(job, state, (1, 0))
+    assert "its trainer has left" in why_give_up(job, state, Slot(1, 0))
     job = sharded(state, BOTH_DONE, [WITHDRAWN, BOTH_DONE[1]], BOTH_OPEN)
-    assert "its trainer has left" in why_give_up(job, state, (2, 0))
+    assert "its trainer has left" in why_give_up(job, state, Slot(2, 0))
 
 
 def test_shards_that_nobody_trains_do_not_keep_a_round_waiting_for_a_straggler(state):
@@ -197,7 +199,7 @@ def test_shards_that_nobody_trains_do_not_keep_a_round_waiting_for_a_straggler(s
     slow = add_task(state, "me", "second", phase=Phase.TRAINING)
     tasks = [quick, slow, *(add_task(state, "me", **WITHDRAWN[1]) for _ in range(2))]
     course = JobPlan(SPEC, 2, 4)
-    postings = (Posting(course.piece(0, n), x.terms, x.id, n, 0) for n, x in enumerate(tasks))
+    postings = (Posting(course.task_spec(0, n), x.terms, x.id, n, 0) for n, x in enumerate(tasks))
     job = replace(job_of(quick), course=course, postings=tuple(postings))
 
     assert has_waited_enough(job, state, DEVNET_RULES, [(0, 0), (0, 2), (0, 3)])

@@ -146,7 +146,7 @@ def cut(llama, examples, tmp_path_factory):
 def test_a_job_is_cut_into_the_fewest_tasks_that_fit_the_disk(settings, cut):
     course, budget = cut(**settings), settings.get("max_log_gb", 20) * 1e9
     fewer = replace(course, rounds=course.rounds - 1)
-    largest = [max(map(trainer_disk_bytes, each.pieces())) for each in (course, fewer)]
+    largest = [max(map(trainer_disk_bytes, each.round_specs())) for each in (course, fewer)]
     assert largest[0] <= budget < largest[1]
 
 
@@ -165,7 +165,7 @@ def test_a_thousand_default_steps_are_one_task(cut):
 )
 def test_the_tasks_share_one_sample_but_have_three_steps_each(settings, checked, cut):
     course = cut(**settings)
-    assert course.trainers * sum(piece.audit.steps for piece in course.pieces()) == checked
+    assert course.trainers * sum(piece.audit.steps for piece in course.round_specs()) == checked
 
 
 def test_the_defaults_for_several_trainers(cut):

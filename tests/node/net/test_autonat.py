@@ -7,7 +7,7 @@ import pytest
 import trio
 from multiaddr import Multiaddr
 
-from node.common.concurrency import alongside
+from node.common.concurrency import background_tasks
 from node.net import autonat, circuit, wire
 from node.net.addresses import signed_addresses
 from node.net.autonat import DialBack, DialledBack
@@ -88,7 +88,7 @@ async def test_requests_are_bounded(peers, no_upkeep, monkeypatch, limit, value)
     with pytest.raises(UnreachableError):
         await ask(node, *[port_of(node)] * (autonat.MAX_PORTS + 1))
     (silent,) = await trio.open_tcp_listeners(0, host="127.0.0.1")
-    waiting = alongside(partial(ask, node, silent.socket.getsockname()[1]))
+    waiting = background_tasks(partial(ask, node, silent.socket.getsockname()[1]))
     async with silent, waiting, await silent.accept():
         with pytest.raises(UnreachableError):
             await ask(node, port_of(node))

@@ -4,7 +4,7 @@ import pytest
 import trio.testing
 from multiaddr import Multiaddr
 
-from node.common.concurrency import alongside
+from node.common.concurrency import background_tasks
 from node.net.addresses import worth_keeping
 from node.net.interface import UnreachableError
 from node.net.peer_id import peer_id, peer_key_of
@@ -110,13 +110,13 @@ async def test_a_restarted_node_finds_its_peers_with_no_bootstrap_peer(
 
     first, _ = await peers.pair()
     node = await peers.start(2, join=first)
-    async with alongside(partial(joining.keep_acquaintances, node, database, trio.Event())):
+    async with background_tasks(partial(joining.keep_acquaintances, node, database, trio.Event())):
         await until(lambda: noted() == {key(0), key(1)})
     await peers.stop(0)
     await peers.stop(2)
 
     node, met = await peers.start(2), trio.Event()
-    async with alongside(partial(joining.keep_acquaintances, node, database, met)):
+    async with background_tasks(partial(joining.keep_acquaintances, node, database, met)):
         await until(met.is_set)
         await trio.testing.wait_all_tasks_blocked()
     assert node.connected_peers() == [key(1)]

@@ -64,7 +64,7 @@ def test_a_task_is_taken_at_each_limit_and_not_past_it(machine):
 
 def test_bfloat16_is_slow_on_a_processor_that_lacks_it(machine):
     narrow = replace(SPEC, recipe=replace(SPEC.recipe, precision=Precision.BFLOAT16))
-    just_enough = 13 * capacity.pay.most_training_work(SPEC) / 600
+    just_enough = 13 * capacity.pay.max_training_work(SPEC) / 600
 
     assert machine(flops=just_enough).why_not_train(narrow, SMALL, 0, 600) is None
     lacking = machine(flops=just_enough, bfloat16=False)

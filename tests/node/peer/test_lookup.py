@@ -3,7 +3,7 @@ import pytest
 from node.net.peer_id import peer_id
 from node.peer.lookup import find_peer, parse_address
 from protocol.errors import UserError
-from protocol.money import short
+from protocol.money import short_address
 from tests.node.markets import address, state_with
 from tests.protocol.samples import keys_of
 
@@ -17,7 +17,7 @@ PEER_ID = peer_id(keys_of("one").peer_key)
         ADDRESS,
         ADDRESS.lower(),
         ADDRESS[:8],
-        short(ADDRESS),
+        short_address(ADDRESS),
         PEER_ID,
         f"/ip4/127.0.0.1/p2p/{PEER_ID}",
     ],

@@ -8,7 +8,7 @@ from node.reputation import exchange as exchange_module
 from node.reputation.archive import Archive, KeptAttestation
 from node.reputation.exchange import AttestationExchange, Bookmark
 from node.store.database import Database
-from protocol.attestations import Attestation, Conduct, NotYetError, Page
+from protocol.attestations import Attestation, AttestationPage, ChainBehindError, Conduct
 from protocol.codec import encode
 from protocol.errors import LocalError, PeerError
 from protocol.messages import seal
@@ -89,7 +89,7 @@ def test_what_is_forged_or_untrue_is_neither_counted_nor_stored(database, state)
 def test_an_attestation_ahead_of_the_chain_can_be_taken_later(database, state):
     archive, task = archive_on(database, state), delivered(state)
     del state.tasks[task.id]
-    with pytest.raises(NotYetError):
+    with pytest.raises(ChainBehindError):
         archive.take(praise(task))
     state.tasks[task.id] = task
     assert archive.take(praise(task))
@@ -138,7 +138,9 @@ async def test_a_pull_pages_through_a_peer_and_resumes(database, state, tmp_path
     theirs, pages = archive_on(Database(tmp_path / "theirs"), state), []
 
     async def answer(_caller, data):
-        pages.append(theirs.page(exchange_module.decode(data, exchange_module.Pull).after))
+        pages.append(
+            theirs.page(exchange_module.decode(data, exchange_module.AttestationQuery).after)
+        )
         return encode(pages[-1])
 
     for count in (5, 1):
@@ -156,7 +158,7 @@ async def test_a_peer_that_pages_for_ever_is_cut_off(database, state):
 
     async def answer(_caller, data):
         asked.append(data)
-        return encode(Page((b"junk",), 0, 0))
+        return encode(AttestationPage((b"junk",), 0, 0))
 
     await exchange_on(database, state, answer).pull(bytes(32))
     assert len(asked) == exchange_module.MAX_PAGES
@@ -164,7 +166,7 @@ async def test_a_peer_that_pages_for_ever_is_cut_off(database, state):
 
 async def test_the_bookmark_waits_for_a_chain_that_is_behind(database, state, autojump_clock):
     async def answer(_caller, _data):
-        return encode(Page((b"of a later block",), 7, state.head.block + 1))
+        return encode(AttestationPage((b"of a later block",), 7, state.head.block + 1))
 
     with trio.move_on_after(60):
         await exchange_on(database, state, answer).pull(bytes(32))

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from node.common.files import write_whole
+from node.common.files import write_atomically
 from node.jobs.attempts import terms_of
 from node.jobs.folder import JobFolder
 from node.jobs.request import JobRequest
@@ -123,7 +123,7 @@ class Requesting:
         self.peer.chain.state.tasks[task.id] = task
         reports = [sample.report(x, task=task.id, commitment=task.commitment) for x in range(3)]
         self.role.book.keep_votes(task.id, tuple(reports))
-        write_whole(JobFolder(self.home, job.id).adapter(content_hash(adapter)), adapter)
+        write_atomically(JobFolder(self.home, job.id).adapter(content_hash(adapter)), adapter)
         self.role.book.update(
             job.id, state=state, postings=(Posting(job.spec, terms, task.id, 0, 0),)
         )

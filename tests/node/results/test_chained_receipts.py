@@ -5,7 +5,7 @@ import itertools
 import pytest
 from msgspec.structs import replace
 
-from node.common.files import write_whole
+from node.common.files import write_atomically
 from node.results.metrics import json_file
 from node.results.verify import verify_folder
 from node.store.home import Home
@@ -72,18 +72,20 @@ class Job:
         for round_, shards in enumerate(used):
             for shard in range(course.trainers):
                 spec = replace(
-                    course.piece(round_, shard, start, origin), **later if round_ else {}
+                    course.task_spec(round_, shard, start, origin), **later if round_ else {}
                 )
                 parts.append(settled(spec, adapter_of(round_, shard), (round_, shard) == (0, 2)))
                 origin = Origin(parts[0].state.id, parts[0].spec.body_hash)
-                write_whole(folder / contribution_file(round_, shard), adapter_of(round_, shard))
+                write_atomically(
+                    folder / contribution_file(round_, shard), adapter_of(round_, shard)
+                )
             adapter = merge(LAYOUT.hash, [adapter_of(round_, shard) for shard in shards])
             start = content_hash(adapter)
             ids = (parts[course.trainers * round_ + shard].state.id for shard in shards)
             rounds.append(Round(tuple(ids), start))
         files = {ADAPTER_FILE: adapter, CONFIG_FILE: json_file(adapter_config(SPEC, "", False))}
         for name, data in files.items():
-            write_whole(folder / name, data)
+            write_atomically(folder / name, data)
         hashes = tuple(FileHash(name, content_hash(data)) for name, data in files.items())
         self.receipt = replace(
             sample.RECEIPT, course=course, tasks=tuple(parts), rounds=tuple(rounds), files=hashes
@@ -91,7 +93,7 @@ class Job:
 
     def verify(self, **changes):
         receipt = replace(self.receipt, **changes).signed(sample.REQUESTER)
-        write_whole(self.folder / RECEIPT_FILE, receipt.to_bytes())
+        write_atomically(self.folder / RECEIPT_FILE, receipt.to_bytes())
         return verify_folder(self.folder, Home(self.folder / "no-home"), None, offline=True)
 
 
@@ -140,7 +142,7 @@ def test_a_checkpoint_verifies_and_is_not_complete(tmp_path):
 
 def test_a_long_job_that_diverges_in_its_last_task_is_not_complete():
     course = JobPlan(SPEC, 2)
-    first, last = (settled(piece, b"", is_forged=False) for piece in course.pieces())
+    first, last = (settled(piece, b"", is_forged=False) for piece in course.round_specs())
     stopped = replace(last.state, commitment=replace(last.state.commitment, steps_done=1))
     rounds = [Round((part.state.id,), SEED) for part in (first, last)]
     chronicle = JobHistory(course, [first, replace(last, state=stopped)], rounds)

@@ -130,7 +130,7 @@ def test_metrics_hold_all_three_losses(finished):
 
 
 def chronicle_in(folder):
-    return read_receipt(folder).chronicle
+    return read_receipt(folder).history
 
 
 def test_the_curve_is_that_of_the_trainers_who_delivered(finished):

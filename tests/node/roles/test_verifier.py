@@ -31,7 +31,7 @@ async def check_with(inspect, monkeypatch):
             await trio.sleep(10)
             await chain.mine(10)
 
-    async with verifier.alongside(mine):
+    async with verifier.background_tasks(mine):
         finding = await verifier.Verifier(peer, None, SimpleNamespace(obtain=obtain)).check(task, 0)
     return finding.ballot.verdict, chain.state.head.time
 

@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 
 from contracts.binding import Log
-from node.store.database import MAX_ANCHORS, Anchor, Database
+from node.store.database import MAX_SYNC_POINTS, Database, SyncPoint
 from protocol.codec import TaggedRecord
 from protocol.errors import LocalError
 
@@ -37,7 +37,7 @@ def log(block, index):
 
 
 def anchor(block):
-    return Anchor(block, bytes([block]) * 32)
+    return SyncPoint(block, bytes([block]) * 32)
 
 
 def test_what_is_stored_is_there_for_the_next_process(database, path):
@@ -88,15 +88,15 @@ def test_a_batch_of_logs_is_stored_whole_or_not_at_all(database):
     database.add_logs([log(1, 0)], anchor(1))
     with pytest.raises(LocalError):
         database.add_logs([log(2, 0), log(1, 0)], anchor(2))
-    assert (list(database.logs()), database.anchors()) == ([log(1, 0)], [anchor(1)])
+    assert (list(database.logs()), database.sync_points()) == ([log(1, 0)], [anchor(1)])
 
 
 def test_only_the_newest_anchors_are_kept_and_they_go_with_their_logs(database):
-    for block in range(MAX_ANCHORS + 2):
+    for block in range(MAX_SYNC_POINTS + 2):
         database.add_logs([log(block, 0)], anchor(block))
-    assert database.anchors() == [anchor(block) for block in range(MAX_ANCHORS + 1, 1, -1)]
-    assert database.drop_logs_after(2) == MAX_ANCHORS - 1
-    assert ([each.block for each in database.logs()], database.anchors()) == (
+    assert database.sync_points() == [anchor(block) for block in range(MAX_SYNC_POINTS + 1, 1, -1)]
+    assert database.drop_logs_after(2) == MAX_SYNC_POINTS - 1
+    assert ([each.block for each in database.logs()], database.sync_points()) == (
         [0, 1, 2],
         [anchor(2)],
     )

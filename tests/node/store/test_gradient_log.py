@@ -3,7 +3,7 @@ import os
 import pytest
 from msgspec.structs import replace
 
-from node.store.gradient_log import TrainingLog
+from node.store.gradient_log import GradientLog
 from protocol.adapter import initial_weights
 from protocol.errors import LocalError
 from protocol.fold import Fold
@@ -19,7 +19,7 @@ START = initial_weights(LAYOUT, 1)
 def log(request, tmp_path):
     """Of a task that continues a job, so that it folds from the middle of the schedule."""
     spec = with_recipe(replace(SPEC, first_step=9, steps=5), precision=request.param)
-    return TrainingLog(tmp_path / "log", spec)
+    return GradientLog(tmp_path / "log", spec)
 
 
 def train(log):
@@ -41,7 +41,7 @@ def test_a_new_log_is_empty(log):
 
 def test_each_step_reads_back_with_the_hashes_that_commit_to_it(log, tmp_path):
     weights, entries = train(log)
-    again = TrainingLog(tmp_path / "log", log.spec)
+    again = GradientLog(tmp_path / "log", log.spec)
     assert len(again) == 5
     for step, root in enumerate(again.roots()):
         hashes = again.hashes(step)

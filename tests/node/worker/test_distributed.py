@@ -4,7 +4,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from node.store.gradient_log import TrainingLog
+from node.store.gradient_log import GradientLog
 from node.worker.compute.engine import Engine
 from node.worker.dispatch import WorkerDispatcher
 from node.worker.messages import Packet, Train
@@ -27,7 +27,7 @@ def train(desk, bench, name, report=lambda step: None):
     assignment, folder = bench.assignment(bench.folder / f"{name}.adapter"), bench.folder / name
     order = Train(assignment, str(bench.folder / "training"), str(folder), devices=2)
     commitment = desk.carry_out(Packet("Train", encode(order)), report)
-    return Result(assignment, TrainingLog(folder, bench.spec), commitment, [])
+    return Result(assignment, GradientLog(folder, bench.spec), commitment, [])
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from node.store.gradient_log import TrainingLog
+from node.store.gradient_log import GradientLog
 from node.worker.handlers.train import Training
 from tests.workbench import Workbench
 
@@ -13,7 +13,7 @@ def test_a_step_is_stored_while_the_next_is_computed_and_reported_only_then(
     bench = Workbench(tmp_path, llama, examples, steps=3)
     second_step_began, stored_when_reported = threading.Event(), []
 
-    class SlowLog(TrainingLog):
+    class SlowLog(GradientLog):
         def append(self, weights, entry):
             assert second_step_began.wait(60)
             super().append(weights, entry)
@@ -37,7 +37,7 @@ def test_a_step_that_cannot_be_stored_stops_the_training(failing_step, llama, ex
     bench = Workbench(tmp_path, llama, examples, steps=3)
     appends = iter(range(3))
 
-    class FillingLog(TrainingLog):
+    class FillingLog(GradientLog):
         def append(self, weights, entry):
             if next(appends) == failing_step:
                 raise OSError("No space left on device")

@@ -12,7 +12,7 @@ from node.worker.handlers.lr_search import last_reached
 from node.worker.handlers.train import Training
 from protocol.adapter import initial_weights
 from protocol.codec import encode
-from protocol.early_stopping import CHOOSING_SHARE, Incentive
+from protocol.early_stopping import SEARCH_SHARE, Incentive
 from protocol.errors import LocalError, PeerError
 from protocol.hashing import digest
 from protocol.task import AuditMode
@@ -99,7 +99,7 @@ def test_choosing_keeps_to_its_share_of_the_work(bench, engine, monkeypatch):
 
         monkeypatch.setattr(engine, name, counted)
     bench.choose(engine, HARD)
-    assert 20 * 8 < sum(passes) <= (1 + CHOOSING_SHARE) * 20 * 8
+    assert 20 * 8 < sum(passes) <= (1 + SEARCH_SHARE) * 20 * 8
 
 
 def test_a_full_audit_of_an_early_stop_passes_in_every_group(llama, rows_file, engine, tmp_path):
