@@ -14,23 +14,23 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from bootstrap.deploy import deploy
+from bootstrap.listen_config import ListenConfig, listen_config_of
 from bootstrap.network_file import VERSION, NetworkFile, read_network_file
 from bootstrap.ports import free_port
-from bootstrap.processes import Child, Children
-from bootstrap.site import Site, site_of
+from bootstrap.processes import ChildProcess, ChildProcesses
 from contracts.rpc import chain_errors, connect, is_loopback, take_from_faucet
 from contracts.sender import Sender
 from protocol.errors import LocalError, UserError
 from protocol.money import COIN
 from protocol.rules import Rules, Tariff
 
-START_PATIENCE_S = 600
+START_TIMEOUT_S = 600
 TREASURY_WEI = 10**6 * COIN
 _DEPLOYER_WEI = 10 * COIN
 
 
 @dataclass(frozen=True)
-class Member:
+class DevnetNode:
     home: Path
     address: str
     peer_id: str
@@ -40,12 +40,12 @@ class Member:
 
 
 @dataclass(frozen=True)
-class ChainChoice:
+class ChainOptions:
     rpc: str | None = None  # None for the embedded chain.
     funder_key: bytes | None = None  # For a chain with no unlocked account.
     funds_wei: int = 0  # What the funder gives each node.
     embedded_flags: tuple[str, ...] = ()
-    site: Site | None = None  # None for loopback, or for wherever a used folder listened.
+    listen: ListenConfig | None = None  # None for loopback, or for wherever a used folder listened.
     faucet: bool | None = None  # Of the embedded chain. None for one on loopback only.
     confirmations: int | None = None
 
@@ -54,10 +54,10 @@ class ChainChoice:
 class Devnet:
     network: NetworkFile
     network_path: Path
-    nodes: Children
-    chain: Children  # Empty on another chain.
+    nodes: ChildProcesses
+    chain: ChildProcesses  # Empty on another chain.
 
-    def start(self, members: Sequence[Member]) -> None:
+    def start(self, members: Sequence[DevnetNode]) -> None:
         """Start more nodes, and wait until they are ready."""
         started = []
         for member in members:
@@ -66,7 +66,7 @@ class Devnet:
             arguments += member.arguments
             log = member.home / "node.log"
             started.append(self.nodes.start(member.home.name, member.module, arguments, log))
-        deadline = time.monotonic() + START_PATIENCE_S
+        deadline = time.monotonic() + START_TIMEOUT_S
         while waiting := [member.home for member in members if not member.ready_file.exists()]:
             for child in started:
                 child.require_running()
@@ -76,7 +76,7 @@ class Devnet:
 
     def supervise(self, say: Callable[[str], None]) -> NoReturn:
         """Start again whatever is killed. A node that stops is reported, and the rest carry on."""
-        stopped: set[Child] = set()
+        stopped: set[ChildProcess] = set()
         while stopped != set(self.nodes.all):
             time.sleep(0.5)
             for children in (self.chain, self.nodes):
@@ -86,7 +86,7 @@ class Devnet:
                     except LocalError as error:
                         if child.was_killed:
                             say(f"{error} Starting it again.")
-                            children.start_again(child)
+                            children.restart(child)
                         elif children is self.chain:
                             raise
                         else:
@@ -106,10 +106,10 @@ def fitted_rules(rules: Rules, verifiers: int) -> Rules:
 @contextmanager
 def run_devnet(
     folder: Path,
-    members: Sequence[Member],
+    members: Sequence[DevnetNode],
     rules: Rules,
     tariff: Tariff,
-    choice: ChainChoice,
+    choice: ChainOptions,
     say: Callable[[str], None],
 ) -> Iterator[Devnet]:
     """The first member is the bootstrap peer. A folder that was used before resumes."""
@@ -117,52 +117,57 @@ def run_devnet(
     network = read_network_file(path) if path.exists() else None
     embedded = (folder / "chain").exists() if network else choice.rpc is None
     if network is None:
-        site = choice.site or Site()
-        site.require_room(len(members), for_chain=embedded)
+        listen = choice.listen or ListenConfig()
+        listen.require_free_ports(len(members), for_chain=embedded)
         faucet = choice.funder_key is None
         if embedded:
-            faucet = site.is_local if choice.faucet is None else choice.faucet
-        elif choice.rpc and is_loopback(choice.rpc) and not site.is_local:
+            faucet = listen.is_local if choice.faucet is None else choice.faucet
+        elif choice.rpc and is_loopback(choice.rpc) and not listen.is_local:
             raise UserError(f"Other machines cannot reach {choice.rpc}. Give --rpc as they see it.")
     else:
-        site, faucet = site_of(next(iter(network.bootstrap), "")), network.faucet
-        _require_the_same(folder, network, site, choice, embedded=embedded)
+        listen, faucet = listen_config_of(next(iter(network.bootstrap), "")), network.faucet
+        _require_the_same(folder, network, listen, choice, embedded=embedded)
 
-    with Children() as chain, Children() as nodes:
+    with ChildProcesses() as chain, ChildProcesses() as nodes:
         rpc = network.rpc if network else choice.rpc
         if embedded or rpc is None:
-            port = urlsplit(rpc).port if rpc else site.port or free_port()
-            flags = ["--host", site.host, "--port", str(port), *choice.embedded_flags]
+            port = urlsplit(rpc).port if rpc else listen.port or free_port()
+            flags = ["--host", listen.host, "--port", str(port), *choice.embedded_flags]
             rpc = _start_chain(chain, folder, [*flags, "--faucet"] if faucet else flags)
         if network is None:
             say("Deploying the contracts.")
             if embedded and not faucet:
                 choice = dataclasses.replace(choice, funder_key=_supply_key(folder))
-            network = _create(rpc, site, members, rules, tariff, choice)
+            network = _create(rpc, listen, members, rules, tariff, choice)
             path.write_text(network.to_toml())
 
         say(f"Starting {len(members)} nodes.")
         locations = {0: network.bootstrap[0].partition("/p2p/")[0]}
-        if choice.site or not site.is_local:
-            locations |= {index: site.location(index) for index in range(1, len(members))}
+        if choice.listen or not listen.is_local:
+            locations |= {index: listen.multiaddr(index) for index in range(1, len(members))}
         devnet = Devnet(network, path, nodes, chain)
         devnet.start([_at(locations.get(index), each) for index, each in enumerate(members)])
         yield devnet
 
 
-def _at(location: str | None, member: Member) -> Member:
+def _at(location: str | None, member: DevnetNode) -> DevnetNode:
     listen = ("--listen", location) if location else ()
     return dataclasses.replace(member, arguments=member.arguments + listen)
 
 
 def _require_the_same(
-    folder: Path, network: NetworkFile, site: Site, choice: ChainChoice, *, embedded: bool
+    folder: Path,
+    network: NetworkFile,
+    listen: ListenConfig,
+    choice: ChainOptions,
+    *,
+    embedded: bool,
 ) -> None:
     """Nodes that have joined hold a copy of the network file, so its facts cannot change."""
     if choice.rpc and (embedded or choice.rpc != network.rpc):
         raise UserError(f"{folder} holds a devnet on another chain. Pass a new --dir.")
     for flags, asked, held in (
-        ("--host or --port", choice.site, site),
+        ("--host or --port", choice.listen, listen),
         ("--faucet", choice.faucet, network.faucet),
         ("--confirmations", choice.confirmations, network.confirmations),
     ):
@@ -173,7 +178,7 @@ def _require_the_same(
             )
 
 
-def _start_chain(children: Children, folder: Path, flags: Sequence[str]) -> str:
+def _start_chain(children: ChildProcesses, folder: Path, flags: Sequence[str]) -> str:
     arguments = ["--dir", str(folder / "chain"), *flags]
     child = children.start("The chain", "bootstrap.chain", arguments, folder / "chain.log")
     assert child.process.stdout
@@ -192,11 +197,11 @@ def _supply_key(folder: Path) -> bytes:
 
 def _create(
     rpc: str,
-    site: Site,
-    members: Sequence[Member],
+    listen: ListenConfig,
+    members: Sequence[DevnetNode],
     rules: Rules,
     tariff: Tariff,
-    choice: ChainChoice,
+    choice: ChainOptions,
 ) -> NetworkFile:
     w3, confirmations = connect(rpc), choice.confirmations or 0
     deployer = Sender(w3, choice.funder_key or secrets.token_bytes(32))
@@ -221,7 +226,7 @@ def _create(
         deploy_block=deployment.block,
         deploy_block_hash=deployment.block_hash,
         faucet=choice.funder_key is None,
-        bootstrap=(f"{site.location(0)}/p2p/{members[0].peer_id}",),
+        bootstrap=(f"{listen.multiaddr(0)}/p2p/{members[0].peer_id}",),
         tariff=tariff,
         confirmations=confirmations,
     )

@@ -6,7 +6,7 @@ import socket
 from protocol.errors import LocalError
 
 
-def why_unavailable(host: str, port: int) -> str | None:
+def bind_error(host: str, port: int) -> str | None:
     try:
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
             # The last run's closed connections linger, and are no obstacle.
@@ -18,7 +18,7 @@ def why_unavailable(host: str, port: int) -> str | None:
 
 
 def is_free(port: int) -> bool:
-    return why_unavailable("127.0.0.1", port) is None
+    return bind_error("127.0.0.1", port) is None
 
 
 def free_port() -> int:

@@ -12,11 +12,11 @@ from typing import Self
 
 from protocol.errors import LocalError
 
-_STOP_PATIENCE_S = 15
+_STOP_TIMEOUT_S = 15
 
 
 @dataclass(frozen=True)
-class Child:
+class ChildProcess:
     name: str
     process: "subprocess.Popen[bytes]"
     log: Path
@@ -46,17 +46,17 @@ def _without_settings() -> dict[str, str]:
     }
 
 
-class Children:
+class ChildProcesses:
     """Each child is run `--supervised`: it exits when its standard input closes."""
 
     def __init__(self) -> None:
-        self.all: list[Child] = []
+        self.all: list[ChildProcess] = []
 
-    def start(self, name: str, module: str, arguments: Sequence[str], log: Path) -> Child:
+    def start(self, name: str, module: str, arguments: Sequence[str], log: Path) -> ChildProcess:
         command = (sys.executable, "-P", "-m", module, *arguments, "--supervised")
         return self._spawn(name, command, log)
 
-    def start_again(self, child: Child) -> Child:
+    def restart(self, child: ChildProcess) -> ChildProcess:
         again = self._spawn(child.name, child.command, child.log)
         self.all.remove(child)
         for pipe in (child.process.stdin, child.process.stdout):
@@ -64,7 +64,7 @@ class Children:
             pipe.close()
         return again
 
-    def _spawn(self, name: str, command: tuple[str, ...], log: Path) -> Child:
+    def _spawn(self, name: str, command: tuple[str, ...], log: Path) -> ChildProcess:
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as errors:
             # In a session of its own, Ctrl-C reaches only the parent, which stops them in order.
@@ -76,7 +76,7 @@ class Children:
                 env=_without_settings(),
                 start_new_session=True,
             )
-        self.all.append(Child(name, process, log, command))
+        self.all.append(ChildProcess(name, process, log, command))
         return self.all[-1]
 
     def __enter__(self) -> Self:
@@ -87,7 +87,7 @@ class Children:
         try:
             for process in processes:
                 process.terminate()
-            deadline = time.monotonic() + _STOP_PATIENCE_S
+            deadline = time.monotonic() + _STOP_TIMEOUT_S
             while time.monotonic() < deadline and any(each.poll() is None for each in processes):
                 time.sleep(0.05)
         finally:

@@ -6,7 +6,7 @@ from web3.types import BlockData, RPCEndpoint
 
 Fees = dict[str, int]
 
-MAX_TIMES_THE_QUOTE = 10
+MAX_QUOTE_MULTIPLE = 10
 # Asked for directly: web3 answers a missing method with a warning and a guess of 1 gwei or more.
 _SUGGEST_TIP = RPCEndpoint("eth_maxPriorityFeePerGas")
 
@@ -23,7 +23,7 @@ def quote_fees(w3: Web3, head: BlockData) -> Fees:
     return {"maxFeePerGas": 2 * base_fee + tip, "maxPriorityFeePerGas": tip}
 
 
-def raised_fees(offered: Fees, quote: Fees) -> Fees:
+def bumped_fees(offered: Fees, quote: Fees) -> Fees:
     """A replacement must offer 10% more in every field. At the ceiling, the offer stands."""
     raised = {name: max(offered.get(name, 0) * 5 // 4 + 1, wei) for name, wei in quote.items()}
-    return raised if max(raised.values()) <= MAX_TIMES_THE_QUOTE * max(quote.values()) else offered
+    return raised if max(raised.values()) <= MAX_QUOTE_MULTIPLE * max(quote.values()) else offered

@@ -14,7 +14,7 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TransactionResult:
     """What one transaction did."""
 
     transaction: SignedTransactionAPI
@@ -25,14 +25,14 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Block:
+class ExecutedBlock:
     header: PragueBlockHeader
-    outcomes: list[Outcome] = field(default_factory=list)
+    results: list[TransactionResult] = field(default_factory=list)
     new_state: dict[bytes, bytes] = field(default_factory=dict)
 
     @property
     def size_bytes(self) -> int:
-        transactions = [outcome.transaction.encode() for outcome in self.outcomes]
+        transactions = [result.transaction.encode() for result in self.results]
         return len(rlp.encode([self.header, transactions, [], []]))
 
 
@@ -104,19 +104,19 @@ def transaction_json(transaction: SignedTransactionAPI) -> Json:
     return view
 
 
-def mined_json(block: Block) -> list[tuple[Json, Json]]:
+def mined_json(block: ExecutedBlock) -> list[tuple[Json, Json]]:
     """Each transaction of a block, with its receipt."""
     header = block.header
     views = []
     log_count = 0
-    for index, outcome in enumerate(block.outcomes):
-        price = hex(gas_price_wei(outcome.transaction, header.base_fee_per_gas or 0))
+    for index, result in enumerate(block.results):
+        price = hex(gas_price_wei(result.transaction, header.base_fee_per_gas or 0))
         place = {
             "blockHash": to_hex(header.hash),
             "blockNumber": hex(header.block_number),
             "transactionIndex": hex(index),
         }
-        transaction = transaction_json(outcome.transaction) | place | {"gasPrice": price}
+        transaction = transaction_json(result.transaction) | place | {"gasPrice": price}
         origin = place | {"transactionHash": transaction["hash"]}
         logs = [
             {
@@ -128,20 +128,20 @@ def mined_json(block: Block) -> list[tuple[Json, Json]]:
                 "blockTimestamp": hex(header.timestamp),
                 "removed": False,
             }
-            for log_index, log in enumerate(outcome.receipt.logs, log_count)
+            for log_index, log in enumerate(result.receipt.logs, log_count)
         ]
         log_count += len(logs)
-        created = outcome.contract_address
+        created = result.contract_address
         receipt = {
             **origin,
             **{key: transaction[key] for key in ("type", "from", "to")},
-            "status": hex(outcome.succeeded),
-            "gasUsed": hex(outcome.gas_used),
-            "cumulativeGasUsed": hex(outcome.receipt.gas_used),
+            "status": hex(result.succeeded),
+            "gasUsed": hex(result.gas_used),
+            "cumulativeGasUsed": hex(result.receipt.gas_used),
             "effectiveGasPrice": price,
             "contractAddress": to_hex(created) if created else None,
             "logs": logs,
-            "logsBloom": to_hex(outcome.receipt.bloom.to_bytes(256)),
+            "logsBloom": to_hex(result.receipt.bloom.to_bytes(256)),
         }
         views.append((transaction, receipt))
     return views

@@ -11,17 +11,17 @@ from eth_typing import Address
 from bootstrap.chain.errors import RpcError
 from bootstrap.chain.evm import Evm, child_header, next_base_fee_wei
 from bootstrap.chain.mempool import Mempool
-from bootstrap.chain.store import Store
+from bootstrap.chain.store import ChainStore
 from bootstrap.chain.transactions import decode_transaction
 
 SUGGESTED_TIP_WEI = 10**6
 
 
-class Chain:
+class EmbeddedChain:
     """Thread-safe. Executing a block or a call holds up neither readers nor senders."""
 
     def __init__(
-        self, store: Store, block_time_s: int, wall_clock: Callable[[], float] = time.time
+        self, store: ChainStore, block_time_s: int, wall_clock: Callable[[], float] = time.time
     ) -> None:
         self.store = store
         self.chain_id = store.setting("chain_id")
@@ -97,7 +97,7 @@ class Chain:
                 candidates = self._mempool.in_mining_order(self.next_base_fee_wei())
             block, dropped = self.evm.fill_block(header, candidates)
             with self._mempool_lock:
-                done_with = [outcome.transaction for outcome in block.outcomes]
+                done_with = [result.transaction for result in block.results]
                 done_with += dropped + self._mempool.expired(self._wall_clock())
                 self.store.append(block, done_with)
                 for transaction in done_with:

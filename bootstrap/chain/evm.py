@@ -21,9 +21,9 @@ from eth.vm.forks.prague.state import PragueState
 from eth.vm.spoof import SpoofTransaction
 from eth_typing import Address, BlockNumber, Hash32
 
-from bootstrap.chain.blocks import Block, Outcome
+from bootstrap.chain.blocks import ExecutedBlock, TransactionResult
 from bootstrap.chain.errors import ExecutionRevertedError, RpcError
-from bootstrap.chain.store import Store
+from bootstrap.chain.store import ChainStore
 from bootstrap.chain.transactions import (
     BLOCK_GAS_LIMIT,
     MAX_INITCODE_BYTES,
@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Call:
+class UnsignedCall:
     """An unsigned transaction. An empty `to` creates a contract."""
 
     sender: Address
@@ -52,7 +52,7 @@ class Call:
 class _Overlay(BaseDB):
     """The stored state, with writes held in memory until their block is committed."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: ChainStore) -> None:
         self._store = store
         self.written: dict[bytes, bytes] = {}
 
@@ -69,7 +69,9 @@ class _Overlay(BaseDB):
         """Keep it: entries are named by their hash, so older blocks may share them."""
 
 
-def genesis_block(store: Store, timestamp: int, holder: Address, supply_wei: int) -> Block:
+def genesis_block(
+    store: ChainStore, timestamp: int, holder: Address, supply_wei: int
+) -> ExecutedBlock:
     overlay = _Overlay(store)
     accounts = AccountDB(AtomicDB(overlay), BLANK_ROOT_HASH)
     accounts.set_balance(holder, supply_wei)
@@ -83,7 +85,7 @@ def genesis_block(store: Store, timestamp: int, holder: Address, supply_wei: int
         mix_hash=Hash32(os.urandom(32)),
         base_fee_per_gas=GENESIS_BASE_FEE_WEI,
     )
-    return Block(header, new_state=overlay.written)
+    return ExecutedBlock(header, new_state=overlay.written)
 
 
 def next_base_fee_wei(parent: PragueBlockHeader) -> int:
@@ -109,7 +111,7 @@ def _amend(header: PragueBlockHeader, **fields: object) -> PragueBlockHeader:
 
 
 class Evm:
-    def __init__(self, store: Store, chain_id: int) -> None:
+    def __init__(self, store: ChainStore, chain_id: int) -> None:
         self._store = store
         self._chain_id = chain_id
 
@@ -118,13 +120,13 @@ class Evm:
 
     def fill_block(
         self, header: PragueBlockHeader, candidates: Sequence[SignedTransactionAPI]
-    ) -> tuple[Block, list[SignedTransactionAPI]]:
+    ) -> tuple[ExecutedBlock, list[SignedTransactionAPI]]:
         """Apply the candidates that fit to an empty block. Also return those that cannot run."""
         if not candidates:
-            return Block(header), []
+            return ExecutedBlock(header), []
         overlay = _Overlay(self._store)
         state = self._state(header, overlay, header.base_fee_per_gas or 0)
-        outcomes, dropped = [], []
+        results, dropped = [], []
         for transaction in candidates:
             if (
                 transaction.nonce != state.get_nonce(transaction.sender)
@@ -144,8 +146,8 @@ class Evm:
             receipt = PragueVM.make_receipt(header, transaction, computation, state)
             created = None if transaction.to else computation.msg.storage_address
             gas_used = receipt.gas_used - header.gas_used
-            outcomes.append(
-                Outcome(transaction, receipt, computation.is_success, gas_used, created)
+            results.append(
+                TransactionResult(transaction, receipt, computation.is_success, gas_used, created)
             )
             header = _amend(header, gas_used=receipt.gas_used, bloom=header.bloom | receipt.bloom)
 
@@ -153,15 +155,15 @@ class Evm:
         header = _amend(
             header,
             state_root=state.state_root,
-            transaction_root=make_trie_root_and_nodes([o.transaction for o in outcomes])[0],
-            receipt_root=make_trie_root_and_nodes([o.receipt for o in outcomes])[0],
+            transaction_root=make_trie_root_and_nodes([o.transaction for o in results])[0],
+            receipt_root=make_trie_root_and_nodes([o.receipt for o in results])[0],
         )
-        return Block(header, outcomes, overlay.written), dropped
+        return ExecutedBlock(header, results, overlay.written), dropped
 
-    def call(self, call: Call, header: PragueBlockHeader) -> bytes:
+    def call(self, call: UnsignedCall, header: PragueBlockHeader) -> bytes:
         return self._succeed(call, header).output
 
-    def estimate_gas(self, call: Call, header: PragueBlockHeader) -> int:
+    def estimate_gas(self, call: UnsignedCall, header: PragueBlockHeader) -> int:
         """A gas limit that was seen to work: usually two executions, and a few percent high."""
         ceiling = min(call.gas, MAX_CALL_GAS)
         # Before refunds, which are only paid at the end.
@@ -174,7 +176,7 @@ class Evm:
             gas *= 2
         return min(gas, ceiling)
 
-    def _succeed(self, call: Call, header: PragueBlockHeader) -> ComputationAPI:
+    def _succeed(self, call: UnsignedCall, header: PragueBlockHeader) -> ComputationAPI:
         computation = self._run(call, header)
         if computation.is_success:
             return computation
@@ -183,7 +185,7 @@ class Evm:
         kind = "out of gas" if isinstance(computation.error, OutOfGas) else "execution failed"
         raise RpcError(f"{kind}: {computation.error}")
 
-    def _run(self, call: Call, header: PragueBlockHeader) -> ComputationAPI:
+    def _run(self, call: UnsignedCall, header: PragueBlockHeader) -> ComputationAPI:
         state = self._state(header, _Overlay(self._store), base_fee_wei=0)
         balance_wei = state.get_balance(call.sender)
         if call.value_wei > balance_wei:

@@ -7,19 +7,19 @@ from eth.vm.forks.prague.transactions import PragueTransactionBuilder
 from eth_keys.datatypes import PrivateKey
 from eth_typing import Address
 
-from bootstrap.chain.chain import SUGGESTED_TIP_WEI, Chain
+from bootstrap.chain.chain import SUGGESTED_TIP_WEI, EmbeddedChain
 from bootstrap.chain.errors import RpcError
-from bootstrap.chain.evm import Call
+from bootstrap.chain.evm import UnsignedCall
 
 
 class Faucet:
-    def __init__(self, chain: Chain, key: PrivateKey) -> None:
+    def __init__(self, chain: EmbeddedChain, key: PrivateKey) -> None:
         self._chain = chain
         self._key = key
         self.address = Address(key.public_key.to_canonical_address())
         self._nonce_lock = threading.Lock()
 
-    def send(self, call: Call, *, estimate_gas: bool) -> bytes:
+    def send(self, call: UnsignedCall, *, estimate_gas: bool) -> bytes:
         """Sign and submit a call, choosing its nonce and fees. Return its hash."""
         if call.sender != self.address:
             raise RpcError("unknown account")

@@ -14,7 +14,7 @@ from eth_utils.exceptions import ValidationError
 from filelock import FileLock, Timeout
 
 from bootstrap.chain.evm import genesis_block
-from bootstrap.chain.store import Store
+from bootstrap.chain.store import ChainStore
 from protocol.errors import LocalError, UserError
 
 SUPPLY_WEI = 10**12 * 10**18
@@ -24,12 +24,12 @@ _KEY_FILE = "faucet.key"
 
 
 @contextmanager
-def open_store(folder: Path) -> Iterator[Store]:
+def open_store(folder: Path) -> Iterator[ChainStore]:
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(folder / "chain.lock", blocking=False))
-            store = stack.enter_context(closing(Store(folder / "chain.sqlite")))
+            store = stack.enter_context(closing(ChainStore(folder / "chain.sqlite")))
             if store.is_empty:
                 _create_chain(folder, store)
         except Timeout as error:
@@ -51,7 +51,7 @@ def read_faucet_key(folder: Path) -> PrivateKey:
         ) from error
 
 
-def _create_chain(folder: Path, store: Store) -> None:
+def _create_chain(folder: Path, store: ChainStore) -> None:
     """The genesis block goes last, so an interrupted creation is simply done again."""
     key = PrivateKey(secrets.token_bytes(32))
     path = folder / _KEY_FILE

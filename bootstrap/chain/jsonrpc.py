@@ -24,7 +24,7 @@ MAX_BATCH_REPLY_BYTES = 16 * 2**20
 logger = logging.getLogger(__name__)
 
 
-class Dispatcher:
+class RpcDispatcher:
     def __init__(self, methods: Methods) -> None:
         self._methods = methods
         self._signatures = {name: inspect.signature(method) for name, method in methods.items()}

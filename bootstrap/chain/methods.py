@@ -6,7 +6,7 @@ from eth.vm.forks.prague.blocks import PragueBlockHeader
 
 from bootstrap.chain import params
 from bootstrap.chain.blocks import Json, to_hex, transaction_json
-from bootstrap.chain.chain import SUGGESTED_TIP_WEI, Chain
+from bootstrap.chain.chain import SUGGESTED_TIP_WEI, EmbeddedChain
 from bootstrap.chain.errors import InvalidParamsError, RpcError
 from bootstrap.chain.faucet import Faucet
 
@@ -16,7 +16,7 @@ Methods = dict[str, Callable[..., object]]
 _HEAD_TAGS = ("latest", "pending", "safe", "finalized")
 
 
-def method_table(chain: Chain, faucet: Faucet | None, *, time_travel: bool) -> Methods:
+def method_table(chain: EmbeddedChain, faucet: Faucet | None, *, time_travel: bool) -> Methods:
     methods = _Standard(chain).table()
     if faucet is not None:
         methods |= _faucet_methods(faucet)
@@ -26,7 +26,7 @@ def method_table(chain: Chain, faucet: Faucet | None, *, time_travel: bool) -> M
 
 
 class _Standard:
-    def __init__(self, chain: Chain) -> None:
+    def __init__(self, chain: EmbeddedChain) -> None:
         self._chain = chain
         self._store = chain.store
         self._evm = chain.evm
@@ -134,7 +134,7 @@ def _faucet_methods(faucet: Faucet) -> Methods:
     }
 
 
-def _time_travel_methods(chain: Chain) -> Methods:
+def _time_travel_methods(chain: EmbeddedChain) -> Methods:
     def mine(timestamp: object = None) -> str:
         chain.mine(None if timestamp is None else params.seconds(timestamp))
         return "0x0"

@@ -7,7 +7,7 @@ from eth.constants import CREATE_CONTRACT_ADDRESS, ZERO_ADDRESS
 from eth_typing import Address
 
 from bootstrap.chain.errors import InvalidParamsError
-from bootstrap.chain.evm import MAX_CALL_GAS, Call
+from bootstrap.chain.evm import MAX_CALL_GAS, UnsignedCall
 
 MAX_FILTER_VALUES = 1000
 MAX_TOPICS = 4
@@ -58,9 +58,9 @@ def fields(value: object) -> dict[str, Any]:
     return {name: member for name, member in value.items() if member is not None}
 
 
-def call(value: object) -> Call:
+def call(value: object) -> UnsignedCall:
     given = fields(value)
-    return Call(
+    return UnsignedCall(
         sender=address(given["from"]) if "from" in given else ZERO_ADDRESS,
         to=address(given["to"]) if "to" in given else CREATE_CONTRACT_ADDRESS,
         value_wei=quantity(given.get("value", "0x0")),

@@ -7,10 +7,10 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from bootstrap.chain.chain import Chain
+from bootstrap.chain.chain import EmbeddedChain
 from bootstrap.chain.faucet import Faucet
 from bootstrap.chain.folder import open_store, read_faucet_key
-from bootstrap.chain.jsonrpc import Dispatcher
+from bootstrap.chain.jsonrpc import RpcDispatcher
 from bootstrap.chain.methods import method_table
 from bootstrap.chain.server import RpcServer
 from protocol.errors import LocalError
@@ -24,9 +24,9 @@ def run_chain(
 ) -> NoReturn:
     threading.stack_size(_THREAD_STACK_BYTES)
     with open_store(folder) as store:
-        chain = Chain(store, block_time_s)
+        chain = EmbeddedChain(store, block_time_s)
         unlocked = Faucet(chain, read_faucet_key(folder)) if faucet else None
-        dispatcher = Dispatcher(method_table(chain, unlocked, time_travel=time_travel))
+        dispatcher = RpcDispatcher(method_table(chain, unlocked, time_travel=time_travel))
         server = RpcServer(host, port, dispatcher.answer)
         try:
             # After a pause the head is old, and nobody should judge a deadline by it.

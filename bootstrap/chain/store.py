@@ -13,7 +13,7 @@ from eth.abc import SignedTransactionAPI
 from eth.vm.forks.prague.blocks import PragueBlockHeader
 from eth_typing import Hash32
 
-from bootstrap.chain.blocks import Block, Json, header_json, mined_json, to_hex
+from bootstrap.chain.blocks import ExecutedBlock, Json, header_json, mined_json, to_hex
 from bootstrap.chain.errors import LimitExceededError
 from protocol.errors import UserError
 
@@ -49,7 +49,7 @@ COMMIT;
 """
 
 
-class Store:
+class ChainStore:
     def __init__(self, path: Path) -> None:
         self._lock = threading.RLock()
         self._db = sqlite3.connect(path, check_same_thread=False)
@@ -88,14 +88,14 @@ class Store:
     def pending(self) -> list[bytes]:
         return self._column("SELECT raw FROM pending ORDER BY rowid")
 
-    def append(self, block: Block, done_with: Iterable[SignedTransactionAPI] = ()) -> None:
+    def append(self, block: ExecutedBlock, done_with: Iterable[SignedTransactionAPI] = ()) -> None:
         """Make `block` the head, and forget the pending transactions that it mined or dropped."""
         header, number = block.header, block.header.block_number
         # Most of an empty block's header is zeros, and there is one every second.
         packed_header = zlib.compress(rlp.encode(header))
         transactions, logs = [], list[tuple[object, ...]]()
         for index, (transaction, receipt) in enumerate(mined_json(block)):
-            key = block.outcomes[index].transaction.hash
+            key = block.results[index].transaction.hash
             transactions.append((number, index, key, json.dumps(transaction), json.dumps(receipt)))
             for log in receipt["logs"]:
                 topics = [*log["topics"], None, None, None, None][:4]

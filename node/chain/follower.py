@@ -127,7 +127,7 @@ class ChainFollower:
         self._anchor = anchor
         if dropped:
             self.is_reorganised = True
-            self._sender.retire()
+            self._sender.stop()
             raise ReorganisedError(
                 f"The chain has replaced blocks after {anchor.block:,}, which held {dropped:,} of "
                 "this network's events. If this recurs, raise `confirmations` in network.toml."
@@ -141,9 +141,9 @@ class ChainFollower:
 
     async def wait_for_sent(self) -> None:
         """Wait until `state` shows all that this key has ever sent, so that none is sent again."""
-        sent = await in_thread(self._sender.settle)
+        sent = await in_thread(self._sender.flush_pending)
         await wait_for(self, lambda: self.state.head.block)
-        while await in_thread(lambda: self._sender.count(self.state.head.block)) < sent:
+        while await in_thread(lambda: self._sender.transaction_count(self.state.head.block)) < sent:
             await self.changed()
 
     async def send(self, call: Call) -> bytes:

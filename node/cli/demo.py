@@ -52,7 +52,7 @@ def demo(
     **settings: Any,
 ) -> int:
     """Start a devnet, run one job on it (20 steps unless told otherwise), and stop it."""
-    from bootstrap.devnet import ChainChoice
+    from bootstrap.devnet import ChainOptions
     from node.data.readers.examples import Columns
     from node.data.readers.read import check_readable
     from node.runtime.devnet_plan import REQUESTER
@@ -72,7 +72,7 @@ def demo(
     with (
         tempfile.TemporaryDirectory(prefix="peertune-") as folder,
         launched(
-            Path(folder), nodes, [model], ChainChoice(rpc), trainers=request.get("trainers", 1)
+            Path(folder), nodes, [model], ChainOptions(rpc), trainers=request.get("trainers", 1)
         ),
     ):
         client = client_for(Path(folder) / REQUESTER)

@@ -14,7 +14,7 @@ from node.cli.output import say, show, show_json
 from protocol.errors import UserError
 
 if TYPE_CHECKING:
-    from bootstrap.devnet import ChainChoice, Devnet
+    from bootstrap.devnet import ChainOptions, Devnet
 
 _REAL_CHAIN_CONFIRMATIONS = 3
 
@@ -94,8 +94,8 @@ def devnet(
     as_json: bool,
 ) -> None:
     """Run a network until Ctrl-C. Other machines can join with --host. A used --dir resumes."""
-    from bootstrap.devnet import ChainChoice
-    from bootstrap.site import chosen_site
+    from bootstrap.devnet import ChainOptions
+    from bootstrap.listen_config import listen_config_from_flags
     from node.runtime.devnet_plan import REQUESTER
 
     if funder_key_file is not None and rpc is None:
@@ -105,8 +105,10 @@ def devnet(
     key = _read_key(funder_key_file) if funder_key_file else None
     if key and confirmations is None and not (folder / "network.toml").exists():
         confirmations = _REAL_CHAIN_CONFIRMATIONS
-    site = chosen_site(host, port)
-    choice = ChainChoice(rpc, key, funds, site=site, faucet=faucet, confirmations=confirmations)
+    listen = listen_config_from_flags(host, port)
+    choice = ChainOptions(
+        rpc, key, funds, listen=listen, faucet=faucet, confirmations=confirmations
+    )
     with (
         suppress(KeyboardInterrupt),
         launched(folder, nodes, models, choice, preset, trainers) as running,
@@ -121,16 +123,18 @@ def devnet(
 
 
 def _show_next_steps(running: "Devnet", home: Path, model_name: str) -> None:
-    from bootstrap.site import site_of
+    from bootstrap.listen_config import listen_config_of
 
-    network, site = running.network, site_of(running.network.bootstrap[0])
+    network, listen = running.network, listen_config_of(running.network.bootstrap[0])
     model = shlex.join(["--model", model_argument(model_name)])
     at_home = shlex.join(["--home", str(home)])
     joining = f"--bootstrap {network.bootstrap[0]}"
-    if not site.is_local:
-        joining += " --listen " + ("/ip6/::" if ":" in site.host else "/ip4/0.0.0.0") + "/tcp/4100"
+    if not listen.is_local:
+        joining += (
+            " --listen " + ("/ip6/::" if ":" in listen.host else "/ip4/0.0.0.0") + "/tcp/4100"
+        )
     show(f"The devnet is running, and {running.network_path} describes it.", bold=True)
-    show(f"\nAdd a trainer, {'in another terminal' if site.is_local else 'on another machine'}:")
+    show(f"\nAdd a trainer, {'in another terminal' if listen.is_local else 'on another machine'}:")
     show(f"  peertune node --home my-trainer --trainer {model} {joining}")
     if not network.faucet:
         show("\nIt shows its address, and waits for funds:")
@@ -145,7 +149,7 @@ def launched(
     folder: Path,
     nodes: int,
     models: Sequence[str],
-    choice: "ChainChoice",
+    choice: "ChainOptions",
     preset: str = "devnet",
     trainers: int = 1,
 ) -> Iterator["Devnet"]:

@@ -61,7 +61,7 @@ def dialable_addresses(ip: str, port: int) -> list[Multiaddr]:
     return found or [Multiaddr(f"{family}{loopback}/tcp/{port}")]
 
 
-def worth_keeping(peer: ID, addresses: list[Multiaddr]) -> list[str]:
+def best_addresses(peer: ID, addresses: list[Multiaddr]) -> list[str]:
     """At most two of what a peer claims, and first those that are right from furthest away."""
     places = set()
     for address in addresses:

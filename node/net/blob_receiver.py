@@ -10,7 +10,7 @@ import trio
 
 from node.net import blob_files, wire
 from node.net.interface import UnreachableError
-from node.net.wire import BlobOffered, BlobWanted, Channel, Opening
+from node.net.wire import BlobOffer, BlobRequest, Channel, RequestHeader
 from protocol.errors import LocalError, PeerError
 
 MAX_RESUMES = 8
@@ -59,7 +59,7 @@ class Download:
         """Fill the partial file, and return the hash that the peer announced for it."""
         wanted = self._wanted()
         async with self.open_channel() as channel:
-            await channel.send_frames(Opening(blob=wanted))
+            await channel.send_frames(RequestHeader(blob=wanted))
             try:
                 offered = await _await_offer(channel)
                 self._check(offered, wanted)
@@ -70,13 +70,13 @@ class Download:
                 ) from None
         return offered.hash
 
-    def _wanted(self) -> BlobWanted:
+    def _wanted(self) -> BlobRequest:
         for digest, path in self._partials().items():
             if self.expected_hash in (None, digest):
-                return BlobWanted(self.name, partial_hash=digest, offset=path.stat().st_size)
-        return BlobWanted(self.name)
+                return BlobRequest(self.name, partial_hash=digest, offset=path.stat().st_size)
+        return BlobRequest(self.name)
 
-    def _check(self, offered: BlobOffered, wanted: BlobWanted) -> None:
+    def _check(self, offered: BlobOffer, wanted: BlobRequest) -> None:
         what = f"the peer's {self.destination.name}"
         if offered.size > self.max_bytes:
             raise PeerError(f"{what} has {offered.size} bytes, over the limit of {self.max_bytes}")
@@ -86,7 +86,7 @@ class Download:
         if offered.offset > min(held_bytes, offered.size):
             raise PeerError(f"{what} starts at byte {offered.offset}, which was not asked for")
 
-    async def _store(self, channel: Channel, offered: BlobOffered) -> None:
+    async def _store(self, channel: Channel, offered: BlobOffer) -> None:
         for digest, path in self._partials().items():
             if digest != offered.hash:
                 path.unlink()
@@ -121,12 +121,12 @@ class Download:
         }
 
 
-async def _await_offer(channel: Channel) -> BlobOffered:
+async def _await_offer(channel: Channel) -> BlobOffer:
     # The margin lets the peer's own refusal, at its limit, arrive first.
     with trio.fail_after(wire.HANDLER_TIMEOUT_S + wire.STALL_TIMEOUT_S / 2):
         while True:
             with trio.fail_after(wire.STALL_TIMEOUT_S):
-                answer = await channel.receive_answer()
+                answer = await channel.receive_response_header()
             if answer.blob is not None:
                 return answer.blob
             if not answer.waiting:

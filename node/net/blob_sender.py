@@ -9,33 +9,33 @@ import trio
 
 from node.net import blob_files, wire
 from node.net.interface import UnreachableError
-from node.net.wire import Answer, BlobOffered, BlobWanted, Channel
+from node.net.wire import BlobOffer, BlobRequest, Channel, ResponseHeader
 
 KEEPALIVE_INTERVAL_S = 10
 
 
 async def send_blob(
-    channel: Channel, wanted: BlobWanted, provide: Callable[[], Awaitable[Path]]
+    channel: Channel, wanted: BlobRequest, provide: Callable[[], Awaitable[Path]]
 ) -> None:
-    async def prepare() -> tuple[BinaryIO, BlobOffered]:
+    async def prepare() -> tuple[BinaryIO, BlobOffer]:
         path = await provide()
         digest = await blob_files.remembered_hash(path)
         size = path.stat().st_size
         resumes = wanted.partial_hash == digest and wanted.offset <= size
         offset = wanted.offset if resumes else 0
-        return path.open("rb"), BlobOffered(hash=digest, size=size, offset=offset)
+        return path.open("rb"), BlobOffer(hash=digest, size=size, offset=offset)
 
     prepared = trio.Event()
     async with trio.open_nursery() as nursery:
         nursery.start_soon(_keep_alive, channel, prepared)
-        outcome = await wire.outcome_of("a blob", prepare)
+        outcome = await wire.run_handler("a blob", prepare)
         prepared.set()
-    if isinstance(outcome, Answer):
+    if isinstance(outcome, ResponseHeader):
         await channel.send_frames(outcome)
         return
     file, offered = outcome
     with file:
-        await channel.send_frames(Answer(blob=offered))
+        await channel.send_frames(ResponseHeader(blob=offered))
         file.seek(offered.offset)
         while chunk := await trio.to_thread.run_sync(file.read, blob_files.CHUNK_BYTES):
             await channel.send(chunk)
@@ -48,4 +48,4 @@ async def _keep_alive(channel: Channel, prepared: trio.Event) -> None:
             with trio.move_on_after(KEEPALIVE_INTERVAL_S):
                 await prepared.wait()
                 return
-            await channel.send_frames(Answer(waiting=True))
+            await channel.send_frames(ResponseHeader(waiting=True))

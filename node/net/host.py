@@ -19,10 +19,10 @@ from multiaddr import Multiaddr
 
 from node.net import libp2p_patches
 from node.net.addresses import (
+    best_addresses,
     dialable_addresses,
     key_of,
     parse_listen_address,
-    worth_keeping,
 )
 from node.net.blob_receiver import Download
 from node.net.discovery import Discovery
@@ -105,7 +105,7 @@ class Libp2pNetwork:
     def peer_addresses(self) -> list[str]:
         store = self.host.get_peerstore()
         peers = set(self.host.get_connected_peers()) & set(store.peers_with_addrs())
-        return [text for peer in peers for text in worth_keeping(peer, store.addrs(peer))]
+        return [text for peer in peers for text in best_addresses(peer, store.addrs(peer))]
 
     async def join(self, multiaddrs: list[str]) -> list[bytes]:
         return await self.discovery.join(multiaddrs)

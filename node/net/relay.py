@@ -12,7 +12,7 @@ from libp2p.relay.circuit_v2.pb.circuit_pb2 import HopMessage, StopMessage
 from multiaddr import Multiaddr
 
 from node.net import circuit
-from node.net.addresses import relays_of, signed_addresses, subnet_of, worth_keeping
+from node.net.addresses import best_addresses, relays_of, signed_addresses, subnet_of
 from node.net.rate_limits import Allowances, Rate
 
 logger = logging.getLogger(__name__)
@@ -130,7 +130,7 @@ class Relay:
         """With its addresses if it can be dialled, so that the circuit may not be needed."""
         store = self._host.get_peerstore()
         dialable = [] if relays_of(store, caller) else signed_addresses(store, caller)
-        addresses = [Multiaddr(text).to_bytes() for text in worth_keeping(caller, dialable)]
+        addresses = [Multiaddr(text).to_bytes() for text in best_addresses(caller, dialable)]
         return pb.PeerId(id=caller.to_bytes(), addrs=addresses)
 
     async def _join(self, one: INetStream, other: INetStream) -> None:

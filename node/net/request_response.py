@@ -24,7 +24,7 @@ from node.net.interface import (
     UnreachableError,
 )
 from node.net.rate_limits import Allowances, Rate
-from node.net.wire import Answer, Channel, Opening
+from node.net.wire import Channel, RequestHeader, ResponseHeader
 from protocol.errors import LocalError, PeerError
 
 # Further calls queue here, well short of the number of streams at which a peer resets them.
@@ -57,8 +57,8 @@ class Exchange:
         with trio.move_on_after(timeout_s):
             await self._own_requests.pace(peer)
             async with turns, wire.channel_over(await self._open(id_of(peer))) as channel:
-                await channel.send_frames(Opening(service=service), data)
-                await channel.receive_answer()
+                await channel.send_frames(RequestHeader(service=service), data)
+                await channel.receive_response_header()
                 return await channel.receive_frame()
         raise UnreachableError(f"peer {id_of(peer)} did not answer {service} in {timeout_s:g} s")
 
@@ -85,18 +85,18 @@ class Exchange:
             if caller is None:
                 raise PeerError(f"peer {channel.peer} has no Ed25519 key")
             with trio.fail_after(wire.STALL_TIMEOUT_S):
-                opening = await channel.receive_header(Opening)
+                opening = await channel.receive_header(RequestHeader)
                 request = b"" if opening.blob else await channel.receive_frame(MAX_REQUEST_BYTES)
             if opening.blob:
                 provide = partial(self._provide, caller, opening.blob.name)
                 await send_blob(channel, opening.blob, provide)
                 return
             handle = partial(self._handle, opening.service, caller, request)
-            reply = await wire.outcome_of(opening.service, handle)
-            if isinstance(reply, Answer):
+            reply = await wire.run_handler(opening.service, handle)
+            if isinstance(reply, ResponseHeader):
                 await channel.send_frames(reply)
             else:
-                await channel.send_frames(Answer(), reply)
+                await channel.send_frames(ResponseHeader(), reply)
 
     async def _provide(self, caller: bytes, name: bytes) -> Path:
         if not self._fetches.take(caller):

@@ -18,7 +18,7 @@ from libp2p.relay.circuit_v2.pb.circuit_pb2 import HopMessage, StopMessage
 from multiaddr import Multiaddr
 
 from node.net import circuit
-from node.net.addresses import worth_keeping
+from node.net.addresses import best_addresses
 
 logger = logging.getLogger(__name__)
 
@@ -133,5 +133,5 @@ class Reservations:
 
         with trio.move_on_after(REVERSAL_TIMEOUT_S):
             async with trio.open_nursery() as nursery:
-                for address in worth_keeping(peer, list(map(Multiaddr, caller.addrs))):
+                for address in best_addresses(peer, list(map(Multiaddr, caller.addrs))):
                     nursery.start_soon(attempt, address)

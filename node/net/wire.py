@@ -33,28 +33,28 @@ _LENGTH_BYTES = 4
 T = TypeVar("T")
 
 
-class BlobWanted(Record, frozen=True):
+class BlobRequest(Record, frozen=True):
     name: bytes
     # What the caller already holds: the first `offset` bytes of the blob with this hash.
     partial_hash: Hash | None = None
     offset: Count = 0
 
 
-class BlobOffered(Record, frozen=True):
+class BlobOffer(Record, frozen=True):
     hash: Hash
     size: Count
     offset: Count
 
 
-class Opening(Record, frozen=True):
+class RequestHeader(Record, frozen=True):
     service: str = ""
-    blob: BlobWanted | None = None
+    blob: BlobRequest | None = None
 
 
-class Answer(Record, frozen=True):
+class ResponseHeader(Record, frozen=True):
     waiting: bool = False
     refusal: str | None = None
-    blob: BlobOffered | None = None
+    blob: BlobOffer | None = None
 
 
 class Channel:
@@ -97,8 +97,8 @@ class Channel:
         except PeerError as error:
             raise PeerError(f"peer {self.peer} sent a {_printable(str(error))}") from error
 
-    async def receive_answer(self) -> Answer:
-        answer = await self.receive_header(Answer)
+    async def receive_response_header(self) -> ResponseHeader:
+        answer = await self.receive_header(ResponseHeader)
         if answer.refusal is not None:
             raise RefusedError(_printable(answer.refusal).strip() or "the peer gave no reason")
         return answer
@@ -123,7 +123,7 @@ async def channel_over(stream: INetStream) -> AsyncIterator[Channel]:
             await finish()
 
 
-async def outcome_of(what: str, handler: Callable[[], Awaitable[T]]) -> T | Answer:
+async def run_handler(what: str, handler: Callable[[], Awaitable[T]]) -> T | ResponseHeader:
     """The handler's result, or else the refusal to send. Only a `PeerError` gives its reason."""
     with trio.move_on_after(HANDLER_TIMEOUT_S):
         try:
@@ -134,11 +134,11 @@ async def outcome_of(what: str, handler: Callable[[], Awaitable[T]]) -> T | Answ
             while isinstance(cause, BaseExceptionGroup) and len(cause.exceptions) == 1:
                 cause = cause.exceptions[0]
             if isinstance(cause, PeerError):
-                return Answer(refusal=_printable(str(cause)))
+                return ResponseHeader(refusal=_printable(str(cause)))
             logger.exception("Serving %s failed", what)
-            return Answer(refusal="the peer had an internal error")
+            return ResponseHeader(refusal="the peer had an internal error")
     logger.warning("Serving %s took more than %s s", what, HANDLER_TIMEOUT_S)
-    return Answer(refusal="the peer took too long")
+    return ResponseHeader(refusal="the peer took too long")
 
 
 def _printable(text: str) -> str:

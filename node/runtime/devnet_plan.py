@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from bootstrap.devnet import Member
+from bootstrap.devnet import DevnetNode
 from node.common.config import available_cores
 from node.net.peer_id import peer_id
 from node.store.home import Home
@@ -13,11 +13,11 @@ REQUESTER = "requester"
 _PARTIES = 2
 
 
-def member(path: Path, arguments: Sequence[str], module: str = "node") -> Member:
+def member(path: Path, arguments: Sequence[str], module: str = "node") -> DevnetNode:
     home = Home(path)
     keys = Keys(home.seed())
     name = peer_id(keys.peer_key)
-    return Member(home.path, keys.address, name, tuple(arguments), home.runtime_file, module)
+    return DevnetNode(home.path, keys.address, name, tuple(arguments), home.runtime_file, module)
 
 
 def verifiers_among(nodes: int) -> int:
@@ -26,7 +26,7 @@ def verifiers_among(nodes: int) -> int:
 
 def plan_members(
     folder: Path, nodes: int, models: Sequence[str], trainers: int = 1
-) -> list[Member]:
+) -> list[DevnetNode]:
     """A requester, which is also the bootstrap peer, a trainer, verifiers, and any more trainers.
 
     The first two relay, so that a newcomer behind NAT has a relay and a spare.

@@ -17,7 +17,7 @@ import requests
 import trio
 from msgspec.structs import replace
 
-from bootstrap.chain.evm import MAX_CALL_GAS, Call
+from bootstrap.chain.evm import MAX_CALL_GAS, UnsignedCall
 from bootstrap.chain.folder import open_store
 from contracts.binding import decode_event
 from node.chain.state import ChainState
@@ -33,7 +33,7 @@ from tests.chains import embedded_chain_process
 from tests.contracts.ballots import ACCEPT
 from tests.contracts.job import Job
 from tests.contracts.network import Network
-from tests.contracts.test_gas import EmbeddedChain
+from tests.contracts.test_gas import InProcessChain
 from tests.simulation.cases import Case, Plan
 from tests.simulation.runs import open_workshop, require_fixed_hashing
 from tests.simulation.world import World
@@ -178,7 +178,7 @@ def _trust():
     return {"kept": len(view), "all_scores_after_news_ms": round(1e3 * _cpu_s(score_all))}
 
 
-class _TimedChain(EmbeddedChain):
+class _TimedChain(InProcessChain):
     """The estimate and the block that each transaction costs, less its signing."""
 
     cpu_s = 0.0
@@ -186,7 +186,7 @@ class _TimedChain(EmbeddedChain):
     def include(self, transactions):
         started = time.process_time()
         for each in transactions:
-            call = Call(each.sender, each.to, each.value, each.data, MAX_CALL_GAS)
+            call = UnsignedCall(each.sender, each.to, each.value, each.data, MAX_CALL_GAS)
             self._chain.evm.estimate_gas(call, self._chain.next_header())
         outcomes = super().include(transactions)
         self.cpu_s += time.process_time() - started

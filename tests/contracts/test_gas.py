@@ -10,7 +10,7 @@ from eth_keys.datatypes import PrivateKey
 from eth_utils import to_checksum_address
 
 from bootstrap.chain import evm
-from bootstrap.chain.chain import Chain
+from bootstrap.chain.chain import EmbeddedChain
 from bootstrap.chain.folder import open_store, read_faucet_key
 from contracts.binding import Log
 from contracts.sender import GAS_MARGIN
@@ -30,11 +30,11 @@ WITHDRAWALS_GAS = 149_015
 _TRANSACTIONS_PER_BLOCK = 100
 
 
-class EmbeddedChain:
+class InProcessChain:
     """Signed transactions in real blocks, without the wait for a block or the HTTP server."""
 
     def __init__(self, folder, store):
-        self._store, self._chain = store, Chain(store, 1, wall_clock=lambda: 0)
+        self._store, self._chain = store, EmbeddedChain(store, 1, wall_clock=lambda: 0)
         self.chain_id = self._chain.chain_id
         self._keys = {"faucet": read_faucet_key(folder)}
         self._nonces = Counter()
@@ -86,13 +86,13 @@ class EmbeddedChain:
 
     def include(self, transactions):
         block, _ = self._chain.evm.fill_block(self._chain.next_header(), transactions)
-        assert [outcome.succeeded for outcome in block.outcomes] == [True] * len(transactions)
+        assert [outcome.succeeded for outcome in block.results] == [True] * len(transactions)
         self._store.append(block)
-        return block.outcomes
+        return block.results
 
     def _call(self, request):
         to = bytes.fromhex(request["to"][2:])
-        call = evm.Call(bytes(20), to, 0, request["data"], evm.MAX_CALL_GAS)
+        call = evm.UnsignedCall(bytes(20), to, 0, request["data"], evm.MAX_CALL_GAS)
         return self._chain.evm.call(call, self._chain.next_header())
 
 
@@ -112,7 +112,7 @@ def fill_pool(net):
 def crowded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chain")
     with open_store(folder) as store:
-        net = Network(EmbeddedChain(folder, store), seats=0)
+        net = Network(InProcessChain(folder, store), seats=0)
         fill_pool(net)
         yield net
 

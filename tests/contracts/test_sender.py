@@ -8,7 +8,7 @@ from eth_utils import keccak, to_checksum_address
 
 from contracts import rpc
 from contracts import sender as sending
-from contracts.fees import MAX_TIMES_THE_QUOTE, raised_fees
+from contracts.fees import MAX_QUOTE_MULTIPLE, bumped_fees
 from contracts.rpc import ChainError, connect, take_from_faucet
 from contracts.sender import Sender
 from protocol.money import COIN
@@ -31,8 +31,8 @@ def w3(url):
 
 @pytest.fixture
 def key(request, w3, monkeypatch):
-    monkeypatch.setattr(sending, "RAISE_AFTER_BLOCKS", 1)
-    monkeypatch.setattr(sending, "LOOK_EVERY_S", 0.1)
+    monkeypatch.setattr(sending, "BUMP_AFTER_BLOCKS", 1)
+    monkeypatch.setattr(sending, "OVERDUE_CHECK_INTERVAL_S", 0.1)
     key = keccak(text=request.node.name)
     take_from_faucet(w3, Sender(w3, key).address, COIN)
     return key
@@ -98,7 +98,7 @@ def test_a_lost_reply_is_no_reason_to_pay_again(w3, key, payee, monkeypatch):
     monkeypatch.setattr(w3.eth, "send_raw_transaction", lose_the_reply)
     sender = Sender(w3, key)
     sender.send(payee, value_wei=5)
-    assert (sender.count("pending"), w3.eth.get_balance(payee)) == (1, 5)
+    assert (sender.transaction_count("pending"), w3.eth.get_balance(payee)) == (1, 5)
 
 
 def test_repeating_a_call_that_is_still_pending_waits_for_it(w3, key, payee, monkeypatch):
@@ -107,7 +107,7 @@ def test_repeating_a_call_that_is_still_pending_waits_for_it(w3, key, payee, mon
     give_up_on(sender, payee, monkeypatch)
     monkeypatch.setattr(w3.eth, "send_raw_transaction", send)
     sender.send(payee, value_wei=5)
-    assert (sender.count("latest"), w3.eth.get_balance(payee)) == (1, 5)
+    assert (sender.transaction_count("latest"), w3.eth.get_balance(payee)) == (1, 5)
 
 
 def test_a_stuck_transaction_that_nobody_awaits_does_not_block_later_ones(
@@ -131,8 +131,8 @@ def test_a_call_that_was_mined_meanwhile_can_be_made_again(w3, key, payee, monke
 
 def test_a_new_run_waits_for_what_the_last_one_sent(w3, key, payee, monkeypatch):
     give_up_on(Sender(w3, key), payee, monkeypatch)
-    monkeypatch.setattr(sending, "RAISE_AFTER_BLOCKS", 1000)
-    assert (Sender(w3, key).settle(), w3.eth.get_balance(payee)) == (1, 5)
+    monkeypatch.setattr(sending, "BUMP_AFTER_BLOCKS", 1000)
+    assert (Sender(w3, key).flush_pending(), w3.eth.get_balance(payee)) == (1, 5)
 
 
 def test_a_new_run_cancels_what_the_last_one_left_stuck(w3, key, payee, monkeypatch):
@@ -141,7 +141,11 @@ def test_a_new_run_cancels_what_the_last_one_left_stuck(w3, key, payee, monkeypa
     give_up_on(Sender(w3, key), payee, monkeypatch)
     monkeypatch.setattr(w3.eth, "send_raw_transaction", send)
     restarted = Sender(w3, key)
-    assert (restarted.settle(), restarted.count("latest"), w3.eth.get_balance(payee)) == (1, 1, 0)
+    assert (
+        restarted.flush_pending(),
+        restarted.transaction_count("latest"),
+        w3.eth.get_balance(payee),
+    ) == (1, 1, 0)
 
 
 def test_a_second_user_of_the_key_is_named(w3, url, key, payee, monkeypatch):
@@ -177,7 +181,7 @@ def test_repeating_a_call_that_is_mined_but_not_confirmed_waits_for_it(w3, key, 
     give_up_on(sender, payee, monkeypatch, confirmations=10**6)
     wait_until(lambda: w3.eth.get_balance(payee))
     give_up_on(sender, payee, monkeypatch, confirmations=10**6)
-    assert sender.count("pending") == 1
+    assert sender.transaction_count("pending") == 1
 
 
 def test_a_nonce_that_the_chain_has_forgotten_is_filled(w3, key, payee, monkeypatch):
@@ -187,7 +191,7 @@ def test_a_nonce_that_the_chain_has_forgotten_is_filled(w3, key, payee, monkeypa
         undone.setattr(sending, "find_receipt", lambda *_: {"status": 1, "blockNumber": 1})
         sender.send(payee, value_wei=5)
     sender.send(payee, value_wei=7)
-    assert (sender.count("latest"), w3.eth.get_balance(payee)) == (2, 7)
+    assert (sender.transaction_count("latest"), w3.eth.get_balance(payee)) == (2, 7)
 
 
 def test_confirmations_are_awaited(w3, key, payee):
@@ -197,10 +201,10 @@ def test_confirmations_are_awaited(w3, key, payee):
 
 def test_a_retired_sender_sends_nothing(w3, key, payee):
     sender = Sender(w3, key)
-    sender.retire()
+    sender.stop()
     with pytest.raises(ChainError, match="not sent"):
         sender.send(payee, value_wei=5)
-    assert sender.count("pending") == 0
+    assert sender.transaction_count("pending") == 0
 
 
 @pytest.mark.parametrize(
@@ -208,12 +212,12 @@ def test_a_retired_sender_sends_nothing(w3, key, payee):
 )
 def test_each_raise_can_replace_the_last_until_the_ceiling(quote):
     offers = [quote]
-    while (raised := raised_fees(offers[-1], quote)) != offers[-1]:
+    while (raised := bumped_fees(offers[-1], quote)) != offers[-1]:
         assert all(raised[name] > 1.1 * wei for name, wei in offers[-1].items())
         offers.append(raised)
     times = max(offers[-1].values()) / max(quote.values())
-    assert 0.8 * MAX_TIMES_THE_QUOTE < times <= MAX_TIMES_THE_QUOTE
+    assert 0.8 * MAX_QUOTE_MULTIPLE < times <= MAX_QUOTE_MULTIPLE
 
 
 def test_a_raise_follows_a_price_that_has_jumped():
-    assert raised_fees({"gasPrice": GWEI}, {"gasPrice": 50 * GWEI}) == {"gasPrice": 50 * GWEI}
+    assert bumped_fees({"gasPrice": GWEI}, {"gasPrice": 50 * GWEI}) == {"gasPrice": 50 * GWEI}

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from bootstrap.devnet import ChainChoice, fitted_rules, run_devnet
+from bootstrap.devnet import ChainOptions, fitted_rules, run_devnet
 from node.runtime.devnet_plan import plan_members, verifiers_among
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from tests.chains import ROOT, anvil_chain
@@ -25,7 +25,7 @@ def network(pytestconfig, tmp_path_factory, llama, examples):
     rules = fitted_rules(DEVNET_RULES, verifiers_among(NODES))
     chain = anvil_chain() if pytestconfig.getoption("chain") == "anvil" else nullcontext()
     with chain as rpc, pytest.MonkeyPatch.context() as patch:
-        choice = ChainChoice(rpc, embedded_flags=("--time-travel",))
+        choice = ChainOptions(rpc, embedded_flags=("--time-travel",))
         patch.setenv("PYTHONPATH", str(ROOT))
         patch.setenv("HF_HUB_OFFLINE", "1")
         with run_devnet(folder, members, rules, DEVNET_TARIFF, choice, print) as devnet:

@@ -9,14 +9,14 @@ from eth_account import Account
 from eth_keys.datatypes import PrivateKey
 from eth_utils.crypto import keccak
 
-from bootstrap.chain.chain import Chain
+from bootstrap.chain.chain import EmbeddedChain
 from bootstrap.chain.errors import InternalError, RpcError
 from bootstrap.chain.evm import genesis_block
 from bootstrap.chain.faucet import Faucet
 from bootstrap.chain.folder import SUPPLY_WEI
-from bootstrap.chain.jsonrpc import Dispatcher
+from bootstrap.chain.jsonrpc import RpcDispatcher
 from bootstrap.chain.methods import method_table
-from bootstrap.chain.store import Store
+from bootstrap.chain.store import ChainStore
 from bootstrap.chain.transactions import decode_transaction
 from tests.fuzz.cases import Case, Target, require_showable
 from tests.fuzz.damage import damage_bytes, damage_json, damage_value
@@ -81,14 +81,14 @@ def _calls(chain, mined):
 
 
 def json_rpc(chance, folder):
-    with closing(Store(folder / "chain.sqlite")) as store:
+    with closing(ChainStore(folder / "chain.sqlite")) as store:
         store.save_setting("chain_id", _CHAIN_ID)
         holder = _KEY.public_key.to_canonical_address()
         store.append(genesis_block(store, _NOW_S, holder, SUPPLY_WEI))
-        chain = Chain(store, 1, lambda: _NOW_S)
+        chain = EmbeddedChain(store, 1, lambda: _NOW_S)
         mined = "0x" + chain.submit(_transaction(2)).hex()
         chain.mine()
-        dispatcher = Dispatcher(method_table(chain, Faucet(chain, _KEY), time_travel=True))
+        dispatcher = RpcDispatcher(method_table(chain, Faucet(chain, _KEY), time_travel=True))
         batch = [
             {"jsonrpc": "2.0", "id": number, "method": method, "params": params}
             for number, (method, *params) in enumerate(_calls(chain, mined))

@@ -20,9 +20,9 @@ from node.api.openai.params import JobParams, job_request, read_params
 from node.models.dimensions import read_dimensions
 from node.models.errors import UnusableModelError
 from node.net import circuit
-from node.net.addresses import id_of, parse_listen_address, parse_peer_address, worth_keeping
+from node.net.addresses import best_addresses, id_of, parse_listen_address, parse_peer_address
 from node.net.peer_id import peer_id, peer_key_of
-from node.net.wire import Answer, BlobOffered, Channel, Opening
+from node.net.wire import BlobOffer, Channel, RequestHeader, ResponseHeader
 from node.peer.lookup import parse_address
 from node.store.seed import read_seed_file, seed_text
 from node.worker.memory_estimate import PROCESS_BYTES, min_worker_bytes
@@ -86,8 +86,8 @@ class _Stream:
 
 
 def wire_frames(chance, folder):
-    answer = Answer(blob=make_record(chance, BlobOffered))
-    bodies = [encode(make_record(chance, Opening)), chance.randbytes(20), encode(answer)]
+    answer = ResponseHeader(blob=make_record(chance, BlobOffer))
+    bodies = [encode(make_record(chance, RequestHeader)), chance.randbytes(20), encode(answer)]
     piece_bytes = chance.choice((1, 7, 4096))
 
     def framed(bodies):
@@ -95,7 +95,7 @@ def wire_frames(chance, folder):
 
     def damage(chance, data):
         refusal = encode(
-            Answer(refusal=damage_text(chance, "no").encode(errors="replace").decode())
+            ResponseHeader(refusal=damage_text(chance, "no").encode(errors="replace").decode())
         )
         return chance.choice(
             (
@@ -108,8 +108,8 @@ def wire_frames(chance, folder):
 
     async def receive(data):
         channel = Channel(_Stream(data, piece_bytes))
-        opening, body = await channel.receive_header(Opening), await channel.receive_frame()
-        return [encode(opening), body, encode(await channel.receive_answer())]
+        opening, body = await channel.receive_header(RequestHeader), await channel.receive_frame()
+        return [encode(opening), body, encode(await channel.receive_response_header())]
 
     def holds(data, value):
         return data.startswith(framed(value))
@@ -186,7 +186,7 @@ def claimed_address(chance, folder):
     key = chance.randbytes(32)
 
     def read(data):
-        if not (kept := worth_keeping(id_of(key), [Multiaddr(data)])):
+        if not (kept := best_addresses(id_of(key), [Multiaddr(data)])):
             raise PeerError("not kept")
         return kept[0]
 

@@ -20,7 +20,7 @@ def test_damaged_input_is_read_well_or_refused_well(target):
 def test_records_are_found_in_every_package_that_has_them():
     assert {target.name for target in TARGETS} >= {
         "msgpack:protocol.task.Spec",
-        "msgpack:node.net.wire.Answer",
+        "msgpack:node.net.wire.ResponseHeader",
         "json:bootstrap.network_file.NetworkFile",
     }
 

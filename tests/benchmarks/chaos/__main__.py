@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from bootstrap.devnet import ChainChoice, run_devnet
-from bootstrap.site import Site
+from bootstrap.devnet import ChainOptions, run_devnet
+from bootstrap.listen_config import ListenConfig
 from node.chain.follower import reader_for
 from node.results.verify import verify_folder
 from node.runtime.devnet_plan import member
@@ -117,7 +117,7 @@ def measure(folder, least_tasks, least_faults, seed):
     model = make_tiny_llama(folder / "model")
     machines = dict(zip(NODES, make_lan(len(NODES)), strict=True))
     first, *others = members = list(plan(folder, model, machines))
-    choice, stop = ChainChoice(site=Site(HUB_IP, 4000), faucet=True), threading.Event()
+    choice, stop = ChainOptions(listen=ListenConfig(HUB_IP, 4000), faucet=True), threading.Event()
     with run_devnet(folder, [first], DEVNET_RULES, DEVNET_TARIFF, choice, say) as devnet:
         for each in others:
             with machines[each.home.name].inside():

@@ -93,7 +93,7 @@ class Faults:
         time.sleep(seconds)
         machine = self._machines.get(child.name) or next(iter(self._machines.values()))
         with self._restarting, machine.inside():
-            children.start_again(child)
+            children.restart(child)
         return True
 
     def _partition(self, seconds, chance):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from bootstrap.devnet import ChainChoice, run_devnet
+from bootstrap.devnet import ChainOptions, run_devnet
 from node.models.resolve import resolve_model
 from node.runtime.devnet_plan import REQUESTER, plan_members
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
@@ -88,7 +88,7 @@ def measure():
         ]
         poisoner = next(member.address for member in members if member.home.name == POISONER)
         rules = replace(DEVNET_RULES, appeal_size=0)
-        with run_devnet(folder, members, rules, DEVNET_TARIFF, ChainChoice(None), say):
+        with run_devnet(folder, members, rules, DEVNET_TARIFF, ChainOptions(None), say):
             jobs = {name: run_job(folder, name, poisoner) for name in JOBS}
         for name, found in firing_rates(folder):
             jobs[name] |= found

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bootstrap.devnet import ChainChoice, run_devnet
+from bootstrap.devnet import ChainOptions, run_devnet
 from node.client.http import NodeClient
 from node.runtime.devnet_plan import member
 from node.store.home import Home
@@ -80,7 +80,7 @@ def _transaction_s():
     seconds, chance = [], random.Random(0)
     with tempfile.TemporaryDirectory() as name:
         nodes = [member(Path(name) / each, []) for each in ("payer", "payee")]
-        with run_devnet(Path(name), nodes, DEVNET_RULES, DEVNET_TARIFF, ChainChoice(None), say):
+        with run_devnet(Path(name), nodes, DEVNET_RULES, DEVNET_TARIFF, ChainOptions(None), say):
             client = NodeClient(Home(nodes[0].home))
             for _ in range(_TRANSACTIONS):
                 time.sleep(chance.random())  # To meet the blocks at any moment.

@@ -15,7 +15,7 @@ from collections import Counter
 from itertools import islice
 from pathlib import Path
 
-from bootstrap.devnet import ChainChoice, fitted_rules, run_devnet
+from bootstrap.devnet import ChainOptions, fitted_rules, run_devnet
 from node.models.resolve import resolve_model
 from node.runtime.devnet_plan import REQUESTER, plan_members, verifiers_among
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
@@ -69,7 +69,7 @@ def main():
             for member in plan_members(folder, NODES, [MODEL])
         ]
         rules = fitted_rules(DEVNET_RULES, verifiers_among(NODES))
-        with run_devnet(folder, members, rules, DEVNET_TARIFF, ChainChoice(None), say):
+        with run_devnet(folder, members, rules, DEVNET_TARIFF, ChainOptions(None), say):
             while sum(job["warm"] for job in jobs) < options.jobs and len(jobs) < MAX_JOBS:
                 jobs.append(run_job(folder, len(jobs)))
     warm = [job["protocol_s"] for job in jobs if job["warm"]]

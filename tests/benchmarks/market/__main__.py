@@ -15,7 +15,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from bootstrap.devnet import ChainChoice, run_devnet
+from bootstrap.devnet import ChainOptions, run_devnet
 from node.chain.follower import reader_for
 from node.client.http import NodeClient
 from node.models.resolve import resolve_model
@@ -146,7 +146,7 @@ def measure(folder, count):
         for name, flags in NODES.items()
     ]
     set_conduct(folder, homes={name: {"fails_percent": x} for name, x in FAILS_PERCENT.items()})
-    with run_devnet(folder, members, RULES, DEVNET_TARIFF, ChainChoice(), say) as devnet:
+    with run_devnet(folder, members, RULES, DEVNET_TARIFF, ChainOptions(), say) as devnet:
         network, started = devnet.network, time.monotonic()
         jobs = run_market(devnet, members, paths)
         seconds = time.monotonic() - started

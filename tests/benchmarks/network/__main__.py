@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from bootstrap.devnet import ChainChoice, run_devnet
+from bootstrap.devnet import ChainOptions, run_devnet
 from node.runtime.devnet_plan import member
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from tests.benchmarks.common import finish, say
@@ -42,7 +42,7 @@ def among_peers(folder, parts, given):
     members = [member(folder / f"peer-{index}", [], module) for index in range(given.peers - 1)]
     members.append(member(folder / "flooder", ["--flooder"], module))
     results = {"peers": given.peers}
-    with run_devnet(folder, members, DEVNET_RULES, DEVNET_TARIFF, ChainChoice(), say) as devnet:
+    with run_devnet(folder, members, DEVNET_RULES, DEVNET_TARIFF, ChainOptions(), say) as devnet:
         peers = list(devnet.nodes.all)
         if "idle" in parts:  # First, while no task is open.
             results |= idle.measure(devnet, folder, peers, given.idle_s)

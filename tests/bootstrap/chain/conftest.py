@@ -4,10 +4,10 @@ import time
 import pytest
 from eth_account import Account
 
-from bootstrap.chain.chain import Chain
+from bootstrap.chain.chain import EmbeddedChain
 from bootstrap.chain.faucet import Faucet
 from bootstrap.chain.folder import open_store, read_faucet_key
-from bootstrap.chain.jsonrpc import Dispatcher
+from bootstrap.chain.jsonrpc import RpcDispatcher
 from bootstrap.chain.methods import method_table
 from tests.bootstrap.chain.probe import bytecode
 
@@ -17,11 +17,11 @@ class LocalChain:
 
     def __init__(self, folder, store):
         self.now_s = float(int(time.time()) + 1)
-        self.chain = Chain(store, 1, lambda: self.now_s)
+        self.chain = EmbeddedChain(store, 1, lambda: self.now_s)
         key = read_faucet_key(folder)
         self.rich = Account.from_key(key.to_bytes())
         methods = method_table(self.chain, Faucet(self.chain, key), time_travel=True)
-        self.dispatcher = Dispatcher(methods)
+        self.dispatcher = RpcDispatcher(methods)
 
     def reply(self, method, *params):
         request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}

@@ -5,7 +5,7 @@ import re
 import click
 import pytest
 
-from bootstrap.processes import Children
+from bootstrap.processes import ChildProcesses
 from node.cli.node import node
 from node.cli.node_options import read_config
 from protocol.errors import UserError
@@ -82,7 +82,7 @@ def test_a_devnets_nodes_do_not_inherit_the_operators_settings(tmp_path, monkeyp
     (tmp_path / "shown.py").write_text("import os; print(*os.environ)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("PEERTUNE_TRAINER", "1")
-    with Children() as children:
+    with ChildProcesses() as children:
         names = children.start("it", "shown", [], tmp_path / "log").process.stdout.read().split()
     assert b"PYTHONPATH" in names and b"PEERTUNE_TRAINER" not in names
 

@@ -78,7 +78,7 @@ def answer_by_hand(network, script):
 
     async def handler(stream):
         async with wire.channel_over(stream) as channel:
-            await script(channel, await channel.receive_header(wire.Opening))
+            await script(channel, await channel.receive_header(wire.RequestHeader))
 
     network.host.set_stream_handler(wire.PROTOCOL_ID, handler)
 

@@ -3,7 +3,7 @@ import trio
 
 from node.net import blob_files, blob_receiver, blob_sender, wire
 from node.net.interface import RefusedError, UnreachableError
-from node.net.wire import Answer, BlobOffered
+from node.net.wire import BlobOffer, ResponseHeader
 from protocol.errors import LocalError, PeerError
 from protocol.hashing import content_hash
 from tests.node.net.peers import answer_by_hand, connection, hang, key, noise, until
@@ -46,7 +46,7 @@ class Transfer:
         async def script(channel, opening):
             offset = opening.blob.offset
             self.offsets.append(offset)
-            offer = Answer(blob=BlobOffered(HASH, len(DATA), offset))
+            offer = ResponseHeader(blob=BlobOffer(HASH, len(DATA), offset))
             await channel.send_frames(offer)
             await channel.send(DATA[offset : offset + piece_bytes])
             if offset + piece_bytes < len(DATA):
@@ -90,9 +90,9 @@ async def test_nothing_is_stored_of_a_blob_too_large_or_of_another_hash(transfer
 @pytest.mark.parametrize(
     ("answer", "message"),
     [
-        (Answer(blob=BlobOffered(HASH, 5, 0)), "do not match their hash"),
-        (Answer(blob=BlobOffered(HASH, 5, 1)), "not asked for"),
-        (Answer(), "without a blob"),
+        (ResponseHeader(blob=BlobOffer(HASH, 5, 0)), "do not match their hash"),
+        (ResponseHeader(blob=BlobOffer(HASH, 5, 1)), "not asked for"),
+        (ResponseHeader(), "without a blob"),
     ],
 )
 async def test_a_wrong_answer_leaves_nothing(transfer, answer, message):
@@ -151,7 +151,7 @@ async def test_a_fetch_resumes_by_itself_after_lost_connections(transfer):
 
 async def test_a_stalled_fetch_gives_up(transfer, monkeypatch):
     async def stall(channel, opening):
-        await channel.send_frames(Answer(blob=BlobOffered(HASH, len(DATA), 0)))
+        await channel.send_frames(ResponseHeader(blob=BlobOffer(HASH, len(DATA), 0)))
         await trio.sleep_forever()
 
     monkeypatch.setattr(wire, "STALL_TIMEOUT_S", 0.2)
@@ -163,17 +163,17 @@ async def test_a_stalled_fetch_gives_up(transfer, monkeypatch):
 async def test_a_slow_provider_is_waited_for_up_to_a_limit(transfer, monkeypatch):
     monkeypatch.setattr(blob_sender, "KEEPALIVE_INTERVAL_S", 0.01)
     answers = []
-    receive_answer = wire.Channel.receive_answer
+    receive_response_header = wire.Channel.receive_response_header
 
     async def spy(self):
-        answers.append(await receive_answer(self))
+        answers.append(await receive_response_header(self))
         return answers[-1]
 
     async def slow(caller, name):
-        await until(lambda: answers.count(Answer(waiting=True)) >= 3)
+        await until(lambda: answers.count(ResponseHeader(waiting=True)) >= 3)
         return transfer.source
 
-    monkeypatch.setattr(wire.Channel, "receive_answer", spy)
+    monkeypatch.setattr(wire.Channel, "receive_response_header", spy)
     transfer.sender.serve_blobs(slow)
     assert await transfer.fetch() == DATA
     monkeypatch.setattr(wire, "HANDLER_TIMEOUT_S", 0.05)

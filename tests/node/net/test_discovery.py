@@ -5,7 +5,7 @@ import trio.testing
 from multiaddr import Multiaddr
 
 from node.common.concurrency import background_tasks
-from node.net.addresses import worth_keeping
+from node.net.addresses import best_addresses
 from node.net.interface import UnreachableError
 from node.net.peer_id import peer_id, peer_key_of
 from node.runtime import joining
@@ -127,5 +127,5 @@ async def test_a_restarted_node_finds_its_peers_with_no_bootstrap_peer(
 def test_only_two_plain_addresses_of_a_peer_are_kept():
     places = ["/ip4/127.0.0.1/tcp/1", "/dns4/a.invalid/tcp/1", "/ip4/192.0.2.1/udp/1"]
     places += [f"/ip4/192.0.2.{number}/tcp/1" for number in (1, 2, 3)]
-    kept = worth_keeping(libp2p_id(1), list(map(Multiaddr, [*places, b"\xff\xff\xff\x01"])))
+    kept = best_addresses(libp2p_id(1), list(map(Multiaddr, [*places, b"\xff\xff\xff\x01"])))
     assert kept == [f"{place}/p2p/{peer_id(key(1))}" for place in places[3:5]]

@@ -100,7 +100,7 @@ async def test_a_refusal_is_cut_short_and_made_printable(peers):
     first, second = await peers.pair()
 
     async def refuse(channel, opening):
-        await channel.send_frames(wire.Answer(refusal="a\x1b[2J\n\u202eb" + "c" * 5000))
+        await channel.send_frames(wire.ResponseHeader(refusal="a\x1b[2J\n\u202eb" + "c" * 5000))
 
     answer_by_hand(first, refuse)
     with pytest.raises(RefusedError) as refusal:
@@ -137,7 +137,7 @@ async def test_malformed_and_unfinished_requests_are_dropped(peers, monkeypatch)
             stream = await second.host.new_stream(libp2p_id(0), [wire.PROTOCOL_ID])
             await stream.write(data)
             with pytest.raises(UnreachableError):
-                await wire.Channel(stream).receive_answer()
+                await wire.Channel(stream).receive_response_header()
     assert await second.request(key(0), "echo", b"fine") == b"fine"
 
 

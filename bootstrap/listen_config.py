@@ -3,7 +3,7 @@
 import ipaddress
 from dataclasses import dataclass
 
-from bootstrap.ports import free_port, why_unavailable
+from bootstrap.ports import bind_error, free_port
 from protocol.errors import UserError
 
 LOOPBACK = "127.0.0.1"
@@ -11,7 +11,7 @@ DEFAULT_PORT = 4000
 
 
 @dataclass(frozen=True)
-class Site:
+class ListenConfig:
     host: str = LOOPBACK
     port: int | None = None  # The chain's; the nodes take those after it. None for any free ones.
 
@@ -19,24 +19,24 @@ class Site:
     def is_local(self) -> bool:
         return ipaddress.ip_address(self.host).is_loopback
 
-    def location(self, node: int) -> str:
+    def multiaddr(self, node: int) -> str:
         """The multiaddr that the node with this index listens on."""
         port = free_port() if self.port is None else self.port + 1 + node
         return f"/ip{ipaddress.ip_address(self.host).version}/{self.host}/tcp/{port}"
 
-    def require_room(self, nodes: int, *, for_chain: bool) -> None:
+    def require_free_ports(self, nodes: int, *, for_chain: bool) -> None:
         """Before anything is deployed, since the network file will name these places for good."""
         if self.port is None:
             return
         for port in range(self.port + (not for_chain), self.port + 1 + nodes):
-            if why := why_unavailable(self.host, port):
+            if why := bind_error(self.host, port):
                 raise UserError(
                     f"Cannot listen on {self.host} port {port}: {why}. --host must be an address "
                     f"of this machine, with --port and the {nodes} ports after it free."
                 )
 
 
-def chosen_site(host: str | None, port: int | None) -> Site | None:
+def listen_config_from_flags(host: str | None, port: int | None) -> ListenConfig | None:
     if host is None and port is None:
         return None
     try:
@@ -48,14 +48,14 @@ def chosen_site(host: str | None, port: int | None) -> Site | None:
             f"--host {host} is not an address that others can dial. "
             "Give this machine's IP address, such as 192.0.2.7."
         )
-    return Site(str(ip), port or DEFAULT_PORT)
+    return ListenConfig(str(ip), port or DEFAULT_PORT)
 
 
-def site_of(bootstrap_address: str) -> Site:
+def listen_config_of(bootstrap_address: str) -> ListenConfig:
     """Where a network that was started before listens."""
     try:
         _, _, host, _, port, *_ = bootstrap_address.split("/")
-        return Site(str(ipaddress.ip_address(host)), int(port) - 1)
+        return ListenConfig(str(ipaddress.ip_address(host)), int(port) - 1)
     except ValueError as error:
         raise UserError(
             f"The first bootstrap address in network.toml, {bootstrap_address!r}, must be this "

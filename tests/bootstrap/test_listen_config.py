@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 from msgspec.structs import replace
 
-from bootstrap.site import Site, chosen_site, site_of
+from bootstrap.listen_config import ListenConfig, listen_config_from_flags, listen_config_of
 from node.cli.main import peertune
 from protocol.errors import UserError
 from tests.bootstrap.test_network_file import NETWORK
@@ -21,23 +21,23 @@ from tests.bootstrap.test_network_file import NETWORK
 def test_nodes_take_the_ports_after_the_chains_and_a_used_folder_finds_them(
     host, port, second_node
 ):
-    site = chosen_site(host, port)
-    assert site.location(1) == second_node
-    assert site_of(site.location(0) + "/p2p/12D3KooWExample") == site
-    assert site.is_local == (host is None)
+    listen = listen_config_from_flags(host, port)
+    assert listen.multiaddr(1) == second_node
+    assert listen_config_of(listen.multiaddr(0) + "/p2p/12D3KooWExample") == listen
+    assert listen.is_local == (host is None)
 
 
 @pytest.mark.parametrize("host", ["", "0.0.0.0", "::", "224.0.0.1", "fe80::1%eth0", "box", "1.2.3"])
 def test_a_host_that_others_cannot_dial_is_refused(host):
     with pytest.raises(UserError, match="IP address"):
-        chosen_site(host, None)
+        listen_config_from_flags(host, None)
 
 
 def test_a_taken_port_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         with pytest.raises(UserError, match=f"port {port}: Address already in use"):
-            Site("127.0.0.1", port - 1).require_room(3, for_chain=False)
+            ListenConfig("127.0.0.1", port - 1).require_free_ports(3, for_chain=False)
 
 
 def refusal(folder, model, *flags):
