@@ -25,7 +25,7 @@ from web3.middleware import AttributeDictMiddleware, ExtraDataToPOAMiddleware
 from web3.providers import JSONBaseProvider
 from web3.types import RPCEndpoint, RPCResponse, TxReceipt, Wei
 
-from contracts.bounded_json import parse_json
+from protocol.bounded_json import parse_json
 from protocol.errors import LocalError, PeertuneError, UserError
 
 CONNECT_TIMEOUT_S = 5.0

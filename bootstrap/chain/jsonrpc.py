@@ -15,7 +15,7 @@ from bootstrap.chain.errors import (
     UnknownMethodError,
 )
 from bootstrap.chain.methods import Methods
-from contracts.bounded_json import parse_json
+from protocol.bounded_json import parse_json
 from protocol.errors import excerpt
 
 MAX_BATCH = 100

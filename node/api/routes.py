@@ -8,7 +8,6 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
-from contracts.bounded_json import parse_json
 from node.api.bodies import read_body
 from node.client.http import PREFIX
 from node.common.concurrency import in_thread
@@ -25,6 +24,7 @@ from node.reputation.report import explain_peer, list_peers
 from node.results.verify import verify_folder
 from node.roles.requester.job_runner import Requester
 from node.wallet.account import Wallet, WalletRequest
+from protocol.bounded_json import parse_json
 from protocol.codec import Record
 from protocol.errors import UserError
 from protocol.jsonform import from_json, to_json

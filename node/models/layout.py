@@ -1,17 +1,17 @@
 """Which of a model's files transformers would load, and which models are never loaded."""
 
 import importlib.util
-import json
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from node.common.nesting import is_too_deep
 from node.models.errors import UnusableModelError
+from protocol.bounded_json import parse_json
 
 MAX_JSON_BYTES = 32 * 2**20
+MAX_JSON_DEPTH = 32
 
 CONFIG = "config.json"
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -83,8 +83,7 @@ def loaded_files(folder: Path, names: Collection[str]) -> list[str]:
 def read_json(path: Path) -> dict[str, Any]:
     if path.stat().st_size <= MAX_JSON_BYTES:
         with suppress(ValueError):
-            text = path.read_text(encoding="utf-8")
-            if not is_too_deep(text) and isinstance(value := json.loads(text), dict):
+            if isinstance(value := parse_json(path.read_bytes(), MAX_JSON_DEPTH), dict):
                 return value
     raise UnusableModelError(
         f"{path.name} is not a usable JSON object. Save or download the model again."

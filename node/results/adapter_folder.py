@@ -4,11 +4,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from contracts.bounded_json import parse_json
 from node.models.layout import MAX_JSON_BYTES
 from node.models.resolve import LocalModel, fetch_pinned, resolve_model
 from node.results.read import check_nothing_added, read_covered_files, read_receipt
 from node.worker.messages import AdapterOnBase
+from protocol.bounded_json import parse_json
 from protocol.errors import PeerError, UserError
 from protocol.model import ModelPin
 from protocol.receipt import (

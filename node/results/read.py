@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from contracts.bounded_json import parse_json
 from protocol.adapter import max_adapter_bytes
+from protocol.bounded_json import parse_json
 from protocol.hashing import content_hash
 from protocol.job_history import TaskReceipt
 from protocol.job_plan import JobPlan

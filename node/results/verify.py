@@ -6,7 +6,6 @@ from pathlib import Path
 
 from bootstrap.network_file import read_network_file
 from contracts.binding import decode_event
-from contracts.bounded_json import parse_json
 from contracts.rpc import ChainError, is_loopback
 from node.chain.reader import ChainReader
 from node.common.summaries import Json, Reports, trained_spec
@@ -22,6 +21,7 @@ from node.store.home import Home
 from protocol import audit_claims, ledger
 from protocol.adapter import MalformedAdapterError
 from protocol.adapter_config import fits_spec
+from protocol.bounded_json import parse_json
 from protocol.hashing import content_hash
 from protocol.job_history import JobHistory
 from protocol.merge import merge_files

@@ -14,7 +14,6 @@ from multiaddr import Multiaddr
 from safetensors.numpy import save
 
 from bootstrap.network_file import parse_network_file
-from contracts.bounded_json import parse_json
 from node.api.errors import RefusalError
 from node.api.openai.params import JobParams, job_request, read_params
 from node.models.dimensions import read_dimensions
@@ -26,6 +25,7 @@ from node.net.wire import BlobOffer, Channel, RequestHeader, ResponseHeader
 from node.peer.lookup import parse_address
 from node.store.seed import read_seed_file, seed_text
 from node.worker.memory_estimate import PROCESS_BYTES, min_worker_bytes
+from protocol.bounded_json import parse_json
 from protocol.codec import encode
 from protocol.errors import PeerError, UserError
 from protocol.jsonform import to_json

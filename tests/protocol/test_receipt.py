@@ -4,7 +4,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from contracts.bounded_json import parse_json
+from protocol.bounded_json import parse_json
 from protocol.hashing import content_hash
 from protocol.identity import Keys
 from protocol.job_plan import JobPlan, Round

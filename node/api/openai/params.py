@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta
 
-from contracts.bounded_json import parse_json
 from node.api.errors import RefusalError
 from node.jobs.request import USUAL_RATE, JobRequest
+from protocol.bounded_json import parse_json
 from protocol.codec import Count, Record
 from protocol.errors import excerpt
 from protocol.jsonform import from_json

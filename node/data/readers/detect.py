@@ -3,11 +3,11 @@
 import csv
 import re
 
-from node.common.nesting import depths
 from node.data.readers.csv_header import declares_delimiter, find_known_header
 from node.data.readers.examples import Columns
 from node.data.readers.source import GZIP_MAGIC, suffix_of
 from node.data.readers.text_file import TextFile, count_controls
+from protocol.bounded_json import bracket_depths
 
 JSONL = "JSONL"
 JSON = "JSON"
@@ -99,7 +99,7 @@ def _is_row_per_line(file: TextFile, lines: list[str]) -> bool:
     if len(lines) == 1:
         return suffix_of(file.path) in _JSONL_SUFFIXES and not file.is_all_in_head
     first, second = lines[:2]
-    if any(depth == 0 for _, depth in depths(first, 0, len(first))):
+    if any(depth == 0 for _, depth in bracket_depths(first, 0, len(first))):
         return True
     return not first.endswith(("[", ":", ",", "{")) and second.startswith("{")
 

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator
 from typing import Any, NoReturn, TextIO
 
-from node.common.nesting import MAX_DEPTH, depths
 from node.data.readers.examples import BadRow, Columns, RowLocation
 from node.data.readers.jsonl import Records, quoted, read_record, syntax_cause
-from node.data.readers.limits import MAX_ROW_CHARS
+from node.data.readers.limits import MAX_DEPTH, MAX_ROW_CHARS
 from node.data.readers.schemas import is_header
 from node.data.readers.text_file import TextFile
+from protocol.bounded_json import bracket_depths
 from protocol.errors import UserError
 
 _CHUNK_CHARS = 4 * MAX_ROW_CHARS
@@ -170,7 +170,7 @@ class _Cursor:
         if self._text[self._at] not in "[{":
             match = _SCALAR.match(self._text, self._at, stop)
             return match.end() if match else None
-        for end, depth in depths(self._text, self._at, stop):
+        for end, depth in bracket_depths(self._text, self._at, stop):
             if depth == 0:
                 return end
             if depth > MAX_DEPTH:

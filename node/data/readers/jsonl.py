@@ -4,9 +4,10 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from node.common.nesting import MAX_DEPTH, depths, is_too_deep
 from node.data.readers.examples import BadRow, Number, RowLocation, Tidied
+from node.data.readers.limits import MAX_DEPTH
 from node.data.readers.text_file import TextFile, find_damage
+from protocol.bounded_json import bracket_depths, is_too_deep
 
 Records = Iterator[tuple[RowLocation, dict[str, Any] | BadRow]]
 
@@ -31,7 +32,7 @@ def read_record(text: str) -> dict[str, Any] | BadRow:
 
 def parse_record(line: str) -> dict[str, Any]:
     """Numbers come back as the text that was written, so `1.50` and long ids keep every digit."""
-    if is_too_deep(line):
+    if is_too_deep(line, MAX_DEPTH):
         raise BadRow("nested too deep", f"nested more than {MAX_DEPTH} levels deep")
     try:
         record = _DECODER.decode(line)
@@ -48,7 +49,7 @@ def parse_record(line: str) -> dict[str, Any]:
 
 def _joined_records(line: str) -> list[dict[str, Any] | BadRow]:
     """Joining files that lack a final line end leaves two rows on one line."""
-    ends = [end for end, depth in depths(line, 0, len(line)) if depth == 0]
+    ends = [end for end, depth in bracket_depths(line, 0, len(line)) if depth == 0]
     if len(ends) < 2 or ends[-1] != len(line):
         return []
     texts = (line[start:end] for start, end in zip([0, *ends], ends, strict=False))

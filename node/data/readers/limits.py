@@ -1,4 +1,4 @@
-"""How much data a job may be given. The limit on nesting is in `nesting`."""
+"""How much data a job may be given."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -9,6 +9,7 @@ from protocol.task import MAX_ROWS
 
 MAX_DATA_BYTES = 2 * 2**30
 MAX_ROW_CHARS = 1_000_000
+MAX_DEPTH = 32
 MAX_COLUMNS = 1000
 MAX_FILES = 10_000
 # Real text packs to a third, and one row repeated to a 300th. Past this it is a run of one byte.

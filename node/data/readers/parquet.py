@@ -12,11 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from node.common.nesting import MAX_DEPTH, is_too_deep
 from node.data.readers import limits
 from node.data.readers.examples import BadRow, RowLocation
 from node.data.readers.jsonl import Records, quoted, read_record
+from node.data.readers.limits import MAX_DEPTH
 from node.data.readers.source import Source
+from protocol.bounded_json import is_too_deep
 from protocol.errors import UserError
 
 _BATCH_ROWS = 128
@@ -155,7 +156,7 @@ def _shortest_float32(value: float) -> float:
 
 
 def _parsed_json(text: str) -> Any:
-    if is_too_deep(text):
+    if is_too_deep(text, MAX_DEPTH):
         raise BadRow("nested too deep", f"nested more than {MAX_DEPTH} levels deep")
     try:
         return json.loads(text)

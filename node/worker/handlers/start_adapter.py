@@ -15,8 +15,8 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from contracts.bounded_json import parse_json
 from protocol.adapter import Layout, Vector, initial_weights
+from protocol.bounded_json import parse_json
 from protocol.codec import printable
 from protocol.errors import UserError
 from protocol.receipt import ADAPTER_FILE, CONFIG_FILE

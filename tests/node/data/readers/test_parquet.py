@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from node.common.nesting import MAX_DEPTH
 from node.data.readers import limits
 from node.data.readers.examples import Text
+from node.data.readers.limits import MAX_DEPTH
 from tests.node.data.reading import examples, first_error, notes, pair, refusal
 
 USER = {"role": "user", "content": "a"}

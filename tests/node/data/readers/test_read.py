@@ -6,10 +6,9 @@ import sys
 
 import pytest
 
-from node.common.nesting import MAX_DEPTH, is_too_deep
 from node.data.readers import limits
 from node.data.readers.examples import BadRow, Columns, Text
-from node.data.readers.limits import MAX_ROW_CHARS
+from node.data.readers.limits import MAX_DEPTH, MAX_ROW_CHARS
 from node.data.readers.read import DataFile, check_readable
 from node.data.readers.schemas import MAX_MESSAGES
 from protocol.errors import UserError
@@ -199,10 +198,13 @@ def test_the_line_limit_and_one_more(save):
     assert "line 1: longer than" in refusal(save("a" * (MAX_ROW_CHARS + 1), "a.txt"))
 
 
-def test_the_depth_limit_and_one_more():
-    assert not is_too_deep("[" * MAX_DEPTH + "]" * MAX_DEPTH + "[]")
-    assert is_too_deep("[" * (MAX_DEPTH + 1))
-    assert not is_too_deep(json.dumps({"text": '\\"[{' * 100}))
+@pytest.mark.parametrize("layout", ['%s\n{"text": "b"}', "[%s]"])
+def test_the_depth_limit_and_one_more(save, layout):
+    def row(depth):
+        return '{"text": "a", "more": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
+
+    assert examples(save(layout % row(MAX_DEPTH)))[0] == Text("a")
+    assert "nested more than 32 levels" in refusal(save(layout % row(MAX_DEPTH + 1)))
 
 
 def test_deep_nesting_is_refused_whatever_the_recursion_limit(save):
