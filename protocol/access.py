@@ -1,4 +1,7 @@
-"""Who may have which of a task's files, and when. Every holder of a file applies the same rule."""
+"""Access control for a task's files: who may download which, and when.
+
+Every peer that holds a file applies the same rule.
+"""
 
 from protocol.ledger import Phase, Task
 from protocol.messages import Item, Want
@@ -6,7 +9,10 @@ from protocol.votes import Verdict, median_ballot
 
 
 def is_payable(task: Task) -> bool:
-    """Whether the verdicts so far pay the trainer. The requester may then check them, to appeal."""
+    """Whether the verdicts so far would pay the trainer.
+
+    From then on the requester may download the work, to check it and perhaps appeal.
+    """
     if not task.is_decided or task.outcome not in (None, Verdict.ACCEPTED):
         return False
     if any(check.verdict != Verdict.ACCEPTED for check in task.checks):
@@ -17,10 +23,11 @@ def is_payable(task: Task) -> bool:
 
 
 def is_entitled(task: Task, address: str, want: Want) -> bool:
+    """Whether `address` may download this file in the task's present state."""
     groups = {at for at, check in enumerate(task.checks) if check.seat_of(address) is not None}
     checking = groups if task.phase == Phase.CHECKING else set()
     training = task.phase == Phase.TRAINING and address == task.trainer
-    bought = address == task.terms.requester and is_payable(task)
+    is_buyer = address == task.terms.requester and is_payable(task)
     match want.item:
         case Item.ANNOUNCEMENT:
             return True
@@ -31,8 +38,8 @@ def is_entitled(task: Task, address: str, want: Want) -> bool:
         case Item.HELD_OUT_ROWS:
             return 0 in checking
         case Item.ADAPTER:
-            return bool(checking) or bought
+            return bool(checking) or is_buyer
         case Item.OPENING:
-            return want.group in checking or bought
+            return want.group in checking or is_buyer
         case Item.REPORT:
             return task.is_decided and address in (task.terms.requester, task.trainer)

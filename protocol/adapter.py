@@ -1,4 +1,4 @@
-"""An adapter as one flat float32 vector, and stage 1: the check of its file's form."""
+"""A LoRA adapter as one flat float32 vector, and reading and writing its safetensors file."""
 
 import math
 from collections.abc import Iterator
@@ -17,10 +17,12 @@ Vector = NDArray[np.float32]
 
 
 class MalformedAdapterError(PeerError):
-    pass
+    """An adapter file that does not hold exactly the task's tensors, as finite float32."""
 
 
 class Tensor(Record, frozen=True):
+    """The name and shape of one of an adapter's tensors."""
+
     name: str
     shape: tuple[Count, ...]
 
@@ -39,6 +41,7 @@ class Layout(Record, frozen=True):
         return sum(math.prod(tensor.shape) for tensor in self.tensors)
 
     def spans(self) -> Iterator[tuple[Tensor, slice]]:
+        """Yield each tensor with its slice of the flat vector."""
         start = 0
         for tensor in self.tensors:
             end = start + math.prod(tensor.shape)
@@ -47,7 +50,7 @@ class Layout(Record, frozen=True):
 
 
 def initial_weights(layout: Layout, seed: int) -> Vector:
-    """PEFT's default distribution, from a hash stream: A uniform, B zero."""
+    """Draw a new adapter as PEFT does by default, A uniform and B zero, but from a hash stream."""
     weights = np.zeros(layout.size, np.float32)
     for tensor, span in layout.spans():
         if ".lora_A." in tensor.name:
@@ -67,7 +70,7 @@ def write_adapter(layout: Layout, weights: Vector) -> bytes:
 
 
 def read_adapter(layout: Layout, data: bytes) -> Vector:
-    """The weights in `data`, if it holds exactly the layout's tensors, as finite float32."""
+    """Return the weights in `data`, if it holds exactly the layout's tensors, as finite float32."""
     if len(data) > max_adapter_bytes(layout.size):
         raise MalformedAdapterError(f"the file is too large: {len(data):,} bytes")
     found = _tensors_in(data)
@@ -91,7 +94,10 @@ def read_adapter(layout: Layout, data: bytes) -> Vector:
 
 
 def layout_in(data: bytes, layout_hash: bytes) -> Layout:
-    """For those who have no model at hand: a task names its layout only by hash."""
+    """Read the layout from an adapter file, and check it against `layout_hash`.
+
+    A task names its layout only by hash, and not every reader has the model at hand.
+    """
     found = sorted(_tensors_in(data).items())
     layout = Layout(tuple(Tensor(name, tuple(entry["shape"])) for name, entry in found))
     are_matrices = all(len(x.shape) == 2 and all(x.shape) for x in layout.tensors)

@@ -6,7 +6,10 @@ from protocol.task import Spec
 
 
 def adapter_config(spec: Spec, model_folder: str, transposed: bool) -> dict[str, Any]:
-    """`model_folder` names the base model only if it has no Hub name."""
+    """Build the config of a task's adapter.
+
+    `model_folder` names the base model only if it has no Hub name.
+    """
     recipe, model = spec.recipe, spec.model
     return {
         "peft_type": "LORA",
@@ -24,6 +27,7 @@ def adapter_config(spec: Spec, model_folder: str, transposed: bool) -> dict[str,
 
 
 def fits_spec(config: object, spec: Spec) -> bool:
+    """Whether `config` is what `adapter_config` gives for this spec."""
     if not isinstance(config, dict):
         return False
     folder, transposed = config.get("base_model_name_or_path"), config.get("fan_in_fan_out")

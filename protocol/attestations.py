@@ -1,4 +1,4 @@
-"""What the parties say of each other after an attempt, and which of those statements count."""
+"""Attestations: signed statements of how an attempt at a task ended, and which of them count."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,11 +30,14 @@ class Conduct(IntEnum):
 
     @property
     def is_proven(self) -> bool:
-        """A requester can bring about the others, by what it assigns and what rows it sends."""
+        """Whether the ending is the trainer's own doing.
+
+        A requester can bring about the others, by what it assigns and what rows it sends.
+        """
         return self in (Conduct.DELIVERED, Conduct.VANISHED, Conduct.REJECTED)
 
 
-_OF_LAPSE = {
+_CONDUCT_BY_LAPSE = {
     Lapse.DECLINED: Conduct.DECLINED,
     Lapse.NOT_ACCEPTED: Conduct.IGNORED,
     Lapse.WITHDREW: Conduct.WITHDREW,
@@ -42,7 +45,7 @@ _OF_LAPSE = {
     Lapse.STALLED: Conduct.VANISHED,
 }
 # The other outcomes say nothing of the trainer.
-_OF_OUTCOME = {
+_CONDUCT_BY_OUTCOME = {
     Verdict.ACCEPTED: Conduct.DELIVERED,
     Verdict.UNHELPFUL: Conduct.UNHELPFUL,
     Verdict.UNDRAWN: Conduct.VANISHED,
@@ -53,7 +56,10 @@ _OF_OUTCOME = {
 
 
 class Attestation(TaggedRecord, frozen=True):
-    """Gossiped: a requester on its trainer, or a trainer on the requester that paid it."""
+    """One party's gossiped statement of how an attempt at a task ended.
+
+    A requester makes one about its trainer, and a trainer about the requester that paid it.
+    """
 
     TAG = "Attestation"
 
@@ -65,12 +71,14 @@ class Attestation(TaggedRecord, frozen=True):
 
 
 class AttestationQuery(Record, frozen=True):
-    """Asks a peer for its attestations, which it numbers in the order that it took them in."""
+    """A request for a peer's attestations, which it numbers in the order that it received them."""
 
     after: Count
 
 
 class AttestationPage(Record, frozen=True):
+    """The reply to an `AttestationQuery`: the next signed attestations."""
+
     sealed: Annotated[
         tuple[Annotated[bytes, Meta(max_length=MAX_SEALED_BYTES)], ...],
         Meta(max_length=PAGE_ATTESTATIONS),
@@ -95,11 +103,17 @@ class Evidence:
 
 
 class ChainBehindError(PeerError):
-    """The chain does not show the attempt's end, which may only mean that this node is behind."""
+    """An attestation about an attempt that has not ended on this node's view of the chain.
+
+    That may only mean that this node is behind.
+    """
 
 
 def attestations_due(task: Task, author: str, work: int) -> Iterator[Attestation]:
-    """All that `author` has to say of the task so far. Saying it again gives the same bytes."""
+    """Yield the attestations that `author` can make about the task so far.
+
+    Making one again gives the same bytes.
+    """
     for attempt in range(len(task.attempts) + 1):
         if (ending := _ending(task, attempt)) is None:
             continue
@@ -113,7 +127,10 @@ def attestations_due(task: Task, author: str, work: int) -> Iterator[Attestation
 
 
 def evidence_of(attestation: Attestation, author: str, task: Task | None) -> Evidence:
-    """Raises `PeerError` unless the author took part, and says what the chain says."""
+    """Check an attestation against the chain, and add the price and speed that the chain gives.
+
+    Raises `PeerError` unless the author took part, and says what the chain says.
+    """
     ending = _ending(task, attestation.attempt) if task else None
     if task is None or ending is None:
         error = PeerError if task and task.outcome else ChainBehindError
@@ -140,9 +157,10 @@ def evidence_of(attestation: Attestation, author: str, task: Task | None) -> Evi
 
 
 def _ending(task: Task, attempt: int) -> tuple[str, Conduct, int] | None:
+    """Return the attempt's trainer, conduct and end time, or None if there is nothing to attest."""
     if attempt < len(task.attempts):
         lapsed = task.attempts[attempt]
-        return lapsed.trainer, _OF_LAPSE[lapsed.lapse], lapsed.time
-    if attempt == len(task.attempts) and task.trainer and task.outcome in _OF_OUTCOME:
-        return task.trainer, _OF_OUTCOME[task.outcome], task.closed_at
+        return lapsed.trainer, _CONDUCT_BY_LAPSE[lapsed.lapse], lapsed.time
+    if attempt == len(task.attempts) and task.trainer and task.outcome in _CONDUCT_BY_OUTCOME:
+        return task.trainer, _CONDUCT_BY_OUTCOME[task.outcome], task.closed_at
     return None

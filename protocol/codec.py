@@ -45,6 +45,7 @@ R = TypeVar("R", bound=Record)
 
 
 def encode(record: Record) -> bytes:
+    """Return the record's one canonical encoding."""
     packed: bytes = msgpack.packb(_canonical(msgspec.to_builtins(record, builtin_types=(bytes,))))
     return packed
 
@@ -64,12 +65,15 @@ def decode(data: bytes, kind: type[R]) -> R:
 
 
 def printable(error: Exception) -> str:
-    """A parser's complaint can quote its input."""
+    """Return an error's message in a form that is safe to show, since it can quote its input."""
     return excerpt(str(error)) or type(error).__name__
 
 
 def max_items(size_bytes: int) -> int:
-    """In all of a record's maps and arrays. One byte can ask for an item that takes a hundred."""
+    """Return how many items a record of this size may hold in all its maps and arrays.
+
+    One byte can ask for an item that takes a hundred bytes of memory.
+    """
     return 2**16 + size_bytes // 8
 
 

@@ -9,6 +9,8 @@ _BLOCKHASH_WINDOW = 256
 
 
 class DeadlineCall(Enum):
+    """A contract call that anyone may make once it is due: to draw verifiers, or to end a phase."""
+
     DRAW = auto()
     ADVANCE_CHECK = auto()
     ADVANCE_TASK = auto()
@@ -16,12 +18,14 @@ class DeadlineCall(Enum):
 
 @dataclass(frozen=True)
 class Head:
+    """The number and time of the chain's latest known block."""
+
     block: int
     time: int
 
 
 def due_calls(task: Task, head: Head) -> list[tuple[DeadlineCall, int]]:
-    """Each move that the next block would accept, with the group that it concerns."""
+    """List the calls that the next block would accept, each with the group that it concerns."""
     if task.phase == Phase.CLOSED:
         return []
     if task.phase != Phase.CHECKING:
@@ -29,15 +33,15 @@ def due_calls(task: Task, head: Head) -> list[tuple[DeadlineCall, int]]:
     if all(_is_final(check, head) for check in task.checks):
         return [(DeadlineCall.ADVANCE_TASK, 0)]
 
-    moves = []
+    calls = []
     for group, check in enumerate(task.checks):
         drawing = check.phase == CheckPhase.DRAWING
         seed_lost = drawing and head.block > check.frozen_block + _BLOCKHASH_WINDOW
         if not check.is_decided and (head.time > check.deadline or seed_lost):
-            moves.append((DeadlineCall.ADVANCE_CHECK, group))
+            calls.append((DeadlineCall.ADVANCE_CHECK, group))
         elif drawing and head.block > check.frozen_block and head.time < check.deadline:
-            moves.append((DeadlineCall.DRAW, group))
-    return moves
+            calls.append((DeadlineCall.DRAW, group))
+    return calls
 
 
 def _is_final(check: Check, head: Head) -> bool:

@@ -1,8 +1,8 @@
-"""The fold: AdamW, written so that it gives the same bits on every machine.
+"""The fold: AdamW applied to logged gradients, with the same bits on every machine.
 
-Each line of `Fold.apply` is one IEEE float32 operation, which leaves a compiler nothing to fuse
-or reorder. The scalars use only float64 arithmetic and square roots, which IEEE also fixes, and
-never libm's `cos` or `pow`, which it does not.
+Each line of `Fold.apply` is one IEEE float32 operation, which leaves a compiler nothing to fuse or
+reorder. The scalars use only float64 arithmetic and square roots, which IEEE also fixes, and never
+libm's `cos` or `pow`, which it does not.
 """
 
 import math
@@ -20,7 +20,7 @@ _ROUNDING = 2.0**-22  # More than the float32 operations of one step can add to 
 
 
 def learning_rate(recipe: Recipe, step: int) -> float:
-    """The rate at the job's `step`. Warm-up starts above zero, so no step is wasted."""
+    """Return the rate at the job's `step`. Warm-up starts above zero, so no step is wasted."""
     if step < recipe.warmup_steps:
         return recipe.learning_rate * ((step + 1) / recipe.warmup_steps)
     progress = (step - recipe.warmup_steps) / (recipe.total_steps - recipe.warmup_steps)
@@ -35,7 +35,7 @@ def learning_rate(recipe: Recipe, step: int) -> float:
 
 
 def _cosine(angle: float) -> float:
-    """Taylor's series; exact to float64 up to a right angle."""
+    """Sum Taylor's series, which is exact to float64 up to a right angle."""
     total = 1.0
     for order in range(24, 0, -2):
         total = 1.0 - total * (angle * angle) / (order * (order - 1))
@@ -43,7 +43,7 @@ def _cosine(angle: float) -> float:
 
 
 def step_scalars(recipe: Recipe, first_step: int) -> Iterator[tuple[np.float32, ...]]:
-    """For each step, the numbers that the fold uses, in the order that it uses them."""
+    """Yield each step's scalars, in the order that `Fold.apply` uses them."""
     beta1_power = beta2_power = 1.0
     for step in count(first_step):
         rate = learning_rate(recipe, step)
@@ -58,7 +58,10 @@ def step_scalars(recipe: Recipe, first_step: int) -> Iterator[tuple[np.float32, 
 
 
 class Fold:
-    """Coordinates do not interact, so any subset of them can be folded alone."""
+    """The state of a bit-exact AdamW: the weights and their two moments.
+
+    Coordinates do not interact, so any subset of them can be folded alone.
+    """
 
     def __init__(self, recipe: Recipe, first_step: int, start: Vector) -> None:
         _require_denormals()
@@ -68,11 +71,12 @@ class Fold:
         self._square = np.zeros_like(start)
 
     def apply(self, logged: Vector) -> None:
+        """Take one optimiser step with a logged gradient."""
         _require_denormals()
         beta1, rest1, beta2, rest2, correction, epsilon, stride, decay = next(self._scalars)
-        for piece in chunks(len(self.weights)):
-            gradient = logged[piece]
-            weights, mean, square = self.weights[piece], self._mean[piece], self._square[piece]
+        for chunk in chunks(len(self.weights)):
+            gradient = logged[chunk]
+            weights, mean, square = self.weights[chunk], self._mean[chunk], self._square[chunk]
 
             mean *= beta1
             scratch = gradient * rest1
@@ -97,7 +101,7 @@ class Fold:
 
 
 def max_weight_change(recipe: Recipe, first_step: int, steps: int, largest_weight: float) -> float:
-    """No gradients whatever can move a weight further than this from where it started."""
+    """Return the furthest that any gradients could move a weight in so many steps."""
     ratio = recipe.beta1 * recipe.beta1 / recipe.beta2
     beta1_power, beta2_power, ratio_sum, distance = 1.0, 1.0, 0.0, 0.0
     for step in range(first_step, first_step + steps):

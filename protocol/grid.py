@@ -23,7 +23,10 @@ _LEAF_KEY = digest("grid leaf")
 
 
 class Grid:
-    """Methods that take `blocks` take data for just those blocks, in ascending order."""
+    """An adapter's division into blocks of coordinates, and the hashing of each block.
+
+    Methods that take `blocks` take data for just those blocks, in ascending order.
+    """
 
     def __init__(self, spec: Spec) -> None:
         self.size = spec.adapter_parameters
@@ -40,7 +43,7 @@ class Grid:
         return coordinates[coordinates < self.size]
 
     def byte_span(self, block: int) -> range:
-        """Where a block lies in a whole entry."""
+        """Return where a block lies in a whole log entry."""
         end = min(self.size, (block + 1) * self.block_size)
         return range(block * self.block_size * self.width, end * self.width)
 
@@ -57,7 +60,10 @@ class Grid:
 
 
 def log_root(step_roots: Sequence[bytes]) -> bytes:
-    """A run that diverged at its first step has an empty log, so a constant leads the list."""
+    """Return the Merkle root over all the steps, which the trainer commits to on chain.
+
+    A run that diverged at its first step has an empty log, so a constant leads the list.
+    """
     leaves = [digest("log", len(step_roots)), *(digest("step", root) for root in step_roots)]
     return MerkleTree.whole(leaves).root
 

@@ -18,12 +18,12 @@ def digest(tag: str, *parts: bytes | int) -> bytes:
 
 
 def content_hash(data: bytes) -> bytes:
-    """The name of a blob: its plain BLAKE3 hash, as `b3sum` prints it."""
+    """Return a blob's name: its plain BLAKE3 hash, as `b3sum` prints it."""
     return blake3(data).digest()
 
 
 class HashStream:
-    """Random values that every machine, and every version of NumPy, derives alike."""
+    """A seeded random generator whose values are the same on every machine and with any NumPy."""
 
     def __init__(self, tag: str, *parts: bytes | int) -> None:
         self._hasher = blake3(digest(tag, *parts))
@@ -39,7 +39,7 @@ class HashStream:
         return int.from_bytes(self.take(32)) % bound
 
     def choose(self, population: Sequence[int], count: int) -> list[int]:
-        """Up to `count` distinct members, each equally likely."""
+        """Draw up to `count` distinct members, each equally likely."""
         size = len(population)
         moved: dict[int, int] = {}
         chosen = []
@@ -53,7 +53,7 @@ class HashStream:
         return np.argsort(np.frombuffer(self.take(8 * size), "<u8"), kind="stable")
 
     def uniform(self, size: int) -> NDArray[np.float32]:
-        """Values in [-1, 1), exactly representable in float32."""
+        """Draw values in [-1, 1) that float32 holds exactly."""
         integers = np.frombuffer(self.take(4 * size), "<i4") >> 8
         return np.asarray(integers * 2.0**-23, np.float32)
 

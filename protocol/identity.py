@@ -1,4 +1,4 @@
-"""One seed gives a node its peer key and its chain key, and each vouches for the other."""
+"""A node's two keys, one for peers and one for the chain, and the proof that links them."""
 
 from eth_keys.datatypes import PrivateKey, Signature
 from eth_keys.exceptions import BadSignature
@@ -13,6 +13,8 @@ _PROOF_BYTES = 64 + 65
 
 
 class Identity(Record, frozen=True):
+    """A chain address and a peer key, with a proof that one node holds both."""
+
     address: Address
     peer_key: PeerKey
     proof: bytes  # An Ed25519 signature, then a secp256k1 one, both over the pair of keys.
@@ -32,6 +34,8 @@ class Identity(Record, frozen=True):
 
 
 class Keys:
+    """A node's private keys, both derived from one seed."""
+
     def __init__(self, seed: bytes) -> None:
         self.peer_seed = digest("peer key", seed)
         self.chain_secret = digest("chain key", seed)
@@ -49,7 +53,10 @@ class Keys:
 
 
 def network_id(chain_id: int, market: str, deploy_block_hash: bytes) -> bytes:
-    """Part of everything signed. The block hash tells apart chains that share an id."""
+    """Return the id that is part of everything signed on a network.
+
+    The block hash tells apart chains that share a chain id.
+    """
     return digest("network", chain_id, bytes.fromhex(market[2:]), deploy_block_hash)
 
 

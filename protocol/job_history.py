@@ -1,4 +1,4 @@
-"""What a job's tasks add up to: which of them made each round's adapter, and why others did not."""
+"""A job's history: which tasks made each round's adapter, and why others did not."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,10 +11,12 @@ from protocol.open_recipe import as_trained
 from protocol.task import Spec
 from protocol.votes import Verdict
 
-_NOBODYS_WORK = (Verdict.CANCELLED, Verdict.EXPIRED)
+_NEVER_TRAINED = (Verdict.CANCELLED, Verdict.EXPIRED)
 
 
 class TaskReceipt(Record, frozen=True):
+    """One task of a job: its spec, its state on chain, and its verifiers' signed reports."""
+
     spec: Spec
     state: Task  # As the chain's events give it.
     reports: tuple[bytes, ...]  # The verifiers' signed `Report`s.
@@ -25,7 +27,7 @@ class TaskReceipt(Record, frozen=True):
 
 
 class SlotStatus(StrEnum):
-    """Of one trainer's place in one round."""
+    """What became of one trainer's slot in one round."""
 
     USED = "used"
     UNDER_WAY = "under way"
@@ -36,24 +38,29 @@ class SlotStatus(StrEnum):
 
 
 class JobHistory:
-    def __init__(
-        self, plan: JobPlan, parts: Sequence[TaskReceipt], rounds: Sequence[Round]
-    ) -> None:
-        """`parts` are in the order that they were posted."""
-        self.plan = plan
-        self.tasks = parts
-        self.rounds = rounds
-        self._by_id = {part.state.id: part for part in parts}
-        self._tries: defaultdict[Slot, list[TaskReceipt]] = defaultdict(list)
-        for part in parts:
-            self._tries[plan.slot_of(part.spec)].append(part)
+    """A job's plan, with its tasks in the order that they were posted, and its finished rounds."""
 
-    def tasks_in(self, place: Slot) -> list[TaskReceipt]:
-        return self._tries.get(place, [])
+    def __init__(
+        self, plan: JobPlan, tasks: Sequence[TaskReceipt], rounds: Sequence[Round]
+    ) -> None:
+        self.plan = plan
+        self.tasks = tasks
+        self.rounds = rounds
+        self._by_id = {task.state.id: task for task in tasks}
+        self._by_slot: defaultdict[Slot, list[TaskReceipt]] = defaultdict(list)
+        for task in tasks:
+            self._by_slot[plan.slot_of(task.spec)].append(task)
+
+    def tasks_in(self, slot: Slot) -> list[TaskReceipt]:
+        """Return the slot's first task and any that replaced it, oldest first."""
+        return self._by_slot.get(slot, [])
 
     def used(self, round_: int) -> list[TaskReceipt]:
-        """A reorg can take a task off the chain for a while."""
-        return [self._by_id[task] for task in self.rounds[round_].tasks if task in self._by_id]
+        """Return the tasks that made the round's adapter.
+
+        One may be missing, since a reorg can take a task off the chain for a while.
+        """
+        return [self._by_id[each] for each in self.rounds[round_].tasks if each in self._by_id]
 
     @property
     def last(self) -> TaskReceipt | None:
@@ -64,11 +71,11 @@ class JobHistory:
     @property
     def audited(self) -> list[tuple[Spec, int]]:
         """Each task that went into the adapter, as it was trained, with the steps that it did."""
-        parts = (part for round_ in range(len(self.rounds)) for part in self.used(round_))
+        tasks = (task for round_ in range(len(self.rounds)) for task in self.used(round_))
         return [
-            (as_trained(part.spec, part.state.commitment), part.steps_done)
-            for part in parts
-            if part.state.commitment
+            (as_trained(task.spec, task.state.commitment), task.steps_done)
+            for task in tasks
+            if task.state.commitment
         ]
 
     def steps_after(self, round_: int) -> int:
@@ -80,38 +87,42 @@ class JobHistory:
 
     @property
     def has_diverged(self) -> bool:
-        return bool(self.rounds) and any(part.state.has_diverged for part in self.used(-1))
+        return bool(self.rounds) and any(task.state.has_diverged for task in self.used(-1))
 
     @property
     def is_complete(self) -> bool:
-        """A job of one task has done all that it can, even if that diverged."""
+        """Whether every round has ended.
+
+        A job of one task has done all that it can, even if that task diverged.
+        """
         is_cut_short = self.has_diverged and self.plan.tasks > 1
         return len(self.rounds) == self.plan.rounds and not is_cut_short
 
-    def status(self, place: Slot, *, is_live: bool = False) -> SlotStatus:
-        is_closed = place.round < len(self.rounds) or not is_live
-        tries = self.tasks_in(place)
-        if place.round < len(self.rounds) and tries and tries[-1] in self.used(place.round):
+    def status(self, slot: Slot, *, is_live: bool = False) -> SlotStatus:
+        """Return what became of the slot. `is_live` says that the job is still running."""
+        is_closed = slot.round < len(self.rounds) or not is_live
+        posted = self.tasks_in(slot)
+        if slot.round < len(self.rounds) and posted and posted[-1] in self.used(slot.round):
             return SlotStatus.USED
         if not is_closed:
             return SlotStatus.UNDER_WAY
-        worked = [part for part in tries if part.state.outcome not in _NOBODYS_WORK]
+        worked = [task for task in posted if task.state.outcome not in _NEVER_TRAINED]
         if not worked:
             return SlotStatus.UNTRAINED
         if worked[-1].state.outcome not in (None, Verdict.ACCEPTED):
             return SlotStatus.REJECTED
         return SlotStatus.DIVERGED if worked[-1].state.has_diverged else SlotStatus.LATE
 
-    def failed_trainers(self, place: Slot) -> list[tuple[str, str]]:
-        """The trainers that took the place on and failed, each with its lapse or its verdict."""
+    def failed_trainers(self, slot: Slot) -> list[tuple[str, str]]:
+        """List the trainers that took the slot and failed, each with its lapse or its verdict."""
         failures = []
-        for task in (part.state for part in self.tasks_in(place)):
+        for task in (each.state for each in self.tasks_in(slot)):
             lapses = (each for each in task.attempts if each.lapse.was_bonded)
             failures += [(each.trainer, each.lapse.name.lower()) for each in lapses]
             if (
                 task.trainer
                 and task.outcome
-                and task.outcome not in (Verdict.ACCEPTED, *_NOBODYS_WORK)
+                and task.outcome not in (Verdict.ACCEPTED, *_NEVER_TRAINED)
             ):
                 failures.append((task.trainer, task.outcome.name.lower()))
         return failures

@@ -23,6 +23,8 @@ class Slot(NamedTuple):
 
 
 class JobPlan(Record, frozen=True):
+    """A job's training, and its division into rounds and trainers."""
+
     whole: Spec  # One trainer's part, as if it were a single task.
     rounds: Annotated[int, Meta(ge=1, le=MAX_TASKS)] = 1
     trainers: Annotated[int, Meta(ge=1, le=MAX_SHARDS)] = 1
@@ -50,7 +52,7 @@ class JobPlan(Record, frozen=True):
     def task_spec(
         self, round_: int, shard: int = 0, start: bytes | None = None, origin: Origin | None = None
     ) -> Spec:
-        """The task of one trainer in one round. `start` is the last round's adapter."""
+        """Return the spec for one trainer in one round. `start` is the last round's adapter."""
         whole, steps = self.whole, self.steps_of(round_)
         checked = whole.audit.steps * (round_ + 1) // self.rounds
         checked -= whole.audit.steps * round_ // self.rounds
@@ -67,7 +69,10 @@ class JobPlan(Record, frozen=True):
         )
 
     def round_specs(self) -> list[Spec]:
-        """One trainer's, for sizes and prices. They do not name their start adapters."""
+        """Return one trainer's spec for each round, to work out sizes and prices.
+
+        They do not name their start adapters.
+        """
         return [self.task_spec(round_) for round_ in range(self.rounds)]
 
     def slot_of(self, spec: Spec) -> Slot:
@@ -76,7 +81,7 @@ class JobPlan(Record, frozen=True):
 
 
 class Round(Record, frozen=True):
-    """One that has ended with an adapter: a checkpoint."""
+    """A round that has ended with an adapter, which is a checkpoint of the job."""
 
     tasks: Annotated[tuple[Hash, ...], Meta(min_length=1, max_length=MAX_SHARDS)]  # By shard.
     adapter: Hash  # The one task's, or the merge of them all.

@@ -30,7 +30,7 @@ def to_json(value: Any) -> Any:
 
 
 def from_json(value: Any, kind: type[R]) -> R:
-    """Raises `ValueError`, naming the field, if `value` is not a valid `kind`."""
+    """Undo `to_json`. Raises `ValueError`, naming the field, if `value` is not a valid `kind`."""
     try:
         plain = _restore(value, _type_info(kind))
         # JSON holds values that have no encoding, and so could never be hashed or stored.

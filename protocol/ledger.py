@@ -14,6 +14,8 @@ from protocol.votes import Ballot, Judgement, Verdict
 
 @dataclass(frozen=True)
 class Event:
+    """One decoded event of the contracts, with the block and transaction that emitted it."""
+
     name: str
     fields: Mapping[str, Any]
     block: int
@@ -21,6 +23,8 @@ class Event:
 
 
 class Phase(IntEnum):
+    """The stage that a task has reached on chain."""
+
     OPEN = 1
     ASSIGNED = 2
     TRAINING = 3
@@ -29,6 +33,8 @@ class Phase(IntEnum):
 
 
 class CheckPhase(IntEnum):
+    """The stage that one group's vote has reached."""
+
     DRAWING = 1
     COMMITTING = 2
     REVEALING = 3
@@ -47,10 +53,13 @@ class Lapse(IntEnum):
 
     @property
     def was_bonded(self) -> bool:
+        """Whether the trainer had accepted the task, and so had put up its bond."""
         return self not in (Lapse.NOT_ACCEPTED, Lapse.DECLINED)
 
 
 class Purpose(IntEnum):
+    """What a payment out of a task is for."""
+
     BASE = 1
     BONUS = 2
     BOND = 3
@@ -62,7 +71,7 @@ class Purpose(IntEnum):
 
 
 class Attempt(Record, frozen=True):
-    """An assignment that came to nothing."""
+    """An assignment to a trainer that ended with no result."""
 
     trainer: Address
     lapse: Lapse
@@ -70,6 +79,8 @@ class Attempt(Record, frozen=True):
 
 
 class Payment(Record, frozen=True):
+    """Money that left the task."""
+
     payee: Address
     purpose: Purpose
     amount_wei: Wei
@@ -84,6 +95,8 @@ class Deposit(Record, frozen=True):
 
 
 class Commitment(Record, frozen=True):
+    """What a trainer puts on chain when it finishes: the hashes of its log and its adapter."""
+
     log_root: Hash
     adapter_hash: Hash
     steps_done: Count
@@ -93,6 +106,8 @@ class Commitment(Record, frozen=True):
 
 
 class Seat(Record, frozen=True):
+    """One verifier that was drawn into a group, and its vote."""
+
     holder: Address
     on_appeal: bool
     committed: bool = False
@@ -101,6 +116,8 @@ class Seat(Record, frozen=True):
 
 
 class Check(Record, frozen=True):
+    """One group's audit of a task: its verifiers, their votes, and any appeal."""
+
     phase: CheckPhase
     deadline: Count
     frozen_block: Count
@@ -124,6 +141,8 @@ class Check(Record, frozen=True):
 
 
 class Task(Record, frozen=True):
+    """A task's whole state on chain."""
+
     id: Hash
     terms: Terms
     posted_block: Count
@@ -175,7 +194,7 @@ class Task(Record, frozen=True):
         return [seat.holder for check in self.checks for seat in check.seats]
 
     def net_wei(self, address: str) -> int:
-        """What `address` has had from the task so far, less what it has put in."""
+        """Return what `address` has had from the task so far, less what it has put in."""
         paid = sum(each.amount_wei for each in self.payments if each.payee == address)
         return paid - sum(each.amount_wei for each in self.deposits if each.payer == address)
 
@@ -185,7 +204,7 @@ class Task(Record, frozen=True):
 
 
 def apply(task: Task | None, event: Event) -> Task:
-    """The task after one of its own events. Only `Posted` comes without a task."""
+    """Return the task after one of its own events. Only `Posted` comes without a task."""
     fields = event.fields
     if task is None:
         terms = Terms(*fields["terms"])

@@ -1,7 +1,8 @@
-"""Numbers as the log holds them: a float32's leading bytes, rounded to nearest even.
+"""How the gradient log stores numbers: a float32's leading bytes, rounded to nearest even.
 
-A step's gradient is logged so. The step is also computed at weights that are rounded so, which
-lets the trainer open them just as small. The fold itself keeps whole float32 weights.
+An entry is one step's gradient in this form. The step is also computed at weights that are rounded
+this way, so the trainer can show them to verifiers in as few bytes. The fold itself keeps whole
+float32 weights.
 """
 
 from collections.abc import Iterator
@@ -12,29 +13,33 @@ from numpy.typing import NDArray
 from protocol.adapter import Vector
 from protocol.task import Precision
 
-_PIECE = 2**15  # Coordinates. Several passes over so few stay in a processor's cache.
+_CHUNK = 2**15  # Coordinates. Several passes over so few stay in a processor's cache.
 
 
 def entry_width(precision: Precision) -> int:
-    """Bytes for each coordinate. Three keep 16 bits, about as many as honest machines share."""
+    """Return the bytes for each coordinate.
+
+    Three keep 16 significant bits, about as many as honest machines agree on.
+    """
     return 3 if precision == Precision.FLOAT32 else 2
 
 
 def chunks(size: int) -> Iterator[slice]:
-    return (slice(at, at + _PIECE) for at in range(0, size, _PIECE))
+    """Cut `size` coordinates into slices that fit a processor's cache."""
+    return (slice(at, at + _CHUNK) for at in range(0, size, _CHUNK))
 
 
 def to_entry(values: Vector, precision: Precision) -> bytes:
     width = entry_width(precision)
     entry = np.empty(width * len(values) + 1, np.uint8)
-    for piece in chunks(len(values)):
-        bits = _rounded_bits(values[piece], width)
+    for chunk in chunks(len(values)):
+        bits = _rounded_bits(values[chunk], width)
         bits >>= 32 - 8 * width
         if width == 3:
             # Writing four bytes at every third is quickest. Each takes along the next one's first.
             bits[:-1] |= bits[1:] << 24
         kind = "<u4" if width == 3 else "<u2"
-        np.ndarray(len(bits), kind, entry, width * piece.start, (width,))[:] = bits
+        np.ndarray(len(bits), kind, entry, width * chunk.start, (width,))[:] = bits
     return entry[:-1].tobytes()
 
 
@@ -51,15 +56,15 @@ def from_entry(entry: bytes, precision: Precision) -> Vector:
 
 
 def rounded(values: Vector, precision: Precision) -> Vector:
-    """What `values` would be after a trip through an entry."""
+    """Return what `values` would be after `to_entry` and `from_entry`."""
     bits = np.empty(len(values), np.uint32)
-    for piece in chunks(len(values)):
-        bits[piece] = _rounded_bits(values[piece], entry_width(precision))
+    for chunk in chunks(len(values)):
+        bits[chunk] = _rounded_bits(values[chunk], entry_width(precision))
     return bits.view(np.float32)
 
 
 def rounding_share(precision: Precision) -> float:
-    """The most that rounding moves a normal number, as a share of it."""
+    """Return the most that rounding moves a normal number, as a share of it."""
     return 2.0 ** (8 - 8 * entry_width(precision))
 
 

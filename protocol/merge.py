@@ -1,7 +1,8 @@
-"""Several trainers' adapters made into one, with the same bits on every machine.
+"""Merging several trainers' adapters into one, with the same bits on every machine.
 
-It is the mean of each factor. That is not the mean of the updates, but all began the round at one
-adapter, so the two differ only by the product of how far their As and their Bs drifted apart.
+The merge is the mean of each factor. That is not the mean of the updates, but all began the round
+at one adapter, so the two differ only by the product of how far their As and their Bs drifted
+apart.
 """
 
 from collections.abc import Iterable
@@ -13,7 +14,7 @@ from protocol.adapter import Vector, layout_in, read_adapter, write_adapter
 
 
 def merge(ends: Iterable[Vector]) -> Vector:
-    """Summed in float64 in the order given, divided once, and rounded once."""
+    """Return the mean: summed in float64 in the order given, divided once, and rounded once."""
     remaining = iter(ends)
     total, count = next(remaining).astype(np.float64), 1
     for weights in remaining:
@@ -23,7 +24,7 @@ def merge(ends: Iterable[Vector]) -> Vector:
 
 
 def merge_files(layout_hash: bytes, files: Iterable[bytes]) -> bytes:
-    """One is held in memory at a time. Raises `MalformedAdapterError`."""
+    """Merge adapter files, holding one in memory at a time. Raises `MalformedAdapterError`."""
     remaining = iter(files)
     first = next(remaining)
     layout = layout_in(first, layout_hash)

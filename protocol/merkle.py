@@ -46,7 +46,10 @@ class MerkleTree:
 
     @classmethod
     def whole(cls, leaves: Sequence[bytes]) -> "MerkleTree":
-        """Quicker than the general way, since a trainer builds one at every step."""
+        """Build a tree from all its leaves.
+
+        This is quicker than the constructor, which matters as a trainer builds one at every step.
+        """
         level, levels = list(leaves), []
         while len(level) > 1:
             levels.append((len(level), dict(enumerate(level))))
@@ -58,6 +61,7 @@ class MerkleTree:
         return tree
 
     def prove(self, indices: Iterable[int]) -> bytes:
+        """Return the sibling hashes that link these leaves to the root."""
         known = set(indices)
         proof = []
         for size, level in self._levels:

@@ -18,13 +18,18 @@ _FileName = Annotated[
 
 
 class ModelFile(Record, frozen=True):
+    """The name, size and hash of one of a base model's files."""
+
     name: _FileName
     size_bytes: Count
     sha256: Hash
 
 
 class ModelPin(TaggedRecord, frozen=True):
-    """The config and weights, in name order. The Hub name and revision are only hints."""
+    """A base model, identified by its config and weight files in name order.
+
+    The Hub name and revision are only hints.
+    """
 
     TAG = "ModelPin"
 
@@ -34,7 +39,7 @@ class ModelPin(TaggedRecord, frozen=True):
 
     @property
     def id(self) -> bytes:
-        """Also the id of the model's pool."""
+        """The hash of the model's files, which is also the id of its pool of verifiers."""
         return digest("model", *map(encode, self.files))
 
     @property

@@ -9,6 +9,7 @@ PPM = 1_000_000
 
 
 def parse_coins(text: str) -> int:
+    """Convert a decimal amount of coins to wei, the smallest unit: 10^-18 of a coin."""
     match = re.fullmatch(r"([0-9]{0,20})(?:\.([0-9]{0,18}))?", text.strip())
     if match is None or not any(match.groups()):
         raise UserError(
@@ -20,7 +21,10 @@ def parse_coins(text: str) -> int:
 
 
 def format_coins(amount_wei: int, places: int = 18) -> str:
-    """Exact by default. With fewer places it rounds up, so a quoted minimum is always enough."""
+    """Write an amount in coins, exactly by default.
+
+    With fewer places it rounds up, so a quoted minimum is always enough.
+    """
     unit = 10 ** (18 - places)
     whole, fraction = divmod(-(-abs(amount_wei) // unit) * unit, COIN)
     sign = "-" if amount_wei < 0 else ""

@@ -1,4 +1,4 @@
-"""An open recipe, pinned by the choice that its trainer declares with the result."""
+"""Open recipes, in which the trainer picks the learning rate and the steps, within bounds."""
 
 from msgspec.structs import replace
 
@@ -8,14 +8,20 @@ from protocol.task import NANO, Spec
 
 
 def pinned(spec: Spec, steps: int, rate_nano: int) -> Spec:
-    """The schedule still spans the most steps, so a trainer can choose when to stop as it goes."""
+    """Return the spec with the trainer's choice filled in.
+
+    The schedule still spans the most steps, so a trainer can choose when to stop as it goes.
+    """
     recipe = replace(spec.recipe, learning_rate=rate_nano / NANO)
     audit = replace(spec.audit, steps=min(spec.audit.steps, steps))
     return replace(spec, recipe=recipe, steps=steps, audit=audit, bounds=None)
 
 
 def as_trained(spec: Spec, commitment: Commitment) -> Spec:
-    """What the audit holds the trainer to. Raises `PeerError` if its choice is not allowed."""
+    """Return the spec that the audit holds the trainer to, given the choice that it declared.
+
+    Raises `PeerError` if that choice is not allowed.
+    """
     steps, rate_nano, bounds = commitment.chosen_steps, commitment.chosen_rate_nano, spec.bounds
     if bounds is None:
         if steps or rate_nano:

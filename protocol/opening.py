@@ -1,8 +1,8 @@
-"""What a trainer opens to a group, and the exact checks on it.
+"""Openings, the parts of its log that a trainer must show verifiers, and the exact checks on them.
 
-An opening is a header, a `BlockOpening` for every step, then a `StepOpening` for each sampled
-step. Anything that does not match the commitment raises `PeerError`: that shows only that the
-sender withheld the real thing. `ForgeryError` is raised for what was committed and is wrong.
+An opening is a header, a `BlockOpening` for every step, then a `StepOpening` for each sampled step.
+Anything that does not match the commitment raises `PeerError`: that shows only that the sender
+withheld the real thing. `ForgeryError` is raised for what was committed and is wrong.
 """
 
 import math
@@ -23,7 +23,7 @@ from protocol.task import AuditMode, Spec
 
 # Rounding to bfloat16 can lengthen a clipped gradient by one part in 256.
 _CLIP_MARGIN = 1.01
-_LEAST_NORMAL = 2.0**-126
+_MIN_NORMAL = 2.0**-126
 
 
 class ForgeryError(PeertuneError):
@@ -31,18 +31,24 @@ class ForgeryError(PeertuneError):
 
 
 class OpeningHeader(Record, frozen=True):
+    """The first record of an opening: each step's Merkle root, and the prompt groups' sizes."""
+
     step_roots: bytes
     groups: bytes
     diverged_rows: ProvenRows | None = None  # The rows of the step that is said to diverge.
 
 
 class BlockOpening(Record, frozen=True):
+    """The sampled blocks of one step's gradient, with a Merkle proof."""
+
     weight_hashes: bytes
     entry: bytes
     proof: bytes
 
 
 class StepOpening(Record, frozen=True):
+    """All that is needed to recompute one step: its weights, its logged gradient and its rows."""
+
     weights: bytes  # Rounded and packed as an entry is.
     entry: bytes
     rows: ProvenRows
@@ -65,11 +71,12 @@ def max_opening_bytes(spec: Spec) -> int:
 
 
 def trainer_disk_bytes(spec: Spec) -> int:
-    """The log, and the openings that are written from it."""
+    """Return the disk space for a task's log, and for the openings that are written from it."""
     return spec.steps * Grid(spec).step_bytes + spec.audit.groups * max_opening_bytes(spec)
 
 
 def committed_step_roots(header: OpeningHeader, steps_done: int, root: bytes) -> list[bytes]:
+    """Return each step's root, after checking them against the committed `root`."""
     step_roots = split_hashes(header.step_roots)
     if len(header.step_roots) != 32 * steps_done or log_root(step_roots) != root:
         raise PeerError("the opened log is not the committed one")
@@ -116,7 +123,10 @@ def check_blocks(
 
 
 def _exact_norm(gradient: Vector) -> float:
-    """Summed in index order. With BLAS's order, a norm at the very limit would split the votes."""
+    """Return the L2 norm, summed in index order.
+
+    With BLAS's order, a norm at the very limit would split the votes.
+    """
     if not np.isfinite(gradient).all():
         return math.inf
     return math.sqrt(np.square(gradient, dtype=np.float64).cumsum()[-1])
@@ -125,7 +135,7 @@ def _exact_norm(gradient: Vector) -> float:
 def opened_step(
     spec: Spec, step: int, root: bytes, opening: StepOpening, start: Vector
 ) -> tuple[Vector, Vector]:
-    """The weights and gradient that the trainer committed to at `step`."""
+    """Check and return the weights and gradient that the trainer committed to at `step`."""
     grid, precision = Grid(spec), spec.recipe.precision
     if not len(opening.weights) == len(opening.entry) == grid.width * grid.size:
         raise PeerError(f"step {step + 1} was opened with the wrong size")
@@ -139,7 +149,7 @@ def opened_step(
     # Weights forged to be huge would make the step too unstable to judge.
     largest = float(np.abs(start).max())
     limit = max_weight_change(spec.recipe, spec.first_step, step, largest)
-    limit += max(largest + limit, _LEAST_NORMAL) * rounding_share(precision)
+    limit += max(largest + limit, _MIN_NORMAL) * rounding_share(precision)
     if not (np.isfinite(gradient).all() and _furthest(weights, start) <= limit):
         raise ForgeryError(f"step {step + 1} holds values that the fold cannot reach")
     return weights, gradient

@@ -1,4 +1,4 @@
-"""From the work in a task to its prices, fees and deadlines."""
+"""A task's prices, fees and deadlines, worked out from the work in it."""
 
 from dataclasses import astuple, dataclass
 
@@ -22,7 +22,10 @@ _OPEN_TIME_PPM = 1_500_000
 
 
 class Reward(Record, frozen=True):
-    """Quality runs from 0 at the minimum gain to 1 at the target, which earns the whole bonus."""
+    """The bonus that a trainer can earn by lowering the held-out loss.
+
+    Quality runs from 0 at the minimum gain to 1 at the target, which earns the whole bonus.
+    """
 
     bonus_ppm: int = BONUS_PPM
     min_gain_ppm: int = MIN_GAIN_PPM
@@ -34,34 +37,40 @@ def reward_of(terms: Terms) -> Reward:
 
 
 def default_reward(spec: Spec) -> Reward:
-    """At full quality an open recipe pays what its most steps would, had they been pinned."""
+    """Return the reward for a job that sets none.
+
+    At full quality an open recipe pays what its most steps would, had they been pinned.
+    """
     return Reward(min(MAX_BONUS_PPM, (PPM + BONUS_PPM) * spec.steps // spec.base_steps - PPM))
 
 
-def reward_for(piece: Spec, reward: Reward) -> Reward:
-    """A task is asked for its share of the job's gain."""
+def reward_for(spec: Spec, reward: Reward) -> Reward:
+    """Scale a job's reward to one of its tasks, which is asked for its share of the gain."""
     least, target = (
-        gain_ppm * piece.steps // piece.recipe.total_steps
+        gain_ppm * spec.steps // spec.recipe.total_steps
         for gain_ppm in (reward.min_gain_ppm, reward.target_gain_ppm)
     )
     # With no audit the minimum decides who is paid, and honest work late in a job may gain nothing.
-    if piece.first_step and piece.audit.mode == AuditMode.NONE:
+    if spec.first_step and spec.audit.mode == AuditMode.NONE:
         least = 0
     return Reward(reward.bonus_ppm, least, max(target, least + 1))
 
 
 def training_tokens(spec: Spec) -> int:
-    """In an open recipe, the most."""
+    """Return the tokens that the task trains on: in an open recipe, the most that it may."""
     return _tokens_in(spec, spec.steps * spec.recipe.batch_size)
 
 
 def training_work(spec: Spec, steps: int) -> int:
-    """Tokens × parameters."""
+    """Return the work in so many steps, as tokens × parameters."""
     return _work(spec, _tokens_in(spec, steps * spec.recipe.batch_size))
 
 
 def checked_tokens(spec: Spec) -> int:
-    """One verifier's work. Two forward passes over a held-out row cost about one training pass."""
+    """Return the tokens that one verifier runs through the model.
+
+    Two forward passes over a held-out row cost about one training pass.
+    """
     steps = -(-spec.audit.steps // spec.audit.groups)
     return _tokens_in(spec, steps * spec.recipe.batch_size + held_out_count(spec.data.rows))
 
@@ -81,16 +90,17 @@ def _work(spec: Spec, tokens: int) -> int:
 
 
 def bid_wei(spec: Spec, tariff: Tariff, price_wei: int) -> int:
-    """What a trainer asks, given its operator's price."""
+    """Return what a trainer asks, given its operator's price."""
     return tariff.flat_fee_wei + price_wei * training_work(spec, spec.base_steps) // _PRICED_WORK
 
 
 def step_wei(spec: Spec, price_wei: int) -> int:
-    """What one more step is worth to a trainer, at its operator's price."""
+    """Return what one more step is worth to a trainer, at its operator's price."""
     return price_wei * training_work(spec, 1) // _PRICED_WORK
 
 
 def fee_wei(spec: Spec, tariff: Tariff) -> int:
+    """Return what each verifier is paid."""
     return tariff.flat_fee_wei + tariff.price_wei * checking_work(spec) // _PRICED_WORK
 
 
@@ -100,10 +110,12 @@ def max_training_work(spec: Spec) -> int:
 
 
 def train_s(spec: Spec, tariff: Tariff) -> int:
+    """Return the time that the trainer is allowed."""
     return _duration_s(tariff, max_training_work(spec), max_bundle_bytes(spec.data))
 
 
 def check_s(spec: Spec, tariff: Tariff, rules: Rules) -> int:
+    """Return the time that a verifier is allowed."""
     return time_to_check_s(tariff, rules, checking_work(spec), max_opening_bytes(spec))
 
 
@@ -117,32 +129,39 @@ def _duration_s(tariff: Tariff, work: int, transfer_bytes: int) -> int:
 
 
 def fees_wei(terms: Terms, rules: Rules) -> int:
+    """Return the fees of all the task's verifiers, leaving out any appeal."""
     return terms.groups * rules.group_size * terms.fee_wei
 
 
 def bond_wei(terms: Terms, rules: Rules, price_wei: int) -> int:
-    """Never less than the fees, so that a rejected task is refunded in full."""
+    """Return what the trainer puts up, and loses if its work is rejected.
+
+    It is never less than the fees, so that a rejected task is refunded in full.
+    """
     return max(price_wei, fees_wei(terms, rules))
 
 
 def most_wei(terms: Terms, rules: Rules, price_wei: int) -> int:
-    """The most that a task can cost at this price."""
+    """Return the most that a task can cost at this price."""
     return price_wei + price_wei * terms.bonus_ppm // PPM + fees_wei(terms, rules)
 
 
 def quality_ppm(terms: Terms | Reward, gain_ppm: int) -> int:
+    """Return the share of the bonus that this gain earns, in millionths."""
     earned = min(max(gain_ppm, terms.min_gain_ppm), terms.target_gain_ppm) - terms.min_gain_ppm
     return earned * PPM // (terms.target_gain_ppm - terms.min_gain_ppm)
 
 
 def earned_wei(terms: Terms, price_wei: int, steps_done: int, quality: int) -> tuple[int, int]:
-    """The base and the bonus for accepted work. A step that diverged was computed too."""
+    """Return the base and the bonus for accepted work. A step that diverged was computed too."""
     base_wei = price_wei * min(steps_done + 1, terms.base_steps) // terms.base_steps
     return base_wei, base_wei * terms.bonus_ppm * quality // PPM**2
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """What a task or a job costs at the network's prices, if it earns its whole bonus."""
+
     base_wei: int
     bonus_wei: int
     fees_wei: int
@@ -153,7 +172,7 @@ class Estimate:
 
     @property
     def budget_wei(self) -> int:
-        """Leaves room for a trainer that asks half as much again."""
+        """The default budget, which leaves room for a trainer that asks half as much again."""
         return self.total_wei + (self.base_wei + self.bonus_wei) // 2
 
 
@@ -163,9 +182,9 @@ def estimate(spec: Spec, tariff: Tariff, rules: Rules, reward: Reward | None = N
     return Estimate(base, base * (reward or default_reward(spec)).bonus_ppm // PPM, fees)
 
 
-def estimate_job(course: JobPlan, tariff: Tariff, rules: Rules, reward: Reward) -> Estimate:
-    parts = [astuple(estimate(piece, tariff, rules, reward)) for piece in course.round_specs()]
-    return Estimate(*(course.trainers * sum(amounts) for amounts in zip(*parts, strict=True)))
+def estimate_job(plan: JobPlan, tariff: Tariff, rules: Rules, reward: Reward) -> Estimate:
+    parts = [astuple(estimate(spec, tariff, rules, reward)) for spec in plan.round_specs()]
+    return Estimate(*(plan.trainers * sum(amounts) for amounts in zip(*parts, strict=True)))
 
 
 def fair_terms(
@@ -178,7 +197,10 @@ def fair_terms(
     recheck: bool,
     reward: Reward | None = None,
 ) -> Terms:
-    """With `recheck`, the time to appeal leaves the requester room to repeat the checks."""
+    """Build the terms that the network's tariff gives for this spec.
+
+    With `recheck`, the time to appeal leaves the requester room to repeat the checks.
+    """
     checking_s, reward = check_s(spec, tariff, rules), reward or default_reward(spec)
     return Terms(
         requester=requester,
@@ -201,7 +223,10 @@ def fair_terms(
 
 
 def mismatch(terms: Terms, spec: Spec) -> str | None:
-    """The chain sees only the terms, so they repeat what it must know of the spec."""
+    """Say where the terms and the spec differ, if they do.
+
+    The chain sees only the terms, so they repeat what it must know of the spec.
+    """
     repeated = {
         "pool": spec.model.id,
         "spec_hash": spec.hash,
@@ -218,7 +243,7 @@ def mismatch(terms: Terms, spec: Spec) -> str | None:
 
 
 def fault_in_terms(terms: Terms, spec: Spec, tariff: Tariff, rules: Rules) -> str | None:
-    """Why no honest trainer or verifier should work under these terms, if there is a reason."""
+    """Say why no honest trainer or verifier should work under these terms, if there is a reason."""
     if fault := mismatch(terms, spec):
         return fault
     fair = fair_terms(spec, tariff, rules, terms.requester, terms.budget_wei, recheck=True)

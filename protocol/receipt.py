@@ -38,6 +38,8 @@ class ReceiptError(PeertuneError):
 
 
 class ChainReference(Record, frozen=True):
+    """The chain and the contract on which a job's tasks were settled."""
+
     chain_id: Count
     market: Address
     deploy_block: Count
@@ -50,15 +52,19 @@ class ChainReference(Record, frozen=True):
 
 
 class FileHash(Record, frozen=True):
+    """The name and hash of a file that a receipt covers."""
+
     name: Annotated[str, Meta(pattern=r"(?a)^\w[\w.-]{0,127}\Z")]
     blake3: Hash
 
 
 class Receipt(Record, frozen=True):
+    """The signed record of a job that is saved as `receipt.json`, beside its adapter."""
+
     version: Literal[1]
     chain: ChainReference
     rules: Rules
-    course: JobPlan
+    course: JobPlan  # The name is part of the format.
     tasks: Annotated[tuple[TaskReceipt, ...], Meta(min_length=1)]  # In the order of posting.
     rounds: Annotated[tuple[Round, ...], Meta(max_length=MAX_TASKS)]  # The last gave the adapter.
     identities: tuple[Identity, ...]
@@ -83,7 +89,7 @@ class Receipt(Record, frozen=True):
 
 
 def parse_receipt(document: object, data: bytes) -> Receipt:
-    """`document` is the JSON in `data`."""
+    """Build the receipt from `document`, the JSON in `data`, and refuse one that was edited."""
     try:
         receipt = from_json(document, Receipt)
     except ValueError as error:
@@ -96,12 +102,15 @@ def parse_receipt(document: object, data: bytes) -> Receipt:
 def check_receipt(
     receipt: Receipt, files: Mapping[str, bytes], may_differ: Collection[str] = ()
 ) -> None:
-    """All but the merges and the chain's record. `files` holds those that exist."""
+    """Check all of a receipt but its merges and the chain's record, or raise `ReceiptError`.
+
+    `files` holds those of the covered files that exist.
+    """
     _check_signer(receipt)
     for part in receipt.tasks:
         _check_task(receipt, part)
         signed_votes(receipt, part)
-    _check_pieces(receipt)
+    _check_against_plan(receipt)
     _check_rounds(receipt.history)
     _check_files(receipt, files, may_differ)
 
@@ -115,12 +124,12 @@ def _check_signer(receipt: Receipt) -> None:
     key = keys.get(requesters.pop())
     signed = key is not None and receipt.is_signed_by(key)
     _require(signed, "the requester's signature does not match: the receipt was changed")
-    people = {address for part in receipt.tasks for address in _people(part.state)}
-    _require(people >= keys.keys(), "an identity belongs to nobody in the task")
+    parties = {address for part in receipt.tasks for address in _parties(part.state)}
+    _require(parties >= keys.keys(), "an identity belongs to nobody in the task")
     _require(all(each.is_proven(network) for each in identities), "an identity is unproven")
 
 
-def _people(task: Task) -> list[str | None]:
+def _parties(task: Task) -> list[str | None]:
     return [task.terms.requester, task.trainer, *task.verifiers]
 
 
@@ -138,41 +147,42 @@ def _check_task(receipt: Receipt, part: TaskReceipt) -> None:
             raise ReceiptError(str(error)) from error
 
 
-def _check_pieces(receipt: Receipt) -> None:
-    """Each task is the one that the course gives for its place, from the round before's adapter."""
-    course, chronicle = receipt.course, receipt.history
+def _check_against_plan(receipt: Receipt) -> None:
+    """Check that each task is the plan's for its slot, and starts from the last round's adapter."""
+    plan, history = receipt.course, receipt.history
     starts = [None, *(each.adapter for each in receipt.rounds)]
     origins = {x.spec.origin or Origin(x.state.id, x.spec.body_hash) for x in receipt.tasks}
     _require(len(origins) == 1, "its tasks do not all hold out the same rows")
     for part in receipt.tasks:
-        round_, shard = place = course.slot_of(part.spec)
-        is_inside = round_ < min(course.rounds, len(starts)) and shard < course.trainers
+        round_, shard = slot = plan.slot_of(part.spec)
+        is_inside = round_ < min(plan.rounds, len(starts)) and shard < plan.trainers
         _require(is_inside, "a task has no place in the job")
-        tries = chronicle.tasks_in(place)
-        piece = course.task_spec(*place, starts[round_], part.spec.origin)
+        in_slot = history.tasks_in(slot)
+        planned = plan.task_spec(*slot, starts[round_], part.spec.origin)
         _require(
-            replace(part.spec, reposts=0) == piece,
+            replace(part.spec, reposts=0) == planned,
             f"a task of round {round_ + 1} does not carry on from where the job stood",
         )
-        at = next(at for at, each in enumerate(tries) if each is part)
+        at = next(at for at, each in enumerate(in_slot) if each is part)
         failed = part.state.commitment is not None and part.state.outcome != Verdict.ACCEPTED
         _require(
-            part.spec.reposts == at and (failed or part is tries[-1]),
+            part.spec.reposts == at and (failed or part is in_slot[-1]),
             "an earlier task is not a failed try at the same job",
         )
 
 
-def _check_rounds(chronicle: JobHistory) -> None:
-    course = chronicle.plan
-    _require(len(chronicle.rounds) <= course.rounds, "it has more rounds than the job")
-    for number, round_ in enumerate(chronicle.rounds):
-        used, name = chronicle.used(number), f"round {number + 1}"
-        places = [course.slot_of(part.spec) for part in used]
-        is_in_order = len(used) == len(round_.tasks) and places == sorted(set(places))
-        _require(is_in_order and {at for at, _ in places} == {number}, f"{name} lists other tasks")
+def _check_rounds(history: JobHistory) -> None:
+    plan = history.plan
+    _require(len(history.rounds) <= plan.rounds, "it has more rounds than the job")
+    for number, round_ in enumerate(history.rounds):
+        used, name = history.used(number), f"round {number + 1}"
+        slots = [plan.slot_of(part.spec) for part in used]
+        is_in_order = len(used) == len(round_.tasks) and slots == sorted(set(slots))
+        is_this_round = {slot.round for slot in slots} == {number}
+        _require(is_in_order and is_this_round, f"{name} lists other tasks")
         is_accepted = all(part.state.outcome == Verdict.ACCEPTED for part in used)
         _require(is_accepted, f"{name} uses a task that was not accepted")
-        may_diverge = course.trainers == 1 and number == len(chronicle.rounds) - 1
+        may_diverge = plan.trainers == 1 and number == len(history.rounds) - 1
         is_whole = may_diverge or not any(part.state.has_diverged for part in used)
         _require(is_whole, f"{name} uses a task that diverged")
         commitment = used[0].state.commitment
@@ -197,7 +207,7 @@ def _check_files(receipt: Receipt, files: Mapping[str, bytes], may_differ: Colle
 
 
 def signed_votes(receipt: Receipt, part: TaskReceipt) -> dict[tuple[int, str], Report]:
-    """The signed report of each seat that gave one, by group and address."""
+    """Check and return the signed report of each seat that gave one, by group and address."""
     task, network, found = part.state, receipt.chain.network_id, {}
     identities = {each.peer_key: each for each in receipt.identities}
     for sealed in part.reports:

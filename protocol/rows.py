@@ -20,6 +20,8 @@ SALT_BYTES = 16
 
 
 class Row(Record, frozen=True):
+    """One tokenised example, with its loss mask and a salt that hides it in the Merkle tree."""
+
     token_bytes: Annotated[bytes, Meta(min_length=8, max_length=4 * MAX_ROW_TOKENS)]
     label_bytes: bytes  # One byte a token: 1 if predicting it counts in the loss.
     salt: Annotated[bytes, Meta(min_length=SALT_BYTES, max_length=SALT_BYTES)]
@@ -48,19 +50,24 @@ class Row(Record, frozen=True):
 
 
 class ProvenRows(Record, frozen=True):
-    """Rows in index order. The receiver works out for itself which indices they must be."""
+    """Rows in index order, with a Merkle proof.
+
+    The receiver works out for itself which indices they must be.
+    """
 
     rows: tuple[Row, ...]
     proof: bytes
 
 
 class RowBundle(Record, frozen=True):
+    """A file of rows: some or all of a job's rows, and the sizes of its prompt groups."""
+
     groups: bytes  # For each prompt, as a 32-bit integer, how many consecutive rows share it.
     proven: ProvenRows
 
 
 class RowTree:
-    """Some of a job's rows, known to lie under its root."""
+    """Some of a job's rows, checked against the Merkle root of them all."""
 
     def __init__(self, data: Dataset, indices: Iterable[int], proven: ProvenRows) -> None:
         wanted = sorted(set(indices))
@@ -99,7 +106,10 @@ def held_out_count(rows: int) -> int:
 
 
 def largest_group(rows: int) -> int:
-    """A prompt with more rows than this could take most of the data with it when held out."""
+    """Return the most rows that may share a prompt.
+
+    A prompt with more could take most of the data with it when held out.
+    """
     return max(1, rows // 4)
 
 
@@ -108,7 +118,7 @@ def max_bundle_bytes(data: Dataset) -> int:
 
 
 def split_block(task: Task, spec: Spec, tasks: Mapping[bytes, Task]) -> int:
-    """The block whose hash seeds the split: the one after the rows were committed to on chain."""
+    """Return the block whose hash seeds the split: the one after the rows were committed to."""
     if spec.origin is None:
         return task.posted_block + 1
     origin = tasks.get(spec.origin.task)
@@ -120,7 +130,7 @@ def split_block(task: Task, spec: Spec, tasks: Mapping[bytes, Task]) -> int:
 
 
 class Split:
-    """Which rows are held out, and which each step trains on. The seed comes from the chain."""
+    """The division of a job's rows into held-out rows and batches, by a seed from the chain."""
 
     def __init__(self, spec: Spec, groups: bytes, seed: bytes) -> None:
         total = spec.data.rows
@@ -152,11 +162,13 @@ class Split:
         self._order = lru_cache(2)(self._epoch_order)
 
     def batch(self, step: int) -> list[int]:
-        """The rows of the task's `step`. Epochs run into each other, so every batch is full."""
+        """Return the rows of the task's `step`. Epochs run together, so every batch is full."""
         size = self._spec.recipe.batch_size
         start = self._spec.skipped_rows + (self._spec.first_step + step) * size
-        places = (divmod(position, len(self.training)) for position in range(start, start + size))
-        return [self.training[self._order(epoch)[offset]] for epoch, offset in places]
+        positions = (
+            divmod(position, len(self.training)) for position in range(start, start + size)
+        )
+        return [self.training[self._order(epoch)[offset]] for epoch, offset in positions]
 
     def _epoch_order(self, epoch: int) -> NDArray[np.intp]:
         return HashStream("order", self._seed, epoch).permutation(len(self.training))

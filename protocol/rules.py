@@ -1,4 +1,4 @@
-"""What differs from one network to another, and the two presets."""
+"""A network's rules and prices, and their presets for a devnet and for production."""
 
 from typing import Annotated
 
@@ -16,7 +16,7 @@ _Rate = Annotated[int, Meta(ge=1, lt=2**62)]
 
 
 class Rules(Record, frozen=True):
-    """Fixed in the contracts at deployment, in this order."""
+    """A network's group sizes, stakes and deadlines, fixed in its contracts in this order."""
 
     group_size: Annotated[int, Meta(ge=1, le=3)]
     appeal_size: Annotated[int, Meta(ge=0, le=4)]
@@ -33,7 +33,10 @@ class Rules(Record, frozen=True):
 
 
 class Tariff(Record, frozen=True):
-    """What every node expects in fees and time. It is part of the network file."""
+    """A network's standard prices, and the slowest machine that its deadlines allow for.
+
+    It is part of the network file, so that every node expects the same.
+    """
 
     price_wei: Wei  # For a million tokens through a billion parameters.
     flat_fee_wei: Wei  # Added to each bid and verifier fee, to cover gas.

@@ -1,4 +1,4 @@
-"""What a group audits, and what that is likely to catch."""
+"""Which steps and blocks a group of verifiers audits, and what that is likely to catch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ MIN_AUDIT_STEPS = 3  # Of a task.
 
 @dataclass(frozen=True)
 class Sample:
+    """The steps that one group recomputes, and the blocks of weights whose fold it repeats."""
+
     steps: list[int]
     blocks: list[int]
 
@@ -27,6 +29,7 @@ def default_audit_steps(steps: int) -> int:
 def draw_sample(
     spec: Spec, steps_done: int, group: int, seed: bytes, start: Vector, end: Vector
 ) -> Sample:
+    """Derive a group's sample from its seed, which nobody knew when the trainer committed."""
     grid = Grid(spec)
     match spec.audit.mode:
         case AuditMode.NONE:
@@ -40,14 +43,14 @@ def draw_sample(
 
 
 def draw_steps(steps_done: int, count: int, seed: bytes) -> list[int]:
-    """The first step is always checked: Adam amplifies it most."""
+    """Draw the steps to recompute. The first is always one, since Adam amplifies it most."""
     if steps_done == 0:
         return []
     return [0, *sorted(HashStream("steps", seed).choose(range(1, steps_done), count - 1))]
 
 
 def block_changes(grid: Grid, start: Vector, end: Vector) -> list[int]:
-    """Each block's squared change, in integers, since float sums differ between machines."""
+    """Return each block's squared change, in integers, since float sums differ between machines."""
     change = np.abs(end.astype(np.float64) - start)
     largest = change.max()
     if largest == 0:
@@ -58,7 +61,11 @@ def block_changes(grid: Grid, start: Vector, end: Vector) -> list[int]:
 
 
 def draw_blocks(changes: list[int], seed: bytes) -> list[int]:
-    """Half by their share of the change, so a small, strong edit is hit; the rest uniformly."""
+    """Draw the blocks to fold.
+
+    Half are drawn by their share of the change, so a small, strong edit is hit. The rest are drawn
+    uniformly.
+    """
     stream = HashStream("blocks", seed)
     shares = np.array(changes, np.int64)
     chosen: set[int] = set()
@@ -76,10 +83,11 @@ def _shard(total: int, group: int, groups: int) -> list[int]:
 
 
 def catch_chance(tasks: Sequence[tuple[int, int]], forged: int) -> float:
-    """That a forged step is checked, in tasks of (steps, checked) each, however cheats spread them.
+    """Return the least chance that the audit checks one of `forged` steps, however they are spread.
 
-    Each further step forged in a task is likelier to be seen than the last, so the safest steps of
-    all are also a way to spread them.
+    `tasks` gives each task's steps, and how many of them are checked. Each further step forged in a
+    task is likelier to be seen than the last, so the safest steps of all are also a way to spread
+    them.
     """
     if not any(checked for _, checked in tasks) or forged == 0:
         return 0.0

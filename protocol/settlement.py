@@ -1,4 +1,4 @@
-"""Whether the contracts could have settled a task as its record says. Receipts are held to this."""
+"""A check that the contracts could have settled a task as its record in a receipt says."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -36,6 +36,7 @@ class _Impossible(Exception):
 
 
 def fault_in_settlement(task: Task, rules: Rules) -> str | None:
+    """Say why the contracts could not have produced this record, if there is a reason."""
     try:
         _require(task.phase == Phase.CLOSED and task.outcome is not None, "the task is not settled")
         _check_terms(task, rules)
@@ -73,8 +74,8 @@ def _check_terms(task: Task, rules: Rules) -> None:
 
 
 def _check_seats(task: Task, check: Check, rules: Rules) -> None:
-    people = [task.terms.requester, str(task.trainer), *(seat.holder for seat in check.seats)]
-    distinct = len({address.lower() for address in people}) == len(people)
+    parties = [task.terms.requester, str(task.trainer), *(seat.holder for seat in check.seats)]
+    distinct = len({address.lower() for address in parties}) == len(parties)
     _require(distinct, "a seat is held by a party, or is counted twice")
     # Each seat of each round can be replaced once, and then only one of the two votes.
     appeal_size = 0 if check.appellant is None else rules.appeal_size
@@ -98,7 +99,10 @@ def _check_votes(task: Task, check: Check, rules: Rules) -> None:
 
 
 def _judgements(seat: Seat, check: Check, half_precision: bool) -> set[Judgement]:
-    """What the seat can have earned. How far an outvoted or appealed vote was out is left open."""
+    """Return what the seat can have earned.
+
+    How far an outvoted or appealed vote was out is left open.
+    """
     ballot, verdict = seat.ballot, check.verdict
     if ballot is None:
         return {Judgement.ABSENT}
@@ -133,7 +137,7 @@ def _check_outcome(task: Task) -> None:
 
 
 def _check_times(task: Task, rules: Rules) -> None:
-    """Only the chain can show that the times are true. These are the ones that cannot be."""
+    """Refuse times that cannot be true. Only the chain can show that the others are."""
     terms, offered_at = task.terms, _check_attempts(task, rules)
     if task.commitment is None:
         untrained = not (task.challenges or task.cut_s or task.trained_s)
@@ -143,7 +147,8 @@ def _check_times(task: Task, rules: Rules) -> None:
         _require(lapsed or task.outcome != Verdict.EXPIRED, "the task expired before its time")
         return
 
-    challenged = bool(task.cut_s) <= task.challenges <= _most_challenges(task, rules)
+    min_challenges = 1 if task.cut_s else 0
+    challenged = min_challenges <= task.challenges <= _max_challenges(task, rules)
     _require(challenged, "the challenges could not have been made")
     bonded_at = task.train_by - terms.train_s
     committed_at = bonded_at + task.trained_s
@@ -152,7 +157,7 @@ def _check_times(task: Task, rules: Rules) -> None:
 
 
 def _check_attempts(task: Task, rules: Rules) -> int:
-    """Returns when the last of them ended."""
+    """Check the failed attempts, and return when the last of them ended."""
     waited_s = {
         Lapse.NOT_ACCEPTED: rules.accept_s + 1,
         Lapse.TIMED_OUT: task.terms.train_s + 1,
@@ -161,14 +166,14 @@ def _check_attempts(task: Task, rules: Rules) -> int:
     offered_at = 0
     for attempt in task.attempts:
         hired = attempt.trainer.lower() != task.terms.requester.lower()
-        caused = attempt.lapse != Lapse.STALLED or _most_challenges(task, rules) > 0
+        caused = attempt.lapse != Lapse.STALLED or _max_challenges(task, rules) > 0
         in_time = attempt.time >= offered_at + waited_s.get(attempt.lapse, 0)
         _require(hired and caused and in_time, "an earlier attempt could not have ended as it says")
         offered_at = attempt.time
     return offered_at
 
 
-def _most_challenges(task: Task, rules: Rules) -> int:
+def _max_challenges(task: Task, rules: Rules) -> int:
     return MAX_CHALLENGES if task.terms.train_s > rules.accept_s else 0
 
 
@@ -209,7 +214,10 @@ def _check_money(task: Task, rules: Rules) -> None:
 def _burned_by_attempts_wei(
     task: Task, rules: Rules, deposits: Iterator[Deposit], payments: Iterator[Payment]
 ) -> int:
-    """The record does not keep an earlier trainer's price, so it is known only by its bond."""
+    """Check where the failed trainers' bonds went, and return how much of the budget was burned.
+
+    The record does not keep an earlier trainer's price, so it is known only by its bond.
+    """
     terms, burned_wei = task.terms, 0
     least_bond_wei = max(1, fees_wei(terms, rules))
     for attempt in task.attempts:
@@ -233,7 +241,10 @@ def _burned_by_attempts_wei(
 
 
 def _penalties_wei(check: Check, rules: Rules, deposits: Iterator[Deposit]) -> tuple[int, int]:
-    """All of a group's, and its absent seats' alone. Another task may have drawn on a stake."""
+    """Check and return a group's penalties: in all, and of its absent seats alone.
+
+    One may be less than the rules say, since another task may have drawn on the stake.
+    """
     total_wei = absent_wei = 0
     for seat in check.seats:
         if seat.judgement in _PENALTY_PPM:
@@ -258,7 +269,7 @@ def _settle(
     penalties: list[tuple[int, int]],
     upheld: tuple[bool, ...],
 ) -> list[Payment]:
-    """As the Market's `_settle`, payment for payment."""
+    """List the payments that the Market contract's `_settle` makes, in its order."""
     terms, trainer = task.terms, str(task.trainer)
     if task.commitment is None:
         return [Payment(terms.requester, Purpose.REFUND, escrow_wei)]
@@ -293,7 +304,7 @@ def _pay_group(
     penalties: tuple[int, int],
     upheld: bool,
 ) -> tuple[int, int]:
-    """Adds to `due`. Returns what the group costs the task, and the wronged party's damages."""
+    """Add a group's payments to `due`, and return its cost and the wronged party's damages."""
     terms, (penalties_wei, absent_wei) = task.terms, penalties
     full_cost_wei = rules.group_size * terms.fee_wei
     if check.verdict == Verdict.UNDRAWN:

@@ -25,17 +25,23 @@ _ModuleName = Annotated[str, Meta(pattern=r"(?a)^\w[\w.]{0,127}\Z")]
 
 
 class Precision(StrEnum):
+    """The number format that the model computes in."""
+
     FLOAT32 = "float32"
     BFLOAT16 = "bfloat16"
 
 
 class AuditMode(StrEnum):
+    """How much of the training verifiers recompute."""
+
     SAMPLE = "sample"
     FULL = "full"
     NONE = "none"
 
 
 class Schedule(StrEnum):
+    """How the learning rate changes after warm-up."""
+
     COSINE = "cosine"
     LINEAR = "linear"
     CONSTANT = "constant"
@@ -72,13 +78,15 @@ class Dataset(Record, frozen=True):
 
 
 class Audit(Record, frozen=True):
+    """How many of a task's steps are recomputed, and by how many groups of verifiers."""
+
     mode: AuditMode
     steps: Count  # How many are checked, over all groups.
     groups: Annotated[int, Meta(ge=1, le=MAX_GROUPS)]
 
 
 class Bounds(Record, frozen=True):
-    """What an open recipe leaves to the trainer. The most steps are the spec's own."""
+    """The limits on a trainer's choice in an open recipe. The most steps are the spec's own."""
 
     min_steps: _Steps
     min_rate_nano: _Nano
@@ -100,6 +108,8 @@ class Origin(Record, frozen=True):
 
 
 class Spec(Record, frozen=True):
+    """All that decides a task's result: the model, the data, the recipe and the steps."""
+
     version: Literal[1]
     model: ModelPin
     model_parameters: Count
@@ -142,7 +152,7 @@ class Spec(Record, frozen=True):
 
     @property
     def base_steps(self) -> int:
-        """Those that a bid pays for. In an open recipe, any more are for the bonus."""
+        """The steps that a bid pays for. In an open recipe, any more are for the bonus."""
         return self.bounds.min_steps if self.bounds else self.steps
 
     @property
@@ -155,17 +165,26 @@ class Spec(Record, frozen=True):
 
 
 def spec_hash(data: Dataset, body_hash: bytes) -> bytes:
-    """The rows are hashed apart, so a later task can show which ones this one committed to."""
+    """Return the hash of a spec that goes on chain.
+
+    The rows are hashed apart, so a later task can show which ones this one committed to.
+    """
     return digest("spec", encode(data), body_hash)
 
 
 def max_shards(data: Dataset) -> int:
-    """However the held-out rows fall, at least half of the rows are left to train on."""
+    """Return the most trainers that can share these rows.
+
+    However the held-out rows fall, at least half of the rows are left to train on.
+    """
     return min(MAX_SHARDS, data.rows // 2)
 
 
 class Terms(Record, frozen=True):
-    """The contracts' struct of the same name, in its order."""
+    """What the chain enforces of a task: its budget, fees, bonus and deadlines.
+
+    It is the contracts' struct of the same name, in its order.
+    """
 
     requester: Address
     pool: Hash
@@ -189,5 +208,6 @@ _TERMS_ABI = f"(address,bytes32,bytes32,{'uint256,' * 8}bool,bool,uint256,uint25
 
 
 def task_id(chain_id: int, market: str, terms: Terms) -> bytes:
+    """Return the id that the Market contract gives to a task with these terms."""
     values = [chain_id, market, msgspec.structs.astuple(terms)]
     return keccak(abi_encode(["uint256", "address", _TERMS_ABI], values))

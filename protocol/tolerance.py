@@ -1,4 +1,4 @@
-"""The fuzzy half of the audit: how far a logged gradient may lie from a recomputed one."""
+"""The audit's tolerance: how far a logged gradient may lie from a recomputed one."""
 
 import math
 from collections.abc import Iterable
@@ -14,7 +14,10 @@ from protocol.task import Precision, Recipe
 
 @dataclass(frozen=True)
 class Tolerance:
-    """Distances are relative L2. Rounding spoils a few tensors, and skipped work moves them all."""
+    """The bounds on a gradient's error in one precision.
+
+    Distances are relative L2. Rounding spoils a few tensors, and skipped work moves them all.
+    """
 
     distance: float  # In any one tensor.
     mean_distance: float  # Over the tensors.
@@ -38,7 +41,9 @@ _GROSS = 0.1
 def tensor_distances(
     layout: Layout, recipe: Recipe, gradient: Vector, reference: Vector
 ) -> NDArray[np.float64]:
-    """Adam scales every tensor up to the same stride, so each is held to its own size.
+    """Return the relative L2 distance between two gradients, for each tensor.
+
+    Adam scales every tensor up to the same stride, so each is held to its own size.
 
     Only below Adam's epsilon, where that scaling stops, does a tensor get an absolute floor.
     """
@@ -57,7 +62,7 @@ def _norm(values: NDArray[np.float64]) -> float:
 
 
 def fast_share(layout: Layout, recipe: Recipe, logged: Vector, recomputed: Vector) -> float:
-    """The distance as a share of the tolerance. Above 1, take the slow path."""
+    """Return the distance as a share of the tolerance. Above 1, `slow_share` must decide."""
     tolerance = TOLERANCES[recipe.precision]
     distances = tensor_distances(layout, recipe, logged, recomputed)
     mean = float(distances.sum()) / _tensors_in_use(layout, recomputed)
@@ -67,10 +72,11 @@ def fast_share(layout: Layout, recipe: Recipe, logged: Vector, recomputed: Vecto
 def slow_share(
     layout: Layout, recipe: Recipe, logged: Vector, precise: Vector, probes: Iterable[Vector]
 ) -> float:
-    """The same against a higher precision, allowing for how much rounding moves this very step.
+    """Return the distance from a higher-precision gradient, as a share of this step's bound.
 
-    Each probe is the step again in the task's precision, rounded another way. One more can only
-    widen the bound, so they are drawn until the step passes or is out of their reach.
+    The bound allows for how much rounding moves this very step. Each probe is the step again in the
+    task's precision, rounded another way. One more can only widen the bound, so they are drawn
+    until the step passes or is out of their reach.
     """
     tolerance = TOLERANCES[recipe.precision]
     tensors = _tensors_in_use(layout, precise)
@@ -103,7 +109,7 @@ def slow_share(
 
 
 def saturation_allowance(recipe: Recipe, adapter_strength: float) -> float:
-    """How many times wider the slow path's bounds are where the adapter has outgrown the model.
+    """Return how many times wider the slow path's bounds are once the adapter outgrows the model.
 
     Attention scores are then so large that one float32 kernel can lose digits which no probe on
     another machine loses. This comes from the committed weights, so every verifier finds the same.
@@ -115,19 +121,28 @@ def saturation_allowance(recipe: Recipe, adapter_strength: float) -> float:
 
 
 def _bound(noise: ArrayLike, tolerance: float, factor: float) -> NDArray[np.float64]:
-    """Noise beyond the tolerance comes from a few unstable tokens, and varies far more from one
-    machine to the next. So from there on the bound grows with its cube."""
+    """Return the bound for this much noise.
+
+    Noise beyond the tolerance comes from a few unstable tokens, and varies far more from one
+    machine to the next. So from there on the bound grows with its cube.
+    """
     relative = np.asarray(noise, np.float64) / tolerance
     return tolerance * np.maximum(1, factor * np.maximum(relative, relative**3))
 
 
 def _tensors_in_use(layout: Layout, reference: Vector) -> int:
-    """While every B is zero, no A has a gradient, and those must not dilute the mean."""
+    """Count the tensors that have a gradient.
+
+    While every B is zero, no A has a gradient, and those must not dilute the mean.
+    """
     return max(1, sum(bool(reference[span].any()) for _, span in layout.spans()))
 
 
 def divergence(loss: float, gradient_norm: float, vocabulary: int) -> float:
-    """How far gone a step is. A trainer stops above 2, and verifiers believe it above 1."""
+    """Score how badly a step has diverged.
+
+    A trainer stops above 2, and verifiers believe it above 1.
+    """
     if not (math.isfinite(loss) and math.isfinite(gradient_norm)):
         return math.inf
     return max(loss / (2 * math.log(vocabulary)), math.log10(max(gradient_norm, 1)) / 6)

@@ -1,4 +1,4 @@
-"""Whose word counts: EigenTrust, restarted at the node that asks."""
+"""How much one node trusts other peers' attestations: EigenTrust, restarted at that node."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -9,14 +9,15 @@ _ANCHORS_SHARE = 0.5
 
 
 def eigentrust(
-    me: str, anchors: Collection[str], dealings: Mapping[str, Mapping[str, float]]
+    me: str, anchors: Collection[str], local_trust: Mapping[str, Mapping[str, float]]
 ) -> dict[str, float]:
-    """Each peer's share of `me`'s trust. `dealings` is how well each peer did by each other.
+    """Return each peer's share of `me`'s trust.
 
-    A peer keeps half of what reaches it and passes the rest on. One with no dealings keeps it all,
-    so a group holds just what flows into it, however it splits up or praises itself.
+    `local_trust` is how well each peer has been served by each other. A peer keeps half of what
+    reaches it and passes the rest on. One that trusts nobody keeps it all, so a group holds just
+    what flows into it, however it splits up or praises itself.
     """
-    own = _shares(dealings.get(me, {}))
+    own = _shares(local_trust.get(me, {}))
     named = _shares({anchor: 1.0 for anchor in anchors if anchor != me})
     arriving: defaultdict[str, float] = defaultdict(float)
     for shares, part in ((own, 1 - _ANCHORS_SHARE), (named, _ANCHORS_SHARE)):
@@ -29,7 +30,7 @@ def eigentrust(
         arrived, arriving = arriving, defaultdict(float)
         for peer, amount in arrived.items():
             if peer not in onward:
-                others = {to: value for to, value in dealings.get(peer, {}).items() if to != me}
+                others = {to: value for to, value in local_trust.get(peer, {}).items() if to != me}
                 onward[peer] = _shares(others)
             trust[peer] += amount * (1 - _PASSED_ON if onward[peer] else 1)
             for to, share in onward[peer].items():

@@ -21,6 +21,8 @@ _LOSS_FLOOR = 10_000  # Below this loss, rounding alone would part honest votes'
 
 
 class Verdict(IntEnum):
+    """The result of one vote, of a group's check, or of a whole task."""
+
     ACCEPTED = 1
     UNDECIDED = 2  # As a vote: this verifier could not check. As a verdict: no quorum.
     UNDRAWN = 3
@@ -70,7 +72,7 @@ class Reason(IntEnum):
 
 
 class Judgement(IntEnum):
-    """What a seat has earned."""
+    """The contracts' ruling on one verifier's vote, which decides its fee or its penalty."""
 
     UNPAID = 0
     PAID = 1
@@ -80,7 +82,10 @@ class Judgement(IntEnum):
 
 
 class Ballot(Record, frozen=True):
-    """The contracts' struct of the same name, in its order."""
+    """A verifier's vote, with what it measured.
+
+    It is the contracts' struct of the same name, in its order.
+    """
 
     verdict: Verdict
     reason: Annotated[int, Meta(ge=0, le=255)]  # A `Reason`, unless the voter made one up.
@@ -92,6 +97,7 @@ class Ballot(Record, frozen=True):
 
     @property
     def gain_ppm(self) -> int:
+        """The relative fall in the held-out loss, in millionths."""
         if self.loss_before == 0:
             return UNMEASURED_GAIN
         fall = max(self.loss_before - self.loss_after, 0)
@@ -107,7 +113,10 @@ def loss_to_ballot(loss: float) -> int:
 
 
 def distance_to_ballot(share_of_bound: float) -> int:
-    """Rounds up, so that a distance is within `BOUND` exactly when the check passed."""
+    """Convert a share of the bound to a ballot's distance.
+
+    It rounds up, so that a distance is within `BOUND` exactly when the check passed.
+    """
     if not share_of_bound * BOUND < MAX_DISTANCE:
         return MAX_DISTANCE
     return -int(-share_of_bound * BOUND // 1)
@@ -116,6 +125,7 @@ def distance_to_ballot(share_of_bound: float) -> int:
 def vote_commitment(
     task: bytes, group: int, on_appeal: bool, voter: str, ballot: Ballot, salt: bytes
 ) -> bytes:
+    """Return the salted hash that a verifier puts on chain before any vote is revealed."""
     ballot_type = "(uint256,uint8,uint256,uint32,uint32,uint96,uint96)"
     types = ["bytes32", "uint256", "uint256", "address", ballot_type, "bytes32"]
     values = [task, group, int(on_appeal), voter, msgspec.structs.astuple(ballot), salt]
@@ -123,7 +133,7 @@ def vote_commitment(
 
 
 def majority(ballots: Iterable[Ballot], group_size: int) -> Verdict:
-    """The verdict that the Court reaches on these ballots."""
+    """Return the verdict that the Court contract reaches on these ballots."""
     cast = Counter(ballot.verdict for ballot in ballots)
     needed = max(group_size, cast.total()) // 2 + 1
     forged, malformed = cast[Verdict.FORGED], cast[Verdict.MALFORMED]
@@ -137,7 +147,7 @@ def majority(ballots: Iterable[Ballot], group_size: int) -> Verdict:
 
 
 def median_ballot(ballots: Iterable[Ballot]) -> Ballot | None:
-    """The accepting ballot whose gain the Court pays by."""
+    """Return the accepting ballot whose gain decides the trainer's bonus."""
     accepting = [ballot for ballot in ballots if ballot.verdict == Verdict.ACCEPTED]
     accepting.sort(key=lambda ballot: ballot.gain_ppm)
     return accepting[len(accepting) // 2] if accepting else None

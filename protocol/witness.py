@@ -22,6 +22,8 @@ GAIN_TOLERANCE_PPM = {False: 500, True: 10_000}
 
 
 class Witness:
+    """A running sum of random projections of the gradients at the input embeddings."""
+
     def __init__(self, seed: bytes) -> None:
         self._seed = seed
         self._total = np.zeros(PROJECTIONS)
@@ -48,22 +50,23 @@ class Witness:
         self._squared_weights += weight**2
 
     def packed(self) -> int:
-        """Sixteen bits a projection, as the Court compares them."""
+        """Pack the projections into one integer, sixteen bits each, as the Court compares them."""
         values = np.rint(self._total / math.sqrt(max(self._squared_weights, 1)) * _SCALE) + _MIDDLE
         return int.from_bytes(values.clip(0, 2**16 - 1).astype("<u2").tobytes(), "little")
 
 
 def step_weight(adapter_strength: float) -> float:
-    """A step fades from the witness as its adapter grows from the base weights' size to twice that.
+    """Return how much a step counts in the witness.
 
-    Beyond that attention saturates, and honest backward passes stop agreeing. The strength comes
-    from committed weights and the fade has no edge, so every verifier finds the same weight.
+    It fades as its adapter grows from the base weights' size to twice that. Beyond that attention
+    saturates, and honest backward passes stop agreeing. The strength comes from committed weights
+    and the fade has no edge, so every verifier finds the same weight.
     """
     return min(1.0, 2 - adapter_strength) if adapter_strength < 2 else 0.0
 
 
 def witness_gap(first: int, second: int) -> int:
-    """The largest difference between two witnesses' projections, in 4096ths."""
+    """Return the largest difference between two witnesses' projections, in 4096ths."""
     shifts = range(0, 16 * PROJECTIONS, 16)
     return max(abs((first >> shift & 0xFFFF) - (second >> shift & 0xFFFF)) for shift in shifts)
 

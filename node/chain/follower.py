@@ -34,11 +34,11 @@ def reader_for(network: NetworkFile) -> ChainReader:
 
 
 class ReorganisedError(LocalError):
-    """The chain has undone events that are in `state`. The home is put right, but not `state`."""
+    """A reorg has undone events that are in `state`. The home is corrected, but `state` is not."""
 
 
 async def open_chain(network: NetworkFile, keys: Keys, database: Database) -> "ChainFollower":
-    """A follower that has caught up."""
+    """Return a follower that has caught up with the chain."""
     reader = await in_thread(lambda: reader_for(network))
     while True:
         chain = ChainFollower(reader, network, keys, database)
@@ -48,6 +48,8 @@ async def open_chain(network: NetworkFile, keys: Keys, database: Database) -> "C
 
 
 class ChainFollower:
+    """A `Chain` that polls an RPC endpoint for confirmed blocks, and sends transactions to it."""
+
     def __init__(
         self, reader: ChainReader, network: NetworkFile, keys: Keys, database: Database
     ) -> None:
@@ -62,13 +64,14 @@ class ChainFollower:
         self._origin = SyncPoint(
             network.deploy_block - 1, b""
         )  # Before every event, on any branch.
-        self._anchor = next(iter(database.sync_points()), self._origin)
-        database.drop_logs_after(self._anchor.block)
+        self._synced = next(iter(database.sync_points()), self._origin)
+        database.drop_logs_after(self._synced.block)
         for log in database.logs():
             self.state.apply(decode_event(log))
 
     async def follow(self) -> None:
-        trouble = None
+        """Poll until cancelled, waiting out failures. Raises `ReorganisedError`."""
+        last_failure = None
         while True:
             await trio.sleep(POLL_S)
             try:
@@ -76,60 +79,63 @@ class ChainFollower:
             except ReorganisedError:
                 raise
             except LocalError as error:  # The endpoint is down, or the disk is full.
-                if type(error) is not trouble:
+                if type(error) is not last_failure:
                     logger.warning("%s Retrying.", error)
-                trouble = type(error)
+                last_failure = type(error)
             else:
-                if trouble:
+                if last_failure:
                     logger.info("Following the chain again.")
-                trouble = None
+                last_failure = None
 
     async def catch_up(self) -> None:
+        """Apply the events of every block that is confirmed by now."""
         newest = await in_thread(self._reader.block)
         confirmed = newest.number - self._confirmations
         # An endpoint that lags behind this home must not make it act on an old time.
-        while confirmed > self.state.head.block and confirmed >= self._anchor.block:
-            number = min(confirmed, self._anchor.block + BLOCKS_PER_QUERY)
+        while confirmed > self.state.head.block and confirmed >= self._synced.block:
+            number = min(confirmed, self._synced.block + BLOCKS_PER_QUERY)
             block = newest if number == newest.number else await self._block(number)
-            if not await self._take_in(block):
+            if not await self._apply_through(block):
                 await self._rewind()
             elif number == confirmed:
                 self.state.head = Head(block.number, block.time)
                 self._changed.set()
                 self._changed = trio.Event()
 
-    async def _take_in(self, block: Block) -> bool:
+    async def _apply_through(self, block: Block) -> bool:
         """Apply the events up to `block`, unless it is on another branch than those before."""
-        anchor = self._anchor
-        logs = await in_thread(lambda: list(self._reader.logs(anchor.block + 1, block.number)))
-        is_child = block.number == anchor.block + 1 and block.parent_hash == anchor.hash
-        if not is_child and not await self._stands(anchor):
+        point = self._synced
+        logs = await in_thread(lambda: list(self._reader.logs(point.block + 1, block.number)))
+        is_child = block.number == point.block + 1 and block.parent_hash == point.hash
+        if not is_child and not await self._is_canonical(point):
             return False
         reached = SyncPoint(block.number, block.hash)
         # Most blocks are empty, and not worth a write.
-        if logs or block.number - anchor.block == BLOCKS_PER_QUERY:
+        if logs or block.number - point.block == BLOCKS_PER_QUERY:
             self._database.add_logs(logs, reached)
         for log in logs:
             self.state.apply(decode_event(log))
-        self._anchor = reached
+        self._synced = reached
         return True
 
-    async def _stands(self, anchor: SyncPoint) -> bool:
-        return anchor == self._origin or (await self._block(anchor.block)).hash == anchor.hash
+    async def _is_canonical(self, point: SyncPoint) -> bool:
+        """Whether the chain still has this block."""
+        return point == self._origin or (await self._block(point.block)).hash == point.hash
 
     async def _rewind(self) -> None:
-        for anchor in [*self._database.sync_points(), self._origin]:
-            if await self._stands(anchor):
+        """Go back to the newest sync point that survived a reorg, and drop the events after it."""
+        for point in [*self._database.sync_points(), self._origin]:
+            if await self._is_canonical(point):
                 break
-        if anchor == self._anchor:
+        if point == self._synced:
             raise ChainError("The chain's endpoint gave blocks of two branches.")
-        dropped = self._database.drop_logs_after(anchor.block)
-        self._anchor = anchor
+        dropped = self._database.drop_logs_after(point.block)
+        self._synced = point
         if dropped:
             self.is_reorganised = True
             self._sender.stop()
             raise ReorganisedError(
-                f"The chain has replaced blocks after {anchor.block:,}, which held {dropped:,} of "
+                f"The chain has replaced blocks after {point.block:,}, which held {dropped:,} of "
                 "this network's events. If this recurs, raise `confirmations` in network.toml."
             )
 

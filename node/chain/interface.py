@@ -9,6 +9,8 @@ from protocol.ledger import Task
 
 
 class Chain(Protocol):
+    """The chain as roles use it: its state so far, and a way to send transactions."""
+
     state: ChainState
     contracts: Contracts
 
@@ -16,16 +18,19 @@ class Chain(Protocol):
         """Wait until `state` has taken in another block."""
 
     async def send(self, call: Call) -> bytes:
-        """Returns its hash once `state` shows it, and waits out any outage once it is sent.
+        """Send a transaction, wait until `state` shows it, and return its hash.
 
-        Cancelling does not recall a transaction.
+        Once it is sent, any outage is waited out. Cancelling does not recall it.
         """
 
     async def send_until_mined(self, call: Call) -> None:
-        """The same, but only until it is mined: for a node that no longer follows the chain."""
+        """Send a transaction, and wait only until it is mined.
+
+        This is for a node that has stopped following the chain.
+        """
 
     async def block_hash(self, number: int) -> bytes:
-        """Waits for the block, if need be."""
+        """Return a block's hash, waiting for the block if need be."""
 
     async def balance_wei(self) -> int: ...
 
@@ -35,10 +40,12 @@ class Chain(Protocol):
 
 
 async def wait_for(chain: Chain, condition: Callable[[], object]) -> None:
+    """Wait until `condition` holds, trying it again after each block."""
     while not condition():
         await chain.changed()
 
 
 async def wait_for_task(chain: Chain, task_id: bytes, condition: Callable[[Task], object]) -> Task:
+    """Wait until the task meets `condition`, and return it."""
     await wait_for(chain, lambda: condition(chain.state.tasks[task_id]))
     return chain.state.tasks[task_id]

@@ -24,6 +24,8 @@ _WIDEN_AFTER_QUERIES = 16
 
 @dataclass(frozen=True)
 class Block:
+    """The parts of a block's header that a node uses."""
+
     number: int
     time: int
     hash: bytes
@@ -31,6 +33,8 @@ class Block:
 
 
 class ChainReader:
+    """A blocking, read-only client of a network's chain. It refuses another chain's endpoint."""
+
     def __init__(
         self, rpc: str, chain_id: int, market: str, deploy_block: int, deploy_block_hash: bytes
     ) -> None:
@@ -47,7 +51,7 @@ class ChainReader:
         return Head(block.number, block.time)
 
     def block(self, number: int | None = None) -> Block:
-        """The newest, if none is named."""
+        """Fetch a block, by default the newest."""
         with chain_errors(self.w3):
             found = self.w3.eth.get_block("latest" if number is None else number)
         hashes = bytes(found["hash"]), bytes(found["parentHash"])
@@ -67,7 +71,11 @@ class ChainReader:
             yield from logs
 
     def _some_logs(self, first: int, wanted: int, task: bytes | None) -> tuple[int, list[Log]]:
-        """Endpoints cap a query's blocks or results, each in its own words, so any no halves it."""
+        """Fetch the logs of up to `wanted` blocks, and return the count of blocks with them.
+
+        Endpoints cap a query's blocks or results, each with its own error, so any refusal halves
+        the range.
+        """
         blocks = min(wanted, span := self._span)
         while True:
             try:

@@ -11,11 +11,15 @@ from protocol.ledger import Event, Phase, Task, apply
 
 @dataclass
 class Stake:
+    """What one account has locked in one pool, and when it can take it back."""
+
     amount_wei: int = 0
     free_at: int | None = None  # None while it is seated.
 
 
 class ChainState:
+    """The tasks, identities, stakes and unclaimed payments of a network, as of the block `head`."""
+
     def __init__(self, network_id: bytes) -> None:
         self.head = Head(0, 0)
         self.tasks: dict[bytes, Task] = {}
@@ -35,7 +39,7 @@ class ChainState:
         return address in self._pools.get(pool, ())
 
     def stakes(self, address: str) -> Mapping[bytes, Stake]:
-        """By pool."""
+        """Return an account's stakes, by pool."""
         return {pool: x for pool, x in self._stakes.get(address, {}).items() if x.amount_wei}
 
     def owed_wei(self, address: str) -> int:

@@ -1,4 +1,4 @@
-"""Two small patterns on top of trio."""
+"""Running blocking calls and background tasks under trio."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -10,19 +10,22 @@ T = TypeVar("T")
 
 
 async def in_thread(function: Callable[[], T]) -> T:
-    """Cancelling returns at once, and leaves the thread to finish by itself."""
+    """Run a blocking function in a thread.
+
+    Cancelling returns at once, and leaves the thread to finish by itself.
+    """
     return await trio.to_thread.run_sync(function, abandon_on_cancel=True)  # type: ignore[call-arg, unused-ignore]
 
 
 @asynccontextmanager
 async def background_tasks(
-    *helpers: Callable[[], Awaitable[object]],
+    *tasks: Callable[[], Awaitable[object]],
 ) -> AsyncIterator[trio.Nursery]:
-    """Run `helpers` until the body ends. A lone failure comes out as itself, not in a group."""
+    """Run `tasks` until the body ends. A lone failure comes out as itself, not in a group."""
     try:
         async with trio.open_nursery() as nursery:
-            for helper in helpers:
-                nursery.start_soon(helper)
+            for task in tasks:
+                nursery.start_soon(task)
             yield nursery
             nursery.cancel_scope.cancel()
     except ExceptionGroup as group:

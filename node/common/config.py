@@ -30,6 +30,8 @@ class SpendingCaps:
 
 @dataclass(frozen=True)
 class NodeConfig:
+    """A node's settings, from its flags and its settings file."""
+
     home: Path
     bootstrap: tuple[str, ...] = ()
     network_file: Path | None = None

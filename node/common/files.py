@@ -1,4 +1,4 @@
-"""Files that are whole or absent, and files of length-prefixed records."""
+"""Atomic writes, and files of length-prefixed records."""
 
 import os
 import secrets
@@ -19,26 +19,31 @@ LENGTH_BYTES = 8
 def atomic_writer(path: Path, mode: int = 0o600) -> Iterator[IO[bytes]]:
     """Write beside `path`, and move into place only once everything is on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
-        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        with os.fdopen(
+            os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb"
+        ) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
         _sync_folder(path.parent)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def remove_temporary_files(folder: Path) -> None:
-    """Those that a kill left behind, at any depth. Nothing may be writing there."""
-    for draft in folder.rglob(".*." + "[0-9a-f]" * 8):
-        draft.unlink(missing_ok=True)
+    """Delete the half-written files that a kill left behind, at any depth.
+
+    Nothing may be writing in `folder`.
+    """
+    for temporary in folder.rglob(".*." + "[0-9a-f]" * 8):
+        temporary.unlink(missing_ok=True)
 
 
 def _sync_folder(folder: Path) -> None:
-    """Until then, a power cut can undo the move."""
+    """Flush a folder's entries to disk. Until then, a power cut can undo a move."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with suppress(OSError):  # Some network file systems cannot.
@@ -53,28 +58,33 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
 
 
 def link_or_copy(source: Path, path: Path) -> None:
-    """A second name for a file that is never changed in place, or failing that a copy."""
+    """Hard-link `source` at `path`, or failing that copy it.
+
+    Neither may then be changed in place.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
-        draft.hardlink_to(source)
+        temporary.hardlink_to(source)
     except OSError:
         with source.open("rb") as original, atomic_writer(path) as file:
             shutil.copyfileobj(original, file)
         return
     try:
-        draft.replace(path)
+        temporary.replace(path)
         _sync_folder(path.parent)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def frame(record: Record) -> bytes:
+    """Encode a record, with its length in front."""
     data = encode(record)
     return len(data).to_bytes(LENGTH_BYTES) + data
 
 
 def read_frame(file: IO[bytes], kind: type[R], max_bytes: int) -> R:
+    """Read one length-prefixed record from a peer's file, or raise `PeerError`."""
     size = int.from_bytes(file.read(LENGTH_BYTES))
     if size > max_bytes:
         raise PeerError(f"a {kind.__name__} of {size:,} bytes is over the limit of {max_bytes:,}")
@@ -85,5 +95,5 @@ def read_frame(file: IO[bytes], kind: type[R], max_bytes: int) -> R:
 
 
 def user_path(text: str | Path) -> Path:
-    """Unlike `Path.expanduser`, this leaves a name such as ~train.csv alone."""
+    """Expand a leading ~. Unlike `Path.expanduser`, this leaves a name such as ~train.csv alone."""
     return Path(os.path.expanduser(text))  # noqa: PTH111

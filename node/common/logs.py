@@ -10,16 +10,20 @@ current_task: ContextVar[bytes | None] = ContextVar("current_task", default=None
 
 
 class TextFormatter(logging.Formatter):
+    """A log format of one line of text for each entry."""
+
     def __init__(self) -> None:
         super().__init__("%(asctime)s %(message)s", datefmt="%H:%M:%S")
 
     def formatMessage(self, record: logging.LogRecord) -> str:
-        """A message may quote a peer, who must not add lines or colours to the log."""
+        """Replace unprintable characters, so that a quoted peer cannot add lines or colours."""
         line = super().formatMessage(record)
         return "".join(each if each.isprintable() else "\ufffd" for each in line)
 
 
 class JsonFormatter(logging.Formatter):
+    """A log format of one JSON object for each entry."""
+
     def format(self, record: logging.LogRecord) -> str:
         entry = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),

@@ -19,11 +19,14 @@ _VERSION_1 = (
 
 @dataclass(frozen=True)
 class Memory:
+    """How much memory there is in all, and how much of it is free."""
+
     total_bytes: int
     free_bytes: int
 
 
 def find_memory(root: Path = Path("/")) -> Memory:
+    """Return the least of the machine's memory and the limits of this process's cgroups."""
     machine = psutil.virtual_memory()
     limits = [Memory(machine.total, machine.available), *_group_limits(root)]
     return Memory(min(x.total_bytes for x in limits), min(x.free_bytes for x in limits))

@@ -27,7 +27,7 @@ CREATE TABLE IF NOT EXISTS records (kind TEXT, key TEXT, body BLOB, PRIMARY KEY 
 
 
 class SyncPoint(NamedTuple):
-    """A block up to which every event is stored. While the chain has it, those events stand."""
+    """A block up to which every event is stored. While the chain has it, those events are valid."""
 
     block: int
     hash: bytes
@@ -38,7 +38,7 @@ class Database:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        with self._own_fault():
+        with self._local_errors():
             path.touch(mode=0o600)
             self._connection = sqlite3.connect(path)
             self._connection.executescript(_SCHEMA)
@@ -47,7 +47,7 @@ class Database:
         self._connection.close()
 
     def add_logs(self, logs: Sequence[Log], through: SyncPoint) -> None:
-        with self._own_fault(), self._connection as connection:
+        with self._local_errors(), self._connection as connection:
             connection.executemany("INSERT INTO logs VALUES (?,?,?,?,?)", map(astuple, logs))
             connection.execute("INSERT INTO anchors VALUES (?,?)", through)
             newest = "SELECT block FROM anchors ORDER BY block DESC LIMIT ?"
@@ -56,24 +56,24 @@ class Database:
             )
 
     def sync_points(self) -> list[SyncPoint]:
-        """The newest first."""
-        with self._own_fault():
+        """List the sync points, newest first."""
+        with self._local_errors():
             rows = self._connection.execute("SELECT * FROM anchors ORDER BY block DESC")
             return [SyncPoint(*row) for row in rows]
 
     def drop_logs_after(self, block: int) -> int:
-        """Returns how many there were."""
-        with self._own_fault(), self._connection as connection:
+        """Delete the logs of later blocks, and return how many there were."""
+        with self._local_errors(), self._connection as connection:
             connection.execute("DELETE FROM anchors WHERE block > ?", [block])
             return connection.execute("DELETE FROM logs WHERE block > ?", [block]).rowcount
 
     def logs(self) -> Iterator[Log]:
-        with self._own_fault():
+        with self._local_errors():
             for row in self._connection.execute("SELECT * FROM logs ORDER BY block, position"):
                 yield Log(*row)
 
     def put(self, key: str, record: TaggedRecord) -> None:
-        with self._own_fault(), self._connection:
+        with self._local_errors(), self._connection:
             row = (record.TAG, key, encode(record))
             self._connection.execute("INSERT OR REPLACE INTO records VALUES (?,?,?)", row)
 
@@ -81,23 +81,26 @@ class Database:
         return next(iter(self._select(kind, key, key, 1)), None)
 
     def delete(self, kind: type[TaggedRecord], keys: Sequence[str]) -> None:
-        with self._own_fault(), self._connection:
+        with self._local_errors(), self._connection:
             rows = [(kind.TAG, key) for key in keys]
             self._connection.executemany("DELETE FROM records WHERE kind = ? AND key = ?", rows)
 
     def all(self, kind: type[R], prefix: str = "", start: str = "", limit: int = -1) -> list[R]:
-        """The records whose key begins with `prefix`, in key order, from `prefix + start` on."""
+        """List the records whose key begins with `prefix`, in order, from `prefix + start`."""
         return self._select(kind, prefix + start, prefix + "\U0010ffff", limit)
 
     def _select(self, kind: type[R], first: str, last: str, limit: int) -> list[R]:
         query = "SELECT body FROM records WHERE kind = ? AND key BETWEEN ? AND ? ORDER BY key"
-        with self._own_fault():
+        with self._local_errors():
             rows = self._connection.execute(f"{query} LIMIT ?", (kind.TAG, first, last, limit))
             return [decode(body, kind) for (body,) in rows]
 
     @contextmanager
-    def _own_fault(self) -> Iterator[None]:
-        """A record that will not decode is damage here, and must not be blamed on a peer."""
+    def _local_errors(self) -> Iterator[None]:
+        """Turn any failure into a `LocalError`.
+
+        A record that will not decode is damage here, and must not be blamed on a peer.
+        """
         try:
             yield
         except (sqlite3.Error, OSError, PeerError) as error:

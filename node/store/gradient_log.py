@@ -1,4 +1,4 @@
-"""A task's log on disk: one fixed-size record for each step, so that training can resume."""
+"""A task's gradient log on disk: a fixed-size record for each step, so that training can resume."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -19,12 +19,17 @@ from protocol.task import Spec
 
 @dataclass(frozen=True)
 class StepHashes:
+    """One step's hashes, for each block: that of its weights, and its Merkle leaf."""
+
     weight_hashes: list[bytes]
     leaves: list[bytes]
 
 
 class GradientLog:
-    """A record is the step's root, its weight hashes, its leaves, and then its gradient."""
+    """The folder that holds a task's logged steps, and its weights at the start and the end.
+
+    A record is the step's root, its weight hashes, its leaves, and then its gradient.
+    """
 
     def __init__(self, folder: Path, spec: Spec) -> None:
         self.spec = spec
@@ -67,7 +72,7 @@ class GradientLog:
         return from_entry(self.entry(step), self.spec.recipe.precision)
 
     def weights_before(self, steps: Sequence[int]) -> Iterator[Vector]:
-        """The weights that each of these ascending steps saw, by folding the log again."""
+        """Yield the weights that each of these ascending steps saw, by folding the log again."""
         fold = Fold(self.spec.recipe, self.spec.first_step, self.load("start"))
         folded = 0
         for step in steps:

@@ -17,6 +17,8 @@ VERSION = 1
 
 
 class Home:
+    """The folder in which a node keeps its key, its jobs and its database."""
+
     def __init__(self, path: Path) -> None:
         try:
             self.path = path.expanduser().resolve()
@@ -37,20 +39,21 @@ class Home:
         return self.jobs / job_id
 
     def seed(self) -> bytes:
-        """The secret behind both of the node's keys. Asks for its passphrase, if it has one."""
+        """Return the secret behind the node's keys, asking for its passphrase if it has one."""
         return self.key().seed()
 
     def key(self) -> SeedFile:
-        """A new home is given one. A home that has lost its own never is."""
+        """Return the key file. A new home is given one, but a home that lost its own never is."""
         self._create()
         if self._address() is None:
-            with self._changing_key():
+            with self._key_lock():
                 if not os.path.lexists(self.seed_file):
                     write_atomically(self.seed_file, seed_text(secrets.token_bytes(SEED_BYTES)))
-                self._note_address(read_seed_file(self.seed_file).address)
+                self._write_address(read_seed_file(self.seed_file).address)
         return self.existing_key()
 
     def existing_key(self) -> SeedFile:
+        """Return the key file, and never make one."""
         address = self._address()
         if os.path.lexists(self.seed_file):
             return read_seed_file(self.seed_file)
@@ -62,9 +65,10 @@ class Home:
         )
 
     def restore_key(self, backup: SeedFile) -> None:
+        """Put a backup in place of a missing or damaged key. Refuses the key of another address."""
         backup.seed()  # A backup that cannot be opened must not replace anything.
         self._create()
-        with self._changing_key():
+        with self._key_lock():
             owner, is_damaged = self._address(), False
             if os.path.lexists(self.seed_file):
                 try:
@@ -79,14 +83,15 @@ class Home:
             if is_damaged:
                 self.seed_file.rename(self.path / f"seed.damaged-{secrets.token_hex(4)}")
             write_atomically(self.seed_file.resolve(), backup.to_bytes())
-            self._note_address(backup.address)
+            self._write_address(backup.address)
 
     def set_passphrase(self, seed: bytes, passphrase: str | None) -> None:
-        with self._changing_key():  # Through a link, or its target would stay unlocked.
+        with self._key_lock():  # Through a link, or its target would stay unlocked.
             write_atomically(self.seed_file.resolve(), seed_text(seed, passphrase))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Hold the lock that lets only one node run in this home."""
         self._create()
         try:
             lock = FileLock(self.path / "lock").acquire(timeout=0)
@@ -100,8 +105,11 @@ class Home:
             yield
 
     @contextmanager
-    def _changing_key(self) -> Iterator[None]:
-        """Two commands in a new home must not each make one, and fund the one that is lost."""
+    def _key_lock(self) -> Iterator[None]:
+        """Hold the lock on the key file.
+
+        Two commands in a new home must not each make a key, and fund the one that is lost.
+        """
         try:
             with FileLock(self.path / "seed.lock"):
                 yield
@@ -114,19 +122,19 @@ class Home:
             if not any(self.path.iterdir()):  # A folder in use for other things keeps its mode.
                 self.path.chmod(0o700)
             if not self._version_file.exists():
-                with self._changing_key():
+                with self._key_lock():
                     if not self._version_file.exists():
-                        self._note_address(None)
+                        self._write_address(None)
         except OSError as error:
             raise UserError(f"Cannot use {self.path} as a home: {error.strerror}.") from error
         self._address()
 
-    def _note_address(self, address: str | None) -> None:
+    def _write_address(self, address: str | None) -> None:
         facts = {"version": VERSION, "address": address}
         write_atomically(self._version_file, json.dumps(facts).encode())
 
     def _address(self) -> str | None:
-        """Whose home this is, if it has ever had a key. Refuses a home of another version."""
+        """Return the home's address, if it ever had a key. Refuses a home of another version."""
         try:
             facts = json.loads(self._version_file.read_text())
             version = facts["version"]

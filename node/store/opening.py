@@ -1,4 +1,4 @@
-"""Write the opening that a group's seed asks of a trainer's log."""
+"""Writing an opening: the parts of a trainer's log that a group of verifiers has sampled."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -27,7 +27,7 @@ def passphrase_for(key_file: Path) -> str:
 
 
 def read_passphrase(path: Path) -> str:
-    """The file's first line."""
+    """Read a passphrase from the first line of a file."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             line = file.readline(_MAX_CHARS + 1).removesuffix("\n")

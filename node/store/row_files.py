@@ -12,6 +12,8 @@ from protocol.task import Spec
 
 @dataclass(frozen=True)
 class TrainingRows:
+    """A task's training rows, checked against its spec, and the order of their batches."""
+
     groups: bytes
     split: Split
     tree: RowTree
@@ -35,7 +37,10 @@ def read_held_out_rows(path: Path, spec: Spec, split_seed: bytes) -> list[Row]:
 def split_rows(
     path: Path, split_seed: bytes, training: Mapping[Spec, Path], held_out: Path
 ) -> None:
-    """`training` says where each shard's rows go. Without shards there is one entry."""
+    """Cut a job's rows into a file of training rows for each shard, and one of held-out rows.
+
+    `training` says where each shard's rows go. Without shards there is one entry.
+    """
     bundle, spec = decode(path.read_bytes(), RowBundle), next(iter(training))
     tree = RowTree(spec.data, range(spec.data.rows), bundle.proven)
 

@@ -37,6 +37,8 @@ class _Locked(Record, frozen=True):
 
 @dataclass(frozen=True, repr=False)
 class SeedFile:
+    """A key file that has been read, and may still be locked with a passphrase."""
+
     path: Path
     content: bytes | _Locked
 
@@ -55,7 +57,7 @@ class SeedFile:
         return seed_text(self.content)
 
     def seed(self) -> bytes:
-        """Asks for the passphrase, if there is one."""
+        """Return the secret, asking for the passphrase if there is one."""
         if not isinstance(self.content, _Locked):
             return self.content
         try:
@@ -68,6 +70,7 @@ class SeedFile:
 
 
 def seed_text(seed: bytes, passphrase: str | None = None) -> bytes:
+    """Return the content of a key file, locked if a passphrase is given."""
     if passphrase is None:
         return seed.hex().encode() + b"\n"
     salt = secrets.token_bytes(argon2id.SALTBYTES)
@@ -76,6 +79,8 @@ def seed_text(seed: bytes, passphrase: str | None = None) -> bytes:
 
 
 class DamagedSeedError(UserError):
+    """A key file that holds neither a seed nor a locked one."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(
             f"{path} is damaged: it should hold 64 hex digits, or a locked key. It is the only key "
@@ -104,8 +109,8 @@ def read_seed_file(path: Path) -> SeedFile:
 
 def _box(passphrase: str, salt: bytes) -> SecretBox:
     # Keyboards differ in how they compose an accent.
-    words = normalize("NFKC", passphrase).encode(errors="surrogateescape")
+    password = normalize("NFKC", passphrase).encode(errors="surrogateescape")
     try:
-        return SecretBox(argon2id.kdf(SecretBox.KEY_SIZE, words, salt, _PASSES, _MEMORY_BYTES))
+        return SecretBox(argon2id.kdf(SecretBox.KEY_SIZE, password, salt, _PASSES, _MEMORY_BYTES))
     except CryptoError as error:  # It must not be taken for a wrong passphrase.
         raise LocalError("A passphrase needs 256 MiB of free memory. Free some.") from error

@@ -77,8 +77,10 @@ def test_an_appeal_suspends_the_requesters_access():
 
 
 def test_once_every_group_accepts_the_requester_may_repeat_the_checks():
-    bought = {name: f"requester {SEATS[name]}" for name in ("adapter", "opening", "second opening")}
-    assert entitled(task_in(Phase.CHECKING, check(), check())) == SEATS | REPORTS | bought
+    payable = {
+        name: f"requester {SEATS[name]}" for name in ("adapter", "opening", "second opening")
+    }
+    assert entitled(task_in(Phase.CHECKING, check(), check())) == SEATS | REPORTS | payable
 
 
 @pytest.mark.parametrize("verdict", [FORGED, Verdict.UNDECIDED, Verdict.WITHHELD])
@@ -89,8 +91,8 @@ def test_a_requester_that_is_to_be_refunded_gets_no_adapter(verdict):
 
 
 def test_after_settlement_only_the_parties_are_served():
-    bought = dict.fromkeys(("adapter", "opening", "second opening"), "requester")
-    assert entitled(task_in(Phase.CLOSED, check(), check(), outcome=ACCEPTED)) == REPORTS | bought
+    payable = dict.fromkeys(("adapter", "opening", "second opening"), "requester")
+    assert entitled(task_in(Phase.CLOSED, check(), check(), outcome=ACCEPTED)) == REPORTS | payable
 
 
 def test_an_unaudited_adapter_that_will_go_unpaid_is_not_served_before_settlement_either():

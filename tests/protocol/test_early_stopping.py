@@ -22,11 +22,11 @@ def spec_of(steps=100, **recipe):
 
 
 def stops(gains, doubt=0.0, schedule=Schedule.CONSTANT, **incentive):
-    readings = [
+    measurements = [
         GainMeasurement(steps, gain, doubt) for steps, gain in zip((25, 50), gains, strict=False)
     ]
     spec = spec_of(schedule=schedule)
-    return early_stopping.should_stop(spec, replace(INCENTIVE, **incentive), readings, 50)
+    return early_stopping.should_stop(spec, replace(INCENTIVE, **incentive), measurements, 50)
 
 
 @SEEDED

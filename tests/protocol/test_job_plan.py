@@ -31,12 +31,12 @@ def split_of(spec):
 def test_the_pieces_cover_each_step_once_and_know_their_place(steps, data):
     whole = replace(with_recipe(total_steps=400), steps=steps)
     whole = with_recipe(whole, total_steps=steps)
-    course = JobPlan(whole, data.draw(st.integers(1, steps)), 2)
-    pieces = course.round_specs()
-    assert [x.first_step + at for x in pieces for at in range(x.steps)] == list(range(steps))
-    assert max(x.steps for x in pieces) - min(x.steps for x in pieces) <= 1
-    for round_ in range(course.rounds):
-        assert course.slot_of(course.task_spec(round_, 1)) == (round_, 1)
+    plan = JobPlan(whole, data.draw(st.integers(1, steps)), 2)
+    specs = plan.round_specs()
+    assert [x.first_step + at for x in specs for at in range(x.steps)] == list(range(steps))
+    assert max(x.steps for x in specs) - min(x.steps for x in specs) <= 1
+    for round_ in range(plan.rounds):
+        assert plan.slot_of(plan.task_spec(round_, 1)) == (round_, 1)
 
 
 def test_a_checkpoint_cannot_pass_for_a_whole_job():
@@ -49,10 +49,10 @@ def test_one_task_is_the_whole():
 
 
 def test_cutting_a_job_changes_neither_its_batches_nor_its_held_out_rows():
-    whole, pieces = split_of(WHOLE), JobPlan(WHOLE, 3).round_specs()
-    cut = [split_of(piece).batch(step) for piece in pieces for step in range(piece.steps)]
+    whole, specs = split_of(WHOLE), JobPlan(WHOLE, 3).round_specs()
+    cut = [split_of(spec).batch(step) for spec in specs for step in range(spec.steps)]
     assert cut == [whole.batch(step) for step in range(WHOLE.steps)]
-    assert all(split_of(piece).held_out == whole.held_out for piece in pieces)
+    assert all(split_of(spec).held_out == whole.held_out for spec in specs)
 
 
 @pytest.mark.parametrize("trainers", [2, 7, 20])

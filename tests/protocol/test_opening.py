@@ -30,14 +30,14 @@ BATCH = ProvenRows((make_row(0, SPEC.data.longest_row),) * 4, bytes(4 * 7 * 32))
 
 
 class Run:
-    """A committed training run. `meddle` may change a step's weights and gradient in place."""
+    """A committed training run. `tamper` may change a step's weights and gradient in place."""
 
-    def __init__(self, spec=SPEC, meddle=lambda step, weights, gradient: None):
+    def __init__(self, spec=SPEC, tamper=lambda step, weights, gradient: None):
         self.spec, self.grid = spec, Grid(spec)
         self.roots, self.blocks, self.steps = [], [], []
         fold, precision = Fold(spec.recipe, 0, START), spec.recipe.precision
         for step, gradient in enumerate(gradients(spec.steps, LAYOUT.size)):
-            meddle(step, fold.weights, gradient)
+            tamper(step, fold.weights, gradient)
             entry = to_entry(gradient, precision)
             self._commit(fold.weights, entry)
             with np.errstate(invalid="ignore"):
@@ -61,12 +61,12 @@ class Run:
 
 
 def setting(at_step, what, value):
-    def meddle(step, weights, gradient):
+    def tamper(step, weights, gradient):
         if step == at_step:
             gradient[:] = 0
             {"weight": weights, "gradient": gradient}[what][130] = value
 
-    return meddle
+    return tamper
 
 
 @pytest.mark.parametrize("precision", Precision)
@@ -102,18 +102,18 @@ def test_an_adapter_one_bit_off_the_fold_is_a_forgery():
 
 def test_weights_swapped_midway_are_a_forgery():
     with pytest.raises(ForgeryError, match="weights at step 8 do not follow"):
-        Run(meddle=setting(7, "weight", 0.01)).check_blocks()
+        Run(tamper=setting(7, "weight", 0.01)).check_blocks()
 
 
 def test_a_gradient_may_pass_the_clip_norm_by_a_rounding_margin_only():
-    Run(meddle=setting(7, "gradient", 1.01 - 2**-15)).check_blocks()
+    Run(tamper=setting(7, "gradient", 1.01 - 2**-15)).check_blocks()
     with pytest.raises(ForgeryError, match="step 8 is not clipped"):
-        Run(meddle=setting(7, "gradient", 1.01 + 2**-15)).check_blocks()
+        Run(tamper=setting(7, "gradient", 1.01 + 2**-15)).check_blocks()
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_gradient_that_is_not_finite_is_a_forgery(value):
-    run = Run(meddle=setting(7, "gradient", value))
+    run = Run(tamper=setting(7, "gradient", value))
     with pytest.raises(ForgeryError, match="not clipped"):
         run.check_blocks()
     with pytest.raises(ForgeryError, match="cannot reach"):
@@ -154,13 +154,13 @@ def test_rounding_alone_puts_no_weight_out_of_reach(precision):
 
 def test_another_start_is_a_forgery():
     with pytest.raises(ForgeryError, match="did not begin at the start adapter"):
-        Run(meddle=setting(0, "weight", 0.01)).open_step(0)
+        Run(tamper=setting(0, "weight", 0.01)).open_step(0)
 
 
 @pytest.mark.parametrize("value", [5, np.nan])
 def test_a_weight_beyond_the_folds_reach_is_a_forgery(value):
     with pytest.raises(ForgeryError, match="cannot reach"):
-        Run(meddle=setting(7, "weight", value)).open_step(7)
+        Run(tamper=setting(7, "weight", value)).open_step(7)
 
 
 @pytest.mark.parametrize(("beta1", "beta2"), [(0.0, 0.5), (0.7, 0.5), (0.9, 0.999), (0.99, 0.5)])

@@ -53,7 +53,7 @@ def in_two_groups(net, *second):
     return voted(net, ACCEPT, ACCEPT, ACCEPT, groups=2).vote(*second, group=1)
 
 
-STORIES = {
+SCENARIOS = {
     "accepted": lambda net: voted(net, gaining(33_333), gaining(33_400), gaining(33_500)),
     "diverged": lambda net: Job(net).train(steps_done=37).vote(ACCEPT, ACCEPT, ACCEPT),
     "open recipe": lambda net: voted(
@@ -105,16 +105,16 @@ def with_one_wei_moved(task):
         yield replace(task, payments=task.payments[:at] + moved + task.payments[at + 2 :])
 
 
-@pytest.mark.parametrize("story", STORIES)
-def test_only_the_contracts_own_payments_are_possible(net, story):
-    task = STORIES[story](net).finish().task
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_only_the_contracts_own_payments_are_possible(net, scenario):
+    task = SCENARIOS[scenario](net).finish().task
     assert fault_in_settlement(task, net.rules) is None
     for changed in with_one_wei_moved(task):
         assert fault_in_settlement(changed, net.rules) is not None
 
 
 @pytest.mark.parametrize(
-    ("lapse", "moves", "least_s"),
+    ("lapse", "actions", "least_s"),
     [
         (Lapse.DECLINED, [Job.decline], 0),
         (Lapse.NOT_ACCEPTED, [Job.lapse], RULES.accept_s + 1),
@@ -124,10 +124,10 @@ def test_only_the_contracts_own_payments_are_possible(net, story):
     ],
     ids=lambda value: value.name if isinstance(value, Lapse) else "",
 )
-def test_an_attempt_cannot_be_edited_into_one_that_could_not_happen(net, lapse, moves, least_s):
+def test_an_attempt_cannot_be_edited_into_one_that_could_not_happen(net, lapse, actions, least_s):
     job = Job(net).assign().decline().assign()
-    for move in moves:
-        move(job)
+    for action in actions:
+        action(job)
     task = job.finish().task
     first, second = task.attempts
     assert second.lapse == lapse

@@ -42,11 +42,11 @@ def test_a_ring_holds_just_what_flows_into_it(size):
 def test_trust_is_neither_made_nor_lost(seed):
     chance = random.Random(seed)
     anchors = set(chance.sample(NAMES, chance.randrange(3)))
-    dealings = {
+    local_trust = {
         name: {to: chance.choice([0, 1, 10**24]) for to in chance.sample(NAMES, 3) if to != name}
         for name in chance.sample(NAMES, 5)
     }
-    trust = eigentrust("me", anchors, dealings)
-    has_source = bool(anchors - {"me"}) or any(dealings.get("me", {}).values())
+    trust = eigentrust("me", anchors, local_trust)
+    has_source = bool(anchors - {"me"}) or any(local_trust.get("me", {}).values())
     assert sum(trust.values()) == pytest.approx(float(has_source))
     assert "me" not in trust

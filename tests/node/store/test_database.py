@@ -36,13 +36,13 @@ def log(block, index):
     return Log(block, index, b"t" * 32, b"topics", b"data")
 
 
-def anchor(block):
+def sync_point(block):
     return SyncPoint(block, bytes([block]) * 32)
 
 
 def test_what_is_stored_is_there_for_the_next_process(database, path):
     database.put("a", Note("kept"))
-    database.add_logs([log(1, 0)], anchor(1))
+    database.add_logs([log(1, 0)], sync_point(1))
     with closing(Database(path)) as again:
         assert (again.get(Note, "a"), list(again.logs())) == (Note("kept"), [log(1, 0)])
 
@@ -80,25 +80,27 @@ def test_records_are_listed_by_literal_prefix_in_key_order(database, prefix, sta
 
 
 def test_logs_come_back_in_the_chains_order(database):
-    database.add_logs([log(10, 0), log(9, 11), log(9, 2)], anchor(10))
+    database.add_logs([log(10, 0), log(9, 11), log(9, 2)], sync_point(10))
     assert list(database.logs()) == [log(9, 2), log(9, 11), log(10, 0)]
 
 
 def test_a_batch_of_logs_is_stored_whole_or_not_at_all(database):
-    database.add_logs([log(1, 0)], anchor(1))
+    database.add_logs([log(1, 0)], sync_point(1))
     with pytest.raises(LocalError):
-        database.add_logs([log(2, 0), log(1, 0)], anchor(2))
-    assert (list(database.logs()), database.sync_points()) == ([log(1, 0)], [anchor(1)])
+        database.add_logs([log(2, 0), log(1, 0)], sync_point(2))
+    assert (list(database.logs()), database.sync_points()) == ([log(1, 0)], [sync_point(1)])
 
 
 def test_only_the_newest_anchors_are_kept_and_they_go_with_their_logs(database):
     for block in range(MAX_SYNC_POINTS + 2):
-        database.add_logs([log(block, 0)], anchor(block))
-    assert database.sync_points() == [anchor(block) for block in range(MAX_SYNC_POINTS + 1, 1, -1)]
+        database.add_logs([log(block, 0)], sync_point(block))
+    assert database.sync_points() == [
+        sync_point(block) for block in range(MAX_SYNC_POINTS + 1, 1, -1)
+    ]
     assert database.drop_logs_after(2) == MAX_SYNC_POINTS - 1
     assert ([each.block for each in database.logs()], database.sync_points()) == (
         [0, 1, 2],
-        [anchor(2)],
+        [sync_point(2)],
     )
 
 
