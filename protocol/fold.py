@@ -120,4 +120,7 @@ def _require_denormals() -> None:
     # Loading a library built with -ffast-math switches them off for the whole process.
     halved = np.full(16, 2.0**-126, np.float32) * np.float32(0.5)
     if not (halved * np.float32(2) == np.float32(2.0**-126)).all():
-        raise LocalError("this process flushes denormal numbers to zero, so its fold is not exact")
+        raise LocalError(
+            "this process flushes denormal numbers to zero, so its optimiser steps would not "
+            "match those of other machines"
+        )

@@ -112,14 +112,16 @@ def check_blocks(
             raise PeerError(f"the blocks opened at step {step} are not the committed ones")
 
         if grid.weight_hashes(fold.weights) != committed:
-            raise ForgeryError(f"the weights at step {step} do not follow from the log")
+            raise ForgeryError(
+                f"the weights at step {step} do not follow from the logged gradients"
+            )
         gradient = from_entry(opening.entry, spec.recipe.precision)
         if not _exact_norm(gradient) <= spec.recipe.clip_norm * _CLIP_MARGIN:
             raise ForgeryError(f"the gradient at step {step} is not clipped")
         fold.apply(gradient)
 
     if fold.weights.tobytes() != end[coordinates].tobytes():
-        raise ForgeryError("the adapter is not the fold of the log")
+        raise ForgeryError("the adapter does not follow from the logged gradients")
 
 
 def _exact_norm(gradient: Vector) -> float:
@@ -151,7 +153,7 @@ def opened_step(
     limit = max_weight_change(spec.recipe, spec.first_step, step, largest)
     limit += max(largest + limit, _MIN_NORMAL) * rounding_share(precision)
     if not (np.isfinite(gradient).all() and _furthest(weights, start) <= limit):
-        raise ForgeryError(f"step {step + 1} holds values that the fold cannot reach")
+        raise ForgeryError(f"step {step + 1} holds values that the optimiser cannot reach")
     return weights, gradient
 
 

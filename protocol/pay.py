@@ -250,7 +250,7 @@ def fault_in_terms(terms: Terms, spec: Spec, tariff: Tariff, rules: Rules) -> st
     if not terms.audited and terms.min_gain_ppm > fair.min_gain_ppm:
         return "the minimum gain is so high that honest work could go unpaid"
     if terms.fee_wei < fair.fee_wei:
-        return "the verifiers' fee is below the tariff"
+        return "the verifiers' fee is below the network's standard price"
     if terms.train_s < fair.train_s or terms.check_s < fair.check_s:
         return "a deadline is too short for the work"
     # Verifiers wait for half of this time if the requester holds back the held-out rows.

@@ -126,7 +126,10 @@ def _check_signer(receipt: Receipt) -> None:
     _require(signed, "the requester's signature does not match: the receipt was changed")
     parties = {address for part in receipt.tasks for address in _parties(part.state)}
     _require(parties >= keys.keys(), "an identity belongs to nobody in the task")
-    _require(all(each.is_proven(network) for each in identities), "an identity is unproven")
+    _require(
+        all(each.is_proven(network) for each in identities),
+        "a peer key is not proven to belong to its address",
+    )
 
 
 def _parties(task: Task) -> list[str | None]:

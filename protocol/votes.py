@@ -48,7 +48,7 @@ class Verdict(IntEnum):
 _MEANINGS = {
     Verdict.ACCEPTED: "the work passed its checks",
     Verdict.UNDECIDED: "too few verifiers agreed on a verdict",
-    Verdict.UNDRAWN: "the trainer let the draw of verifiers lapse",
+    Verdict.UNDRAWN: "the trainer did not have its verifiers picked in time",
     Verdict.WITHHELD: "the trainer did not hand over what it had committed to",
     Verdict.MALFORMED: "the adapter is malformed",
     Verdict.FORGED: "the adapter was not trained as agreed",

@@ -128,7 +128,7 @@ class ChainFollower:
             if await self._is_canonical(point):
                 break
         if point == self._synced:
-            raise ChainError("The chain's endpoint gave blocks of two branches.")
+            raise ChainError("The chain's RPC endpoint gave blocks that contradict each other.")
         dropped = self._database.drop_logs_after(point.block)
         self._synced = point
         if dropped:

@@ -13,7 +13,7 @@ from tests.end_to_end.network import PATIENCE_S, PEERTUNE, judgements, paid, run
     ("training", "outcome", "reason"),
     [
         ("TruncatedAdapter", "malformed", "not a safetensors file"),
-        ("SwappedAdapter", "forged", "the adapter is not the fold of the log"),
+        ("SwappedAdapter", "forged", "the adapter does not follow from the logged gradients"),
         ("ReusedGradients", "forged", "times the bound away"),
     ],
 )

@@ -59,7 +59,7 @@ def test_bounds_that_leave_no_choice_cost_nothing():
 @pytest.mark.parametrize(
     ("unseen_steps", "measure_at"), [(100, (25, 50, 63, 79)), (62, (25, 50)), (30, (15, 30))]
 )
-def test_readings_end_where_training_reaches_the_watched_rows(unseen_steps, measure_at):
+def test_measurements_end_where_training_reaches_the_validation_rows(unseen_steps, measure_at):
     plan = early_stopping.plan_search(spec_of(), BOUNDS, INCENTIVE)
     assert early_stopping.measurement_steps(plan, unseen_steps) == measure_at
 
@@ -77,7 +77,7 @@ def test_the_lowest_rate_that_is_nearly_the_best_is_picked(gains, rate):
     assert early_stopping.pick_rate(dict(enumerate(gains, start=1))) == rate
 
 
-def test_a_reading_doubts_as_much_as_its_rows_disagree():
+def test_a_measurements_error_grows_as_its_rows_disagree():
     even = early_stopping.measure_gain(SPEC, 5, [10, 30], [9, 27])
     uneven = early_stopping.measure_gain(SPEC, 5, [20, 20], [16, 20])
 
@@ -127,6 +127,6 @@ def test_it_looks_past_steps_that_earn_nothing():
     assert not stops([0.0, 0.05], min_gain_ppm=70_000, bonus_wei=1000)
 
 
-def test_with_no_readings_it_goes_on_if_the_bonus_could_pay_for_the_rest():
+def test_with_no_measurements_it_goes_on_if_the_bonus_could_pay_for_the_rest():
     assert stops([], bonus_wei=50)
     assert not stops([], bonus_wei=51)

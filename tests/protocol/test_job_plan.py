@@ -28,7 +28,7 @@ def split_of(spec):
 
 @SEEDED
 @given(st.integers(3, 400), st.data())
-def test_the_pieces_cover_each_step_once_and_know_their_place(steps, data):
+def test_the_tasks_cover_each_step_once_and_know_their_slot(steps, data):
     whole = replace(with_recipe(total_steps=400), steps=steps)
     whole = with_recipe(whole, total_steps=steps)
     plan = JobPlan(whole, data.draw(st.integers(1, steps)), 2)

@@ -38,11 +38,11 @@ def furthest_move(recipe):
 @pytest.mark.parametrize("steps", [1, 10, 300])
 @pytest.mark.parametrize("rate", [1e-9, 5e-8, 2e-4, 10.0])
 @pytest.mark.parametrize(("weight_decay", "beta2"), [(0.0, 0.999), (0.1, 0.999), (0.0, 0.5)])
-def test_no_log_moves_a_weight_beyond_the_reach(steps, rate, weight_decay, beta2):
+def test_no_log_moves_a_weight_beyond_the_limit(steps, rate, weight_decay, beta2):
     recipe = recipe_of(steps, rate, weight_decay, beta2)
     assert furthest_move(recipe) <= max_weight_change(recipe, 0, steps, 0.5)
 
 
-def test_the_reach_is_tight():
+def test_the_limit_is_tight():
     recipe = recipe_of(20, 1e-2)
     assert furthest_move(recipe) > 0.95 * max_weight_change(recipe, 0, 20, 0.5)

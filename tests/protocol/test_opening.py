@@ -96,7 +96,7 @@ def test_a_header_must_list_the_committed_steps():
 def test_an_adapter_one_bit_off_the_fold_is_a_forgery():
     run = Run()
     run.end.view(np.uint32)[-1] ^= 1
-    with pytest.raises(ForgeryError, match="not the fold of the log"):
+    with pytest.raises(ForgeryError, match="adapter does not follow"):
         run.check_blocks()
 
 

@@ -133,7 +133,7 @@ def test_terms_that_differ_from_the_spec_are_unfair(field, value):
 
 def test_a_fee_below_the_tariff_is_unfair():
     assert fault(fee_wei=terms_of().fee_wei + 1) is None
-    assert "below the tariff" in fault(fee_wei=terms_of().fee_wei - 1)
+    assert "fee is below" in fault(fee_wei=terms_of().fee_wei - 1)
 
 
 @pytest.mark.parametrize("field", ["train_s", "check_s"])

@@ -275,7 +275,7 @@ REWRITTEN = {
         resigned(identities=(*IDENTITIES, STRANGER.identity(CHAIN.network_id))),
         "nobody in the task",
     ),
-    "another network": (resigned(chain=replace(CHAIN, deploy_block_hash=bytes(32))), "unproven"),
+    "another network": (resigned(chain=replace(CHAIN, deploy_block_hash=bytes(32))), "not proven"),
     "another spec": (resigned(spec=with_recipe(rank=8)), "not the one that was paid for"),
     "other terms": (with_task(terms=replace(TERMS, bonus_ppm=0)), "terms were changed"),
     "other terms under a new id": (with_terms(bonus_ppm=0), "payments do not follow"),
@@ -288,7 +288,7 @@ REWRITTEN = {
     "a report by a party": (resigned(reports=(report(0, REQUESTER),)), "differs from the vote"),
     "a report by another seat": (resigned(reports=(report(0, VERIFIERS[1]),)), "differs from"),
     "a report by an unknown key": (resigned(reports=(report(0, STRANGER),)), "no verifier has"),
-    "a report by an impostor": (impostor(), "unproven"),
+    "a report by an impostor": (impostor(), "not proven"),
     "a report on another task": (resigned(reports=(report(0, task=SEED),)), "differs from"),
     "a report on another group": (resigned(reports=(report(0, group=1),)), "differs from"),
     "a report on another log": (

@@ -72,7 +72,7 @@ def test_a_hundred_names_get_no_more_draws_than_one(score):
     assert many == pytest.approx(one, abs=0.08)
 
 
-def test_the_lot_passes_over_a_busy_name():
+def test_the_random_pick_passes_over_a_busy_name():
     assert shares(Offer("busy", 1, Score(), load=1), Offer("idle", FAIR, Score())) == {"idle": 1}
 
 
@@ -117,7 +117,7 @@ def test_a_trainer_is_failing_once_it_has_failed_as_often_as_not():
     assert list(map(is_failing, scores)) == [False, False, False, True, True]
 
 
-def test_patience_follows_the_longest_gap_and_doubles_with_each_challenge():
+def test_the_stall_timeout_follows_the_longest_gap_and_doubles_with_each_challenge():
     assert stall_timeout_s(DEVNET_RULES, 0, 0) == DEVNET_RULES.accept_s / 2
     assert [stall_timeout_s(DEVNET_RULES, 100, challenges) for challenges in range(3)] == [
         400,

@@ -7,15 +7,15 @@ from protocol.trust import eigentrust
 NAMES = ["me", *"abcdef"]
 
 
-def test_a_node_with_no_anchors_and_no_dealings_trusts_nobody():
+def test_a_node_with_no_anchors_and_no_past_tasks_trusts_nobody():
     assert eigentrust("me", [], {"a": {"b": 5}}) == {}
 
 
-def test_anchors_share_the_trust_of_a_node_with_no_dealings():
+def test_anchors_share_the_trust_of_a_node_with_no_past_tasks():
     assert eigentrust("me", ["a", "b", "me"], {}) == {"a": 0.5, "b": 0.5}
 
 
-def test_own_dealings_share_half_by_their_value_and_anchors_the_other_half():
+def test_own_tasks_share_half_by_their_value_and_anchors_the_other_half():
     trust = eigentrust("me", ["anchor"], {"me": {"a": 3, "b": 1, "failed": 0}})
     assert trust == {"a": 0.375, "b": 0.125, "anchor": 0.5}
 

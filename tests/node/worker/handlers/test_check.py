@@ -72,7 +72,7 @@ def test_a_witness_is_tied_to_its_seeds(bench, engine, honest):
     ("cheat", "verdict", "reason", "detail"),
     [
         (trainings.TruncatedAdapter, Verdict.MALFORMED, Reason.FORM, "not a safetensors file"),
-        (trainings.SwappedAdapter, Verdict.FORGED, Reason.BLOCK, "not the fold of the log"),
+        (trainings.SwappedAdapter, Verdict.FORGED, Reason.BLOCK, "adapter does not follow"),
         (trainings.SwappedMidway, Verdict.FORGED, Reason.BLOCK, "weights at step 6 do not follow"),
         (trainings.ReusedGradients, Verdict.FORGED, Reason.STEP, "times the bound away"),
         (trainings.ShortBatches, Verdict.FORGED, Reason.STEP, "gradient at step 1 is"),
