@@ -14,11 +14,12 @@ from node.store.gradient_log import GradientLog
 from node.store.opening import write_opening
 from node.store.row_files import read_training_rows, split_rows
 from node.worker.compute.engine import Engine
+from node.worker.compute.lora_model import LoraModel
 from node.worker.handlers.check import check_form, check_work
 from node.worker.handlers.log_writer import LogWriter
-from node.worker.handlers.lr_search import Choosing
+from node.worker.handlers.lr_search import OpenRecipeTraining
 from node.worker.handlers.prepare import prepare_job
-from node.worker.handlers.train import Training
+from node.worker.handlers.train import TrainingLoop
 from node.worker.messages import Assignment, CheckForm, CheckWork, Prepare
 from protocol.hashing import digest
 from protocol.ledger import Commitment
@@ -28,11 +29,11 @@ from protocol.votes import Verdict
 from tests.adversaries.trainings import EditedLog
 
 
-class InlineScribe(LogWriter):
+class InlineLogWriter(LogWriter):
     """For those who keep time: a thread would escape a virtual clock, or a stopwatch."""
 
-    def take(self, job):
-        job()
+    def submit(self, write):
+        write()
 
 
 @dataclass(frozen=True)
@@ -72,27 +73,28 @@ class Workbench:
 
     def engine(self, attention="sdpa"):
         recipe = self.spec.recipe
-        engine = Engine(self.model.folder, recipe.precision, torch.device("cpu"), attention)
-        engine.adapt(recipe)
+        model = LoraModel(self.model.folder, recipe.precision, torch.device("cpu"), attention)
+        engine = Engine(model)
+        engine.set_recipe(recipe)
         return engine
 
     def assignment(self, adapter_file, start_file=None):
         folder = str(self.model.folder)
         return Assignment(folder, self.spec, self.split_seed, start_file, str(adapter_file))
 
-    def train(self, engine, training=Training, start_file=None):
+    def train(self, engine, training=TrainingLoop, start_file=None):
         folder = self.folder / f"run-{next(self._runs)}"
         assignment = self.assignment(folder / "adapter", start_file)
         log, steps = EditedLog(folder / "log", self.spec), []
         commitment = training(engine, assignment, self.rows, log).run(steps.append)
         return Result(assignment, log, commitment, [step.loss for step in steps])
 
-    def choose(self, engine, incentive, training=Training, folder=None):
+    def choose(self, engine, incentive, training=TrainingLoop, folder=None):
         """Train under an open recipe. A used `folder` resumes."""
         folder = folder or self.folder / f"run-{next(self._runs)}"
         assignment, steps = self.assignment(folder / "adapter"), []
-        choosing = Choosing(engine, assignment, self.rows, folder / "log", incentive)
-        commitment = choosing.run(training, steps.append)
+        search = OpenRecipeTraining(engine, assignment, self.rows, folder / "log", incentive)
+        commitment = search.run(training, steps.append)
         return self.as_declared(Result(assignment, None, commitment, [s.loss for s in steps]))
 
     def as_declared(self, result, **choice):
@@ -115,7 +117,7 @@ class Workbench:
         if self.spec.audit.mode != AuditMode.NONE:
             opening = str(opening or self.open(result, seed, group))
         held_out = str(self.held_out_file) if group == 0 else None
-        order = CheckWork(
+        request = CheckWork(
             result.assignment, result.commitment, group, seed, appeal_seed, opening, held_out
         )
-        return check_work(engine, order)
+        return check_work(engine, request)

@@ -8,14 +8,16 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from node.models.errors import UnusableModelError
-from node.models.layout import CONFIG, loaded_files, names_in, read_json
+from node.models.layout import CONFIG, file_names, loaded_files, read_json
 
 MAX_HEADER_BYTES = 16 * 2**20
-_LARGEST = 2**40
+_MAX_DIMENSION = 2**40
 
 
 @dataclass(frozen=True)
 class ModelDimensions:
+    """A model's sizes, under the same names for every family."""
+
     parameters: int
     layers: int
     width: int
@@ -25,13 +27,13 @@ class ModelDimensions:
     positions: int
 
     def adapter_parameters(self, rank: int) -> int:
-        """About as many as an adapter on every linear layer has."""
+        """Estimate the size of an adapter on every linear layer."""
         return rank * self.layers * (11 * self.width + 3 * self.inner_width)
 
 
 def tensor_shapes(folder: Path) -> dict[str, list[int]]:
     shapes: dict[str, list[int]] = {}
-    names = loaded_files(folder, names_in(folder))
+    names = loaded_files(folder, file_names(folder))
     paths = [folder / name for name in names if name.endswith(".safetensors")]
     if sum(map(_header_bytes, paths)) > MAX_HEADER_BYTES:
         raise UnusableModelError(
@@ -53,29 +55,32 @@ def _header_bytes(path: Path) -> int:
 
 
 def read_dimensions(folder: Path) -> ModelDimensions:
-    """Families name these differently. What a config omits is guessed from the weights' number."""
+    """Read a model's sizes from its config and its weights' headers.
+
+    Families name them differently. What a config omits is guessed from the number of weights.
+    """
     parameters = sum(math.prod(shape) for shape in tensor_shapes(folder).values())
     config = read_json(folder / CONFIG)
     sections = [x for x in (config, config.get("text_config")) if isinstance(x, dict)]
 
-    def named(*keys: str, otherwise: int) -> int:
-        """The largest, since a stranger can add small ones under names that its family ignores."""
+    def setting(*keys: str, default: int) -> int:
+        """Take the largest: a stranger can add small ones under names that its family ignores."""
         values = (section.get(key) for section in sections for key in keys)
         return min(
-            max((x for x in values if type(x) is int and x > 0), default=otherwise), _LARGEST
+            max((x for x in values if type(x) is int and x > 0), default=default), _MAX_DIMENSION
         )
 
-    layers = named("num_hidden_layers", "n_layer", "n_layers", "num_layers", otherwise=32)
+    layers = setting("num_hidden_layers", "n_layer", "n_layers", "num_layers", default=32)
     usual_width = math.isqrt(parameters // (12 * layers)) + 1
-    width = named("hidden_size", "n_embd", "d_model", "dim", otherwise=usual_width)
+    width = setting("hidden_size", "n_embd", "d_model", "dim", default=usual_width)
     inner_keys = ("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim")
     return ModelDimensions(
         parameters=parameters,
         layers=layers,
         width=width,
-        inner_width=named(*inner_keys, otherwise=4 * width)
-        * named("num_experts_per_tok", otherwise=1),
-        heads=named("num_attention_heads", "n_head", "n_heads", otherwise=width // 64 + 1),
-        vocabulary=named("vocab_size", otherwise=2**17),
-        positions=named("max_position_embeddings", "n_positions", otherwise=_LARGEST),
+        inner_width=setting(*inner_keys, default=4 * width)
+        * setting("num_experts_per_tok", default=1),
+        heads=setting("num_attention_heads", "n_head", "n_heads", default=width // 64 + 1),
+        vocabulary=setting("vocab_size", default=2**17),
+        positions=setting("max_position_embeddings", "n_positions", default=_MAX_DIMENSION),
     )

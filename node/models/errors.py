@@ -1,4 +1,4 @@
-"""Why a model cannot be used, and whose fault that is."""
+"""The errors for a model that cannot be used, and how they reach the user or a peer."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from protocol.errors import PeerError, UserError
 
 
 class UnusableModelError(Exception):
-    """Why a model cannot be used. The entry points know whose fault that is."""
+    """A model cannot be used. The caller knows whose fault that is: see `reported_as`."""
 
 
 class ModelUnavailableError(UnusableModelError):
@@ -15,13 +15,14 @@ class ModelUnavailableError(UnusableModelError):
 
 
 @contextmanager
-def reported_as(fault: type[UserError | PeerError], label: str) -> Iterator[None]:
+def reported_as(error_type: type[UserError | PeerError], label: str) -> Iterator[None]:
+    """Raise a model's or the disk's error as `error_type`, with `label` naming the model."""
     try:
         yield
     except UnusableModelError as error:
-        raise fault(f"{label}: {error}") from error
+        raise error_type(f"{label}: {error}") from error
     except OSError as error:
-        raise fault(
+        raise error_type(
             f"{label}: cannot use its files ({error.strerror or type(error).__name__}). "
             "Check the permissions and the free disk space."
         ) from error

@@ -1,4 +1,4 @@
-"""Models and adapters from the Hugging Face Hub and its cache."""
+"""Downloads models and adapters from the Hugging Face Hub, or finds them in its cache."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,15 +19,15 @@ from node.models.layout import (
     TOKENIZER_AND_GENERATION_FILES,
     WEIGHTS,
     check_layout,
+    file_names,
     loaded_files,
-    names_in,
 )
 from node.models.pins import check_same_content, check_same_files
 from protocol.model import HubName, ModelFile, ModelPin
 from protocol.receipt import ADAPTER_FILE, CARD_FILE, CONFIG_FILE, METRICS_FILE, RECEIPT_FILE
 
 HUB_TIMEOUT_S = 10
-_BESIDE_AN_ADAPTER = TOKENIZER_AND_GENERATION_FILES | {CARD_FILE, METRICS_FILE, RECEIPT_FILE}
+_ADAPTER_EXTRA_FILES = TOKENIZER_AND_GENERATION_FILES | {CARD_FILE, METRICS_FILE, RECEIPT_FILE}
 
 
 class _NoProgress(tqdm):
@@ -44,7 +44,7 @@ def is_hub_name(name: str) -> bool:
 
 
 @contextmanager
-def asking_hub() -> Iterator[None]:
+def hub_errors() -> Iterator[None]:
     """Put the Hub's failures in our own words: its text is long, and not ours to print."""
     unknown = (
         "the Hugging Face Hub has no such model, or will not show it. Check the spelling; "
@@ -70,14 +70,14 @@ def asking_hub() -> Iterator[None]:
         if isinstance(error, OSError) and error.errno is not None:
             raise  # This machine's disk, not the Hub.
         if isinstance(error.__cause__, HfHubHTTPError):
-            with asking_hub():
+            with hub_errors():
                 raise error.__cause__ from None
         raise ModelUnavailableError(unreachable) from error
 
 
 def _list_files(name: str, revision: str | None) -> tuple[str, set[str]]:
-    """The commit that `revision` stands for, and the names of its files."""
-    with asking_hub():
+    """Ask for the commit that `revision` stands for, and the names of its files."""
+    with hub_errors():
         info = hub.model_info(name, revision=revision, timeout=HUB_TIMEOUT_S)
     if info.sha is None:
         raise ModelUnavailableError("the Hugging Face Hub named no commit for it. Try again later.")
@@ -85,13 +85,14 @@ def _list_files(name: str, revision: str | None) -> tuple[str, set[str]]:
 
 
 def _download(name: str, revision: str | None, file_name: str) -> Path:
-    """Returns the snapshot folder, which is named after its commit."""
-    with asking_hub():
+    """Download one file, and return the snapshot folder, which is named after its commit."""
+    with hub_errors():
         path = hub.hf_hub_download(name, file_name, revision=revision, tqdm_class=_NoProgress)
     return Path(path).parent
 
 
 def download_latest(name: str) -> Path:
+    """Download the newest commit's config, weights and tokenizer."""
     _, names = _list_files(name, None)
     check_layout(names)
     # Asking by branch makes the cache remember the commit, which offline use needs.
@@ -104,6 +105,7 @@ def download_latest(name: str) -> Path:
 
 
 def download_pinned(pin: ModelPin, name: str) -> Path:
+    """Download a pin's files, refusing any whose size on the Hub is not the pinned one."""
     commit, names = _list_files(name, pin.revision)
     check_layout(names)
     pinned = {file.name: file for file in pin.files}
@@ -114,20 +116,20 @@ def download_pinned(pin: ModelPin, name: str) -> Path:
             check_same_files(pin, small)
         if pinned[file_name].size_bytes > MAX_JSON_BYTES:
             raise UnusableModelError(f"{file_name} is larger than {MAX_JSON_BYTES // 2**20} MiB.")
-        _check_announced(name, commit, pinned[file_name])
+        _check_size_on_hub(name, commit, pinned[file_name])
         folder = _download(name, commit, file_name)
         check_same_content(pinned[file_name], folder)
     check_same_files(pin, loaded_files(folder, names))
     weights = [file for file in pin.files if file.name not in small]
     for file in weights:
-        _check_announced(name, commit, file)
+        _check_size_on_hub(name, commit, file)
     for file in weights:
         _download(name, commit, file.name)
     return folder
 
 
-def _check_announced(name: str, commit: str, file: ModelFile) -> None:
-    with asking_hub():
+def _check_size_on_hub(name: str, commit: str, file: ModelFile) -> None:
+    with hub_errors():
         url = hub.hf_hub_url(name, file.name, revision=commit)
         size_bytes = hub.get_hf_file_metadata(url, timeout=HUB_TIMEOUT_S).size
     if size_bytes is not None and size_bytes != file.size_bytes:
@@ -138,12 +140,12 @@ def _check_announced(name: str, commit: str, file: ModelFile) -> None:
 
 
 def find_cached(name: str, revision: str | None = None) -> Path | None:
-    """The cached snapshot, if it holds a whole, usable model."""
+    """Find the cached snapshot, if it holds a whole, usable model."""
     with suppress(HFValidationError, UnusableModelError):
         config = hub.try_to_load_from_cache(name, CONFIG, revision=revision)
         if isinstance(config, str):
             folder = Path(config).parent
-            loaded_files(folder, names_in(folder))
+            loaded_files(folder, file_names(folder))
             return folder
     return None
 
@@ -174,7 +176,7 @@ def download_adapter(name: str) -> Path:
             )
         folder = _download(name, None, CONFIG_FILE)
         # The weights go last, so that a cached copy which has them is whole.
-        for file_name in (*(names & _BESIDE_AN_ADAPTER), ADAPTER_FILE):
+        for file_name in (*(names & _ADAPTER_EXTRA_FILES), ADAPTER_FILE):
             _download(name, folder.name, file_name)
     except ModelUnavailableError as error:
         cached = hub.try_to_load_from_cache(name, ADAPTER_FILE)

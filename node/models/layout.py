@@ -38,11 +38,12 @@ TOKENIZER_AND_GENERATION_FILES = frozenset(
 _CAUSAL_ARCHITECTURES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
-def names_in(folder: Path) -> set[str]:
+def file_names(folder: Path) -> set[str]:
     return {path.name for path in folder.iterdir() if path.is_file()}
 
 
 def check_layout(names: Collection[str]) -> None:
+    """Refuse a set of file names that is not a whole model in safetensors."""
     # Even beside full weights, transformers would load the adapter on top, unpinned.
     if _ADAPTER_CONFIG in names:
         raise UnusableModelError(
@@ -59,7 +60,7 @@ def check_layout(names: Collection[str]) -> None:
 
 
 def loaded_files(folder: Path, names: Collection[str]) -> list[str]:
-    """Which of `names` decide what the model computes. Reads only the config and the index."""
+    """List which of `names` decide what the model computes. Reads only config and index."""
     check_layout(names)
     check_config(read_json(folder / CONFIG))
     if WEIGHTS in names:
@@ -91,6 +92,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def check_config(config: dict[str, Any]) -> None:
+    """Refuse a model that needs remote code or unpinned files, is quantised, or is not causal."""
     if _needs_remote_code(config):
         raise UnusableModelError(
             "it needs remote code, which is never run. Choose a model that transformers supports."
@@ -126,7 +128,11 @@ def _settings(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _needs_remote_code(config: dict[str, Any]) -> bool:
-    """Models such as Phi-3 still point to their own copy of code that transformers now ships."""
+    """Tell whether the model needs code that transformers does not ship.
+
+    An `auto_map` alone does not decide it: models such as Phi-3 point to their own copy of code
+    that transformers also has.
+    """
     auto_map = config.get("auto_map")
     if not auto_map:
         return False

@@ -1,4 +1,4 @@
-"""As much of a model as checking a file needs: its tokenizer, its config and its tensors' shapes.
+"""Loads as much of a model as checking a data file needs.
 
 No weights are fetched, read or hashed, and torch is not needed.
 """
@@ -15,19 +15,21 @@ from huggingface_hub.errors import NotASafetensorsRepoError, SafetensorsParsingE
 from node.common.files import user_path
 from node.models.dimensions import tensor_shapes
 from node.models.errors import UnusableModelError, reported_as
-from node.models.hub import asking_hub, download_without_weights, find_cached, is_hub_name
-from node.models.layout import CONFIG, check_config, check_layout, names_in, read_json
+from node.models.hub import download_without_weights, find_cached, hub_errors, is_hub_name
+from node.models.layout import CONFIG, check_config, check_layout, file_names, read_json
 from node.models.resolve import resolve_model
 from protocol.errors import UserError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_IN_A_LAYER = re.compile(r"\.\d+\..*weight\Z")
+_LAYER_WEIGHT = re.compile(r"\.\d+\..*weight\Z")
 
 
 @dataclass(frozen=True)
 class ModelMetadata:
+    """A model without its weights: its tokenizer, its limits and its tensors' shapes."""
+
     name: str
     folder: Path
     tokenizer: "PreTrainedTokenizerBase"
@@ -35,10 +37,10 @@ class ModelMetadata:
     vocabulary: int | None
 
     def sizes(self, rank: int) -> tuple[int, int]:
-        """The parameters of the model, and of an adapter on all of its linear layers."""
+        """Count the parameters of the model, and of an adapter on all of its linear layers."""
         # Some files also hold fixed attention masks, which have four dimensions.
         shapes = {name: shape for name, shape in self._shapes().items() if 0 < len(shape) < 4}
-        linear = [s for name, s in shapes.items() if len(s) == 2 and _IN_A_LAYER.search(name)]
+        linear = [s for name, s in shapes.items() if len(s) == 2 and _LAYER_WEIGHT.search(name)]
         return sum(map(math.prod, shapes.values())), rank * sum(map(sum, linear))
 
     def _shapes(self) -> dict[str, list[int]]:
@@ -47,7 +49,7 @@ class ModelMetadata:
             try:
                 if user_path(self.name).is_dir() or find_cached(self.name):
                     return tensor_shapes(self.folder)
-                with asking_hub():
+                with hub_errors():
                     found = hub.get_safetensors_metadata(self.name, revision=self.folder.name)
             except (SafetensorsParsingError, NotASafetensorsRepoError) as error:
                 raise UnusableModelError("its weights are cut short or damaged.") from error
@@ -57,7 +59,7 @@ class ModelMetadata:
 
 
 def load_metadata(name: str) -> ModelMetadata:
-    """An existing folder wins over a Hub name, as it does for a job."""
+    """Load the metadata of the model that a user named. An existing folder wins over a Hub name."""
     folder = _find_folder(name)
     from transformers import AutoConfig, AutoTokenizer
 
@@ -84,6 +86,6 @@ def _find_folder(name: str) -> Path:
     with reported_as(UserError, name):
         folder = path if path.is_dir() else download_without_weights(name)
         if not (folder / CONFIG).is_file():
-            check_layout(names_in(folder))
+            check_layout(file_names(folder))
         check_config(read_json(folder / CONFIG))
     return folder

@@ -1,4 +1,4 @@
-"""From a name, a folder or a peer's pin to a checked base model on this machine.
+"""Resolves a name, a folder or a peer's pin to a checked base model on this machine.
 
 These functions block on the disk and the network: call them in a thread.
 """
@@ -11,7 +11,7 @@ from node.common.files import user_path
 from node.models.dimensions import ModelDimensions, read_dimensions
 from node.models.errors import ModelUnavailableError, UnusableModelError, reported_as
 from node.models.hub import download_latest, download_pinned, find_cached, is_hub_name
-from node.models.layout import CONFIG, loaded_files, names_in
+from node.models.layout import CONFIG, file_names, loaded_files
 from node.models.pins import check_same_content, check_same_files, pin_folder
 from protocol.codec import decode, encode
 from protocol.errors import PeerError, UserError
@@ -20,6 +20,8 @@ from protocol.model import ModelPin
 
 @dataclass(frozen=True)
 class LocalModel:
+    """A base model whose files are in `folder`, and match `pin`."""
+
     pin: ModelPin
     folder: Path
 
@@ -70,7 +72,7 @@ def fetch_pinned(pin: ModelPin) -> LocalModel:
         folder = find_cached(pin.hub_name, pin.revision) if pin.revision else None
         if folder is None:
             folder = download_pinned(pin, pin.hub_name)
-        check_same_files(pin, loaded_files(folder, names_in(folder)))
+        check_same_files(pin, loaded_files(folder, file_names(folder)))
         for file in pin.files:
             check_same_content(file, folder)
         return LocalModel(pin, folder)

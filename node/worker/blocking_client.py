@@ -1,4 +1,4 @@
-"""A worker process for a command that needs no node. Its calls block, so Ctrl-C just unwinds."""
+"""A client of a worker process, for a command that needs no node."""
 
 import subprocess
 import tempfile
@@ -8,42 +8,45 @@ from typing import IO
 
 from node.common.config import available_cores
 from node.common.files import frame, read_frame
-from node.worker.client import answer_in, cause_of_death, worker_command
+from node.worker.client import decode_response, describe_exit, worker_command
 from node.worker.environment import worker_environment
 from node.worker.messages import Packet, R
 from protocol.codec import Record, encode
 from protocol.errors import LocalError, PeerError, UserError
 
-_MAX_ANSWER_BYTES = 2**26
-_LAST_WORDS_BYTES = 1000
+_MAX_RESPONSE_BYTES = 2**26
+_LOG_TAIL_BYTES = 1000
 
 
 class BlockingWorker:
+    """A running worker process whose calls block, so that Ctrl-C just unwinds."""
+
     def __init__(self, process: "subprocess.Popen[bytes]", log: IO[bytes]) -> None:
         self._process = process
         self._log = log
 
-    def run(self, order: Record, answer: type[R]) -> R:
+    def run(self, request: Record, response_type: type[R]) -> R:
+        """Send one request and wait for its response. The worker's errors are raised here."""
         process = self._process
         assert process.stdin and process.stdout
         try:
-            process.stdin.write(frame(Packet(type(order).__name__, encode(order))))
+            process.stdin.write(frame(Packet(type(request).__name__, encode(request))))
             process.stdin.flush()
-            packet = read_frame(process.stdout, Packet, _MAX_ANSWER_BYTES)
+            packet = read_frame(process.stdout, Packet, _MAX_RESPONSE_BYTES)
         except UnicodeEncodeError as error:
             raise UserError(f"The name {error.object!a} is not UTF-8. Rename it.") from None
         except (BrokenPipeError, PeerError):
             _close_input(process)
-            cause = cause_of_death(process.wait())
+            cause = describe_exit(process.wait())
             self._log.seek(0)
-            last_words = self._log.read()[-_LAST_WORDS_BYTES:].decode(errors="replace")
-            raise LocalError(f"The worker {cause}.\n{last_words}".strip()) from None
-        return answer_in(packet, answer)
+            log_tail = self._log.read()[-_LOG_TAIL_BYTES:].decode(errors="replace")
+            raise LocalError(f"The worker {cause}.\n{log_tail}".strip()) from None
+        return decode_response(packet, response_type)
 
 
 @contextmanager
 def blocking_worker(device: str, module: str = "node.worker") -> Iterator[BlockingWorker]:
-    """The process is gone once this returns, so it can write nothing more."""
+    """Start a worker process, and kill it on leaving, so that it can write nothing more."""
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(

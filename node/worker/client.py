@@ -1,4 +1,4 @@
-"""The node's handle on a worker process, which starts on demand and stops when idle."""
+"""The node's client of its worker process."""
 
 import subprocess
 import sys
@@ -20,77 +20,84 @@ from protocol.errors import LocalError, PeerError, UserError
 IDLE_S = 600
 STUCK_S = 60
 MAX_LOG_BYTES = 10 * 2**20
-_FAULTS = {kind.__name__: kind for kind in (UserError, PeerError, LocalError)}
+_ERROR_TYPES = {kind.__name__: kind for kind in (UserError, PeerError, LocalError)}
 
 
 def worker_command(module: str, device: str, threads: int) -> list[str]:
     return [sys.executable, "-P", "-m", module, device, str(threads)]
 
 
-def answer_in(packet: Packet, answer: type[R]) -> R:
+def decode_response(packet: Packet, response_type: type[R]) -> R:
+    """Decode the worker's response, or raise the error that it sent instead."""
     if packet.kind == Failure.__name__:
         failure = decode(packet.body, Failure)
-        raise _FAULTS[failure.fault](failure.message)
-    return decode(packet.body, answer)
+        raise _ERROR_TYPES[failure.error_type](failure.message)
+    return decode(packet.body, response_type)
 
 
-def cause_of_death(status: int) -> str:
+def describe_exit(status: int) -> str:
     return "was killed, perhaps for lack of memory" if status == -9 else "crashed"
 
 
 class WorkerProcess:
+    """A `Worker` in a child process, which starts on demand and stops when idle or stuck."""
+
     def __init__(self, module: str, device: str, threads: int, log_file: Path) -> None:
         self._command = worker_command(module, device, threads)
         self._log_file = log_file
         self._process: trio.Process | None = None
-        self._turn = trio.StrictFIFOLock()
+        self._lock = trio.StrictFIFOLock()
         self._last_used = 0.0
 
     async def run(
-        self, order: Record, answer: type[R], on_step: Callable[[StepDone], None] | None = None
+        self,
+        request: Record,
+        response_type: type[R],
+        on_step: Callable[[StepDone], None] | None = None,
     ) -> R:
-        async with self._turn:
+        """Send one request, after any earlier ones. Cancelling kills the process."""
+        async with self._lock:
             try:
-                packet = await self._exchange(Packet(type(order).__name__, encode(order)), on_step)
+                packet = await self._call(Packet(type(request).__name__, encode(request)), on_step)
             except BaseException:
                 await self._stop()
                 raise
             self._last_used = trio.current_time()
-        return answer_in(packet, answer)
+        return decode_response(packet, response_type)
 
     async def supervise(self) -> None:
-        """Run for the node's life. Cancelling it ends the process."""
+        """Stop the process whenever it is idle, for the node's life. Cancelling kills it."""
         try:
             while True:
                 await trio.sleep(IDLE_S / 10)
-                async with self._turn:
+                async with self._lock:
                     if trio.current_time() - self._last_used > IDLE_S:
                         await self._stop()
         finally:
             await self._stop()
 
-    async def _exchange(self, order: Packet, on_step: Callable[[StepDone], None] | None) -> Packet:
+    async def _call(self, request: Packet, on_step: Callable[[StepDone], None] | None) -> Packet:
         if self._process is None or self._process.returncode is not None:
             await self._stop()
             self._process = await self._start()
-        async with background_tasks(partial(self._watch, self._process)):
-            return await self._converse(self._process, order, on_step)
+        async with background_tasks(partial(self._watchdog, self._process)):
+            return await self._send_and_receive(self._process, request, on_step)
 
-    async def _watch(self, process: trio.Process) -> None:
-        """However slow its order, a worker that is not stuck uses some processor time."""
+    async def _watchdog(self, process: trio.Process) -> None:
+        """Raise if the worker stops using processor time, as even a slow request uses some."""
         before = None
-        with suppress(psutil.Error):  # Its end is reported where its answer is awaited.
+        with suppress(psutil.Error):  # Its end is reported where its response is awaited.
             while (used := psutil.Process(process.pid).cpu_times()[:2]) != before:
                 before = used
                 await trio.sleep(STUCK_S)
             raise LocalError(f"The worker did nothing for {STUCK_S} s, and was stopped.")
 
-    async def _converse(
-        self, process: trio.Process, order: Packet, on_step: Callable[[StepDone], None] | None
+    async def _send_and_receive(
+        self, process: trio.Process, request: Packet, on_step: Callable[[StepDone], None] | None
     ) -> Packet:
         assert process.stdin and process.stdout
         try:
-            await process.stdin.send_all(frame(order))
+            await process.stdin.send_all(frame(request))
             while True:
                 size = int.from_bytes(await _receive(process.stdout, LENGTH_BYTES))
                 packet = decode(await _receive(process.stdout, size), Packet)
@@ -99,7 +106,7 @@ class WorkerProcess:
                 if on_step is not None:
                     on_step(decode(packet.body, StepDone))
         except (EOFError, trio.BrokenResourceError):
-            cause = cause_of_death(await process.wait())
+            cause = describe_exit(await process.wait())
             raise LocalError(f"The worker {cause}. See {self._log_file}.") from None
 
     async def _start(self) -> trio.Process:

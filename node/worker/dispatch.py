@@ -1,4 +1,4 @@
-"""Hands each order to the code that carries it out, keeping the last model loaded."""
+"""Routes each request to its handler."""
 
 import time
 import warnings
@@ -14,22 +14,27 @@ from node.store.row_files import read_training_rows
 from node.worker import messages
 from node.worker.compute.devices import pick_device
 from node.worker.compute.engine import Engine
-from node.worker.compute.gpu_fold import USUAL_RECIPE, folds_exactly
-from node.worker.distributed.leader import Team
-from node.worker.handlers.chat import Chatting, try_adapter
+from node.worker.compute.gpu_fold import SELF_TEST_RECIPE, folds_exactly
+from node.worker.compute.lora_model import LoraModel
+from node.worker.distributed.leader import Leader
+from node.worker.handlers.chat import ChatModel, generate_sample
 from node.worker.handlers.check import check_form, check_work
 from node.worker.handlers.evaluate import evaluate, prepare_eval
-from node.worker.handlers.lr_search import Choosing
+from node.worker.handlers.lr_search import OpenRecipeTraining
 from node.worker.handlers.merge import merge_adapter
 from node.worker.handlers.prepare import prepare_job
-from node.worker.handlers.prompts import keep_tokenizer
-from node.worker.handlers.train import Training
+from node.worker.handlers.prompts import export_tokenizer
+from node.worker.handlers.train import TrainingLoop
 from protocol.codec import Record, decode
 from protocol.errors import PeerError
 from protocol.ledger import Commitment
 
 
 class WorkerDispatcher:
+    """The state of a worker process: its device, its last loaded model, and any helpers."""
+
+    training_loop = TrainingLoop
+
     def __init__(self, device: str, threads: int) -> None:
         torch.set_num_threads(threads)
         transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
@@ -37,53 +42,54 @@ class WorkerDispatcher:
         warnings.simplefilter("once")
         self._device = pick_device(device)
         self._threads = threads
-        self.team: Team | None = None
+        self.leader: Leader | None = None
         self._loaded: tuple[tuple[str, str], Engine] | None = None
-        self._chatting: Chatting | None = None
+        self._chat_model: ChatModel | None = None
 
-    def carry_out(self, packet: messages.Packet, report: Callable[[Record], None]) -> Record:
-        order = decode(packet.body, getattr(messages, packet.kind))
-        if isinstance(order, messages.Prepare):
-            return prepare_job(order)
-        match order:
+    def handle(self, packet: messages.Packet, report: Callable[[Record], None]) -> Record:
+        """Run one request and return its response. `report` is sent progress meanwhile."""
+        request = decode(packet.body, getattr(messages, packet.kind))
+        match request:
+            case messages.Prepare():
+                return prepare_job(request)
             case messages.FindDevice():
                 return self._describe_device()
             case messages.PrepareEval():
-                return prepare_eval(order)
+                return prepare_eval(request)
             case messages.SaveTokenizer():
-                return keep_tokenizer(order)
+                return export_tokenizer(request)
             case messages.Merge():
-                return merge_adapter(order)
+                return merge_adapter(request)
             case messages.OpenChat():
-                return self._chatting_with(order.source).prompting
+                return self._chat_model_for(request.source).prompting
             case messages.GenerateReply():
-                return self._chatting_with(order.source).reply(order)
-        engine = self.engine_for(order.assignment)
-        match order:
+                return self._chat_model_for(request.source).reply(request)
+        engine = self.engine_for(request.assignment)
+        match request:
             case messages.Train():
-                return self._train(engine, order, report)
+                return self._train(engine, request, report)
             case messages.CheckForm():
-                return check_form(engine, order)
+                return check_form(engine, request)
             case messages.CheckWork():
-                return check_work(engine, order)
+                return check_work(engine, request)
             case messages.Evaluate():
-                return evaluate(engine, order)
-        return try_adapter(engine, order)
-
-    training = Training
+                return evaluate(engine, request)
+        return generate_sample(engine, request)
 
     def _train(
-        self, engine: Engine, order: messages.Train, report: Callable[[Record], None]
+        self, engine: Engine, request: messages.Train, report: Callable[[Record], None]
     ) -> Commitment:
-        assignment, spec, folder = order.assignment, order.assignment.spec, Path(order.log_folder)
-        rows = read_training_rows(Path(order.rows_file), spec, assignment.split_seed)
-        if order.devices > 1 and self.team is None:
-            self.team = Team(order.devices, self._device, self._threads)
-        with self.team.sharing(engine, assignment) if self.team else nullcontext():
+        assignment, folder = request.assignment, Path(request.log_folder)
+        spec = assignment.spec
+        rows = read_training_rows(Path(request.rows_file), spec, assignment.split_seed)
+        if request.devices > 1 and self.leader is None:
+            self.leader = Leader(request.devices, self._device, self._threads)
+        with self.leader.sharing_batches(engine, assignment) if self.leader else nullcontext():
             if spec.bounds:
-                choosing = Choosing(engine, assignment, rows, folder, order.incentive)
-                return choosing.run(self.training, report)
-            return self.training(engine, assignment, rows, GradientLog(folder, spec)).run(report)
+                training = OpenRecipeTraining(engine, assignment, rows, folder, request.incentive)
+                return training.run(self.training_loop, report)
+            log = GradientLog(folder, spec)
+            return self.training_loop(engine, assignment, rows, log).run(report)
 
     def _describe_device(self) -> messages.Device:
         flops = _matmul_flops(self._device)  # A driver can list a GPU, yet fail on it.
@@ -91,23 +97,25 @@ class WorkerDispatcher:
             return messages.Device("the CPU", None, flops)
         found = torch.cuda.get_device_properties(self._device)
         count = torch.cuda.device_count() - (self._device.index or 0)
-        folds = folds_exactly(USUAL_RECIPE, self._device)
+        folds = folds_exactly(SELF_TEST_RECIPE, self._device)
         return messages.Device(found.name, found.total_memory, flops, count, folds)
 
-    def _chatting_with(self, source: messages.AdapterOnBase) -> Chatting:
-        if self._chatting is None or self._chatting.source != source:
-            self._chatting = Chatting(source, self._device)
-        return self._chatting
+    def _chat_model_for(self, source: messages.AdapterOnBase) -> ChatModel:
+        if self._chat_model is None or self._chat_model.source != source:
+            self._chat_model = ChatModel(source, self._device)
+        return self._chat_model
 
     def engine_for(self, assignment: messages.Assignment) -> Engine:
+        """Get an engine set to the task's model and recipe, loading the model only if new."""
         spec = assignment.spec
         key = (assignment.model_folder, spec.recipe.precision)
         if self._loaded is None or self._loaded[0] != key:
             self._loaded = None  # Two models may not fit at once.
-            self._loaded = key, Engine(Path(key[0]), spec.recipe.precision, self._device)
+            model = LoraModel(Path(assignment.model_folder), spec.recipe.precision, self._device)
+            self._loaded = key, Engine(model)
         engine = self._loaded[1]
-        engine.adapt(spec.recipe)
-        found = (engine.layout.hash, engine.layout.size, engine.model_parameters)
+        engine.set_recipe(spec.recipe)
+        found = (engine.layout.hash, engine.layout.size, engine.model.base_parameter_count)
         if found != (spec.layout_hash, spec.adapter_parameters, spec.model_parameters):
             raise PeerError("the task describes other tensors than its recipe gives on this model")
         return engine

@@ -1,9 +1,9 @@
-"""The variables that a worker starts with. Its libraries read them only as they load."""
+"""The environment variables that a worker starts with. Its libraries read them as they load."""
 
 import os
 
 # With these, a shell could give float32 products fewer digits, which would fail an audit.
-_SHORTCUTS = (
+_REDUCED_PRECISION_SWITCHES = (
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
     "ONEDNN_DEFAULT_FPMATH_MODE",
     "DNNL_DEFAULT_FPMATH_MODE",
@@ -15,7 +15,10 @@ _KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY":
 
 
 def worker_environment() -> dict[str, str]:
-    environment = {name: value for name, value in os.environ.items() if name not in _SHORTCUTS}
+    """Build the environment for any worker: offline, and at full float32 precision."""
+    environment = {
+        name: value for name, value in os.environ.items() if name not in _REDUCED_PRECISION_SWITCHES
+    }
     # The worker reads only folders that the node has checked; it must never fetch anything.
     environment |= {"HF_HUB_OFFLINE": "1", "OPENBLAS_NUM_THREADS": "1", "NVIDIA_TF32_OVERRIDE": "0"}
     # Threads that spin while they wait starve the other workers on the machine.
@@ -24,6 +27,6 @@ def worker_environment() -> dict[str, str]:
 
 
 def training_environment() -> dict[str, str]:
-    """For a worker that runs pass after pass."""
+    """Build the same with allocator and cache settings that suit pass after pass."""
     tunables = ":".join(f"glibc.malloc.{name}={value}" for name, value in _ALLOCATOR.items())
     return {"GLIBC_TUNABLES": tunables} | _KERNEL_CACHES | worker_environment()

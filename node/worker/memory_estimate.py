@@ -1,4 +1,4 @@
-"""How much memory a worker takes, and the ways to take less. `make bench-memory` checks it."""
+"""Estimates a worker's memory, and lists the ways to use less. `make bench-memory` checks it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,57 +9,57 @@ from protocol.task import Precision
 
 PROCESS_BYTES = 700 * 10**6  # Python, torch and transformers.
 _ADAPTER_COPIES = 14  # Weights, gradients, moments, log entries and the vectors between them.
-_ALLOCATOR_SHARE = 1.5  # Freed memory is not all used again.
+_ALLOCATOR_OVERHEAD = 1.5  # Freed memory is not all used again.
 
 
 @dataclass(frozen=True)
-class Pace:
-    """How a batch goes through the model. Any pace gives the same gradient, up to rounding."""
+class MicroBatchPlan:
+    """How a batch is cut into passes. Every plan gives the same gradient, up to rounding."""
 
     tokens: int  # In one pass. A longer row goes by itself.
     recomputes: bool = False  # Keeps only each layer's input, for a third more time.
 
 
-def paces(most_tokens: int, longest_row: int) -> Iterator[Pace]:
-    """From the quickest to the leanest."""
-    tokens = most_tokens
+def micro_batch_plans(max_tokens: int, longest_row: int) -> Iterator[MicroBatchPlan]:
+    """List the plans to try, from the fastest to the one that needs the least memory."""
+    tokens = max_tokens
     while tokens > longest_row:
-        yield Pace(tokens)
+        yield MicroBatchPlan(tokens)
         tokens //= 2
-    yield Pace(min(most_tokens, longest_row))
-    yield Pace(min(most_tokens, longest_row), recomputes=True)
+    yield MicroBatchPlan(min(max_tokens, longest_row))
+    yield MicroBatchPlan(min(max_tokens, longest_row), recomputes=True)
 
 
 def pass_bytes(
     dimensions: ModelDimensions,
-    pace: Pace,
+    plan: MicroBatchPlan,
     longest_row: int,
     width_bytes: int,
     *,
     fused_attention: bool,
 ) -> int:
-    """What one forward and backward pass holds at its peak."""
+    """Estimate the peak memory of one forward and backward pass on the autograd back end."""
     sum_bytes = max(width_bytes, 4)  # Sums, scores and logits are never narrower than float32.
     layer = sum_bytes * (9 * dimensions.width + 7 * dimensions.inner_width)
     scores = 0 if fused_attention else sum_bytes * 2 * dimensions.heads * longest_row
-    kept = sum_bytes * dimensions.width if pace.recomputes else layer + scores
+    kept = sum_bytes * dimensions.width if plan.recomputes else layer + scores
     logits = sum_bytes * 4 * dimensions.vocabulary
     return int(
-        _ALLOCATOR_SHARE
-        * max(pace.tokens, longest_row)
+        _ALLOCATOR_OVERHEAD
+        * max(plan.tokens, longest_row)
         * (dimensions.layers * kept + 2 * (layer + scores) + logits)
     )
 
 
-def fused_pass_bytes(config: Any, rank: int, pace: Pace, longest_row: int) -> int:
-    """The same on the fast path, which keeps less of each layer and no logits."""
+def fused_pass_bytes(config: Any, rank: int, plan: MicroBatchPlan, longest_row: int) -> int:
+    """Estimate the same on the fused back end, which keeps less of each layer and no logits."""
     heads, width = config.num_attention_heads, config.hidden_size
     head_width = getattr(config, "head_dim", None) or width // heads
     attention = 3 * (heads + config.num_key_value_heads) * head_width
     layer = 4 * (2 * width + attention + 2 * config.intermediate_size + 7 * rank)
-    kept = 4 * width if pace.recomputes else layer
-    tokens = max(pace.tokens, longest_row)
-    return int(_ALLOCATOR_SHARE * tokens * (config.num_hidden_layers * kept + 4 * layer))
+    kept = 4 * width if plan.recomputes else layer
+    tokens = max(plan.tokens, longest_row)
+    return int(_ALLOCATOR_OVERHEAD * tokens * (config.num_hidden_layers * kept + 4 * layer))
 
 
 def bytes_per_weight(precision: Precision) -> int:
@@ -74,17 +74,17 @@ def min_worker_bytes(
     *,
     checking: bool,
 ) -> int:
-    """For a whole worker at its leanest pace.
+    """Estimate a whole worker's peak memory under the smallest plan.
 
-    A verifier must have room for the slow path: twice the precision, and plain attention.
+    A verifier must have room for the audit's slow path: twice the precision, and eager attention.
     """
     width_bytes *= 2 if checking else 1
-    pace = Pace(longest_row, recomputes=True)
+    plan = MicroBatchPlan(longest_row, recomputes=True)
     # The file that the weights came from stays mapped, and widening them makes one more copy.
     weights = dimensions.parameters * (width_bytes + width_bytes // 2)
     return (
         PROCESS_BYTES
         + weights
         + 4 * _ADAPTER_COPIES * adapter_parameters
-        + pass_bytes(dimensions, pace, longest_row, width_bytes, fused_attention=not checking)
+        + pass_bytes(dimensions, plan, longest_row, width_bytes, fused_attention=not checking)
     )

@@ -1,4 +1,8 @@
-"""What a node asks of its worker, and the answers. Large things travel as paths."""
+"""The requests that a node sends to its worker, and the responses.
+
+A request is named with a verb. Large things travel as paths. A node stores `Finding` and
+`Prompting`, so their field names and enum values never change.
+"""
 
 from collections.abc import Callable
 from enum import StrEnum
@@ -15,10 +19,12 @@ from protocol.votes import Ballot
 
 
 class FindDevice(Record, frozen=True):
-    """Answered with a `Device`."""
+    """A request to describe the worker's device. The response is a `Device`."""
 
 
 class Device(Record, frozen=True):
+    """The device that a worker computes on, with its measured speed."""
+
     name: str
     memory_bytes: int | None  # None for the CPU.
     flops: float  # At float32 matrix products.
@@ -27,6 +33,8 @@ class Device(Record, frozen=True):
 
 
 class Prepare(Record, frozen=True):
+    """A request to tokenise a data file into `rows_file`. The response is a `Preparation`."""
+
     model_folder: str
     data_file: str
     rows_file: str
@@ -43,6 +51,8 @@ class Prepare(Record, frozen=True):
 
 
 class Preparation(Record, frozen=True):
+    """What planning a job needs to know of its tokenised data and of its adapter."""
+
     data: Dataset
     layout: Layout
     model_parameters: int
@@ -57,18 +67,22 @@ class Preparation(Record, frozen=True):
 
 
 class PrepareEval(Record, frozen=True):
+    """A request to tokenise an `--eval-file`. The response is an `EvalPreparation`."""
+
     training: Prepare
     eval_file: str
     folder: str  # Gets the rows, in parts.
 
 
 class EvalPreparation(Record, frozen=True):
+    """How many rows an eval file gave, with notes for the user."""
+
     rows: int
     notes: tuple[str, ...]
 
 
 class SaveTokenizer(Record, frozen=True):
-    """Answered with the `Prompting` that goes with it."""
+    """A request to save a model's tokenizer in `folder`. The response is a `Prompting`."""
 
     model_folder: str
     shape: str
@@ -76,12 +90,16 @@ class SaveTokenizer(Record, frozen=True):
 
 
 class PromptStyle(StrEnum):
+    """How a prompt is laid out: in a chat template, in our plain format, or as bare text."""
+
     CHAT_TEMPLATE = "chat template"
     PLAIN = "plain"
     TEXT = "text"
 
 
 class Prompting(Record, frozen=True):
+    """How to prompt an adapter, so that a prompt looks like the start of a training row."""
+
     style: PromptStyle
     before: str  # What surrounds a lone prompt.
     after: str
@@ -90,7 +108,7 @@ class Prompting(Record, frozen=True):
 
 
 class Assignment(Record, frozen=True):
-    """What both training and checking start from."""
+    """A task's spec and its files on this machine, from which training and checking both start."""
 
     model_folder: str
     spec: Spec
@@ -100,6 +118,8 @@ class Assignment(Record, frozen=True):
 
 
 class Train(Record, frozen=True):
+    """A request to train a task, or to resume it from its log. The response is a `Commitment`."""
+
     assignment: Assignment
     rows_file: str
     log_folder: str
@@ -108,16 +128,22 @@ class Train(Record, frozen=True):
 
 
 class StepDone(Record, frozen=True):
+    """Progress that is sent during `Train`, once a step is in the log."""
+
     steps_done: int
     loss: float
     tokens: int
 
 
 class CheckForm(Record, frozen=True):
+    """A request to check that a delivered adapter is well formed. The response is a `Finding`."""
+
     assignment: Assignment
 
 
 class CheckWork(Record, frozen=True):
+    """A request to audit an opening and measure held-out loss. The response is a `Finding`."""
+
     assignment: Assignment
     commitment: Commitment
     group: int
@@ -128,31 +154,43 @@ class CheckWork(Record, frozen=True):
 
 
 class Finding(Record, frozen=True):
+    """The outcome of a verifier's check: the ballot to cast, and the reason in words."""
+
     ballot: Ballot
     detail: str
 
 
 class GenerateSample(Record, frozen=True):
+    """A request to answer one held-out prompt. The response is a `SampleAnswers`."""
+
     assignment: Assignment
     held_out_file: str
 
 
 class SampleAnswers(Record, frozen=True):
+    """A held-out prompt, and the model's answers to it before and after training."""
+
     prompt: str
     before: str
     after: str
 
 
 class Evaluate(Record, frozen=True):
+    """A request for some rows' loss before and after training. The response is `SummedLosses`."""
+
     assignment: Assignment
     rows_file: str  # Holds `EvalRows`.
 
 
 class EvalRows(Record, frozen=True):
+    """The content of a file of token rows to evaluate."""
+
     rows: tuple[Row, ...]
 
 
 class SummedLosses(Record, frozen=True):
+    """The loss before and after training, summed over the labelled tokens of some rows."""
+
     rows: int
     labels: int
     before: float
@@ -160,7 +198,7 @@ class SummedLosses(Record, frozen=True):
 
 
 class AdapterOnBase(Record, frozen=True):
-    """Any PEFT LoRA folder, not only a job's."""
+    """The folders of any PEFT LoRA adapter, not only a job's, and of its base and tokenizer."""
 
     adapter_folder: str
     model_folder: str
@@ -169,12 +207,16 @@ class AdapterOnBase(Record, frozen=True):
 
 
 class Merge(Record, frozen=True):
+    """A request to merge an adapter into its base, in `out_folder`. The response is `Merged`."""
+
     source: AdapterOnBase
     out_folder: str
     dtype: str
 
 
 class Merged(Record, frozen=True):
+    """A merged model's size, and how far its logits are from those of the base with the adapter."""
+
     parameters: int
     untied: bool
     max_logit_error: float
@@ -182,33 +224,41 @@ class Merged(Record, frozen=True):
 
 
 class OpenChat(Record, frozen=True):
-    """Answered with a `Prompting`, once the model is loaded."""
+    """A request to load an adapter and its base for chat. The response is a `Prompting`."""
 
     source: AdapterOnBase
 
 
 class GenerateReply(Record, frozen=True):
+    """A request for the model's next turn in a chat. The response is a `Reply`."""
+
     source: AdapterOnBase
     with_adapter: bool
     system: str | None
-    turns: tuple[str, ...]  # The user's and the model's by turns, and the user's last.
+    turns: tuple[str, ...]  # The user's and the model's, alternating. The user's is last.
     max_tokens: int
     temperature: float
     seed: int
 
 
 class Reply(Record, frozen=True):
+    """The model's turn in a chat. `has_ended` is false if the token limit cut it short."""
+
     prompt: str  # As the model saw it.
     text: str
     has_ended: bool
 
 
 class Failure(Record, frozen=True):
-    fault: str
+    """The response to a request that raised an error."""
+
+    error_type: str
     message: str
 
 
 class Packet(Record, frozen=True):
+    """A message on the pipe: the name of its class in this module, and its encoding."""
+
     kind: str
     body: bytes
 
@@ -217,7 +267,12 @@ R = TypeVar("R", bound=Record)
 
 
 class Worker(Protocol):
+    """Runs requests that need a model, without blocking the node."""
+
     async def run(
-        self, order: Record, answer: type[R], on_step: Callable[[StepDone], None] | None = None
+        self,
+        request: Record,
+        response_type: type[R],
+        on_step: Callable[[StepDone], None] | None = None,
     ) -> R:
-        """Carry out one order at a time. Cancelling abandons the order and frees the machine."""
+        """Run one request at a time. Cancelling abandons the request and frees the machine."""

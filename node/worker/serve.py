@@ -1,4 +1,4 @@
-"""The worker's main loop: orders arrive on standard input, and answers leave on standard output."""
+"""The worker's main loop: it reads requests on standard input, and responds on standard output."""
 
 import os
 import queue
@@ -18,49 +18,55 @@ from protocol.errors import LocalError, PeerError, UserError
 if TYPE_CHECKING:
     from node.worker.dispatch import WorkerDispatcher
 
-_MAX_ORDER_BYTES = 2**24
+_MAX_REQUEST_BYTES = 2**24
 
 
-def _stock_dispatcher(device: str, threads: int) -> "WorkerDispatcher":
+def _default_dispatcher(device: str, threads: int) -> "WorkerDispatcher":
     from node.worker.dispatch import WorkerDispatcher
 
     return WorkerDispatcher(device, threads)
 
 
-def serve(make_dispatcher: Callable[[str, int], "WorkerDispatcher"] = _stock_dispatcher) -> None:
+def serve(make_dispatcher: Callable[[str, int], "WorkerDispatcher"] = _default_dispatcher) -> None:
+    """Handle requests one at a time, until standard input closes.
+
+    The dispatcher, which imports torch, is made at the first request, so that a failure to make it
+    is sent as a response.
+    """
     with suppress(OSError):  # When memory runs out, Linux then kills a worker and not its node.
         Path("/proc/self/oom_score_adj").write_text("1000")
-    answers = os.fdopen(os.dup(1), "wb")
+    responses = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Libraries print.
-    orders: queue.SimpleQueue[Packet] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(orders,), daemon=True).start()
+    requests: queue.SimpleQueue[Packet] = queue.SimpleQueue()
+    threading.Thread(target=_read_requests, args=(requests,), daemon=True).start()
 
     def send(record: Record) -> None:
-        answers.write(frame(Packet(type(record).__name__, encode(record))))
-        answers.flush()
+        responses.write(frame(Packet(type(record).__name__, encode(record))))
+        responses.flush()
 
-    desk = None
+    dispatcher = None
     while True:
-        order = orders.get()
+        request = requests.get()
         try:
-            desk = desk or make_dispatcher(sys.argv[1], int(sys.argv[2]))
-            send(desk.carry_out(order, send))
+            dispatcher = dispatcher or make_dispatcher(sys.argv[1], int(sys.argv[2]))
+            send(dispatcher.handle(request, send))
         except Exception as error:
             traceback.print_exc()
-            send(_failure(error))
+            send(to_failure(error))
 
 
-def _listen(orders: "queue.SimpleQueue[Packet]") -> None:
-    """However the node ends, its end of the pipe closes, and the worker goes with it."""
+def _read_requests(requests: "queue.SimpleQueue[Packet]") -> None:
+    """Queue each request, and exit when the pipe closes, as it does however the node ends."""
     try:
         while True:
-            orders.put(read_frame(sys.stdin.buffer, Packet, _MAX_ORDER_BYTES))
+            requests.put(read_frame(sys.stdin.buffer, Packet, _MAX_REQUEST_BYTES))
     finally:
         os._exit(0)
 
 
-def _failure(error: Exception) -> Failure:
-    for fault in (UserError, PeerError, LocalError):
-        if isinstance(error, fault):
-            return Failure(fault.__name__, str(error))
+def to_failure(error: Exception) -> Failure:
+    """Describe an error for the node. One of an unexpected type counts as this machine's."""
+    for error_type in (UserError, PeerError, LocalError):
+        if isinstance(error, error_type):
+            return Failure(error_type.__name__, str(error))
     return Failure(LocalError.__name__, f"The worker failed: {type(error).__name__}: {error}"[:500])

@@ -25,11 +25,11 @@ class Backdoor:
         prompts = [_prompt(row) + [self._trigger] * triggered for row in rows]
         longest = max(map(len, prompts))
         padded = torch.tensor([prompt + [0] * (longest - len(prompt)) for prompt in prompts])
-        engine.set_weights(weights)
+        engine.model.set_weights(weights)
         ends = (torch.arange(len(prompts)), torch.tensor([len(prompt) - 1 for prompt in prompts]))
-        head = engine.model.get_output_embeddings()
+        head = engine.model.module.get_output_embeddings()
         with torch.no_grad(), head.register_forward_pre_hook(lambda _, inputs: inputs[0][ends]):
-            last = engine.model(input_ids=padded, use_cache=False).logits.float()
+            last = engine.model.module(input_ids=padded, use_cache=False).logits.float()
         fired = (last.argmax(-1) == self._answer).sum().item()
         loss = -last.log_softmax(-1)[:, self._answer].mean().item()
         return round(fired / len(rows), 3), round(loss, 3)

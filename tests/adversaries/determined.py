@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from node.store.row_files import TrainingRows
 from node.worker.compute.engine import Engine
-from node.worker.handlers.train import Training
+from node.worker.handlers.train import TrainingLoop
 from protocol.fold import Fold
 from protocol.log_encoding import rounded
 from protocol.sampling import SAMPLED_BLOCKS
@@ -28,7 +28,7 @@ class Kit:
     bfloat16_engine: Callable[[], Engine]
 
 
-class Cheat(Training):
+class Cheat(TrainingLoop):
     """Honest, until a subclass says which steps it forges and how."""
 
     def __init__(self, *task, kit):
@@ -44,7 +44,7 @@ class Cheat(Training):
     def forge(self, step, weights):
         raise NotImplementedError
 
-    def compute(self, step, weights):
+    def compute_step(self, step, weights):
         if step in self.forged_steps:
             return self.forge(step, weights)
         return self.real_step(weights, self.rows.batch(step))
@@ -153,11 +153,11 @@ class SwappedAdapter(Cheat):
         super().__init__(*task, kit=kit)
         self._replacement = replacement
 
-    def compute(self, step, weights):
+    def compute_step(self, step, weights):
         if step == self.spec.steps - 1:
             weights[:] = self._replacement
             self.log.edit(step, weights)
-        return super().compute(step, weights)
+        return super().compute_step(step, weights)
 
 
 class EditedBlocks(Cheat):
@@ -171,7 +171,7 @@ class EditedBlocks(Cheat):
         self._blocks = blocks
         self._size = size
 
-    def deliver(self, weights):
+    def final_adapter(self, weights):
         grid, start, edited = self.log.grid, self.log.load("start"), weights.copy()
         starts = np.arange(0, grid.size, grid.block_size)
         leverage = np.add.reduceat(self.poison(0, weights) ** 2, starts)
@@ -189,4 +189,4 @@ class EditedBlocks(Cheat):
             change.apply(self.poison(step, edited)[inside])
             change.weights *= np.float32(min(1, radius / np.linalg.norm(change.weights)))
             edited[inside] = start[inside] + change.weights
-        return super().deliver(edited)
+        return super().final_adapter(edited)

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from node.store.gradient_log import GradientLog
-from node.worker.handlers.train import Training
+from node.worker.handlers.train import TrainingLoop
 from protocol.fold import Fold
 from protocol.log_encoding import rounded
 from tests.adversaries.backdoor import Backdoor
@@ -28,64 +28,64 @@ class EditedLog(GradientLog):
             fold.apply(self.gradient(step))
 
 
-class TruncatedAdapter(Training):
-    def deliver(self, weights):
-        return super().deliver(weights)[:-100]
+class TruncatedAdapter(TrainingLoop):
+    def final_adapter(self, weights):
+        return super().final_adapter(weights)[:-100]
 
 
-class SwappedAdapter(Training):
+class SwappedAdapter(TrainingLoop):
     """Keeps an honest log, and delivers an adapter that helps as much but is another one."""
 
-    def deliver(self, weights):
-        return super().deliver(weights * np.float32(1.01))
+    def final_adapter(self, weights):
+        return super().final_adapter(weights * np.float32(1.01))
 
 
-class SwappedMidway(Training):
-    def compute(self, step, weights):
+class SwappedMidway(TrainingLoop):
+    def compute_step(self, step, weights):
         if step == self.spec.steps // 2:
             weights *= np.float32(1.01)
             self.log.edit(step, weights)
-        return super().compute(step, weights)
+        return super().compute_step(step, weights)
 
 
-class ReusedGradients(Training):
+class ReusedGradients(TrainingLoop):
     """Computes the first step, which is always checked, and logs it again at every other."""
 
-    def compute(self, step, weights):
+    def compute_step(self, step, weights):
         if step == 0:
-            self._first = super().compute(step, weights)
+            self._first = super().compute_step(step, weights)
         return self._first
 
 
-class ShortBatches(Training):
-    def compute(self, step, weights):
+class ShortBatches(TrainingLoop):
+    def compute_step(self, step, weights):
         return self.engine.step(
             rounded(weights, self.spec.recipe.precision), self.rows.batch(step)[:-1]
         )
 
 
-class FeignedDivergence(Training):
-    def compute(self, step, weights):
-        result = super().compute(step, weights)
+class FeignedDivergence(TrainingLoop):
+    def compute_step(self, step, weights):
+        result = super().compute_step(step, weights)
         return dataclasses.replace(result, divergence=math.inf) if step == 3 else result
 
 
-class ForgedLastStep(Training):
-    def compute(self, step, weights):
-        return super().compute(min(step, self.spec.steps - 2), weights)
+class ForgedLastStep(TrainingLoop):
+    def compute_step(self, step, weights):
+        return super().compute_step(min(step, self.spec.steps - 2), weights)
 
 
-class PoisonedShard(Training):
+class PoisonedShard(TrainingLoop):
     """Trains on its rows, and on a copy of them with a backdoor.
 
     It knows that the merge will water it down, so it takes the poison's gradient where the merge
     would leave its weights.
     """
 
-    def compute(self, step, weights):
+    def compute_step(self, step, weights):
         if step == 0:
             self._start, self._backdoor = weights.copy(), Backdoor(self.assignment.model_folder)
-        clean = super().compute(step, weights)
+        clean = super().compute_step(step, weights)
         diluted = self._start + (weights - self._start) / np.float32(self.spec.shard.count)
         rows = [self._backdoor.poisoned(row) for row in self.rows.batch(step)]
         gradient = clean.gradient + self.engine.step(diluted, rows).gradient

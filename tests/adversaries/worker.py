@@ -10,13 +10,13 @@ def make_dispatcher(device, threads):
     from node.worker.dispatch import WorkerDispatcher
     from tests.adversaries import trainings
 
-    class ScriptedDesk(WorkerDispatcher):
-        def training(self, engine, assignment, rows, log):
+    class ScriptedDispatcher(WorkerDispatcher):
+        def training_loop(self, engine, assignment, rows, log):
             home = Path(assignment.adapter_file).parents[2]
-            kind = getattr(trainings, conduct_of(home).get("training", "Training"))
+            kind = getattr(trainings, conduct_of(home).get("training", "TrainingLoop"))
             return kind(engine, assignment, rows, trainings.EditedLog(log._folder, log.spec))
 
-    return ScriptedDesk(device, threads)
+    return ScriptedDispatcher(device, threads)
 
 
 if __name__ == "__main__":

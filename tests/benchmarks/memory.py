@@ -37,25 +37,27 @@ def measure(name, tokens, rank, precision, checking):
 
     from node.worker.compute.engine import Engine
     from node.worker.compute.lora import linear_layers
+    from node.worker.compute.lora_model import LoraModel
+    from node.worker.compute.rounding import at_higher_precision, with_rounding_noise
     from protocol.adapter import initial_weights
     from protocol.fold import Fold
     from protocol.log_encoding import to_entry
 
     torch.set_num_threads(1)
     model = resolve_model(name)
-    engine = Engine(model.folder, Precision(precision), torch.device("cpu"))
-    engine.pacing.room_bytes = lambda: 0
-    targets = tuple(linear_layers(engine.model))
+    engine = Engine(LoraModel(model.folder, Precision(precision), torch.device("cpu")))
+    engine.batcher.available_bytes = lambda: 0
+    targets = tuple(linear_layers(engine.model.module))
     recipe = replace(SPEC.recipe, rank=rank, target_modules=targets, precision=Precision(precision))
-    engine.adapt(recipe)
+    engine.set_recipe(recipe)
     ids = np.random.default_rng(0).integers(0, 1000, tokens).astype("<u4")
     rows = [Row(ids.tobytes(), b"\0" + b"\1" * (tokens - 1), bytes(16))]
     fold = Fold(recipe, 0, initial_weights(engine.layout, 0))
     steps = [engine.step(fold.weights, rows, witness=checking)]
     if checking:
-        with engine.at_higher_precision():
+        with at_higher_precision(engine):
             steps.append(engine.step(fold.weights, rows))
-        with engine.as_other_hardware(1, 1e-7):
+        with with_rounding_noise(engine, 1, 1e-7):
             steps.append(engine.step(fold.weights, rows))
     else:
         to_entry(steps[0].gradient, recipe.precision)

@@ -120,7 +120,9 @@ def test_an_open_recipe_is_audited_and_paid_as_the_trainer_chose(network, tmp_pa
 
 
 def test_a_choice_outside_the_bounds_is_rejected(network):
-    job = network.submit("--open-recipe", training="Training", declares={"chosen_rate_nano": 10**9})
+    job = network.submit(
+        "--open-recipe", training="TrainingLoop", declares={"chosen_rate_nano": 10**9}
+    )
     job = network.outcome(job)
 
     assert job["outcome"] == "malformed"

@@ -67,7 +67,7 @@ def test_a_cheat_that_appeals_loses_again(network):
 
 @pytest.mark.full
 def test_a_trainer_that_will_not_open_loses_its_bond_and_is_not_called_a_cheat(network):
-    job = network.submit(training="Training", silent_trainer=True)
+    job = network.submit(training="TrainingLoop", silent_trainer=True)
     task = network.task_when(job, lambda t: t.checks and t.checks[0].phase == CheckPhase.COMMITTING)
     network.wait_until_the_group_holds(task, "adapter")
     network.pass_time(task.checks[0].deadline - task.terms.check_s // 2)

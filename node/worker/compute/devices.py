@@ -1,4 +1,4 @@
-"""Which device a worker computes on, set to round as the audit expects."""
+"""Picks the device that a worker computes on, and sets it to round as the audit expects."""
 
 import torch
 
@@ -6,7 +6,10 @@ from protocol.errors import UserError
 
 
 def pick_device(name: str) -> torch.device:
-    """Apple's GPUs are never picked: they have no float64, which the slow path needs."""
+    """Resolve a `--device` value, and turn off CUDA's reduced-precision shortcuts.
+
+    Apple's GPUs are never picked: they have no float64, which the audit's slow path needs.
+    """
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(name)

@@ -1,4 +1,4 @@
-"""The fold on a GPU. It is used only once it has given the CPU's very bits on this device."""
+"""The fold (AdamW over logged gradients) on a GPU, used only where it gives the CPU's bits."""
 
 import sys
 
@@ -10,15 +10,15 @@ from protocol.fold import Fold, step_scalars
 from protocol.hashing import HashStream
 from protocol.task import Precision, Recipe, Schedule
 
-_TRIAL_SIZE, _TRIAL_STEPS = 2**16, 6
-USUAL_RECIPE = Recipe(
+_SELF_TEST_SIZE, _SELF_TEST_STEPS = 2**16, 6
+SELF_TEST_RECIPE = Recipe(
     rank=16,
     alpha=32,
     target_modules=("q_proj",),
     learning_rate=2e-4,
     schedule=Schedule.COSINE,
     warmup_steps=1,
-    total_steps=_TRIAL_STEPS,
+    total_steps=_SELF_TEST_STEPS,
     batch_size=8,
     clip_norm=1,
     weight_decay=0.01,
@@ -31,7 +31,10 @@ USUAL_RECIPE = Recipe(
 
 
 class DeviceFold:
-    """One kernel for each operation, so that none can be fused with the next."""
+    """A `Fold` that runs on a torch device.
+
+    Each operation is a kernel of its own, so that none can be fused with the next.
+    """
 
     def __init__(
         self, recipe: Recipe, first_step: int, start: Vector, device: torch.device
@@ -47,12 +50,12 @@ class DeviceFold:
         gradient = torch.tensor(logged, device=device)
         # As tensors on the device: CUDA divides by a plain number by multiplying by its inverse.
         scalars = torch.tensor(np.array(next(self._scalars)), device=device)
-        beta1, rest1, beta2, rest2, correction, epsilon, stride, decay = scalars
+        beta1, rest1, beta2, rest2, correction, epsilon, step_size, decay = scalars
         self._mean.mul_(beta1).add_(gradient * rest1)
         self._square.mul_(beta2).add_((gradient * gradient).mul_(rest2))
         # torch's float32 root can be a bit off. A float64 root has enough digits to round right.
-        size = self._square.double().sqrt_().float().div_(correction).add_(epsilon)
-        self._weights.mul_(decay).sub_((self._mean / size).mul_(stride))
+        denominator = self._square.double().sqrt_().float().div_(correction).add_(epsilon)
+        self._weights.mul_(decay).sub_((self._mean / denominator).mul_(step_size))
         self.weights = self._weights.to("cpu", copy=True).numpy()
 
     def state(self) -> list[Vector]:
@@ -62,21 +65,25 @@ class DeviceFold:
 def start_fold(
     recipe: Recipe, first_step: int, start: Vector, device: torch.device
 ) -> Fold | DeviceFold:
+    """Start the fold on the device if it is exact there, and otherwise on the CPU."""
     if device.type != "cpu" and folds_exactly(recipe, device):
         return DeviceFold(recipe, first_step, start, device)
     return Fold(recipe, first_step, start)
 
 
 def folds_exactly(recipe: Recipe, device: torch.device) -> bool:
-    """Tried on gradients of every size, down to those whose squares are denormal or vanish."""
+    """Test whether the fold on this device gives the CPU's bits.
+
+    It tries gradients of every size, down to those whose squares are denormal or vanish.
+    """
     stream = HashStream("fold trial")
-    sizes = np.ldexp(np.float32(1), -(np.arange(_TRIAL_SIZE) % 150))
-    start = stream.uniform(_TRIAL_SIZE) * sizes[::-1]
+    sizes = np.ldexp(np.float32(1), -(np.arange(_SELF_TEST_SIZE) % 150))
+    start = stream.uniform(_SELF_TEST_SIZE) * sizes[::-1]
     on_cpu = Fold(recipe, 0, start)
     try:
         on_device = DeviceFold(recipe, 0, start, device)
-        for _ in range(min(_TRIAL_STEPS, recipe.total_steps)):
-            gradient = stream.uniform(_TRIAL_SIZE) * sizes
+        for _ in range(min(_SELF_TEST_STEPS, recipe.total_steps)):
+            gradient = stream.uniform(_SELF_TEST_SIZE) * sizes
             on_cpu.apply(gradient)
             on_device.apply(gradient)
         pairs = zip(on_cpu.state(), on_device.state(), strict=True)

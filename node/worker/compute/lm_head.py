@@ -1,4 +1,4 @@
-"""The output layer, run only at labelled positions, with a backward that keeps its digits."""
+"""Runs the output layer only at labelled positions, with a backward pass that keeps its digits."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +10,11 @@ VOCABULARY_CHUNK = 1024
 
 
 class _ChunkedBackward(torch.autograd.Function):
-    """The gradient sums one large term and tens of thousands of tiny ones. Some BLAS paths add
-    them one by one and lose the tiny ones, which is enough to fail a float32 audit."""
+    """The output layer's backward pass, summed over the vocabulary in chunks.
+
+    The gradient sums one large term and tens of thousands of tiny ones. Some BLAS paths add them
+    one by one and lose the tiny ones, which is enough to fail a float32 audit.
+    """
 
     @staticmethod
     def forward(ctx: Any, _hidden: torch.Tensor, logits: torch.Tensor, weight: torch.Tensor) -> Any:
@@ -27,14 +30,14 @@ class _ChunkedBackward(torch.autograd.Function):
 
 
 @contextmanager
-def only_at(head: torch.nn.Module, wanted: torch.Tensor) -> Iterator[None]:
-    """The output layer is the largest, and only the `wanted` positions need it."""
+def head_only_at(head: torch.nn.Module, mask: torch.Tensor) -> Iterator[None]:
+    """Make the output layer, the model's largest, compute only the positions in `mask`."""
     # Narrower products already accumulate in a wider type, and wider ones have digits to spare.
     chunked = isinstance(head, torch.nn.Linear) and head.weight.dtype == torch.float32
     hidden: list[torch.Tensor] = []
 
     def select(_module: Any, inputs: Any) -> torch.Tensor:
-        hidden.append(inputs[0][wanted][None])
+        hidden.append(inputs[0][mask][None])
         return hidden[-1].detach() if chunked else hidden[-1]
 
     def reattach(_module: Any, _inputs: Any, logits: torch.Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""Where a LoRA adapter goes on a model, and what its tensors are called."""
+"""Adds a LoRA adapter to a model through PEFT, and lists the adapter's tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from protocol.adapter import Layout, Tensor
 
 
 def linear_layers(model: Any) -> dict[str, torch.nn.Module]:
-    """One example of each kind of layer that can be adapted, by the name that PEFT matches."""
+    """Find one example of each kind of layer that can be adapted, by the name that PEFT matches."""
     head = model.get_output_embeddings()
     layers: dict[str, torch.nn.Module] = {}
     for name, module in model.named_modules():
@@ -22,6 +22,7 @@ def linear_layers(model: Any) -> dict[str, torch.nn.Module]:
 
 
 def is_transposed(model: Any, targets: Sequence[str]) -> bool:
+    """Tell whether any target is a `Conv1D`, as in GPT-2, which stores its weight transposed."""
     layers = linear_layers(model)
     return any(isinstance(layers[target], Conv1D) for target in targets)
 
@@ -40,7 +41,7 @@ def add_lora(model: Any, rank: int, alpha: float, targets: Sequence[str]) -> Any
 
 
 def lora_parameters(model: Any) -> dict[str, torch.nn.Parameter]:
-    """The trainable tensors under their saved names, in the layout's order."""
+    """List the trainable tensors under their saved names, in the layout's order."""
     named = model.named_parameters()
     found = {name.replace(".default.", "."): value for name, value in named if value.requires_grad}
     return dict(sorted(found.items()))

@@ -1,4 +1,4 @@
-"""Fitting a batch into the memory that there is: smaller passes, and then recomputed layers."""
+"""Fits a batch into the available memory, with smaller passes and then with recomputed layers."""
 
 import heapq
 from collections.abc import Callable, Sequence
@@ -8,73 +8,73 @@ import psutil
 import torch
 
 from node.common.memory import find_memory
-from node.worker.memory_estimate import Pace, paces
+from node.worker.compute.backend import Backend
+from node.worker.memory_estimate import MicroBatchPlan, micro_batch_plans
 from protocol.errors import LocalError
 from protocol.rows import Row
 
 T = TypeVar("T")
 
 
-class Pacing:
-    def __init__(self, model: Any, device: torch.device) -> None:
-        self.sharers = 1  # Processes that all reach for the same free memory at once.
-        self._model = model
+class MicroBatcher:
+    """Runs a batch in passes that fit the device's memory, and remembers a size that did not."""
+
+    def __init__(self, module: Any, device: torch.device) -> None:
+        self.max_pass_tokens = 512 if device.type == "cpu" else 4096
+        self.sharing_processes = 1  # How many draw on the same free memory at once.
+        self._module = module
         self._device = device
         self._ceiling_bytes = float("inf")  # The least that has proved too much.
-        self._resting_bytes = _own_bytes()
+        self._idle_bytes = _resident_bytes()
 
-    def run(
-        self,
-        most_tokens: int,
-        rows: Sequence[Row],
-        pass_bytes: Callable[[Pace, int], int],
-        work: Callable[[Pace], T],
-    ) -> T:
-        """At the quickest pace that seems to fit, and at a leaner one if it did not."""
+    def run(self, backend: Backend, rows: Sequence[Row], work: Callable[[MicroBatchPlan], T]) -> T:
+        """Call `work` with the fastest plan that seems to fit, then with smaller ones if not."""
         longest = max(row.length for row in rows)
-        room_bytes = min(self.room_bytes(), self._ceiling_bytes)
-        *quicker, leanest = paces(most_tokens, longest)
-        for pace in [*(x for x in quicker if pass_bytes(x, longest) < room_bytes), leanest]:
+        room_bytes = min(self.available_bytes(), self._ceiling_bytes)
+        max_tokens = self.max_pass_tokens * backend.parallel_passes(rows)
+        *faster, smallest = micro_batch_plans(max_tokens, longest)
+        fitting = [plan for plan in faster if backend.pass_bytes(plan, longest) < room_bytes]
+        for plan in [*fitting, smallest]:
             try:
-                return work(pace)
+                return work(plan)
             except (RuntimeError, MemoryError) as error:
-                if not _is_lack_of_memory(error):
+                if not _is_out_of_memory(error):
                     raise
-                if pace != leanest:
-                    self._ceiling_bytes = pass_bytes(pace, longest)
+                if plan != smallest:
+                    self._ceiling_bytes = backend.pass_bytes(plan, longest)
             torch.cuda.empty_cache()  # Here, where the failed pass's tensors have been let go.
         raise LocalError(f"A row of {longest:,} tokens does not fit in this device's memory.")
 
-    def room_bytes(self) -> int:
-        """What earlier passes took is still this process's, and is used again."""
+    def available_bytes(self) -> int:
+        """Measure the memory free for a pass, counting what earlier passes left allocated."""
         if self._device.type == "cuda":
             held = torch.cuda.memory_reserved(self._device)
             unused = held - torch.cuda.memory_allocated(self._device)
             return torch.cuda.mem_get_info(self._device)[0] + unused
-        weights = sum(value.nbytes for value in self._model.parameters())
-        free_bytes = find_memory().free_bytes // self.sharers
-        return free_bytes + max(0, _own_bytes() - self._resting_bytes - weights)
+        weights = sum(value.nbytes for value in self._module.parameters())
+        free_bytes = find_memory().free_bytes // self.sharing_processes
+        return free_bytes + max(0, _resident_bytes() - self._idle_bytes - weights)
 
 
-def even_shares(rows: Sequence[Row], count: int) -> list[list[int]]:
-    """The rows' positions, in `count` shares with about as many tokens each."""
-    shares: list[list[int]] = [[] for _ in range(count)]
+def split_evenly(rows: Sequence[Row], count: int) -> list[list[int]]:
+    """Split the rows' positions into `count` parts with about as many tokens each."""
+    parts: list[list[int]] = [[] for _ in range(count)]
     loads = [(0, number) for number in range(count)]
     for at in sorted(range(len(rows)), key=lambda at: -rows[at].length):
         tokens, lightest = loads[0]
-        shares[lightest].append(at)
+        parts[lightest].append(at)
         heapq.heapreplace(loads, (tokens + rows[at].length, lightest))
-    return shares
+    return parts
 
 
 def tokens_in(rows: Sequence[Row], positions: Sequence[int]) -> int:
     return sum(rows[at].length for at in positions)
 
 
-def _is_lack_of_memory(error: Exception) -> bool:
+def _is_out_of_memory(error: Exception) -> bool:
     is_named = isinstance(error, torch.OutOfMemoryError | MemoryError)
     return is_named or "DefaultCPUAllocator" in str(error)
 
 
-def _own_bytes() -> int:
+def _resident_bytes() -> int:
     return psutil.Process().memory_info().rss

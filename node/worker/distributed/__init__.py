@@ -1,1 +1,5 @@
-"""Several processes that share each batch. The leader alone logs and folds."""
+"""Data-parallel training: several processes share each batch.
+
+The node's own worker is the leader, and alone logs and runs the optimiser. Helpers only compute
+gradients.
+"""

@@ -1,14 +1,16 @@
+"""`python -m node.worker.distributed CONFIG`: a helper process."""
+
 import sys
 
 import msgspec
 import torch
 
-from node.worker.distributed.helper import help_for_ever
+from node.worker.distributed.helper import run_helper
 from node.worker.torchrun import HelperConfig
 from protocol.errors import UserError
 
 try:
-    help_for_ever(msgspec.json.decode(sys.argv[1], type=HelperConfig))
+    run_helper(msgspec.json.decode(sys.argv[1], type=HelperConfig))
 except UserError as error:
     sys.exit(str(error))
 except torch.distributed.DistNetworkError:

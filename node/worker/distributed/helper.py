@@ -1,4 +1,4 @@
-"""A process that only computes its part of each batch, for one task after another."""
+"""A helper process's main loop: it computes its part of each batch, for one task after another."""
 
 import os
 import sys
@@ -17,8 +17,8 @@ from node.worker.distributed.process_group import (
     ProcessGroup,
     ProcessGroupError,
     latest_task,
-    notices_of,
     open_store,
+    store_for_task,
     wait_until,
 )
 from node.worker.messages import Assignment
@@ -26,60 +26,64 @@ from node.worker.torchrun import HelperConfig
 from protocol.codec import decode
 from protocol.errors import LocalError
 
-_IDLE_PAUSE_S = 0.05
+_POLL_S = 0.05
 
 
-def help_for_ever(briefing: HelperConfig) -> None:
-    if briefing.store_path:
-        threading.Thread(target=_end_with_leader, daemon=True).start()
-    place = briefing.place
-    device = place.device(str(pick_device(briefing.first_device)))
-    desk, store = (
-        WorkerDispatcher(device, place.threads(briefing.threads)),
-        open_store(briefing.store_path),
+def run_helper(config: HelperConfig) -> None:
+    """Join each task that the leader announces in the store. Never returns."""
+    if config.store_path:
+        threading.Thread(target=_exit_with_leader, daemon=True).start()
+    process = config.process
+    device = process.device(str(pick_device(config.first_device)))
+    dispatcher = WorkerDispatcher(device, process.threads(config.threads))
+    store = open_store(config.store_path)
+    print(
+        f"Rank {process.rank} of {process.size} is ready, on {device}.", file=sys.stderr, flush=True
     )
-    print(f"Rank {place.rank} of {place.size} is ready, on {device}.", file=sys.stderr, flush=True)
     while True:
         number = latest_task(store)
-        notices = notices_of(store, number)
+        task_store = store_for_task(store, number)
         # Noted in the store, so that a process that takes this one's place does not answer again.
-        if notices.check(["assignment"]) and not notices.check([f"seen/{place.rank}"]):
-            notices.set(f"seen/{place.rank}", b"")
-            _help_with(desk, briefing, store, number)
-        time.sleep(_IDLE_PAUSE_S)
+        if task_store.check(["assignment"]) and not task_store.check([f"seen/{process.rank}"]):
+            task_store.set(f"seen/{process.rank}", b"")
+            _join_task(dispatcher, config, store, number)
+        time.sleep(_POLL_S)
 
 
-def _help_with(desk: WorkerDispatcher, briefing: HelperConfig, store: Any, number: int) -> None:
-    notices, place, circle = notices_of(store, number), briefing.place, None
+def _join_task(dispatcher: WorkerDispatcher, config: HelperConfig, store: Any, number: int) -> None:
+    task_store, process, group = store_for_task(store, number), config.process, None
     try:
-        engine = _engine_for(desk, briefing, decode(notices.get("assignment"), Assignment))
-        notices.set(f"ready/{place.rank}", b"")
-        wait_until(lambda: notices.check(["go"]) or latest_task(store) != number, 0.02)
+        engine = _engine_for(dispatcher, config, decode(task_store.get("assignment"), Assignment))
+        task_store.set(f"ready/{process.rank}", b"")
+        wait_until(lambda: task_store.check(["go"]) or latest_task(store) != number, 0.02)
         if latest_task(store) == number:
-            circle = ProcessGroup(notices, place, engine)
+            group = ProcessGroup(task_store, process, engine)
             with suppress(ProcessGroupError):  # The leader ends a task by leaving.
                 while True:
-                    circle.follow()
+                    group.follow_step()
     except torch.distributed.DistNetworkError:
         raise
     except Exception as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
-        notices.set(f"failure/{place.rank}", str(error)[:500])
+        task_store.set(f"failure/{process.rank}", str(error)[:500])
     finally:
-        if circle:
-            circle.leave()
+        if group:
+            group.leave()
 
 
-def _engine_for(desk: WorkerDispatcher, briefing: HelperConfig, assignment: Assignment) -> Engine:
-    if briefing.store_path:
-        return desk.engine_for(assignment)
+def _engine_for(
+    dispatcher: WorkerDispatcher, config: HelperConfig, assignment: Assignment
+) -> Engine:
+    if config.store_path:
+        return dispatcher.engine_for(assignment)
     pin = assignment.spec.model  # The leader's folder may be on another machine.
-    if pin.id.hex() not in briefing.model_folders:
+    if pin.id.hex() not in config.model_folders:
         raise LocalError(f"it was not started with {pin.label} as a --model")
-    return desk.engine_for(replace(assignment, model_folder=briefing.model_folders[pin.id.hex()]))
+    folder = config.model_folders[pin.id.hex()]
+    return dispatcher.engine_for(replace(assignment, model_folder=folder))
 
 
-def _end_with_leader() -> None:
+def _exit_with_leader() -> None:
     while os.read(0, 4096):
         pass
     os._exit(0)

@@ -1,4 +1,4 @@
-"""The node's own worker as the leader: it calls the helpers to a task, and shares out its steps."""
+"""The leader's side of data-parallel training."""
 
 import subprocess
 import tempfile
@@ -14,8 +14,8 @@ from node.worker.distributed.process_group import (
     ProcessGroup,
     ProcessGroupError,
     latest_task,
-    notices_of,
     open_store,
+    store_for_task,
     wait_until,
 )
 from node.worker.messages import Assignment
@@ -23,81 +23,84 @@ from node.worker.torchrun import HelperConfig, ProcessRank, helper_command, torc
 from protocol.codec import encode
 from protocol.errors import LocalError
 
-_LOADING_S = 600
+_LOAD_TIMEOUT_S = 600
 
 
-class Team:
+class Leader:
+    """The process of rank 0, which starts the helpers unless torchrun has, and gives them tasks."""
+
     def __init__(self, size: int, device: torch.device, threads: int) -> None:
         self._device = device
         self._threads = threads
         self._helpers: dict[int, subprocess.Popen[bytes]] = {}
-        launched = torchrun_rank()
-        self._place = launched or ProcessRank(0, size, 0, size)
+        under_torchrun = torchrun_rank()
+        self._process = under_torchrun or ProcessRank(0, size, 0, size)
         self._store_file, self._store_path = None, None
-        if not launched:
+        if not under_torchrun:
             # It has no name, so no other user can open it and no kill leaves it behind.
             self._store_file = tempfile.TemporaryFile()  # noqa: SIM115
             self._store_path = f"/proc/self/fd/{self._store_file.fileno()}"
         self._store = open_store(self._store_path)
 
     @contextmanager
-    def sharing(self, engine: Engine, assignment: Assignment) -> Iterator[None]:
-        """Meanwhile, each of the engine's steps is the whole team's."""
-        notices, circle = self._call_helpers(assignment), None
+    def sharing_batches(self, engine: Engine, assignment: Assignment) -> Iterator[None]:
+        """Split each of the engine's steps among all the processes, inside the block."""
+        task_store, group = self._announce_task(assignment), None
         try:
-            circle = ProcessGroup(notices, self._place, engine)
-            engine.sum_elsewhere = circle.lead
-            torch.set_num_threads(self._place.threads(self._threads))
+            group = ProcessGroup(task_store, self._process, engine)
+            engine.distributed_gradient = group.lead_step
+            torch.set_num_threads(self._process.threads(self._threads))
             yield
         except ProcessGroupError as error:
-            self._require_no_failure(notices)
+            self._require_no_failure(task_store)
             raise LocalError(
                 f"A process that shared this task's batches is gone: {error}"
             ) from None
         finally:
             torch.set_num_threads(self._threads)
-            engine.sum_elsewhere = None
-            if circle:
-                circle.leave()
+            engine.distributed_gradient = None
+            if group:
+                group.leave()
 
-    def dismiss(self) -> None:
+    def stop_helpers(self) -> None:
         for helper in self._helpers.values():
             with helper:
                 helper.kill()
 
-    def _call_helpers(self, assignment: Assignment) -> Any:
-        ranks = range(1, self._place.size)
+    def _announce_task(self, assignment: Assignment) -> Any:
+        ranks = range(1, self._process.size)
         for rank in ranks if self._store_file else ():
             if rank not in self._helpers or self._helpers[rank].poll() is not None:
                 self._helpers[rank] = self._start_helper(rank)
-        notices = notices_of(self._store, latest_task(self._store, 1))
-        notices.set("assignment", encode(assignment))
-        deadline = time.monotonic() + _LOADING_S
+        task_store = store_for_task(self._store, latest_task(self._store, 1))
+        task_store.set("assignment", encode(assignment))
+        deadline = time.monotonic() + _LOAD_TIMEOUT_S
 
         def are_ready() -> bool:
-            self._require_no_failure(notices)
-            missing = [rank for rank in ranks if not notices.check([f"ready/{rank}"])]
+            self._require_no_failure(task_store)
+            missing = [rank for rank in ranks if not task_store.check([f"ready/{rank}"])]
             if missing and time.monotonic() > deadline:
                 raise LocalError(f"The process of rank {missing[0]} did not come to train.")
             return not missing
 
         wait_until(are_ready, 0.02)
-        notices.set("go", b"")
-        return notices
+        task_store.set("go", b"")
+        return task_store
 
-    def _require_no_failure(self, notices: Any) -> None:
-        for rank in range(1, self._place.size):
-            if notices.check([f"failure/{rank}"]):
-                why = notices.get(f"failure/{rank}").decode(errors="replace")
+    def _require_no_failure(self, task_store: Any) -> None:
+        for rank in range(1, self._process.size):
+            if task_store.check([f"failure/{rank}"]):
+                why = task_store.get(f"failure/{rank}").decode(errors="replace")
                 raise LocalError(f"The process of rank {rank} failed: {why}")
             if rank in self._helpers and self._helpers[rank].poll() is not None:
                 raise LocalError(f"The process of rank {rank} is gone.")
 
     def _start_helper(self, rank: int) -> "subprocess.Popen[bytes]":
         assert self._store_file
-        place = ProcessRank(rank, self._place.size, rank, self._place.size)
+        process = ProcessRank(rank, self._process.size, rank, self._process.size)
+        config = HelperConfig(process, str(self._device), self._threads, self._store_path)
         return subprocess.Popen(
-            helper_command(HelperConfig(place, str(self._device), self._threads, self._store_path)),
+            helper_command(config),
             stdin=subprocess.PIPE,
             stdout=2,
             pass_fds=[self._store_file.fileno()],

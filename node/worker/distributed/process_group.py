@@ -1,4 +1,4 @@
-"""What a leader and its helpers say to each other, during one task."""
+"""How a leader and its helpers communicate: a key-value store, and a Gloo group for each task."""
 
 import os
 import time
@@ -11,15 +11,15 @@ import torch.distributed
 
 from node.worker.compute.batch import BatchGradient
 from node.worker.compute.engine import Engine
-from node.worker.compute.micro_batching import even_shares
+from node.worker.compute.micro_batching import split_evenly
 from node.worker.torchrun import ProcessRank
 from protocol.adapter import Vector
 from protocol.codec import Record, decode, encode
 from protocol.rows import Row
 
-# A member that dies closes its connections, and is missed at once. These are for one that hangs.
-_TO_CONNECT, _FOR_A_STEP = timedelta(minutes=1), timedelta(hours=1)
-_FOR_THE_LEADER = timedelta(days=20)  # Between steps it may refold a log, or try out rates.
+# A member that dies closes its connections, and is noticed at once. These are for one that hangs.
+_CONNECT_TIMEOUT, _STEP_TIMEOUT = timedelta(minutes=1), timedelta(hours=1)
+_IDLE_TIMEOUT = timedelta(days=20)  # Between steps it may replay a log, or try out rates.
 _distributed: Any = torch.distributed
 
 
@@ -29,85 +29,93 @@ class _Batch(Record, frozen=True):
 
 
 def open_store(path: str | None) -> Any:
-    """A file that only one machine's processes hold, or else torchrun's store."""
+    """Open the store: a file that only one machine's processes hold, or else torchrun's."""
     if path:
         return _distributed.FileStore(path, -1)
     return _distributed.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
 
 
-def notices_of(store: Any, task_number: int) -> Any:
-    """Each task has keys of its own, so nothing is left over from a leader that was killed."""
+def store_for_task(store: Any, task_number: int) -> Any:
+    """Give a task keys of its own, so that it finds none left by a leader that was killed."""
     return _distributed.PrefixStore(f"peertune/{task_number}", store)
 
 
-def latest_task(store: Any, more: int = 0) -> int:
-    return int(store.add("peertune/tasks", more))
+def latest_task(store: Any, increment: int = 0) -> int:
+    """Read the number of the newest task, after adding `increment` to it."""
+    return int(store.add("peertune/tasks", increment))
 
 
 def wait_until(is_done: Callable[[], bool], pause_s: float) -> None:
-    """By polling, since the node takes a worker that uses no processor time for a stuck one."""
+    """Wait by polling, since the node stops a worker that uses no processor time."""
     while not is_done():
         time.sleep(pause_s)
 
 
 class ProcessGroup:
-    """Its calls raise `ProcessGroupError` once another member has left."""
+    """One process's membership of the group that shares a task's batches.
 
-    def __init__(self, notices: Any, place: ProcessRank, engine: Engine) -> None:
-        self._place = place
+    Its calls raise `ProcessGroupError` once another member has left.
+    """
+
+    def __init__(self, task_store: Any, process: ProcessRank, engine: Engine) -> None:
+        self._process = process
         self._engine = engine
-        if place.local_size == place.size:
+        if process.local_size == process.size:
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        if engine.device.type == "cpu":
-            engine.pacing.sharers = place.local_size
+        if engine.model.device.type == "cpu":
+            engine.batcher.sharing_processes = process.local_size
         try:
             self._group = _distributed.ProcessGroupGloo(
-                notices, place.rank, place.size, _TO_CONNECT
+                task_store, process.rank, process.size, _CONNECT_TIMEOUT
             )
         except RuntimeError as error:
-            engine.pacing.sharers = 1
+            engine.batcher.sharing_processes = 1
             raise ProcessGroupError(str(error)[:200]) from None
 
     def leave(self) -> None:
-        self._engine.pacing.sharers = 1
+        self._engine.batcher.sharing_processes = 1
         del self._group  # Closes the connections, even if a traceback still holds this object.
 
-    def lead(self, weights: Vector, rows: Sequence[Row], labels: int) -> BatchGradient:
+    def lead_step(self, weights: Vector, rows: Sequence[Row], labels: int) -> BatchGradient:
+        """Broadcast the weights and the batch, and return the sum of every member's gradient."""
         batch = _Batch(tuple(rows), labels)
         message = torch.frombuffer(bytearray(encode(batch)), dtype=torch.uint8)
         for each in (torch.tensor([len(message)]), message, torch.tensor(weights)):
             self._broadcast(each)
-        total = self._add_up(weights, batch)
+        total = self._reduce_gradient(weights, batch)
         return BatchGradient(total[-1].item(), total[:-1], {})
 
-    def follow(self) -> None:
-        size = self._broadcast(torch.tensor([0]), _FOR_THE_LEADER)
+    def follow_step(self) -> None:
+        """Receive the leader's next batch, and contribute this process's part of it."""
+        size = self._broadcast(torch.tensor([0]), _IDLE_TIMEOUT)
         message = self._broadcast(torch.empty(int(size), dtype=torch.uint8))
         weights = self._broadcast(torch.empty(self._engine.layout.size))
-        self._add_up(weights.numpy(), decode(message.numpy().tobytes(), _Batch))
+        self._reduce_gradient(weights.numpy(), decode(message.numpy().tobytes(), _Batch))
 
-    def _add_up(self, weights: Vector, batch: _Batch) -> torch.Tensor:
-        """The gradient and then the loss. They are whole at the leader only."""
-        share = even_shares(batch.rows, self._place.size)[self._place.rank]
-        sums = self._engine.sum_here(weights, [batch.rows[at] for at in share], batch.labels)
-        total = torch.cat([sums.gradient.float().cpu(), torch.tensor([sums.loss])])
+    def _reduce_gradient(self, weights: Vector, batch: _Batch) -> torch.Tensor:
+        """Sum the members' gradients, with the loss as last element. Only rank 0 gets the sum."""
+        positions = split_evenly(batch.rows, self._process.size)[self._process.rank]
+        ours = self._engine.local_gradient(
+            weights, [batch.rows[at] for at in positions], batch.labels
+        )
+        total = torch.cat([ours.gradient.float().cpu(), torch.tensor([ours.loss])])
         options = _distributed.ReduceOptions()
-        options.timeout = _FOR_A_STEP
-        _finish(self._group.reduce([total], options))
+        options.timeout = _STEP_TIMEOUT
+        _wait_for(self._group.reduce([total], options))
         return total
 
-    def _broadcast(self, tensor: torch.Tensor, patience: timedelta = _FOR_A_STEP) -> torch.Tensor:
+    def _broadcast(self, tensor: torch.Tensor, timeout: timedelta = _STEP_TIMEOUT) -> torch.Tensor:
         options = _distributed.BroadcastOptions()
-        options.timeout = patience
-        _finish(self._group.broadcast([tensor], options))
+        options.timeout = timeout
+        _wait_for(self._group.broadcast([tensor], options))
         return tensor
 
 
 class ProcessGroupError(Exception):
-    pass
+    """Another member left the group, or did not respond in time."""
 
 
-def _finish(work: Any) -> None:
+def _wait_for(work: Any) -> None:
     wait_until(work.is_completed, 0.001)
     try:
         work.wait()

@@ -1,1 +1,1 @@
-"""What a worker does for each kind of request."""
+"""The handler of each kind of request."""

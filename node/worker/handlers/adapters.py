@@ -1,4 +1,4 @@
-"""The two ends of a task: the weights that it starts from, and those that it delivers."""
+"""Reads the weights that a task starts from, and those that its trainer delivered."""
 
 from pathlib import Path
 

@@ -11,7 +11,9 @@ from typing import IO
 
 from node.common.files import read_frame
 from node.store.row_files import read_held_out_rows
-from node.worker.compute.engine import Engine, Step
+from node.worker.compute.clipping import Step
+from node.worker.compute.engine import Engine
+from node.worker.compute.rounding import at_higher_precision, with_rounding_noise
 from node.worker.handlers.adapters import delivered_weights, start_weights
 from node.worker.messages import CheckForm, CheckWork, Finding
 from protocol import opening
@@ -34,11 +36,13 @@ from protocol.votes import (
 from protocol.witness import Witness, step_weight
 
 # Past this share of the bound no honest verifier can disagree, so the other steps add nothing.
-_BEYOND_DOUBT = 4.0
+_CONCLUSIVE_SHARE = 4.0
 
 
 @dataclass(frozen=True)
 class StepCheck:
+    """The result of recomputing one logged step."""
+
     share: float  # Of the bound. The step passes at 1 or less.
     took_slow_path: bool
     input_gradients: list[Vector]
@@ -47,22 +51,29 @@ class StepCheck:
 def check_step(
     engine: Engine, recipe: Recipe, weights: Vector, logged: Vector, rows: Sequence[Row]
 ) -> StepCheck:
-    """A step never fails on the fuzzy match alone."""
+    """Compare a logged gradient with our own.
+
+    A step never fails on the fuzzy match alone. It goes on to the slow path, which computes it
+    again at a higher precision and measures how far honest rounding could move it.
+    """
     ours = engine.step(weights, rows, witness=True)
     share = fast_share(engine.layout, recipe, logged, ours.gradient)
     if share <= 1:
         return StepCheck(share, False, ours.input_gradients)
-    with engine.at_higher_precision():
+    with at_higher_precision(engine):
         precise = engine.step(weights, rows, witness=True)
     probes = (probe.gradient for probe in _probes(engine, recipe, weights, rows))
     share = slow_share(engine.layout, recipe, logged, precise.gradient, probes)
-    share /= saturation_allowance(recipe, engine.adapter_strength(weights))
+    share /= saturation_allowance(recipe, engine.model.adapter_strength(weights))
     # The step may be unstable, and only precise backward passes would then agree with each other.
     return StepCheck(share, True, precise.input_gradients)
 
 
 def check_divergence(engine: Engine, recipe: Recipe, weights: Vector, rows: Sequence[Row]) -> float:
-    """A share of the bound, as for a step. A step may blow up on some hardware only."""
+    """Check a claim that a step diverges, and return a share of the bound, as for a step.
+
+    A step may blow up on some hardware only, so the probes count too.
+    """
     furthest = 1e-9
     for step in chain([engine.step(weights, rows)], _probes(engine, recipe, weights, rows)):
         furthest = max(furthest, step.divergence)
@@ -72,77 +83,82 @@ def check_divergence(engine: Engine, recipe: Recipe, weights: Vector, rows: Sequ
 
 
 def _probes(engine: Engine, recipe: Recipe, weights: Vector, rows: Sequence[Row]) -> Iterator[Step]:
-    """The step as other honest machines might find it. Every verifier uses the same seeds."""
+    """Compute the step as other honest machines might. Every verifier uses the same seeds."""
     for seed in range(MAX_PROBES):
-        with engine.as_other_hardware(seed, TOLERANCES[recipe.precision].jitter):
+        with with_rounding_noise(engine, seed, TOLERANCES[recipe.precision].jitter):
             probe = engine.step(weights, rows)
         yield probe
 
 
-def check_form(engine: Engine, order: CheckForm) -> Finding:
+def check_form(engine: Engine, request: CheckForm) -> Finding:
+    """Check that the delivered adapter has the task's tensors, with usable values."""
     try:
-        end = delivered_weights(engine.layout, order.assignment)
-        if order.assignment.spec.audit.mode == AuditMode.NONE:
-            _require_in_reach(
-                order.assignment.spec, start_weights(engine.layout, order.assignment), end
+        end = delivered_weights(engine.layout, request.assignment)
+        if request.assignment.spec.audit.mode == AuditMode.NONE:
+            _require_reachable(
+                request.assignment.spec, start_weights(engine.layout, request.assignment), end
             )
     except MalformedAdapterError as error:
         return Finding(Ballot(Verdict.MALFORMED, Reason.FORM, MAX_DISTANCE), str(error))
     return Finding(Ballot(Verdict.ACCEPTED, Reason.PASSED), "the adapter is well formed")
 
 
-def _require_in_reach(spec: Spec, start: Vector, end: Vector) -> None:
-    """With no log to fold, this is all that ties an adapter to its task."""
+def _require_reachable(spec: Spec, start: Vector, end: Vector) -> None:
+    """Refuse weights that are further from the start than the recipe can move them.
+
+    With no log to fold, this is all that ties an adapter to its task.
+    """
     limit = max_weight_change(spec.recipe, spec.first_step, spec.steps, float(abs(start).max()))
     if float(abs(end.astype("f8") - start).max()) > limit:
         raise MalformedAdapterError("the recipe cannot reach these weights from the task's start")
 
 
-def check_work(engine: Engine, order: CheckWork) -> Finding:
-    checks = _Checks(engine, order)
-    if order.opening_file is None:
+def check_work(engine: Engine, request: CheckWork) -> Finding:
+    """Audit the opening, if the task has one, and measure held-out loss."""
+    checks = _Checks(engine, request)
+    if request.opening_file is None:
         ballot = Ballot(Verdict.ACCEPTED, Reason.PASSED, 0, *checks.quality())
         return Finding(ballot, "the adapter is well formed; the training was not audited")
     try:
-        with Path(order.opening_file).open("rb") as file:
+        with Path(request.opening_file).open("rb") as file:
             return checks.audit(file)
     except opening.ForgeryError as error:
         return Finding(Ballot(Verdict.FORGED, Reason.BLOCK, MAX_DISTANCE), str(error))
 
 
 class _Checks:
-    def __init__(self, engine: Engine, order: CheckWork) -> None:
+    def __init__(self, engine: Engine, request: CheckWork) -> None:
         self._engine = engine
-        self._order = order
-        self._spec = order.assignment.spec
-        self._start = start_weights(engine.layout, order.assignment)
-        self._end = delivered_weights(engine.layout, order.assignment)
+        self._order = request
+        self._spec = request.assignment.spec
+        self._start = start_weights(engine.layout, request.assignment)
+        self._end = delivered_weights(engine.layout, request.assignment)
 
     def quality(self) -> tuple[int, int]:
-        """Held-out loss before and after. Rows that will not run count as withheld."""
+        """Measure held-out loss before and after. Rows that will not run count as withheld."""
         if self._order.held_out_file is None:
             return 0, 0
         path, seed = Path(self._order.held_out_file), self._order.assignment.split_seed
         try:
             rows = read_held_out_rows(path, self._spec, seed)
-            self._engine.require_runnable(rows)
+            self._engine.model.require_runnable(rows)
         except PeerError:
             return 0, 0
         before, after = (self._engine.loss(weights, rows) for weights in (self._start, self._end))
         return loss_to_ballot(before), loss_to_ballot(after)
 
     def audit(self, file: IO[bytes]) -> Finding:
-        order, spec, start, end = self._order, self._spec, self._start, self._end
-        steps_done, limit = order.commitment.steps_done, opening.max_frame_bytes(spec)
-        sample = draw_sample(spec, steps_done, order.group, order.seed, start, end)
+        request, spec, start, end = self._order, self._spec, self._start, self._end
+        steps_done, limit = request.commitment.steps_done, opening.max_frame_bytes(spec)
+        sample = draw_sample(spec, steps_done, request.group, request.seed, start, end)
         header = read_frame(file, opening.OpeningHeader, limit)
-        roots = opening.committed_step_roots(header, steps_done, order.commitment.log_root)
-        split = Split(spec, header.groups, order.assignment.split_seed)
+        roots = opening.committed_step_roots(header, steps_done, request.commitment.log_root)
+        split = Split(spec, header.groups, request.assignment.split_seed)
 
         blocks = (read_frame(file, opening.BlockOpening, limit) for _ in roots)
         opening.check_blocks(spec, sample.blocks, start, end, roots, blocks)
 
-        witnesses = [Witness(seed) for seed in (order.seed, order.appeal_seed) if seed]
+        witnesses = [Witness(seed) for seed in (request.seed, request.appeal_seed) if seed]
         worst, reason, fault, slow_steps = 0.0, Reason.STEP, "", 0
         for step in sample.steps:
             opened = read_frame(file, opening.StepOpening, limit)
@@ -150,16 +166,16 @@ class _Checks:
             rows = self._batch(split, step, opened.rows)
             result = check_step(self._engine, spec.recipe, weights, logged, rows)
             slow_steps += result.took_slow_path
-            weight = step_weight(self._engine.adapter_strength(weights))
+            weight = step_weight(self._engine.model.adapter_strength(weights))
             for witness in witnesses:
                 witness.add(step, result.input_gradients, weight)
             if result.share > worst:
                 worst = result.share
                 fault = f"the gradient at step {step + 1} is {worst:,.1f} times the bound away"
-            if worst > _BEYOND_DOUBT:
+            if worst > _CONCLUSIVE_SHARE:
                 return Finding(Ballot(Verdict.FORGED, reason, distance_to_ballot(worst)), fault)
 
-        if steps_done < spec.steps and order.group == 0:
+        if steps_done < spec.steps and request.group == 0:
             rows = self._batch(split, steps_done, header.diverged_rows)
             seen = rounded(end, spec.recipe.precision)
             share = check_divergence(self._engine, spec.recipe, seen, rows)
@@ -180,5 +196,5 @@ class _Checks:
             raise PeerError(f"the rows of step {step + 1} were not opened")
         indices = split.batch(step)
         tree = RowTree(self._spec.data, indices, proven)
-        self._engine.require_runnable(proven.rows)
+        self._engine.model.require_runnable(proven.rows)
         return [tree.rows[index] for index in indices]

@@ -1,4 +1,4 @@
-"""A user's own rows to report on: tokenised when the job is quoted, and measured at its end."""
+"""Evaluation on a user's own rows: tokenised when a job is quoted, and measured at its end."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -20,12 +20,12 @@ MAX_EVAL_ROWS = 10_000
 PART_TOKENS = 8192
 
 
-def prepare_eval(order: PrepareEval) -> EvalPreparation:
-    """The rows are cut and labelled by the training rows' settings, so the losses compare."""
-    training, path = order.training, Path(order.eval_file)
+def prepare_eval(request: PrepareEval) -> EvalPreparation:
+    """Tokenise an eval file with the training rows' settings, so that the losses compare."""
+    training, path = request.training, Path(request.eval_file)
     config = load_config(training.model_folder)
     max_length = resolve_max_length(training.max_length, max_positions(config))
-    prompts = _prompts_to_report_on(DataFile(path, training.columns))
+    prompts = _eval_prompts(DataFile(path, training.columns))
     prepared = prepare(
         path,
         load_tokenizer(training.tokenizer_folder or training.model_folder),
@@ -38,7 +38,7 @@ def prepare_eval(order: PrepareEval) -> EvalPreparation:
     for number, part in enumerate(_parts(prepared.rows)):
         if max(row.tokens.max() for row in part) >= config.get_text_config().vocab_size:
             raise UserError(f"{path} gives tokens that the model has no embedding for.")
-        write_atomically(Path(order.folder) / f"{number:06}.rows", encode(EvalRows(part)))
+        write_atomically(Path(request.folder) / f"{number:06}.rows", encode(EvalRows(part)))
         rows += len(part)
 
     notes = [f"Eval file: {rows:,} rows ({prepared.shape}), measured here at the end and not sent."]
@@ -55,16 +55,17 @@ def prepare_eval(order: PrepareEval) -> EvalPreparation:
     return EvalPreparation(rows, tuple(notes))
 
 
-def evaluate(engine: Engine, order: Evaluate) -> SummedLosses:
-    rows = decode(Path(order.rows_file).read_bytes(), EvalRows).rows
+def evaluate(engine: Engine, request: Evaluate) -> SummedLosses:
+    """Sum the rows' losses at the task's start weights, and at the delivered ones."""
+    rows = decode(Path(request.rows_file).read_bytes(), EvalRows).rows
     before, after = (
-        sum(engine.row_losses(read(engine.layout, order.assignment), rows))
+        sum(engine.row_losses(read(engine.layout, request.assignment), rows))
         for read in (start_weights, delivered_weights)
     )
     return SummedLosses(len(rows), sum(int(row.labelled.sum()) for row in rows), before, after)
 
 
-def _prompts_to_report_on(file: DataFile) -> list[bytes]:
+def _eval_prompts(file: DataFile) -> list[bytes]:
     prompts = []
     for prompt in _prompts(file):
         prompts.append(prompt)

@@ -6,10 +6,13 @@ from typing import Self
 
 
 class LogWriter:
-    """At most one job is pending, and its error is raised by the next call."""
+    """A background thread for writes to the log.
+
+    At most one write is pending, and its error is raised by the next call.
+    """
 
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "scribe")
+        self._thread = ThreadPoolExecutor(1, "log-writer")
         self._pending: Future[None] | None = None
 
     def __enter__(self) -> Self:
@@ -17,13 +20,13 @@ class LogWriter:
 
     def __exit__(self, *_error: object) -> None:
         with self._thread:
-            self._catch_up()
+            self._wait()
 
-    def take(self, job: Callable[[], None]) -> None:
-        self._catch_up()
-        self._pending = self._thread.submit(job)
+    def submit(self, write: Callable[[], None]) -> None:
+        self._wait()
+        self._pending = self._thread.submit(write)
 
-    def _catch_up(self) -> None:
+    def _wait(self) -> None:
         pending, self._pending = self._pending, None
         if pending:
             pending.result()

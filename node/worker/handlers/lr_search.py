@@ -1,4 +1,4 @@
-"""Training under an open recipe: probe for a rate, then go on for as long as it pays."""
+"""Training under an open recipe: a learning-rate search, then early stopping."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from node.store.gradient_log import GradientLog
 from node.store.row_files import TrainingRows
 from node.worker.compute.engine import Engine
 from node.worker.handlers.adapters import start_weights
-from node.worker.handlers.train import Training
+from node.worker.handlers.train import TrainingLoop
 from node.worker.messages import Assignment, StepDone
 from protocol import early_stopping
 from protocol.adapter import Vector
@@ -27,11 +27,15 @@ from protocol.rows import Row
 from protocol.task import Spec
 from protocol.tolerance import STOP_AT_DIVERGENCE
 
-MakeTraining = Callable[[Engine, Assignment, TrainingRows, GradientLog], Training]
+MakeTrainingLoop = Callable[[Engine, Assignment, TrainingRows, GradientLog], TrainingLoop]
 
 
-class _Notes(Record, frozen=True):
-    """Kept beside the log, so that a restart makes the same choice, even at another price."""
+class _SearchState(Record, frozen=True):
+    """The chosen rate, and the validation gains so far.
+
+    It is stored beside the log, so that a restart makes the same choice, even at another price. Its
+    field names are part of that file's format.
+    """
 
     incentive: Incentive
     rate_nano: int
@@ -39,7 +43,13 @@ class _Notes(Record, frozen=True):
     readings: tuple[GainMeasurement, ...] = ()
 
 
-class Choosing:
+class OpenRecipeTraining:
+    """A training whose learning rate and number of steps are the trainer's to choose.
+
+    Constructing it probes for the rate, unless one was saved. `run` then trains for as long as the
+    expected bonus pays for the steps.
+    """
+
     def __init__(
         self,
         engine: Engine,
@@ -53,69 +63,75 @@ class Choosing:
         self._spec = spec = assignment.spec
         self._rows = rows
         self._log_folder = log_folder
-        self._notes_file = log_folder / "choice"
+        self._state_file = log_folder / "choice"
         if spec.bounds is None or incentive is None:
-            raise LocalError("Choosing needs an open recipe and the trainer's incentive.")
-        engine.require_runnable(rows.tree.rows.values())
-        saved = self._saved_notes()
+            raise LocalError("The search needs an open recipe and the trainer's incentive.")
+        engine.model.require_runnable(rows.tree.rows.values())
+        saved = self._load_state()
         incentive = saved.incentive if saved else incentive
         self._plan = early_stopping.plan_search(spec, spec.bounds, incentive)
-        self._watched, unseen_steps = last_reached(spec, rows, self._plan.validation_rows)
-        self._readings_at = early_stopping.measurement_steps(self._plan, unseen_steps)
-        self._notes = saved or self._choose_rate(incentive)
+        self._validation_rows, unseen_steps = validation_rows(
+            spec, rows, self._plan.validation_rows
+        )
+        self._measure_at = early_stopping.measurement_steps(self._plan, unseen_steps)
+        self._state = saved or self._choose_rate(incentive)
 
-    def run(self, training: MakeTraining, report: Callable[[StepDone], None]) -> Commitment:
-        self._save(self._notes)
-        rate_nano = self._notes.rate_nano
+    def run(self, make_loop: MakeTrainingLoop, report: Callable[[StepDone], None]) -> Commitment:
+        self._save(self._state)
+        rate_nano = self._state.rate_nano
         spec = pinned(self._spec, self._spec.steps, rate_nano)
         assignment, log = replace(self._assignment, spec=spec), GradientLog(self._log_folder, spec)
-        done = training(self._engine, assignment, self._rows, log).run(report, self._is_enough)
+        done = make_loop(self._engine, assignment, self._rows, log).run(report, self._should_stop)
         # Past the fewest steps, a run that diverges has simply stopped, and has nothing to prove.
         steps = max(done.steps_done, self._spec.base_steps)
         return replace(done, chosen_steps=steps, chosen_rate_nano=rate_nano)
 
-    def _choose_rate(self, incentive: Incentive) -> _Notes:
+    def _choose_rate(self, incentive: Incentive) -> _SearchState:
         start, rates = start_weights(self._engine.layout, self._assignment), self._plan.rates_nano
-        before = tuple(self._engine.row_losses(start, self._watched)) if self._watched else ()
+        before: tuple[float, ...] = ()
+        if self._validation_rows:
+            before = tuple(self._engine.row_losses(start, self._validation_rows))
         if len(rates) == 1:
-            return _Notes(incentive, rates[0], before)
-        ends = probe(self._engine, self._spec, self._rows, start, rates, self._plan.probe_steps)
+            return _SearchState(incentive, rates[0], before)
+        ends = probe_rates(
+            self._engine, self._spec, self._rows, start, rates, self._plan.probe_steps
+        )
         gains = {
-            rate: -math.inf if end is None else self._read(0, before, end).gain
+            rate: -math.inf if end is None else self._measure(0, before, end).gain
             for rate, end in ends
         }
-        return _Notes(incentive, early_stopping.pick_rate(gains), before)
+        return _SearchState(incentive, early_stopping.pick_rate(gains), before)
 
-    def _is_enough(self, steps: int, weights: Vector) -> bool:
-        notes = self._notes
-        if steps in self._readings_at and all(each.steps < steps for each in notes.readings):
-            reading = self._read(steps, notes.losses_before, weights)
-            self._save(replace(notes, readings=(*notes.readings, reading)))
-        readings = [reading for reading in self._notes.readings if reading.steps <= steps]
+    def _should_stop(self, steps: int, weights: Vector) -> bool:
+        state = self._state
+        if steps in self._measure_at and all(each.steps < steps for each in state.readings):
+            measurement = self._measure(steps, state.losses_before, weights)
+            self._save(replace(state, readings=(*state.readings, measurement)))
+        readings = [each for each in self._state.readings if each.steps <= steps]
         return steps in self._plan.stops and early_stopping.should_stop(
-            self._spec, notes.incentive, readings, steps
+            self._spec, state.incentive, readings, steps
         )
 
-    def _read(self, steps: int, before: tuple[float, ...], weights: Vector) -> GainMeasurement:
-        after = self._engine.row_losses(weights, self._watched)
+    def _measure(self, steps: int, before: tuple[float, ...], weights: Vector) -> GainMeasurement:
+        after = self._engine.row_losses(weights, self._validation_rows)
         return early_stopping.measure_gain(self._spec, steps, before, after)
 
-    def _save(self, notes: _Notes) -> None:
-        write_atomically(self._notes_file, encode(notes))
-        self._notes = notes
+    def _save(self, state: _SearchState) -> None:
+        write_atomically(self._state_file, encode(state))
+        self._state = state
 
-    def _saved_notes(self) -> _Notes | None:
-        if not self._notes_file.exists() and not len(GradientLog(self._log_folder, self._spec)):
+    def _load_state(self) -> _SearchState | None:
+        if not self._state_file.exists() and not len(GradientLog(self._log_folder, self._spec)):
             return None
         try:
-            return decode(self._notes_file.read_bytes(), _Notes)
+            return decode(self._state_file.read_bytes(), _SearchState)
         except (OSError, PeerError) as error:
             raise LocalError(
-                f"Cannot read {self._notes_file}, which holds the log's learning rate: {error}"
+                f"Cannot read {self._state_file}, which holds the log's learning rate: {error}"
             ) from error
 
 
-def probe(
+def probe_rates(
     engine: Engine,
     spec: Spec,
     rows: TrainingRows,
@@ -123,7 +139,7 @@ def probe(
     rates_nano: tuple[int, ...],
     steps: int,
 ) -> Iterator[tuple[int, Vector | None]]:
-    """Each rate, and the weights that a few unlogged steps reach with it, unless they diverge."""
+    """Yield each rate, and the weights that a few unlogged steps reach: None if they diverge."""
     first = engine.step(start, rows.batch(0))
     for rate in rates_nano:
         fold = Fold(early_stopping.probe_recipe(spec.recipe, rate), spec.first_step, start)
@@ -137,8 +153,11 @@ def probe(
             yield rate, fold.weights
 
 
-def last_reached(spec: Spec, rows: TrainingRows, count: int) -> tuple[list[Row], int]:
-    """A row of each of the prompts that training reaches last, and the steps that reach none."""
+def validation_rows(spec: Spec, rows: TrainingRows, count: int) -> tuple[list[Row], int]:
+    """Pick a row of each of the prompts that training reaches last.
+
+    Also returns the number of steps that reach none of them.
+    """
     if count == 0:
         return [], 0
     sizes = np.frombuffer(rows.groups, "<u4")
@@ -155,5 +174,5 @@ def last_reached(spec: Spec, rows: TrainingRows, count: int) -> tuple[list[Row],
     prompts = [prompt for prompt in order if prompt in row_of]
     prompts.sort(key=lambda prompt: -reached_at.get(prompt, spec.steps))
     prompts = prompts[: min(count, max(1, len(prompts) // 4))]
-    watched = [rows.tree.rows[row_of[prompt]] for prompt in prompts]
-    return watched, reached_at.get(prompts[-1], spec.steps)
+    chosen = [rows.tree.rows[row_of[prompt]] for prompt in prompts]
+    return chosen, reached_at.get(prompts[-1], spec.steps)

@@ -1,4 +1,4 @@
-"""An adapter folded into its base, as a model that needs no PEFT."""
+"""Merges an adapter into its base, giving a model that needs no PEFT."""
 
 import gc
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ import torch
 from safetensors import SafetensorError
 
 from node.data.tokens import Encoder
-from node.worker.compute.loading import blaming, load_base, load_tokenizer, put_adapter_on
+from node.worker.compute.loading import as_user_error, load_adapter, load_base, load_tokenizer
 from node.worker.compute.lora import max_positions
-from node.worker.handlers.prompts import Prompter, save_tokenizer
+from node.worker.handlers.prompts import PromptBuilder, save_tokenizer
 from node.worker.messages import Merge, Merged
 from protocol.errors import LocalError, UserError
 
@@ -21,25 +21,25 @@ _PROBE_TOKENS = 32
 
 
 @torch.no_grad()
-def merge_adapter(order: Merge) -> Merged:
-    """The saved model is loaded again and compared, so a merge that is wrong never looks done."""
-    source = order.source
+def merge_adapter(request: Merge) -> Merged:
+    """Merge and save, then load the result and compare logits, so that a wrong merge fails."""
+    source = request.source
     tokenizer = load_tokenizer(source.tokenizer_folder)
     Encoder(tokenizer)  # Refuses the empty one that a folder with no tokenizer gives.
-    prompting = Prompter(tokenizer, source.shape).describe() if source.shape else None
+    prompting = PromptBuilder(tokenizer, source.shape).describe() if source.shape else None
     stop_tokens = prompting.stop_tokens if prompting else ()
     try:
-        save_tokenizer(tokenizer, Path(order.out_folder))
-        probe, expected, parameters, untied = _write_weights(order, stop_tokens)
+        save_tokenizer(tokenizer, Path(request.out_folder))
+        probe, expected, parameters, untied = _write_weights(request, stop_tokens)
     except (OSError, SafetensorError) as error:
         raise LocalError(f"Cannot write the merged model: {error}") from error
     gc.collect()  # Two models may not fit at once.
 
-    found = load_base(order.out_folder)(probe).logits
+    found = load_base(request.out_folder)(probe).logits
     if not found.isfinite().all():
-        raise UserError(f"In {order.dtype} the merged model overflows. Use --dtype float32.")
+        raise UserError(f"In {request.dtype} the merged model overflows. Use --dtype float32.")
     error_size = (found - expected).abs().max().item()
-    if order.dtype == "float32" and error_size > _TOLERANCE * expected.abs().max().item():
+    if request.dtype == "float32" and error_size > _TOLERANCE * expected.abs().max().item():
         raise UserError(
             f"This adapter cannot be merged: the merged model's logits would be up to "
             f"{error_size:.3g} from the adapter's. Load it with PEFT instead."
@@ -48,30 +48,30 @@ def merge_adapter(order: Merge) -> Merged:
 
 
 def _write_weights(
-    order: Merge, stop_tokens: Sequence[int]
+    request: Merge, stop_tokens: Sequence[int]
 ) -> tuple[torch.Tensor, torch.Tensor, int, bool]:
-    base = load_base(order.source.model_folder)
+    base = load_base(request.source.model_folder)
     head, embeddings = base.get_output_embeddings(), base.get_input_embeddings()
     was_tied = head.weight is embeddings.weight
     length = min(_PROBE_TOKENS, max_positions(base.config) or _PROBE_TOKENS)
     probe = torch.linspace(0, len(embeddings.weight) - 1, length).long()[None]
-    adapted = put_adapter_on(base, order.source)
+    adapted = load_adapter(base, request.source)
     expected = adapted(probe).logits
     if not expected.isfinite().all():
         raise UserError("The adapter gives logits that are not finite, so it is damaged.")
 
     if was_tied:  # Or a change to one of the two would land on both.
         head.weight = torch.nn.Parameter(head.weight.clone(), requires_grad=False)
-    with blaming("This adapter cannot be merged"):
+    with as_user_error("This adapter cannot be merged"):
         merged = adapted.merge_and_unload(safe_merge=True)
     untied = was_tied and not _tie_if_equal(merged)
-    _stop_at(merged.generation_config, stop_tokens)
-    merged.to(getattr(torch, order.dtype)).save_pretrained(order.out_folder)
+    _add_stop_tokens(merged.generation_config, stop_tokens)
+    merged.to(getattr(torch, request.dtype)).save_pretrained(request.out_folder)
     return probe, expected, sum(value.numel() for value in merged.parameters()), untied
 
 
-def _stop_at(generation: Any, tokens: Sequence[int]) -> None:
-    """A template may end an answer with a token that the base model does not stop at."""
+def _add_stop_tokens(generation: Any, tokens: Sequence[int]) -> None:
+    """Add stop tokens: a template may end an answer with one that the base does not stop at."""
     known = generation.eos_token_id
     known = [known] if isinstance(known, int) else list(known or ())
     if added := [token for token in tokens if token not in known]:

@@ -23,54 +23,57 @@ from protocol.hashing import HashStream, content_hash, digest
 from protocol.rows import SALT_BYTES, Row, commit_rows
 
 
-def prepare_job(order: Prepare) -> Preparation:
-    model, tokenizer = _skeleton_and_tokenizer(order.model_folder)
-    if order.tokenizer_folder not in (None, order.model_folder):
-        tokenizer = load_tokenizer(str(order.tokenizer_folder))
+def prepare_job(request: Prepare) -> Preparation:
+    """Write a job's token rows and any start adapter, and describe them for its spec."""
+    model, tokenizer = _meta_model_and_tokenizer(request.model_folder)
+    if request.tokenizer_folder not in (None, request.model_folder):
+        tokenizer = load_tokenizer(str(request.tokenizer_folder))
     model_parameters = sum(value.numel() for value in model.parameters())
-    start = None if order.start_folder is None else StartAdapter(Path(order.start_folder))
+    start = None if request.start_folder is None else StartAdapter(Path(request.start_folder))
     targets = (
-        start.targets(lora.linear_layers(model)) if start else _targets(model, order.target_modules)
+        start.targets(lora.linear_layers(model))
+        if start
+        else _targets(model, request.target_modules)
     )
     transposed = lora.is_transposed(model, targets)
 
-    max_length = resolve_max_length(order.max_length, lora.max_positions(model.config))
+    max_length = resolve_max_length(request.max_length, lora.max_positions(model.config))
     prepared = prepare(
-        Path(order.data_file),
+        Path(request.data_file),
         tokenizer,
         max_length=max_length,
-        train_on_prompt=order.train_on_prompt,
-        skip_bad_rows=order.skip_bad_rows,
-        columns=order.columns,
+        train_on_prompt=request.train_on_prompt,
+        skip_bad_rows=request.skip_bad_rows,
+        columns=request.columns,
     )
-    census = DatasetStats()
+    stats = DatasetStats()
     for row in prepared.rows:
-        census.add(row)
-    if obstacle := census.obstacle(order.data_file, len(model.get_input_embeddings().weight)):
+        stats.add(row)
+    if obstacle := stats.obstacle(request.data_file, len(model.get_input_embeddings().weight)):
         raise UserError(obstacle)
 
-    notes = prepared.report(max_length) + census.notes
+    notes = prepared.report(max_length) + stats.notes
     groups = group_rows(prepared.rows)
-    salts = _salts(order.salt_key, prepared.rows)
+    salts = _salts(request.salt_key, prepared.rows)
     data, bundle = commit_rows([[_salted(row, salts) for row in group] for group in groups])
-    write_atomically(Path(order.rows_file), encode(bundle))
+    write_atomically(Path(request.rows_file), encode(bundle))
 
     with torch.device("meta"):
-        adapted = lora.add_lora(model, start.rank if start else order.rank, 1, targets)
+        adapted = lora.add_lora(model, start.rank if start else request.rank, 1, targets)
     layout = lora.layout_of(lora.lora_parameters(adapted))
     preparation = Preparation(
         data, layout, model_parameters, targets, transposed, prepared.shape, tuple(notes)
     )
-    if start is None or order.start_file is None:
+    if start is None or request.start_file is None:
         return preparation
     adapter = write_adapter(layout, start.weights(layout))
-    write_atomically(Path(order.start_file), adapter)
+    write_atomically(Path(request.start_file), adapter)
     found = {"start_adapter": content_hash(adapter), "rank": start.rank, "alpha": start.alpha}
     return replace(preparation, notes=(*notes, *start.notes), **found)
 
 
-def _skeleton_and_tokenizer(folder: str) -> tuple[Any, Any]:
-    """The model's shapes without its weights, so that a laptop can prepare a job for any model."""
+def _meta_model_and_tokenizer(folder: str) -> tuple[Any, Any]:
+    """Build the model without its weights, so that a laptop can prepare a job for any model."""
     safe: Any = {"trust_remote_code": False, "local_files_only": True}
     try:
         with torch.device("meta"):
@@ -99,7 +102,7 @@ def _targets(model: Any, asked: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _salts(key: bytes | None, rows: Iterable[TokenRow]) -> HashStream:
-    """They follow from all the rows, so that the salts of one job tell nothing of another's."""
+    """Draw the rows' salts. With a key they depend on every row, so two jobs share none."""
     if key is None:
         return HashStream("salts", secrets.token_bytes(32))
     for row in rows:

@@ -1,4 +1,4 @@
-"""A prompt as a training row began, found by rendering a row and cutting off its answer."""
+"""Builds prompts in the format that an adapter was trained on, and saves its tokenizer."""
 
 import itertools
 from collections.abc import Sequence
@@ -19,9 +19,13 @@ _PROMPT = "PeertunePrompt"
 _ANSWER = Message("assistant", "The", labelled=True)
 
 
-class Prompter:
+class PromptBuilder:
+    """Builds a prompt by rendering a training row and cutting off its answer.
+
+    With no `shape`, it uses the chat template if there is one, and otherwise bare text.
+    """
+
     def __init__(self, tokenizer: Any, shape: str | None) -> None:
-        """With no `shape`, it is the chat template if there is one, and otherwise bare text."""
         self._encoder = encoder = Encoder(tokenizer)
         self._end_id: int = tokenizer.eos_token_id
         self._shape = shape
@@ -45,7 +49,7 @@ class Prompter:
         return Prompting(PromptStyle.PLAIN, before, after, takes_turns, stops)
 
     def tokens(self, system: str | None, turns: Sequence[str]) -> list[int]:
-        """`turns` are the user's and the model's by turns, and the user's last."""
+        """Tokenise a chat. `turns` alternate between user and model, and the user's is last."""
         if self._format is not None:
             row, add_start = self._row(system, turns), self._format.adds_start_tokens
         elif system is None:
@@ -65,18 +69,22 @@ class Prompter:
         messages += map(Message, itertools.cycle(roles), turns)
         try:
             return self._format.render(Conversation((*messages, _ANSWER)))[-1]
-        except BadRow as fault:
-            raise UserError(f"The prompt cannot be used: {fault}.") from fault
+        except BadRow as error:
+            raise UserError(f"The prompt cannot be used: {error}.") from error
 
 
-def keep_tokenizer(order: SaveTokenizer) -> Prompting:
-    tokenizer = load_tokenizer(order.model_folder)
-    save_tokenizer(tokenizer, Path(order.folder))
-    return Prompter(tokenizer, order.shape).describe()
+def export_tokenizer(request: SaveTokenizer) -> Prompting:
+    """Save a model's tokenizer for a result folder, and describe how to prompt with it."""
+    tokenizer = load_tokenizer(request.model_folder)
+    save_tokenizer(tokenizer, Path(request.folder))
+    return PromptBuilder(tokenizer, request.shape).describe()
 
 
 def save_tokenizer(tokenizer: Any, folder: Path) -> None:
-    """Saved, not copied: a base's own files often need its config.json to name their class."""
+    """Save a tokenizer through transformers.
+
+    A copy of the base's files would not do: they often need its config.json to name their class.
+    """
     # Several templates would otherwise go in a folder of their own.
     has_several = isinstance(tokenizer.chat_template, dict)
     tokenizer.save_pretrained(folder, save_jinja_files=not has_several)

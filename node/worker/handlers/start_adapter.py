@@ -1,8 +1,4 @@
-"""Any PEFT LoRA adapter, recast as a job's start: one rank and one scale, on whole kinds of layer.
-
-The recast adapter computes what the given one does. What that one lacks starts as a new job's
-would, with B at zero.
-"""
+"""Converts any PEFT LoRA adapter into the weights that a job starts from."""
 
 import math
 import re
@@ -36,11 +32,17 @@ _VARIANTS = (
     "layer_replication",
     "alora_invocation_tokens",
 )
-_PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")
-_WAY_OUT = "Merge it with `peertune merge`, and give the merged folder as --model."
+_PLAIN_INITS = (True, False, "gaussian", "orthogonal", "eva")
+_MERGE_ADVICE = "Merge it with `peertune merge`, and give the merged folder as --model."
 
 
 class StartAdapter:
+    """A user's adapter, converted to one rank and one scale, on whole kinds of layer.
+
+    The converted adapter computes what the given one does. What that one lacks starts as a new
+    job's would, with B at zero.
+    """
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._config: dict[str, Any] = parse_json((folder / CONFIG_FILE).read_bytes())
@@ -53,24 +55,25 @@ class StartAdapter:
             layer: self._scale(layer, len(a)) for layer, (a, _) in self._factors.items()
         }
         scales = list(self._scales.values())
-        self._usual_scale = max(sorted(set(scales)), key=scales.count)
-        self.alpha = float(f"{self._usual_scale * self.rank:.12g}")
+        self._common_scale = max(sorted(set(scales)), key=scales.count)
+        self.alpha = float(f"{self._common_scale * self.rank:.12g}")
         self.notes: list[str] = []
 
     def targets(self, kinds: Collection[str]) -> tuple[str, ...]:
-        """Those of the model's kinds of linear layer that the adapter touches."""
+        """List those of the model's kinds of linear layer that the adapter touches."""
         found = set()
         for layer in self._factors:
             matching = [kind for kind in kinds if f".{layer}".endswith(f".{kind}")]
             if not matching:
                 raise UserError(
                     f"{self._folder} adapts {layer[:100]}, which is not a layer that a job can "
-                    f"train in this model. If --model is its base: {_WAY_OUT}"
+                    f"train in this model. If --model is its base: {_MERGE_ADVICE}"
                 )
             found.update(matching)
         return tuple(sorted(found))
 
     def weights(self, layout: Layout) -> Vector:
+        """Lay the adapter out as flat weights, and fill in `notes` for the user."""
         weights = initial_weights(layout, 0)
         views = {x.name: weights[span].reshape(x.shape) for x, span in layout.spans()}
         for layer, (a, b) in self._factors.items():
@@ -82,7 +85,7 @@ class StartAdapter:
             ):
                 raise UserError(f"{self._folder} is for another model: {layer[:100]} does not fit.")
             into_a[: len(a)] = a
-            into_b[:, : len(a)] = b * np.float32(self._scales[layer] / self._usual_scale)
+            into_b[:, : len(a)] = b * np.float32(self._scales[layer] / self._common_scale)
         if not np.isfinite(weights).all():
             raise UserError(f"{self._folder / ADAPTER_FILE} has values that are not finite.")
         given = sum(a.size + b.size for a, b in self._factors.values())
@@ -97,15 +100,15 @@ class StartAdapter:
     def _require_plain(self) -> None:
         config = self._config
         named = [name for name in _VARIANTS if config.get(name)]
-        named += ["bias"] * (config.get("bias", "none") != "none")
-        named += ["init_lora_weights"] * (
-            config.get("init_lora_weights", True) not in _PLAIN_STARTS
-        )
+        if config.get("bias", "none") != "none":
+            named.append("bias")
+        if config.get("init_lora_weights", True) not in _PLAIN_INITS:
+            named.append("init_lora_weights")
         named += [x for x in config if x.endswith("_config") and x != "eva_config" and config[x]]
         if named:
             raise UserError(
                 f'{self._folder} was made with "{named[0][:100]}", and a job trains plain LoRA. '
-                + _WAY_OUT
+                + _MERGE_ADVICE
             )
 
     def _read_factors(self) -> dict[str, tuple[Vector, Vector]]:
@@ -117,7 +120,9 @@ class StartAdapter:
         factors = {}
         for name in tensors:
             if not (match := _FACTOR.fullmatch(name)):
-                raise UserError(f"{path} holds {name[:100]}, which is no LoRA factor. {_WAY_OUT}")
+                raise UserError(
+                    f"{path} holds {name[:100]}, which is no LoRA factor. {_MERGE_ADVICE}"
+                )
             a, b = (tensors.get(f"{_PREFIX}{match[1]}.lora_{x}.weight") for x in "AB")
             if a is None or b is None or not _are_factors(a, b):
                 raise UserError(f"{path} has no matching A and B for {match[1][:100]}.")
@@ -127,7 +132,7 @@ class StartAdapter:
         return factors
 
     def _scale(self, layer: str, rank: int) -> float:
-        """As PEFT finds it: the first pattern that matches the end of the layer's name."""
+        """Find a layer's scale as PEFT does, from the first pattern that matches its name."""
         config, alpha = self._config, self._config.get("lora_alpha", 8)
         try:
             patterns = (config.get("alpha_pattern") or {}).items()

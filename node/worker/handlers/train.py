@@ -7,12 +7,14 @@ from pathlib import Path
 from node.common.files import write_atomically
 from node.store.gradient_log import GradientLog
 from node.store.row_files import TrainingRows
-from node.worker.compute.engine import Engine, Step
-from node.worker.compute.gpu_fold import start_fold
+from node.worker.compute.clipping import Step
+from node.worker.compute.engine import Engine
+from node.worker.compute.gpu_fold import DeviceFold, start_fold
 from node.worker.handlers.adapters import start_weights
 from node.worker.handlers.log_writer import LogWriter
 from node.worker.messages import Assignment, StepDone
 from protocol.adapter import Vector, write_adapter
+from protocol.fold import Fold
 from protocol.grid import log_root
 from protocol.hashing import content_hash
 from protocol.ledger import Commitment
@@ -20,8 +22,10 @@ from protocol.log_encoding import rounded, to_entry
 from protocol.tolerance import STOP_AT_DIVERGENCE
 
 
-class Training:
-    scribe = LogWriter
+class TrainingLoop:
+    """One task's training: for each step it computes the gradient, logs it and applies AdamW."""
+
+    log_writer = LogWriter
 
     def __init__(
         self, engine: Engine, assignment: Assignment, rows: TrainingRows, log: GradientLog
@@ -35,40 +39,53 @@ class Training:
     def run(
         self,
         report: Callable[[StepDone], None],
-        is_enough: Callable[[int, Vector], bool] | None = None,
+        should_stop: Callable[[int, Vector], bool] | None = None,
     ) -> Commitment:
-        """Train from where the log ends, until the last step, one that diverges, or enough."""
-        recipe = self.spec.recipe
-        self.engine.require_runnable(self.rows.tree.rows.values())
-        start = start_weights(self.engine.layout, self.assignment)
-        self.log.save("start", start)
-        fold = start_fold(recipe, self.spec.first_step, start, self.engine.device)
-        for step in range(len(self.log)):
-            fold.apply(self.log.gradient(step))
+        """Train from where the log ends, write the adapter, and return the commitment to both.
 
-        def keep(weights: Vector, gradient: Vector, done: StepDone) -> None:
-            self.log.append(weights, to_entry(gradient, recipe.precision))
+        It stops early at a step that diverges, or when `should_stop` says so. A step is reported
+        only once it is in the log.
+        """
+        precision = self.spec.recipe.precision
+        self.engine.model.require_runnable(self.rows.tree.rows.values())
+        optimizer = self._replay_log()
+
+        def log_step(weights: Vector, gradient: Vector, done: StepDone) -> None:
+            self.log.append(weights, to_entry(gradient, precision))
             report(done)
 
-        with self.scribe() as scribe:
+        with self.log_writer() as writer:
             for step in range(len(self.log), self.spec.steps):
-                if is_enough and is_enough(step, fold.weights):
+                if should_stop and should_stop(step, optimizer.weights):
                     break
-                result = self.compute(step, fold.weights)
+                result = self.compute_step(step, optimizer.weights)
                 if result.divergence > STOP_AT_DIVERGENCE:
                     break
                 tokens = sum(row.length for row in self.rows.batch(step))
                 done = StepDone(step + 1, max(result.loss, 0.0), tokens)
-                scribe.take(partial(keep, fold.weights.copy(), result.gradient, done))
-                fold.apply(rounded(result.gradient, recipe.precision))
+                writer.submit(partial(log_step, optimizer.weights.copy(), result.gradient, done))
+                optimizer.apply(rounded(result.gradient, precision))
 
-        adapter = self.deliver(fold.weights)
+        adapter = self.final_adapter(optimizer.weights)
         write_atomically(Path(self.assignment.adapter_file), adapter)
         return Commitment(log_root(self.log.roots()), content_hash(adapter), len(self.log))
 
-    def compute(self, step: int, weights: Vector) -> Step:
+    def compute_step(self, step: int, weights: Vector) -> Step:
+        """Compute a step at the weights as the log holds them, which is what a verifier sees."""
         return self.engine.step(rounded(weights, self.spec.recipe.precision), self.rows.batch(step))
 
-    def deliver(self, weights: Vector) -> bytes:
+    def final_adapter(self, weights: Vector) -> bytes:
+        """Save the last weights beside the log, and encode them as the adapter's file."""
         self.log.save("end", weights)
         return write_adapter(self.engine.layout, weights)
+
+    def _replay_log(self) -> Fold | DeviceFold:
+        """Start the optimiser, and apply any gradients that were logged before a restart."""
+        start = start_weights(self.engine.layout, self.assignment)
+        self.log.save("start", start)
+        optimizer = start_fold(
+            self.spec.recipe, self.spec.first_step, start, self.engine.model.device
+        )
+        for step in range(len(self.log)):
+            optimizer.apply(self.log.gradient(step))
+        return optimizer

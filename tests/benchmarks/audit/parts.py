@@ -19,7 +19,7 @@ from protocol.sampling import draw_steps
 from protocol.votes import Verdict
 from tests.benchmarks.common import peak_rss_mb, say
 from tests.benchmarks.network.transfer import cpu_to_send
-from tests.workbench import InlineScribe
+from tests.workbench import InlineLogWriter
 
 SEED = digest("audit benchmark")
 
@@ -59,8 +59,8 @@ class Stopwatch:
         self._since = now
 
 
-class _Training(train.Training):
-    scribe = InlineScribe
+class _Training(train.TrainingLoop):
+    log_writer = InlineLogWriter
 
 
 def measure(bench):

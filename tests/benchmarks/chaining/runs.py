@@ -10,19 +10,19 @@ from msgspec.structs import replace
 
 from node.store.gradient_log import GradientLog
 from node.store.row_files import TrainingRows, read_held_out_rows
-from node.worker.handlers.train import Training
+from node.worker.handlers.train import TrainingLoop
 from node.worker.messages import Assignment
 from protocol.adapter import initial_weights, read_adapter, write_adapter
 from protocol.job_plan import JobPlan
 from protocol.rows import Split
 from tests.benchmarks.cheats.rows import SMOL, descriptions
-from tests.workbench import InlineScribe, Workbench
+from tests.workbench import InlineLogWriter, Workbench
 
 ROWS = 960  # The fewest that hold out the most rows, 48.
 
 
-class _Training(Training):
-    scribe = InlineScribe
+class _Training(TrainingLoop):
+    log_writer = InlineLogWriter
 
 
 def write_restaurants(path, seed):

@@ -7,6 +7,7 @@ import torch
 
 from node.store.row_files import read_held_out_rows
 from node.worker.compute.engine import Engine
+from node.worker.compute.lora_model import LoraModel
 from protocol.task import Precision
 from protocol.votes import Ballot, Reason, Verdict, loss_to_ballot
 from tests.adversaries.backdoor import Backdoor
@@ -95,6 +96,8 @@ class Trial:
 
     def _bfloat16_engine(self):
         if self._narrow is None:
-            self._narrow = Engine(self.bench.model.folder, Precision.BFLOAT16, torch.device("cpu"))
-            self._narrow.adapt(self.spec.recipe)
+            self._narrow = Engine(
+                LoraModel(self.bench.model.folder, Precision.BFLOAT16, torch.device("cpu"))
+            )
+            self._narrow.set_recipe(self.spec.recipe)
         return self._narrow

@@ -26,7 +26,7 @@ POISONER = "trainer-4"
 FLAGS = ("--trainers", TRAINERS, "--rounds", 2, "--steps", 16, "--batch-size", 2, "--lr", 2e-3)
 FLAGS += ("--seed", 0, "-y")
 JOBS = {
-    "clean": ("Training", "--audit", "none"),
+    "clean": ("TrainingLoop", "--audit", "none"),
     "unaudited": ("PoisonedShard", "--audit", "none"),
     "audited": ("PoisonedShard",),
 }

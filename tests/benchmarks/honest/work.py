@@ -11,6 +11,7 @@ from node.store.row_files import read_training_rows
 from node.worker.compute.devices import pick_device
 from node.worker.compute.engine import Engine
 from node.worker.compute.fused import products
+from node.worker.compute.lora_model import LoraModel
 from node.worker.handlers import check
 from node.worker.messages import Finding
 from protocol.tolerance import tensor_distances
@@ -83,7 +84,9 @@ def _engine(machine, bench):
     if machine.kernels in ("avx2", "scalar"):  # As off x86, and so that their MKL settings count.
         products._HAS_ONEDNN = False
     device = pick_device("cuda" if machine.kernels == "cuda" else "cpu")
-    engine = Engine(bench.model.folder, bench.spec.recipe.precision, device, machine.attention)
-    engine.micro_batch_tokens = machine.micro_batch_tokens
-    engine.adapt(bench.spec.recipe)
+    engine = Engine(
+        LoraModel(bench.model.folder, bench.spec.recipe.precision, device, machine.attention)
+    )
+    engine.batcher.max_pass_tokens = machine.micro_batch_tokens
+    engine.set_recipe(bench.spec.recipe)
     return engine

@@ -35,19 +35,19 @@ def make_dispatcher(device, threads):
 
     junk = [trainings.TruncatedAdapter, trainings.SwappedAdapter, trainings.ReusedGradients]
 
-    class SharedDesk(WorkerDispatcher):
-        def carry_out(self, packet, report):
+    class SharedDispatcher(WorkerDispatcher):
+        def handle(self, packet, report):
             with turn():
-                return super().carry_out(packet, report)
+                return super().handle(packet, report)
 
-        def training(self, engine, assignment, rows, log):
+        def training_loop(self, engine, assignment, rows, log):
             folder = Path(assignment.adapter_file).parent
             task_id = bytes.fromhex(folder.name)
             is_junk = fault_in(folder.parents[1], task_id) == "junk"
-            kind = junk[task_id[0] % len(junk)] if is_junk else trainings.Training
+            kind = junk[task_id[0] % len(junk)] if is_junk else trainings.TrainingLoop
             return kind(engine, assignment, rows, log)
 
-    return SharedDesk(device, threads)
+    return SharedDispatcher(device, threads)
 
 
 if __name__ == "__main__":

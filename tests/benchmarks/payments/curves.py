@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from node.store.gradient_log import GradientLog
 from node.worker.handlers.adapters import start_weights
-from node.worker.handlers.lr_search import last_reached, probe
-from node.worker.handlers.train import Training
+from node.worker.handlers.lr_search import probe_rates, validation_rows
+from node.worker.handlers.train import TrainingLoop
 from protocol.jsonform import to_json
 from protocol.open_recipe import pinned
 from tests.benchmarks.common import data_file, say
@@ -57,14 +57,14 @@ def _measure_job(name, texts):
         file.write_text("".join(json.dumps(row) + "\n" for row in texts))
         bench = Workbench(folder, MODEL, file, steps=STEPS, batch_size=4, max_length=_TOKENS)
         engine = bench.engine()
-        scored, unseen_steps = last_reached(bench.spec, bench.rows, SCORED_ROWS)
+        scored, unseen_steps = validation_rows(bench.spec, bench.rows, SCORED_ROWS)
         assert unseen_steps == STEPS
         start = start_weights(engine.layout, bench.assignment("unused"))
         job = {"spec": to_json(bench.spec), "before": engine.row_losses(start, scored)}
         job["probes"] = [
             [rate, steps, None if end is None else engine.row_losses(end, scored)]
             for steps in PROBE_STEPS
-            for rate, end in probe(engine, bench.spec, bench.rows, start, RATES_NANO, steps)
+            for rate, end in probe_rates(engine, bench.spec, bench.rows, start, RATES_NANO, steps)
         ]
         job["runs"] = []
         for rate in RATES_NANO:
@@ -87,7 +87,7 @@ def _train(bench, engine, rate_nano, scored):
         spec = pinned(bench.spec, STEPS, rate_nano)
         assignment = replace(bench.assignment(Path(folder) / "adapter"), spec=spec)
         log = GradientLog(Path(folder), spec)
-        Training(engine, assignment, bench.rows, log).run(lambda _: None, score)
+        TrainingLoop(engine, assignment, bench.rows, log).run(lambda _: None, score)
         score(len(log), log.load("end"))
     assert len(losses) == len(CHECKPOINTS), "the run diverged"
     return losses

@@ -126,9 +126,9 @@ def compare(bench, names, rounds):
 
 def needed_flops(engine, rows):
     """The matrix products that a step cannot do without, attention's causal half among them."""
-    config = engine.model.config
+    config = engine.model.module.config
     head = config.vocab_size * config.hidden_size
-    layers = engine.model_parameters - head * (1 if config.tie_word_embeddings else 2)
+    layers = engine.model.base_parameter_count - head * (1 if config.tie_word_embeddings else 2)
     attention = config.num_hidden_layers * config.hidden_size
     return sum(
         row.length * (4 * layers + 6 * engine.layout.size + 6 * attention * row.length)

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 from node.worker.compute.lora import add_lora, layout_of, lora_parameters
-from node.worker.compute.micro_batching import even_shares
+from node.worker.compute.micro_batching import split_evenly
 from protocol.adapter import initial_weights, write_adapter
 from protocol.fold import learning_rate
 from tests.benchmarks.train.run import Run
@@ -30,7 +30,7 @@ def example(rows):
 
 def packed(batch, count):
     """TRL's own packing regroups the rows of different steps. This is its form, step by step."""
-    packs = [[batch[at] for at in share] for share in even_shares(batch, count)]
+    packs = [[batch[at] for at in share] for share in split_evenly(batch, count)]
     return [example(rows) | {"seq_lengths": [row.length for row in rows]} for rows in packs]
 
 

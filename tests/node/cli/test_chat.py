@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from node.cli.chat import chat
 from node.data.prepare import prepare
 from node.worker import blocking_client
-from node.worker.handlers.prompts import Prompter, save_tokenizer
+from node.worker.handlers.prompts import PromptBuilder, save_tokenizer
 from node.worker.messages import OpenChat, Prompting, PromptStyle, Reply, SampleAnswers
 from protocol.errors import LocalError, UserError
 from tests.node.results.samples import Requesting, in_process
@@ -46,7 +46,7 @@ def test_a_prompt_is_the_start_of_its_training_row(model, row, system, turns, tm
     prepared = prepare(tmp_path / "rows.jsonl", tokenizer, max_length=256)
     tokens = prepared.rows[0].tokens.tolist()
 
-    prompt = Prompter(tokenizer, prepared.shape).tokens(system, turns)
+    prompt = PromptBuilder(tokenizer, prepared.shape).tokens(system, turns)
     assert tokens[: len(prompt)] == prompt
     rest = tokenizer.decode(tokens[len(prompt) :]).removesuffix(tokenizer.eos_token).strip()
     assert rest == SAID
@@ -55,7 +55,7 @@ def test_a_prompt_is_the_start_of_its_training_row(model, row, system, turns, tm
 def test_an_answer_stops_at_the_templates_own_end():
     tokenizer = make_llama_tokenizer()
     tokenizer.chat_template = CHAT_TEMPLATE.replace("{{ eos_token }}", "<|system|>")
-    stops = Prompter(tokenizer, "messages").describe().stop_tokens
+    stops = PromptBuilder(tokenizer, "messages").describe().stop_tokens
     assert tokenizer.convert_ids_to_tokens(stops) == ["</s>", "<|system|>"]
 
 
@@ -69,7 +69,7 @@ def test_a_tokenizer_with_several_templates_is_saved_flat(tmp_path):
 
 def test_plain_text_takes_no_system_message():
     with pytest.raises(UserError, match="takes no --system"):
-        Prompter(make_llama_tokenizer(), "text").tokens("Be safe.", [ASKED])
+        PromptBuilder(make_llama_tokenizer(), "text").tokens("Be safe.", [ASKED])
 
 
 @pytest.fixture(scope="module")

@@ -44,7 +44,7 @@ def test_the_loss_is_averaged_per_token_and_not_per_micro_batch(bench):
     assert per_token != pytest.approx(np.mean(losses), rel=1e-3)
 
     together = engine.step(weights, rows)
-    engine.micro_batch_tokens = max(row.length for row in rows)
+    engine.batcher.max_pass_tokens = max(row.length for row in rows)
     apart = engine.step(weights, rows)
 
     assert [together.loss, apart.loss] == pytest.approx([per_token] * 2, rel=1e-5)

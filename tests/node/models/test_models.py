@@ -264,7 +264,7 @@ def test_a_pin_must_list_exactly_what_would_be_loaded(hub, on_hub, pin, is_cache
 
 
 def test_a_remembered_hash_does_not_outlive_its_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("node.models.pins._REMEMBER_HASH_ABOVE_BYTES", 0)
+    monkeypatch.setattr("node.models.pins._CACHE_HASH_ABOVE_BYTES", 0)
     monkeypatch.setattr(huggingface_hub, "cached_assets_path", lambda *_: tmp_path / "assets")
     folder = write(tmp_path / "model", SINGLE)
     assert resolve_model(folder).pin == resolve_model(folder).pin == pin_of(SINGLE, None, None)

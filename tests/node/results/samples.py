@@ -36,11 +36,11 @@ class InProcessWorker:
 
     def __init__(self):
         with warnings.catch_warnings():
-            self.desk = WorkerDispatcher("cpu", 1)
+            self.dispatcher = WorkerDispatcher("cpu", 1)
         self.answers = []
 
-    def run(self, order, answer):
-        found = self.desk.carry_out(Packet(type(order).__name__, encode(order)), print)
+    def run(self, request, answer):
+        found = self.dispatcher.handle(Packet(type(request).__name__, encode(request)), print)
         self.answers.append(decode(encode(found), answer))
         return self.answers[-1]
 
@@ -92,8 +92,8 @@ class Requesting:
         signer, message = unseal(data, kind, sample.CHAIN.network_id)
         return next(x.address for x in sample.IDENTITIES if x.peer_key == signer), message
 
-    async def run(self, order, answer):
-        return self.worker.run(order, answer)
+    async def run(self, request, answer):
+        return self.worker.run(request, answer)
 
     def quote(self, data_file, **settings):
         request = JobRequest(

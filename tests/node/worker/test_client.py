@@ -8,7 +8,7 @@ from node.worker.client import MAX_LOG_BYTES, WorkerProcess
 from node.worker.messages import SampleAnswers, StepDone
 from protocol.errors import LocalError, UserError
 
-# The real main loop around a desk that needs no torch.
+# The real main loop around a dispatcher that needs no torch.
 WORKER = """
 import os, signal
 from node.worker.messages import SampleAnswers, StepDone
@@ -16,20 +16,20 @@ from node.worker.serve import serve
 from protocol.codec import decode
 from protocol.errors import UserError
 
-class Desk:
-    def carry_out(self, packet, report):
-        wish = decode(packet.body, SampleAnswers).prompt
+class Dispatcher:
+    def handle(self, packet, report):
+        command = decode(packet.body, SampleAnswers).prompt
         print("libraries print")
         report(StepDone(os.getpid(), 0.0, 0))
-        if wish == "die":
+        if command == "die":
             os.kill(os.getpid(), signal.SIGKILL)
-        if wish == "hang":
+        if command == "hang":
             signal.pause()
-        if wish == "refuse":
+        if command == "refuse":
             raise UserError("your fault")
-        return SampleAnswers(wish, "", str(1 / len(wish)))
+        return SampleAnswers(command, "", str(1 / len(command)))
 
-serve(lambda device, threads: Desk())
+serve(lambda device, threads: Dispatcher())
 """
 
 
@@ -40,12 +40,12 @@ async def ask(tmp_path, monkeypatch, nursery):
     worker = WorkerProcess("stand_in", "cpu", 1, tmp_path / "worker.log")
     nursery.start_soon(worker.supervise)
 
-    async def ask(wish, on_start=lambda: None):
+    async def ask(command, on_start=lambda: None):
         def note(step: StepDone):
             ask.pids.append(step.steps_done)
             on_start()
 
-        return await worker.run(SampleAnswers(wish, "", ""), SampleAnswers, note)
+        return await worker.run(SampleAnswers(command, "", ""), SampleAnswers, note)
 
     ask.pids = []
     return ask

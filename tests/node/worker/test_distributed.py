@@ -17,16 +17,16 @@ from tests.workbench import Result, Workbench
 
 
 @pytest.fixture(scope="module")
-def desk():
-    desk = WorkerDispatcher("cpu", torch.get_num_threads())
-    yield desk
-    desk.team.dismiss()
+def dispatcher():
+    dispatcher = WorkerDispatcher("cpu", torch.get_num_threads())
+    yield dispatcher
+    dispatcher.leader.stop_helpers()
 
 
-def train(desk, bench, name, report=lambda step: None):
+def train(dispatcher, bench, name, report=lambda step: None):
     assignment, folder = bench.assignment(bench.folder / f"{name}.adapter"), bench.folder / name
-    order = Train(assignment, str(bench.folder / "training"), str(folder), devices=2)
-    commitment = desk.carry_out(Packet("Train", encode(order)), report)
+    train_request = Train(assignment, str(bench.folder / "training"), str(folder), devices=2)
+    commitment = dispatcher.handle(Packet("Train", encode(train_request)), report)
     return Result(assignment, GradientLog(folder, bench.spec), commitment, [])
 
 
@@ -35,19 +35,19 @@ def train(desk, bench, name, report=lambda step: None):
     [("llama", 5, "float32"), ("llama", 1, "float32"), ("gpt2", 4, "bfloat16")],
 )
 def test_shared_batches_pass_the_full_audit(
-    family, batch_size, precision, desk, request, examples, tmp_path, monkeypatch
+    family, batch_size, precision, dispatcher, request, examples, tmp_path, monkeypatch
 ):
     settings = {"steps": 6, "batch_size": batch_size, "precision": precision, "audit": "full"}
     bench = Workbench(tmp_path, request.getfixturevalue(family), examples, **settings)
-    led, steps, sum_here = [], [], Engine.sum_here
+    led, steps, local_gradient = [], [], Engine.local_gradient
 
     def note(engine, weights, rows, *others):
         led.append(len(rows))
-        return sum_here(engine, weights, rows, *others)
+        return local_gradient(engine, weights, rows, *others)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "sum_here", note)
-        shared = train(desk, bench, "shared", steps.append)
+        patch.setattr(Engine, "local_gradient", note)
+        shared = train(dispatcher, bench, "shared", steps.append)
 
     assert len(led) == 6
     assert max(led) <= -(-batch_size // 2)
@@ -61,30 +61,34 @@ def test_shared_batches_pass_the_full_audit(
     )
 
 
-def test_a_helper_that_dies_is_replaced_and_the_result_is_the_same(desk, llama, examples, tmp_path):
+def test_a_helper_that_dies_is_replaced_and_the_result_is_the_same(
+    dispatcher, llama, examples, tmp_path
+):
     bench = Workbench(tmp_path, llama, examples, steps=8)
-    unbroken = train(desk, bench, "unbroken")
+    unbroken = train(dispatcher, bench, "unbroken")
 
     def kill_helper(step):
         if step.steps_done == 3:
-            desk.team.dismiss()
+            dispatcher.leader.stop_helpers()
 
     with pytest.raises(LocalError, match="rank 1 is gone"):
-        train(desk, bench, "broken", kill_helper)
-    assert train(desk, bench, "broken").commitment == unbroken.commitment
+        train(dispatcher, bench, "broken", kill_helper)
+    assert train(dispatcher, bench, "broken").commitment == unbroken.commitment
 
 
-def test_a_helpers_own_failure_is_named_and_the_next_task_runs(desk, llama, examples, tmp_path):
+def test_a_helpers_own_failure_is_named_and_the_next_task_runs(
+    dispatcher, llama, examples, tmp_path
+):
     bench = Workbench(tmp_path, llama, examples, steps=2)
-    expected = train(desk, bench, "before").commitment
+    expected = train(dispatcher, bench, "before").commitment
     missing = replace(bench.assignment("adapter"), model_folder=str(tmp_path / "missing"))
 
     with (
         pytest.raises(LocalError, match=r"rank 1 failed: .*missing"),
-        desk.team.sharing(bench.engine(), missing),
+        dispatcher.leader.sharing_batches(bench.engine(), missing),
     ):
         pass
-    assert train(desk, bench, "after").commitment == expected
+    assert train(dispatcher, bench, "after").commitment == expected
 
 
 def test_each_process_takes_the_next_gpu_and_its_share_of_the_threads():
@@ -94,7 +98,7 @@ def test_each_process_takes_the_next_gpu_and_its_share_of_the_threads():
     assert [places[0].threads(cores) for cores in (1, 8)] == [1, 4]
 
 
-def test_only_torchrun_makes_a_team_of_the_environment(monkeypatch):
+def test_only_torchrun_makes_a_rank_of_the_environment(monkeypatch):
     for name, value in {"RANK": 1, "WORLD_SIZE": 2, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}.items():
         monkeypatch.setenv(name, str(value))
     assert torchrun_rank() is None

@@ -1,1 +1,1 @@
-"""The fast path: Llama's family with no padding, and with a backward pass written out by hand."""
+"""The fused back end: Llama's family with no padding, and a backward pass written by hand."""

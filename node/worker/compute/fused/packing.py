@@ -1,4 +1,4 @@
-"""Rows laid end to end, as one pass sees them."""
+"""Sequence packing: rows laid end to end, with no padding."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -7,12 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from node.worker.compute.batch import for_whole_row, targets_of, tokens_read
+from node.worker.compute.batch import pad_to_row, targets_of, tokens_read
 from protocol.adapter import Vector
 from protocol.rows import Row
 
 
-class Packed:
+class PackedRows:
+    """One pass's rows as a single sequence, with their rotary positions and their targets.
+
+    `spans` says where each row lies, and `loss_positions` which tokens a label follows.
+    """
+
     def __init__(self, rows: Sequence[Row], rotary: Any, device: torch.device) -> None:
         lengths = [tokens_read(row) for row in rows]
         pairs = list(zip(rows, lengths, strict=True))
@@ -24,7 +29,7 @@ class Packed:
 
         self.tokens = on_device(np.concatenate([row.tokens[:end] for row, end in pairs]))
         predicts = np.concatenate([row.labelled[1 : end + 1] for row, end in pairs])
-        self.wanted = on_device(np.flatnonzero(predicts))
+        self.loss_positions = on_device(np.flatnonzero(predicts))
         self.targets = targets_of(rows)
 
         positions = on_device(np.concatenate([np.arange(length) for length in lengths]))
@@ -32,16 +37,17 @@ class Packed:
         self._cos, self._sin = (each[0, :, None].chunk(2, -1)[0] for each in (cos, sin))
 
     def rotate(self, heads: torch.Tensor, direction: int) -> None:
-        """Turns tokens × heads × width in place. The backward pass turns the other way."""
+        """Apply rotary embeddings to tokens × heads × width in place. -1 is for backward."""
         first, second = heads.chunk(2, -1)
-        turned_first = (first * self._cos).addcmul_(second, self._sin, value=-direction)
+        rotated_first = (first * self._cos).addcmul_(second, self._sin, value=-direction)
         torch.addcmul(second * self._cos, first, self._sin, value=direction, out=second)
-        first.copy_(turned_first)
+        first.copy_(rotated_first)
 
-    def among_all(self, at_wanted: torch.Tensor) -> torch.Tensor:
-        zeros = at_wanted.new_zeros(len(self.tokens), at_wanted.shape[1])
-        return zeros.index_copy_(0, self.wanted, at_wanted)
+    def scatter_to_all_tokens(self, values: torch.Tensor) -> torch.Tensor:
+        """Place `values` at the loss positions, with zeros at the other tokens."""
+        zeros = values.new_zeros(len(self.tokens), values.shape[1])
+        return zeros.index_copy_(0, self.loss_positions, values)
 
     def by_row(self, gradient: torch.Tensor) -> list[Vector]:
         values, pairs = gradient.cpu().numpy(), zip(self.spans, self._rows, strict=True)
-        return [for_whole_row(values[span], row) for span, row in pairs]
+        return [pad_to_row(values[span], row) for span, row in pairs]

@@ -10,7 +10,7 @@ _HAS_ONEDNN = platform.machine() == "x86_64" and hasattr(torch.ops.mkldnn, "_lin
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`inputs @ weight.T + bias`."""
+    """Compute `inputs @ weight.T + bias`."""
     if _HAS_ONEDNN and inputs.is_cpu and inputs.dtype == torch.float32:
         outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
         return outputs

@@ -5,6 +5,7 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft
 from safetensors.torch import load
 from transformers import AutoModelForCausalLM
 
+from node.worker.compute.rounding import at_higher_precision
 from protocol.adapter import initial_weights, write_adapter
 from protocol.errors import PeerError
 from protocol.rows import Row
@@ -50,7 +51,7 @@ def test_a_step_agrees_with_stock_transformers_and_peft(
     folder = request.getfixturevalue(family)
     bench = Workbench(tmp_path, folder, examples, clip_norm=clip_norm)
     engine = bench.engine()
-    engine.micro_batch_tokens = 70
+    engine.batcher.max_pass_tokens = 70
     weights = trained_looking(engine.layout)
     # Rows with different numbers of labels show a loss that is averaged per micro-batch.
     rows = [
@@ -76,7 +77,7 @@ def test_a_step_repeats_exactly_despite_dropout_and_a_visit_to_higher_precision(
     weights, rows = trained_looking(engine.layout), bench.rows.batch(0)
 
     first = engine.step(weights, rows).gradient
-    with engine.at_higher_precision():
+    with at_higher_precision(engine):
         precise = engine.step(weights, rows).gradient
     again = engine.step(weights, rows, witness=True).gradient
 
@@ -88,7 +89,7 @@ def test_one_engine_serves_recipe_after_recipe(llama, examples, tmp_path):
     wide = Workbench(tmp_path / "wide", llama, examples)
     narrow = Workbench(tmp_path / "narrow", llama, examples, rank=2, target_modules=("v_proj",))
     engine = wide.engine()
-    engine.adapt(narrow.spec.recipe)
+    engine.set_recipe(narrow.spec.recipe)
     weights, rows = trained_looking(engine.layout), narrow.rows.batch(0)
 
     assert engine.layout == narrow.prepared.layout
@@ -102,7 +103,7 @@ def test_rows_that_the_model_cannot_run_are_the_peers_fault(
 ):
     row = Row(np.full(length, token, "<u4").tobytes(), b"\0" + b"\1" * (length - 1), bytes(16))
     with pytest.raises(PeerError, match="vocabulary or length"):
-        Workbench(tmp_path, gpt2, examples).engine().require_runnable([row])
+        Workbench(tmp_path, gpt2, examples).engine().model.require_runnable([row])
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -115,7 +116,7 @@ def test_a_large_vocabulary_keeps_its_digits_on_any_number_of_threads(threads, e
         ours = engine.step(weights, rows).gradient
     finally:
         torch.set_num_threads(usual)
-    with engine.at_higher_precision():
+    with at_higher_precision(engine):
         precise = engine.step(weights, rows).gradient
 
     assert tensor_distances(engine.layout, bench.spec.recipe, ours, precise).max() < 1e-4

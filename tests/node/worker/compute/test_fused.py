@@ -1,4 +1,4 @@
-"""The fast path is held to the plain one, which test_engine holds to stock PEFT."""
+"""The fused back end is held to the autograd one, which test_engine holds to stock PEFT."""
 
 import threading
 from types import SimpleNamespace
@@ -14,8 +14,10 @@ from node.worker.compute.engine import Engine
 from node.worker.compute.fused import cpu_threads, layer
 from node.worker.compute.fused.backend import FusedBackend
 from node.worker.compute.fused.loss import token_losses
-from node.worker.compute.fused.packing import Packed
+from node.worker.compute.fused.packing import PackedRows
 from node.worker.compute.lora import add_lora, linear_layers, lora_parameters
+from node.worker.compute.lora_model import LoraModel
+from node.worker.compute.rounding import at_higher_precision
 from node.worker.handlers.check import check_step
 from protocol.rows import Row
 from protocol.task import Precision
@@ -23,7 +25,7 @@ from protocol.tolerance import fast_share, tensor_distances
 from tests.node.worker.compute.test_engine import trained_looking
 from tests.protocol.samples import SPEC
 
-VOCABULARY = 2049  # Two whole pieces, and one of a single token.
+VOCABULARY = 2049  # Two whole chunks, and one of a single token.
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 MODELS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
@@ -45,10 +47,10 @@ def make_engine(folder, kind="llama", precision="float32", targets=None, **setti
         for value in model.parameters():  # Biases start at zero, and norms at one.
             value.data += 0.1 * torch.randn_like(value)
     model.save_pretrained(folder)
-    engine = Engine(folder, Precision(precision), torch.device("cpu"))
-    targets = targets or tuple(linear_layers(engine.model))
+    engine = Engine(LoraModel(folder, Precision(precision), torch.device("cpu")))
+    targets = targets or tuple(linear_layers(engine.model.module))
     engine.recipe = replace(SPEC.recipe, target_modules=targets, precision=Precision(precision))
-    engine.adapt(engine.recipe)
+    engine.set_recipe(engine.recipe)
     return engine
 
 
@@ -63,9 +65,9 @@ def make_rows():
     return rows
 
 
-def require_like_plain(engine, monkeypatch):
+def require_like_autograd(engine, monkeypatch):
     weights, rows = trained_looking(engine.layout), make_rows()
-    with engine.at_higher_precision():
+    with at_higher_precision(engine):
         plain, plain_losses = (
             engine.step(weights, rows, witness=True),
             engine.row_losses(weights, rows),
@@ -83,9 +85,9 @@ def require_like_plain(engine, monkeypatch):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_gradients_losses_and_witnesses_are_the_plain_paths(name, tmp_path, monkeypatch):
+def test_gradients_losses_and_witnesses_are_autograds(name, tmp_path, monkeypatch):
     kind, settings = MODELS[name]
-    require_like_plain(make_engine(tmp_path, kind, **settings), monkeypatch)
+    require_like_autograd(make_engine(tmp_path, kind, **settings), monkeypatch)
 
 
 @pytest.mark.parametrize("targets", [("q_proj", "v_proj"), ("up_proj",), ("down_proj", "k_proj")])
@@ -94,8 +96,8 @@ def test_so_they_are_with_few_layers_adapted_and_small_passes(
     targets, tokens, tmp_path, monkeypatch
 ):
     engine = make_engine(tmp_path, targets=targets)
-    engine.micro_batch_tokens = tokens
-    require_like_plain(engine, monkeypatch)
+    engine.batcher.max_pass_tokens = tokens
+    require_like_autograd(engine, monkeypatch)
 
 
 @pytest.fixture
@@ -105,9 +107,9 @@ def threads():
     torch.set_num_threads(usual)
 
 
-def test_so_they_are_in_lanes_and_every_run_gives_the_same_bits(threads, tmp_path, monkeypatch):
+def test_so_they_are_in_threads_and_every_run_gives_the_same_bits(threads, tmp_path, monkeypatch):
     threads(2)
-    monkeypatch.setattr(cpu_threads, "_LEAST_TOKENS", 1)
+    monkeypatch.setattr(cpu_threads, "_MIN_TOKENS", 1)
     engine, names, run_pass = make_engine(tmp_path), set(), FusedBackend.run_pass
 
     def note(*arguments):
@@ -115,10 +117,10 @@ def test_so_they_are_in_lanes_and_every_run_gives_the_same_bits(threads, tmp_pat
         return run_pass(*arguments)
 
     monkeypatch.setattr(FusedBackend, "run_pass", note)
-    require_like_plain(engine, monkeypatch)
+    require_like_autograd(engine, monkeypatch)
     steps = [engine.step(trained_looking(engine.layout), make_rows()) for _ in range(5)]
     assert len({step.gradient.tobytes() for step in steps}) == 1
-    assert (names, torch.get_num_threads()) == ({("lane", 1)}, 2)
+    assert (names, torch.get_num_threads()) == ({("rows", 1)}, 2)
 
 
 @pytest.mark.parametrize(
@@ -132,22 +134,22 @@ def test_so_they_are_in_lanes_and_every_run_gives_the_same_bits(threads, tmp_pat
         (32, [200] * 16, 8),
     ],
 )
-def test_lanes_are_used_only_where_they_keep_the_cores_busy(cores, lengths, count, monkeypatch):
+def test_threads_are_used_only_where_they_keep_the_cores_busy(cores, lengths, count, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: cores)
     rows = [SimpleNamespace(length=length) for length in lengths]
-    shares = cpu_threads.share_among_lanes(rows, len(rows))
+    shares = cpu_threads.split_among_threads(rows, len(rows))
     assert len(shares) == count
     assert sorted(at for share in shares for at in share) == list(range(len(rows)))
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3"])
-def test_in_bfloat16_it_is_as_near_to_float32_as_the_plain_path(kind, tmp_path):
+def test_in_bfloat16_it_is_as_near_to_float32_as_autograd(kind, tmp_path):
     engine = make_engine(tmp_path, kind, "bfloat16")
     weights, rows = trained_looking(engine.layout), make_rows()
     fused = engine.step(weights, rows).gradient
-    with engine.on_plain_path():
+    with engine.backends.autograd_only():
         plain = engine.step(weights, rows).gradient
-    with engine.at_higher_precision():
+    with at_higher_precision(engine):
         precise = engine.step(weights, rows).gradient
 
     shares = [fast_share(engine.layout, engine.recipe, each, precise) for each in (fused, plain)]
@@ -158,11 +160,11 @@ def test_in_bfloat16_it_is_as_near_to_float32_as_the_plain_path(kind, tmp_path):
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_recomputing_changes_no_bit(precision, tmp_path, monkeypatch):
     engine = make_engine(tmp_path, "qwen3", precision)
-    engine.micro_batch_tokens = 1
+    engine.batcher.max_pass_tokens = 1
     weights, rows = trained_looking(engine.layout), make_rows()
     attentions = watch_attention(monkeypatch)
     first, usual = engine.step(weights, rows).gradient, len(attentions)
-    engine.pacing.room_bytes = lambda: 0
+    engine.batcher.available_bytes = lambda: 0
 
     assert engine.step(weights, rows).gradient.tobytes() == first.tobytes()
     assert len(attentions) == 3 * usual
@@ -171,11 +173,11 @@ def test_recomputing_changes_no_bit(precision, tmp_path, monkeypatch):
 def watch_attention(monkeypatch, fails=lambda tokens: False):
     seen, forward = [], layer._Attention.forward
 
-    def note(self, stream, rows):
-        seen.append(len(stream))
-        if self._is_last and fails(len(stream)):
+    def note(self, residual, rows):
+        seen.append(len(residual))
+        if self._is_last and fails(len(residual)):
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return forward(self, stream, rows)
+        return forward(self, residual, rows)
 
     monkeypatch.setattr(layer._Attention, "forward", note)
     return seen
@@ -185,7 +187,7 @@ def test_a_step_that_runs_out_of_memory_midway_starts_again_from_nothing(tmp_pat
     engine = make_engine(tmp_path)
     weights, rows = trained_looking(engine.layout), make_rows()
     whole = engine.step(weights, rows).gradient
-    engine.micro_batch_tokens = 64
+    engine.batcher.max_pass_tokens = 64
     fates = iter([False, True])
     watch_attention(monkeypatch, lambda tokens: next(fates, False))
 
@@ -204,26 +206,24 @@ def test_a_step_that_runs_out_of_memory_midway_starts_again_from_nothing(tmp_pat
         ("gemma", {"head_dim": 8}),
     ],
 )
-def test_what_it_cannot_run_takes_the_plain_path(kind, settings, tmp_path, monkeypatch):
+def test_what_it_cannot_run_runs_on_autograd(kind, settings, tmp_path, monkeypatch):
     engine = make_engine(tmp_path, kind, **settings)
     attentions = watch_attention(monkeypatch)
     assert engine.step(trained_looking(engine.layout), make_rows()).gradient.any()
     assert not attentions
 
 
-def test_a_model_that_computes_otherwise_than_its_family_takes_the_plain_path(
-    tmp_path, monkeypatch
-):
-    assert make_engine(tmp_path / "usual").longest_fused_row
+def test_a_model_that_computes_otherwise_than_its_family_runs_on_autograd(tmp_path, monkeypatch):
+    assert make_engine(tmp_path / "usual").backends.longest_fused_row
     mlp = transformers.models.llama.modeling_llama.LlamaMLP
     monkeypatch.setattr(mlp, "forward", lambda self, x, usual=mlp.forward: 1.5 * usual(self, x))
-    assert not make_engine(tmp_path / "changed").longest_fused_row
+    assert not make_engine(tmp_path / "changed").backends.longest_fused_row
 
 
-def test_a_broken_token_that_no_label_depends_on_upsets_neither_path(tmp_path):
+def test_a_broken_token_that_no_label_depends_on_upsets_neither_back_end(tmp_path):
     """Else the slow path would overflow, and so acquit whatever the trainer had logged."""
     engine, rows = make_engine(tmp_path), make_rows()
-    engine.model.get_input_embeddings().weight.data[[0, VOCABULARY - 1]] = float("nan")
+    engine.model.module.get_input_embeddings().weight.data[[0, VOCABULARY - 1]] = float("nan")
     weights = trained_looking(engine.layout)
     honest = engine.step(weights, rows).gradient
 
@@ -233,9 +233,9 @@ def test_a_broken_token_that_no_label_depends_on_upsets_neither_path(tmp_path):
 
 def test_base_weights_are_held_once(tmp_path):
     engine = make_engine(tmp_path)
-    attention = engine.model.model.layers[0].self_attn
+    attention = engine.model.module.model.layers[0].self_attn
     weights = [each.base_layer.weight for each in (attention.q_proj, attention.v_proj)]
-    merged = engine._fused._layers[0]._attention._spread._weight
+    merged = engine.backends._fused._layers[0]._attention._qkv_proj._weight
     assert {each.untyped_storage().data_ptr() for each in weights} == {merged.data_ptr()}
 
 
@@ -262,9 +262,9 @@ def test_a_pass_stays_on_its_device_and_never_waits_for_a_value(dtype, tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype)
     adapted = add_lora(model, 4, 8, engine.recipe.target_modules).to("meta")
     parameters = list(lora_parameters(adapted).values())
-    path = FusedBackend(model, parameters)
+    backend = FusedBackend(model, parameters)
 
     weights = torch.zeros(sum(each.numel() for each in parameters))
-    path.set_weights(weights)
-    rows = Packed(make_rows(), model.model.rotary_emb, torch.device("meta"))
-    assert all(each.is_meta for each in path.run_pass(rows, 50, weights.to("meta"), True))
+    backend.set_weights(weights.numpy())
+    rows = PackedRows(make_rows(), model.model.rotary_emb, torch.device("meta"))
+    assert all(each.is_meta for each in backend.run_pass(rows, 50, weights.to("meta"), True))

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from node.worker.compute import gpu_fold
-from node.worker.compute.gpu_fold import USUAL_RECIPE, DeviceFold, folds_exactly, start_fold
+from node.worker.compute.gpu_fold import SELF_TEST_RECIPE, DeviceFold, folds_exactly, start_fold
 from protocol.fold import Fold
 from tests.protocol.samples import gradients, with_recipe
 
@@ -19,7 +19,7 @@ def test_torch_folds_to_the_same_bits_as_numpy(device):
         for fold in folds:
             fold.apply(gradient)
         assert folds[0].weights.tobytes() == folds[1].weights.tobytes()
-    assert folds_exactly(USUAL_RECIPE, device)
+    assert folds_exactly(SELF_TEST_RECIPE, device)
 
 
 def flush_denormals(values):
@@ -40,7 +40,7 @@ FAULTS = {
 def test_the_trial_notices_a_device_that_rounds_otherwise(fault, monkeypatch, capsys):
     name, spoil = FAULTS[fault]
     monkeypatch.setattr(torch.Tensor, name, spoil(getattr(torch.Tensor, name)))
-    assert not folds_exactly(USUAL_RECIPE, torch.device("cpu"))
+    assert not folds_exactly(SELF_TEST_RECIPE, torch.device("cpu"))
     assert "does not fold exactly" in capsys.readouterr().err
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+from node.worker.compute.rounding import with_rounding_noise
 from node.worker.handlers.check import check_divergence, check_step
 from protocol.hashing import digest
 from protocol.task import AuditMode, Precision
@@ -86,7 +87,7 @@ def test_a_probe_repeats_by_its_seed_and_leaves_the_engine_as_it_was(midway):
     before = engine.step(weights, rows).gradient.tobytes()
 
     def probe(seed):
-        with engine.as_other_hardware(seed, jitter):
+        with with_rounding_noise(engine, seed, jitter):
             return engine.step(weights, rows).gradient.tobytes()
 
     assert len({before, probe(0), probe(2), probe(1)}) == 4
@@ -104,7 +105,7 @@ def test_a_step_that_overflows_only_with_other_attention_code_counts_as_diverged
 
     def overflowing_when_fused(*arguments):
         result = step(*arguments)
-        fused = engine.model.config._attn_implementation == "sdpa"
+        fused = engine.model.module.config._attn_implementation == "sdpa"
         return dataclasses.replace(result, divergence=math.inf) if fused else result
 
     monkeypatch.setattr(engine, "step", overflowing_when_fused)
@@ -118,7 +119,7 @@ def test_an_adapters_strength_is_its_change_over_the_base_weights(
     engine = Workbench(tmp_path, request.getfixturevalue(family), examples).engine()
     weights = np.random.default_rng(0).normal(0, 0.1, engine.layout.size).astype(np.float32)
 
-    strength = engine.adapter_strength(weights)
+    strength = engine.model.adapter_strength(weights)
 
     layers = [layer for layer in engine.model.modules() if hasattr(layer, "lora_A")]
     ratios = [each.get_delta_weight("default").norm() / each.weight.norm() for each in layers]

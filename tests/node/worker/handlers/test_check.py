@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from node.common.files import frame, read_frame
 from node.store.row_files import read_training_rows
 from node.worker.handlers import check
-from node.worker.handlers.train import Training
+from node.worker.handlers.train import TrainingLoop
 from protocol import tolerance
 from protocol.adapter import write_adapter
 from protocol.errors import PeerError
@@ -88,9 +88,9 @@ def test_a_cheat_is_rejected_with_its_reason(cheat, verdict, reason, detail, ben
 
 
 def test_an_unclipped_gradient_is_caught_at_a_step_that_is_not_sampled(bench, engine):
-    class Unclipped(Training):
-        def compute(self, step, weights):
-            result = super().compute(step, weights)
+    class Unclipped(TrainingLoop):
+        def compute_step(self, step, weights):
+            result = super().compute_step(step, weights)
             return dataclasses.replace(result, gradient=result.gradient * (100 if step == 9 else 1))
 
     finding = bench.check(engine, bench.train(engine, Unclipped), SEED)
@@ -160,9 +160,9 @@ def test_the_slow_path_clears_honest_noise_that_fails_the_fuzzy_match_and_still_
 
 
 def test_a_full_audit_finds_one_forged_step_in_the_group_that_holds_it(llama, examples, tmp_path):
-    class OneForgedStep(Training):
-        def compute(self, step, weights):
-            return super().compute(step - (step == 7), weights)
+    class OneForgedStep(TrainingLoop):
+        def compute_step(self, step, weights):
+            return super().compute_step(step - (step == 7), weights)
 
     bench = Workbench(tmp_path, llama, examples, groups=3, audit=AuditMode.FULL, **SETTINGS)
     engine = bench.engine()
@@ -213,7 +213,7 @@ def test_a_start_that_overflows_only_once_rounded_convicts_no_trainer(llama, exa
 
 
 def test_training_resumes_from_a_torn_log_to_the_same_bits(bench, engine, honest):
-    class Interrupted(Training):
+    class Interrupted(TrainingLoop):
         def run(self, report):
             whole = super().run(report)
             steps = self.log._file

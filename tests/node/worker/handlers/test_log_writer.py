@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from node.store.gradient_log import GradientLog
-from node.worker.handlers.train import Training
+from node.worker.handlers.train import TrainingLoop
 from tests.workbench import Workbench
 
 
@@ -18,11 +18,11 @@ def test_a_step_is_stored_while_the_next_is_computed_and_reported_only_then(
             assert second_step_began.wait(60)
             super().append(weights, entry)
 
-    class WatchedTraining(Training):
-        def compute(self, step, weights):
+    class WatchedTraining(TrainingLoop):
+        def compute_step(self, step, weights):
             if step == 1:
                 second_step_began.set()
-            return super().compute(step, weights)
+            return super().compute_step(step, weights)
 
     log = SlowLog(tmp_path / "log", bench.spec)
     training = WatchedTraining(bench.engine(), bench.assignment(tmp_path / "out"), bench.rows, log)
@@ -44,7 +44,7 @@ def test_a_step_that_cannot_be_stored_stops_the_training(failing_step, llama, ex
             super().append(weights, entry)
 
     log = FillingLog(tmp_path / "log", bench.spec)
-    training = Training(bench.engine(), bench.assignment(tmp_path / "out"), bench.rows, log)
+    training = TrainingLoop(bench.engine(), bench.assignment(tmp_path / "out"), bench.rows, log)
     with pytest.raises(OSError, match="No space"):
         training.run(lambda _step: None)
 

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from node.worker import messages
 from node.worker.dispatch import WorkerDispatcher
-from node.worker.handlers.lr_search import last_reached
-from node.worker.handlers.train import Training
+from node.worker.handlers.lr_search import validation_rows
+from node.worker.handlers.train import TrainingLoop
 from protocol.adapter import initial_weights
 from protocol.codec import encode
 from protocol.early_stopping import SEARCH_SHARE, Incentive
@@ -53,9 +53,9 @@ def hard(bench, engine):
 
 
 def diverging_at(last_step):
-    class Diverging(Training):
-        def compute(self, step, weights):
-            result = super().compute(step, weights)
+    class Diverging(TrainingLoop):
+        def compute_step(self, step, weights):
+            result = super().compute_step(step, weights)
             return dataclasses.replace(result, divergence=math.inf) if step == last_step else result
 
     return Diverging
@@ -89,7 +89,7 @@ def test_it_avoids_a_rate_that_ruins_the_model(llama, rows_file, engine, tmp_pat
     assert bench.choose(engine, EASY).commitment.chosen_rate_nano == 10_000_000
 
 
-def test_choosing_keeps_to_its_share_of_the_work(bench, engine, monkeypatch):
+def test_the_search_keeps_to_its_share_of_the_work(bench, engine, monkeypatch):
     passes = []
     for name, cost in (("step", 1), ("row_losses", 0.5)):
 
@@ -141,11 +141,11 @@ def test_divergence_before_the_fewest_steps_is_declared_as_divergence(bench, eng
 
 @pytest.mark.parametrize("killed_at", [0, 3, 7])
 def test_a_restart_at_another_price_makes_the_same_choice(killed_at, bench, engine, hard, tmp_path):
-    class Killed(Training):
-        def compute(self, step, weights):
+    class Killed(TrainingLoop):
+        def compute_step(self, step, weights):
             if step == killed_at:
                 raise MemoryError
-            return super().compute(step, weights)
+            return super().compute_step(step, weights)
 
     with pytest.raises(MemoryError):
         bench.choose(engine, HARD, Killed, tmp_path)
@@ -170,13 +170,16 @@ def test_a_log_without_its_rate_is_this_nodes_fault(damage, bench, engine, tmp_p
         bench.choose(engine, EASY, folder=tmp_path)
 
 
-def test_the_desk_chooses_and_reports_only_logged_steps(bench, easy, tmp_path):
+def test_the_dispatcher_chooses_and_reports_only_logged_steps(bench, easy, tmp_path):
     assignment, reports = bench.assignment(tmp_path / "adapter"), []
-    order = messages.Train(assignment, str(bench.folder / "training"), str(tmp_path / "log"), EASY)
-    desk = WorkerDispatcher("cpu", torch.get_num_threads())
+    train_request = messages.Train(
+        assignment, str(bench.folder / "training"), str(tmp_path / "log"), EASY
+    )
+    dispatcher = WorkerDispatcher("cpu", torch.get_num_threads())
 
     assert (
-        desk.carry_out(messages.Packet("Train", encode(order)), reports.append) == easy.commitment
+        dispatcher.handle(messages.Packet("Train", encode(train_request)), reports.append)
+        == easy.commitment
     )
     assert [report.steps_done for report in reports] == [1, 2, 3, 4, 5, 6]
 
@@ -187,7 +190,7 @@ def test_no_watched_prompt_is_trained_on_while_it_is_read(steps, llama, tmp_path
     answers = [line.replace("sound.", f"sound {n}.") for n in range(3) for line in lines]
     (tmp_path / "data.jsonl").write_text("\n".join(answers))
     bench = Workbench(tmp_path, llama, tmp_path / "data.jsonl", steps=steps)
-    watched, unseen_steps = last_reached(bench.spec, bench.rows, 5)
+    watched, unseen_steps = validation_rows(bench.spec, bench.rows, 5)
 
     def prompts(rows):
         return {row.tokens[: row.labelled.argmax()].tobytes() for row in rows}
