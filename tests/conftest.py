@@ -1,6 +1,12 @@
+from pathlib import Path
+
 import pytest
 
 from tests.tiny import make_tiny_gpt2, make_tiny_llama, write_examples
+
+SHARED_NETWORK = "shared network"
+# These start first, so that the workers end together.
+LONGEST_GROUPS = [SHARED_NETWORK, "end_to_end/test_commands"]
 
 
 def pytest_addoption(parser):
@@ -8,15 +14,20 @@ def pytest_addoption(parser):
     parser.addoption("--chain", choices=["embedded", "anvil"], default="embedded", help=help_text)
 
 
+def group_of(item):
+    """Name the tests that one worker runs together, since they share a file's fixtures."""
+    if "devnet" in item.fixturenames and item.path.parent.name == "end_to_end":
+        return SHARED_NETWORK
+    return item.path.relative_to(Path(__file__).parent).with_suffix("").as_posix()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """In parallel, a file's tests share its fixtures, and all end-to-end tests one network."""
-    items.sort(key=lambda item: item.path.parent.name != "end_to_end")  # The longest goes first.
+    rank = {group: at - len(LONGEST_GROUPS) for at, group in enumerate(LONGEST_GROUPS)}
+    items.sort(key=lambda item: rank.get(group_of(item), 0))
     for item in items:
-        is_end_to_end = item.path.parent.name == "end_to_end"
-        item.add_marker(pytest.mark.xdist_group("end_to_end" if is_end_to_end else item.path.stem))
-        # The slow tests take the place of the others, and an honest job must be seen on both.
-        if config.getoption("chain") == "anvil" and item.path.stem == "test_honest_job":
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+        if config.getoption("chain") == "anvil" and item.get_closest_marker("both_chains"):
             item.add_marker(pytest.mark.full)
 
 

@@ -1,15 +1,6 @@
 """The peertune command, with roles that misbehave on cue."""
 
 from node.cli.main import main
-from node.runtime.services import RoleClasses
-from tests.adversaries import roles
+from tests.adversaries.roles import SCRIPTED_ROLES
 
-main(
-    RoleClasses(
-        roles.ScriptedRequester,
-        roles.ScriptedTrainer,
-        roles.ScriptedVerifier,
-        roles.StubbornSeats,
-        "tests.adversaries.worker",
-    )
-)
+main(SCRIPTED_ROLES)

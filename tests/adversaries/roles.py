@@ -10,6 +10,7 @@ from node.roles.requester.job_runner import Requester
 from node.roles.requester.task_runner import TaskRunner
 from node.roles.trainer import Trainer
 from node.roles.verifier import Verifier
+from node.runtime.services import RoleClasses
 from node.wallet.seats import Seats
 from node.worker.messages import Finding
 from protocol.messages import Item, Want
@@ -107,3 +108,8 @@ class ScriptedVerifier(Verifier):
     def grounds_for_appeal(self, task, group, seat):
         honest = self._conduct(task, group) == "honest"
         return super().grounds_for_appeal(task, group, seat) if honest else None
+
+
+SCRIPTED_ROLES = RoleClasses(
+    ScriptedRequester, ScriptedTrainer, ScriptedVerifier, StubbornSeats, "tests.adversaries.worker"
+)

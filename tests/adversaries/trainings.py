@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from pathlib import Path
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from node.worker.handlers.train import TrainingLoop
 from protocol.fold import Fold
 from protocol.log_encoding import rounded
 from tests.adversaries.backdoor import Backdoor
+from tests.adversaries.conduct import conduct_of
 
 
 class EditedLog(GradientLog):
@@ -91,3 +93,10 @@ class PoisonedShard(TrainingLoop):
         gradient = clean.gradient + self.engine.step(diluted, rows).gradient
         length = max(1, float(np.linalg.norm(gradient)) / self.spec.recipe.clip_norm)
         return dataclasses.replace(clean, gradient=gradient / np.float32(length))
+
+
+def scripted_training(engine, assignment, rows, log):
+    """Make the training that the network's conduct names for this trainer."""
+    home = Path(assignment.adapter_file).parents[2]
+    kind = globals()[conduct_of(home).get("training", "TrainingLoop")]
+    return kind(engine, assignment, rows, EditedLog(log._folder, log.spec))

@@ -1,33 +1,54 @@
 import dataclasses
-import os
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import pytest
 
-from bootstrap.devnet import ChainOptions, fitted_rules, run_devnet
-from node.runtime.devnet_plan import plan_members, verifiers_among
+from bootstrap.devnet import ChainOptions, run_devnet
+from node.runtime.devnet_plan import plan_members
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from tests.chains import ROOT, anvil_chain
 from tests.end_to_end.network import Network
 
-# Three are enough, and much quicker, while working on a test that counts no votes.
-NODES = int(os.environ.get("PEERTUNE_TEST_NODES", "9"))
+# A requester, a trainer and one group of verifiers.
+FIRST_NODES = 2 + DEVNET_RULES.group_size
+
+
+@contextmanager
+def environment_of_nodes():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT))
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        yield patch
 
 
 @pytest.fixture(scope="package")
-def network(pytestconfig, tmp_path_factory, llama, examples):
-    """Nine nodes that are honest until a test says otherwise, on a chain whose clock can jump."""
-    folder = tmp_path_factory.mktemp("network")
-    members = [
-        dataclasses.replace(member, module="tests.adversaries")
-        for member in plan_members(folder, NODES, [str(llama)])
-    ]
-    rules = fitted_rules(DEVNET_RULES, verifiers_among(NODES))
+def members(tmp_path_factory, llama):
+    nodes = FIRST_NODES + DEVNET_RULES.appeal_size
+    planned = plan_members(tmp_path_factory.mktemp("network"), nodes, [str(llama)])
+    return [dataclasses.replace(member, module="tests.adversaries") for member in planned]
+
+
+@pytest.fixture(scope="package")
+def devnet(pytestconfig, members):
+    folder, first = members[0].home.parent, members[:FIRST_NODES]
     chain = anvil_chain() if pytestconfig.getoption("chain") == "anvil" else nullcontext()
-    with chain as rpc, pytest.MonkeyPatch.context() as patch:
-        choice = ChainOptions(rpc, embedded_flags=("--time-travel",))
-        patch.setenv("PYTHONPATH", str(ROOT))
-        patch.setenv("HF_HUB_OFFLINE", "1")
-        with run_devnet(folder, members, rules, DEVNET_TARIFF, choice, print) as devnet:
+    with chain as rpc, environment_of_nodes() as patch:
+        options = ChainOptions(rpc, embedded_flags=("--time-travel",))
+        with run_devnet(folder, first, DEVNET_RULES, DEVNET_TARIFF, options, print) as devnet:
             patch.undo()
-            yield Network(folder, devnet, llama, examples)
+            yield devnet
+
+
+@pytest.fixture(scope="package")
+def network(devnet, llama, examples):
+    """Five nodes or more, which are honest until a test says otherwise."""
+    return Network(devnet.network_path.parent, devnet, llama, examples)
+
+
+@pytest.fixture(scope="package")
+def appeal_verifiers(network, devnet, members):
+    """Four more verifiers, for an appeal or a second group. Each costs a process with torch."""
+    with environment_of_nodes():
+        devnet.start(members[FIRST_NODES:])
+    network.verifiers += DEVNET_RULES.appeal_size
+    network.wait_for_verifiers()

@@ -12,7 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from node.cli.demo import SAMPLE
 from tests.chains import anvil_chain, wait_until
-from tests.end_to_end.network import PATIENCE_S, paid, run, run_json, started
+from tests.driver import paid
+from tests.end_to_end.network import PATIENCE_S, run, run_json, started
 from tests.tiny import make_brittle_llama
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -112,25 +113,19 @@ def test_by_hand_a_new_node_funds_itself_stakes_and_trains_and_the_devnet_resume
 
 
 @pytest.mark.full
-def test_a_diverged_run_is_paid_for_the_steps_that_it_did(examples, tmp_path):
+def test_a_demo_on_another_evm_that_diverges_is_paid_for_the_steps_that_it_did(examples, tmp_path):
     flags = ["--model", make_brittle_llama(tmp_path / "model"), "--lr", 1, "--steps", 8]
-    job = run_json("demo", "--data", examples, *flags, "--nodes", 3, "--out", tmp_path)
+    with anvil_chain() as url:
+        flags += ["--nodes", 3, "--rpc", url]
+        job = run_json("demo", "--data", examples, *flags, "--out", tmp_path)
+        assert run_json("verify", tmp_path, "--rpc", url)["checked_on_chain"] is True
     receipt = json.loads((tmp_path / "receipt.json").read_text())
     price_wei = receipt["tasks"][0]["state"]["price_wei"]
 
     assert job["verdict"] == "accepted"
     assert job["steps_done"] == 1
     assert paid(job, "trainer", "base", "bonus") == price_wei * 2 // 8
-    assert "Training diverged" in run("verify", tmp_path).stdout
-
-
-@pytest.mark.full
-def test_the_demo_runs_on_another_evm(llama, examples, tmp_path):
-    with anvil_chain() as url:
-        flags = ["--data", examples, "--model", llama, "--nodes", 5, "--rpc", url, *QUICK]
-        job = run_json("demo", *flags, "--out", tmp_path)
-        assert run_json("verify", tmp_path, "--rpc", url)["checked_on_chain"] is True
-    assert job["verdict"] == "accepted"
+    assert "Training diverged" in run("verify", tmp_path, "--offline").stdout
 
 
 @pytest.mark.full

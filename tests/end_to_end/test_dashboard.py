@@ -16,7 +16,8 @@ from node.client.http import NodeClient
 from node.store.home import Home
 from protocol.money import short_address
 from tests.adversaries.conduct import set_conduct
-from tests.end_to_end.network import PATIENCE_S, paid, run, run_json
+from tests.driver import paid
+from tests.end_to_end.network import PATIENCE_S, run, run_json
 
 pytestmark = pytest.mark.full
 

@@ -22,7 +22,8 @@ from protocol.messages import Item, Want
 from protocol.receipt import FileHash, Receipt
 from protocol.rows import RowBundle
 from tests.chains import wait_until
-from tests.end_to_end.network import judgements, paid, run, run_json
+from tests.driver import judgements, paid
+from tests.end_to_end.network import run, run_json
 from tests.tiny import write_examples
 
 
@@ -33,6 +34,7 @@ def job(network, tmp_path_factory):
     return network.ask("download", job["job"], "--out", tmp_path_factory.mktemp("out") / "adapter")
 
 
+@pytest.mark.both_chains
 def test_honest_work_is_accepted_by_three_other_nodes(job):
     verifiers = {vote["verifier"] for vote in job["votes"]}
     assert job["verdict"] == "accepted"
@@ -43,6 +45,7 @@ def test_honest_work_is_accepted_by_three_other_nodes(job):
     assert job["gas_used"] <= 1_200_000
 
 
+@pytest.mark.both_chains
 def test_the_job_costs_its_estimate_and_everyone_collects(network, job):
     assert paid(job, "trainer", "bonus") == paid(job, "trainer", "base") // 4
     assert paid(job, "requester", "refund") == job["budget_wei"] - job["estimate_wei"]
@@ -100,6 +103,7 @@ def test_merge_and_chat_need_no_node(job, tmp_path):
     assert found["adapter"] != found["base"]
 
 
+@pytest.mark.both_chains
 def test_verify_says_whether_it_reached_the_chain(job):
     online, offline = (run_json("verify", job["out"], *flags) for flags in ([], ["--offline"]))
     assert (online["checked_on_chain"], offline["checked_on_chain"]) == (True, False)
@@ -129,6 +133,7 @@ def rewritten_by_its_requester(network, job, tmp_path, rewrite):
     return copy
 
 
+@pytest.mark.both_chains
 def test_the_chain_exposes_a_rewritten_history(network, job, tmp_path):
     def rewrite(receipt, _):
         (part,) = receipt.tasks
@@ -151,6 +156,7 @@ def test_a_requester_cannot_sign_for_another_config(network, job, tmp_path):
     assert "does not describe the training" in run_json("verify", copy, status=1)["error"]
 
 
+@pytest.mark.both_chains
 def test_unsigned_votes_are_believed_only_from_the_chain(network, job, tmp_path):
     def rewrite(receipt, _):
         (part,) = receipt.tasks
@@ -161,6 +167,7 @@ def test_unsigned_votes_are_believed_only_from_the_chain(network, job, tmp_path)
     assert run("verify", copy).returncode == 0
 
 
+@pytest.mark.both_chains
 def test_the_ledger_needs_nothing_but_the_chain(network, job, tmp_path):
     export = tmp_path / "ledger.csv"
     flags = [

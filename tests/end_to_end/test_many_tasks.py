@@ -1,7 +1,5 @@
 """Long and collaborative jobs on real nodes."""
 
-from contextlib import ExitStack
-
 import pytest
 
 from protocol.receipt import ADAPTER_FILE
@@ -17,13 +15,21 @@ def submit(network, out, *flags, status=0):
     return network.ask("submit", network.examples, *defaults, *flags, "--out", out, status=status)
 
 
-def test_a_long_job_from_a_given_adapter_has_the_same_bits_on_another_trainer(network, tmp_path):
-    set_conduct(network.folder)
+@pytest.fixture(scope="module")
+def partner(network):
+    with network.another_node("partner", "--trainer") as status:
+        yield status
+
+
+def test_a_long_job_from_a_given_adapter_has_the_same_bits_on_another_trainer(
+    network, partner, tmp_path
+):
     given = stock_adapter(tmp_path / "given", network.model)
     flags = ("--from", given, "--rounds", 2)
-    first = submit(network, tmp_path / "first", *flags)
-    with network.another_node("second-trainer", "--trainer") as other:
-        again = submit(network, tmp_path / "again", *flags, "--allow-trainer", other["address"])
+    first = network.submit("--seed", 3, *flags, "--deny-trainer", partner["address"])
+    again = submit(network, tmp_path / "again", *flags, "--allow-trainer", partner["address"])
+    first = network.outcome(first)
+    network.ask("download", first["job"], "--out", tmp_path / "first")
     network.ask("download", first["job"], "--checkpoint", 1, "--out", tmp_path / "half")
     half = run_json("verify", tmp_path / "half")
 
@@ -37,18 +43,16 @@ def test_a_long_job_from_a_given_adapter_has_the_same_bits_on_another_trainer(ne
     assert "checkpoints 1 to 2" in missing.stderr
 
 
+@pytest.mark.usefixtures("partner", "appeal_verifiers")
 def test_a_poisoned_shard_is_left_out_and_the_merge_can_be_repeated(network, tmp_path):
     set_conduct(network.folder, homes={"poisoner": {"training": "PoisonedShard"}})
     flags = ("--trainers", 3, "--steps", 4)
+    network.wait_for_verifiers()
     refused = run(
         "submit", network.examples, "--model", network.model, *flags, "-y", "--home", network.home
     )
     assert "needs as many staked trainers" in refused.stderr
-    with ExitStack() as stack:
-        _, poisoner = (
-            stack.enter_context(network.another_node(x, "--trainer"))
-            for x in ("partner", "poisoner")
-        )
+    with network.another_node("poisoner", "--trainer") as poisoner:
         job = submit(network, tmp_path / "out", *flags)
     found = run_json("verify", tmp_path / "out")
     (left_out,) = (x for x in found["rounds"][0]["shards"] if x["fate"] != "used")

@@ -5,7 +5,6 @@ from pathlib import Path
 import openai
 import pytest
 
-from node.models.resolve import resolve_model
 from protocol.money import COIN
 from protocol.receipt import ADAPTER_FILE
 from tests.adversaries.conduct import set_conduct
@@ -40,9 +39,7 @@ def ended(client, job):
 @pytest.fixture(scope="module")
 def job(network, client, tmp_path_factory):
     set_conduct(network.folder)
-    pool = resolve_model(str(network.model)).pin.id
-    seats = network.rules.group_size + network.rules.appeal_size
-    wait_until(lambda: len(network.state().pool(pool)) == seats, PATIENCE_S)
+    network.wait_for_verifiers()
     own_rows = write_examples(tmp_path_factory.mktemp("own") / "own.jsonl", 8, seed=1)
     training, validation = (
         client.files.create(file=path, purpose="fine-tune") for path in (network.examples, own_rows)

@@ -9,28 +9,22 @@ import tomli_w
 from node.models.resolve import resolve_model
 from protocol.ledger import Phase
 from tests.chains import wait_until
-from tests.end_to_end.network import PATIENCE_S, run, run_json, started
+from tests.end_to_end.network import PATIENCE_S, run, run_json, started, status_when_ready
 
 pytestmark = pytest.mark.full
-
-
-def wait_until_ready(home):
-    wait_until(lambda: run("status", "--home", home).returncode == 0, PATIENCE_S)
-    wait_until((home / "running.json").exists, PATIENCE_S)
-    return run_json("status", "--home", home)
 
 
 def test_a_killed_trainer_comes_back_on_its_port_and_finishes(network, tmp_path):
     node = ["node", "--home", tmp_path, "--trainer", "--model", network.model]
     with started(*node, "--bootstrap", network.file.bootstrap[0]) as first:
-        before = wait_until_ready(tmp_path)
-        job = network.submit("--steps", 300, no_bids=True)
+        before = status_when_ready(tmp_path)
+        job = network.submit("--steps", 300, "--allow-trainer", before["address"])
         network.task_when(job, lambda task: task.phase == Phase.TRAINING)
         wait_until(lambda: list(tmp_path.glob("blobs/*/log/steps")), PATIENCE_S)
         first.kill()
     with started(*node):
         job = network.outcome(job)
-        after = wait_until_ready(tmp_path)
+        after = status_when_ready(tmp_path)
 
     assert after["multiaddrs"] == before["multiaddrs"]
     assert (job["verdict"], job["trainer"], job["attempts"]) == ("accepted", after["address"], [])
@@ -42,18 +36,17 @@ def test_a_verifier_that_stops_leaves_the_draw_and_can_get_its_stake_back(networ
 
     flags = ["--verifier", "--model", gpt2, "--bootstrap", network.file.bootstrap[0]]
     with started("node", "--home", tmp_path, *flags):
-        address = wait_until_ready(tmp_path)["address"]
+        address = status_when_ready(tmp_path)["address"]
         assert seats() == {address}
-    wait_until(lambda: not seats())
+    network.wait_until(lambda: not seats())
 
     network.pass_time(network.reader.head().time + network.rules.unbond_s)
     with started("node", "--home", tmp_path):
+        network.wait_until(lambda: not network.state().stakes(address))
+        movements = run_json("ledger", "--home", tmp_path)["movements"]
 
-        def movements():
-            listed = run_json("ledger", "--home", tmp_path)["movements"]
-            return len(listed) == 2 and [move["amount_wei"] for move in listed]
-
-        assert wait_until(movements) == [-network.rules.stake_wei, network.rules.stake_wei]
+    stake_wei = network.rules.stake_wei
+    assert [move["amount_wei"] for move in movements] == [-stake_wei, stake_wei]
 
 
 def test_a_node_runs_from_its_config_and_a_locked_key_and_can_be_watched(
@@ -70,7 +63,7 @@ def test_a_node_runs_from_its_config_and_a_locked_key_and_can_be_watched(
     monkeypatch.setenv("PEERTUNE_PASSPHRASE_FILE", str(tmp_path / "phrase"))
     monkeypatch.setenv("PEERTUNE_LOG_FORMAT", "json")
     with log.open("w") as errors, started("node", "--home", home, stderr=errors):
-        status = wait_until_ready(home)
+        status = status_when_ready(home)
         metrics = httpx.get(f"{status['api_url']}/metrics", trust_env=False).text
         examined, peers = (run_json(command, "--home", home) for command in ("doctor", "peers"))
 

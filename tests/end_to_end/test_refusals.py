@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.end_to_end.network import paid, run, run_json
+from tests.driver import paid
+from tests.end_to_end.network import run, run_json
 
 
 @pytest.fixture
@@ -86,3 +87,11 @@ def test_a_missing_gpu_stops_a_node_before_it_joins(network, tmp_path, monkeypat
     flags = ["--verifier", "--device", "cuda", "--bootstrap", network.file.bootstrap[0]]
     assert "finds no CUDA device" in run("node", "--home", tmp_path, *flags).stderr
     assert not (tmp_path / "network.toml").exists()
+
+
+def test_a_list_that_nobody_can_meet_is_refused_before_any_money_moves(network):
+    verifier = run_json("status", "--home", network.folder / "verifier-1")["address"]
+    submit = ["submit", network.examples, "--model", network.model, "-y", "--allow-trainer"]
+
+    assert "is running with a stake" in network.ask(*submit, verifier, status=1)["error"]
+    assert "No peer on this network" in network.ask(*submit, "0x" + "12" * 20, status=1)["error"]

@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from bootstrap.ports import free_port
-from tests.chains import wait_until
-from tests.end_to_end.network import PATIENCE_S, PEERTUNE, judgements, run_json
+from tests.driver import judgements
+from tests.end_to_end.network import PEERTUNE, status_when_ready
 
 pytestmark = pytest.mark.full
 
@@ -27,9 +27,8 @@ def machine(launcher, network, folder, *flags):
 
 
 def require_an_accepted_job(network, home):
-    wait_until((home / "running.json").exists, PATIENCE_S)
-    address = run_json("status", "--home", home)["address"]
-    job = network.outcome(network.submit(no_bids=True))
+    address = status_when_ready(home)["address"]
+    job = network.outcome(network.submit("--allow-trainer", address))
     assert (job["verdict"], job["trainer"]) == ("accepted", address)
     assert judgements(job) == ["paid"] * 3
 

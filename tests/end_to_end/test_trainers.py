@@ -1,35 +1,12 @@
-"""Trainers that cheat, vanish or stay silent."""
+"""Trainers that vanish or cheat, among real nodes. Other cheats run in `tests/simulation/`."""
 
 import subprocess
 
 import pytest
 
-from protocol.ledger import CheckPhase, Phase
-from tests.chains import wait_until
-from tests.end_to_end.network import PATIENCE_S, PEERTUNE, judgements, paid, run, run_json
-
-
-@pytest.mark.parametrize(
-    ("training", "outcome", "reason"),
-    [
-        ("TruncatedAdapter", "malformed", "not a safetensors file"),
-        ("SwappedAdapter", "forged", "the adapter does not follow from the logged gradients"),
-        ("ReusedGradients", "forged", "times the bound away"),
-    ],
-)
-def test_a_cheat_is_rejected_and_the_requester_refunded(
-    network, training, outcome, reason, tmp_path
-):
-    job = network.outcome(network.submit(training=training))
-
-    assert (job["verdict"], job["outcome"]) == ("rejected", outcome)
-    assert reason in job["reason"]
-    assert paid(job, "requester", "refund") == job["budget_wei"]
-    assert paid(job, "trainer", "base", "bonus", "bond") == 0
-    assert judgements(job) == ["paid"] * 3
-    network.ask("download", job["job"], "--out", tmp_path)
-    assert [path.name for path in tmp_path.iterdir()] == ["receipt.json"]
-    assert run_json("verify", tmp_path, status=1)["verdict"] == "rejected"
+from protocol.ledger import Phase
+from tests.driver import paid
+from tests.end_to_end.network import PEERTUNE, run, run_json, status_when_ready
 
 
 def test_a_newcomer_that_vanishes_times_out_and_the_task_is_offered_again(network, tmp_path):
@@ -37,8 +14,7 @@ def test_a_newcomer_that_vanishes_times_out_and_the_task_is_offered_again(networ
     flags = ["--trainer", "--price", "0", "--model", network.model, "--home", home]
     command = [PEERTUNE, "node", "--bootstrap", network.file.bootstrap[0], "--supervised", *flags]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as newcomer:
-        wait_until((home / "running.json").exists, PATIENCE_S)
-        address = run_json("status", "--home", home)["address"]
+        address = status_when_ready(home)["address"]
         # It takes the newcomer's worker seconds to start, and this many steps take more.
         job = network.submit("--steps", 100, "--attempts", 2, no_bids=True)
         task = network.task_when(job, lambda task: task.phase == Phase.TRAINING)
@@ -56,37 +32,40 @@ def test_a_newcomer_that_vanishes_times_out_and_the_task_is_offered_again(networ
     assert "missed its deadline" in run("logs", job["job"], "--home", network.home).stdout
 
 
-@pytest.mark.full
-def test_a_cheat_that_appeals_loses_again(network):
-    job = network.outcome(network.submit(training="ShortBatches", cheat_appeals=True))
-
-    assert job["outcome"] == "forged"
-    assert judgements(job) == ["paid"] * 7
-    assert paid(job, "trainer", "bond", "appeal_bond", "compensation") == 0
+@pytest.fixture
+def rival(network):
+    with network.another_node("rival", "--trainer", "--min-bid", "0.0021") as status:
+        yield status
 
 
-@pytest.mark.full
-def test_a_trainer_that_will_not_open_loses_its_bond_and_is_not_called_a_cheat(network):
-    job = network.submit(training="TrainingLoop", silent_trainer=True)
-    task = network.task_when(job, lambda t: t.checks and t.checks[0].phase == CheckPhase.COMMITTING)
-    network.wait_until_the_group_holds(task, "adapter")
-    network.pass_time(task.checks[0].deadline - task.terms.check_s // 2)
-    job = network.outcome(job)
-
-    assert (job["verdict"], job["outcome"]) == ("rejected", "withheld")
-    assert paid(job, "requester", "refund") == job["budget_wei"]
-    assert paid(job, "trainer", "bond") == 0
+def evidence_on(address, home):
+    found = run_json("reputation", address, "--home", home)["evidence"]
+    return {(each["task"], each["conduct"], each["own"], each["weight"] > 0.9) for each in found}
 
 
-@pytest.mark.full
-def test_a_trainer_that_gets_no_rows_withdraws_and_each_side_loses_a_small_fee(network):
-    job = network.submit(withhold=["TRAINING_ROWS"])
-    task = network.task_when(job, lambda task: task.phase == Phase.TRAINING)
-    network.ask("cancel", job["job"])
-    network.pass_time(network.reader.head().time + network.rules.withdraw_s // 2)
-    job = network.outcome(job)
+def test_a_rejected_job_is_posted_again_and_everyone_learns_of_it(network, rival, tmp_path):
+    stock = run_json("status", "--home", network.folder / "trainer")
+    first, task = network.hire_only("rival", training="SwappedAdapter")
+    job = network.outcome(first)
 
-    fee_wei = task.price_wei // 100
-    assert [attempt["lapse"] for attempt in job["attempts"]] == ["withdrew"]
-    assert paid(job, "requester", "refund") == job["budget_wei"] - fee_wei
-    assert paid(job, "trainer", "bond") == job["deposits"][1]["amount_wei"] - fee_wei
+    (earlier,) = job["earlier_tasks"]
+    assert task.price_wei == 21 * 10**14
+    assert (earlier["task"], earlier["outcome"]) == (first["task"], "forged")
+    assert (job["verdict"], job["budget_wei"]) == ("accepted", first["budget_wei"])
+    assert [choice["trainer"] for choice in job["choices"]] == [rival["address"], stock["address"]]
+    assert "It was the only bidder" in run("status", job["job"], "--home", network.home).stdout
+    network.ask("download", job["job"], "--out", tmp_path)
+    for flags in ([], ["--offline"]):
+        assert run_json("verify", tmp_path, *flags)["earlier_tasks"][0]["outcome"] == "forged"
+
+    rejected = (first["task"], "rejected")
+    assert (*rejected, True, True) in evidence_on(rival["peer_id"], network.home)
+    heard = (*rejected, False, True)
+    network.wait_until(
+        lambda: heard in evidence_on(rival["address"], network.folder / "verifier-1")
+    )
+    with network.another_node("latecomer"):
+        late = network.folder / "latecomer"
+        network.wait_until(lambda: heard in evidence_on(rival["address"][:10], late))
+        listed = {each["address"]: each for each in run_json("reputation", "--home", late)["peers"]}
+    assert listed[rival["address"]]["score"] < 0.5

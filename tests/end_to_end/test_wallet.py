@@ -3,28 +3,9 @@
 import pytest
 
 from protocol.money import COIN
-from tests.chains import wait_until
-from tests.end_to_end.network import paid, run, run_json
+from tests.end_to_end.network import run, run_json
 
 pytestmark = pytest.mark.full
-
-
-def test_earnings_are_listed_task_by_task(network):
-    job = network.outcome(network.submit())
-    trainer = run_json("wallet", "--home", network.folder / "trainer")
-    requester = network.ask("wallet")
-
-    earned, spent = trainer["tasks"][-1], requester["tasks"][-1]
-    assert (earned["task"], earned["role"], earned["outcome"]) == (
-        job["task"],
-        "trainer",
-        "accepted",
-    )
-    assert earned["net_wei"] == paid(job, "trainer", "base", "bonus")
-    assert spent["net_wei"] == -paid(job, "trainer", "base", "bonus") - paid(job, "verifier", "fee")
-    assert trainer["earned_wei"] == sum(task["net_wei"] for task in trainer["tasks"])
-    assert requester["spent_wei"] == -sum(task["net_wei"] for task in requester["tasks"])
-    assert job["task"][2:10] in run("wallet", "--home", network.folder / "trainer").stdout
 
 
 def test_an_operator_stakes_unstakes_and_takes_its_money_away(network, gpt2, tmp_path):
@@ -72,6 +53,6 @@ def test_a_running_verifier_can_stake_for_another_model(network, gpt2):
     assert [stake["seated"] for stake in wallet("stake")["stakes"]] == [True, True]
     assert [stake["seated"] for stake in wallet("unstake")["stakes"]] == [True, False]
     network.pass_time(network.reader.head().time + network.rules.unbond_s)
-    wait_until(
-        lambda: len(run_json("wallet", "--home", network.folder / "verifier-1")["stakes"]) == 1, 120
+    network.wait_until(
+        lambda: len(run_json("wallet", "--home", network.folder / "verifier-1")["stakes"]) == 1
     )

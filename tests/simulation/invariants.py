@@ -76,7 +76,7 @@ def _attestations_stored(world, machine):
 
 
 def broken(world):
-    for check in (_results, _punishments, _repeats, _money):
+    for check in (_results, _punishments, _repeats, money):
         yield from check(world)
 
 
@@ -207,7 +207,7 @@ def _lost_a_seat(holder, transactions):
     return any(event.name == "Left" and event.fields["holder"] == holder for event in events)
 
 
-def _money(world):
+def money(world):
     """Each balance is what the events and the gas say, and together they are all that there was."""
     chain, state = world.chain, world.chain.state
     expected = Counter({machine.keys.address: FUNDS_WEI for machine in world.machines.values()})

@@ -1,15 +1,6 @@
-"""The other audits and precisions, and runs that go badly through nobody's fault."""
+"""The other audits, and runs that go badly through nobody's fault."""
 
-import pytest
-
-from tests.end_to_end.network import judgements, paid, run, run_json
-
-pytestmark = pytest.mark.full
-
-
-def verified(network, job, folder):
-    network.ask("download", job["job"], "--out", folder)
-    return run_json("verify", folder)
+from tests.driver import paid
 
 
 def test_a_full_audit_is_sharded_over_groups(network, tmp_path):
@@ -18,7 +9,7 @@ def test_a_full_audit_is_sharded_over_groups(network, tmp_path):
     assert job["verdict"] == "accepted"
     assert [vote["group"] for vote in job["votes"]] == [0, 0, 0, 1, 1, 1]
     assert {vote["reason"] for vote in job["votes"]} == {"5 steps and 128 blocks match"}
-    assert verified(network, job, tmp_path)["catch_chance"]["1%"] == 1
+    assert network.verify(job, tmp_path)["catch_chance"]["1%"] == 1
 
 
 def test_one_group_of_a_full_audit_is_enough_to_reject(network):
@@ -33,7 +24,7 @@ def test_without_an_audit_an_adapter_that_helps_is_paid(network, tmp_path):
     job = network.outcome(network.submit("--audit", "none", "--recheck"))
 
     assert (job["verdict"], job["appeals"]) == ("accepted", [])
-    assert verified(network, job, tmp_path)["catch_chance"]["50%"] == 0
+    assert network.verify(job, tmp_path)["catch_chance"]["50%"] == 0
 
 
 def test_without_an_audit_a_low_gain_is_rejected_unpaid_and_unslashed(network):
@@ -49,14 +40,7 @@ def test_audited_work_that_does_not_help_is_paid_its_base_and_the_user_is_told(n
 
     assert (job["verdict"], paid(job, "trainer", "bonus")) == ("accepted", 0)
     assert paid(job, "trainer", "base") > 0
-    assert "without a bonus" in run("status", job["job"], "--home", network.home).stdout
-
-
-def test_bfloat16_is_audited_at_its_own_tolerance(network, tmp_path):
-    job = network.outcome(network.submit("--precision", "bfloat16"))
-
-    assert judgements(job) == ["paid"] * 3
-    assert any("In bfloat16" in line for line in verified(network, job, tmp_path)["not_seen"])
+    assert "without a bonus" in network.run("status", job["job"], "--home", network.home).stdout
 
 
 def test_a_feigned_divergence_is_rejected(network):

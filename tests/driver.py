@@ -1,0 +1,98 @@
+"""Running jobs on a test network through the command line, and watching them on its chain."""
+
+import json
+from abc import ABC, abstractmethod
+
+from node.client.http import NodeClient
+from node.models.resolve import resolve_model
+from node.store.home import Home
+from protocol.ledger import Phase
+from tests.adversaries.conduct import set_conduct
+
+
+def json_of(finished, status=0):
+    assert finished.returncode == status, finished.stderr
+    return json.loads(finished.stdout)
+
+
+def paid(job, role, *purposes):
+    return sum(
+        payment["amount_wei"]
+        for payment in job["payments"]
+        if payment["role"] == role and payment["purpose"] in purposes
+    )
+
+
+def judgements(job):
+    return [vote["judgement"] for vote in job["votes"]]
+
+
+def penalties(job):
+    return [
+        (d["kind"], d["amount_wei"]) for d in job["deposits"] if d["kind"].startswith("penalty")
+    ]
+
+
+class NetworkDriver(ABC):
+    """The requester's user, on a network of real processes or of simulated ones."""
+
+    def __init__(self, folder, rules, model, examples, verifiers):
+        self.folder = folder
+        self.rules = rules
+        self.model = model
+        self.examples = examples
+        self.verifiers = verifiers
+        self.home = folder / "requester"
+        self._pool = resolve_model(str(model)).pin.id
+
+    @abstractmethod
+    def run(self, *arguments):
+        """Run a `peertune` command, and return its `CompletedProcess`."""
+
+    @abstractmethod
+    def state(self):
+        """The chain's state at its newest block."""
+
+    @abstractmethod
+    def wait_until(self, condition):
+        """Poll `condition`, and return its first true value."""
+
+    def ask(self, *arguments, status=0):
+        return json_of(self.run(*arguments, "--home", self.home, "--json"), status)
+
+    def wait_for_verifiers(self):
+        self.wait_until(lambda: len(self.state().pool(self._pool)) == self.verifiers)
+
+    def submit(self, *flags, **conduct):
+        """Start a job once the pool is whole, with the nodes behaving as `conduct` says."""
+        set_conduct(self.folder, **conduct)
+        self.wait_for_verifiers()
+        defaults = ["--model", self.model, "--steps", 10, "--lr", 0.01, "--seed", 0, "-y"]
+        defaults += ["--attempts", 1]
+        job = self.ask("submit", self.examples, *defaults, *flags)
+        client = NodeClient(Home(self.home))
+        job["task"] = self.wait_until(lambda: client.get(f"/jobs/{job['job']}").get("task"))
+        return job
+
+    def hire_only(self, name, **conduct):
+        """Start a job that the named trainer takes. The stock one bids only once it has."""
+        job = self.submit("--attempts", 2, homes={name: conduct, "trainer": {"no_bids": True}})
+        task = self.task_when(job, lambda task: task.phase == Phase.TRAINING)
+        set_conduct(self.folder, homes={name: conduct})
+        return job, task
+
+    def task_when(self, job, condition):
+        def reached():
+            task = self.state().tasks[bytes.fromhex(job["task"][2:])]
+            assert condition(task) or task.outcome is None, f"the task ended: {task.outcome.name}"
+            return condition(task) and task
+
+        return self.wait_until(reached)
+
+    def outcome(self, job):
+        """The job's summary, once it has ended."""
+        assert self.run("logs", "-f", job["job"], "--home", self.home).returncode == 0
+        summary = self.ask("status", job["job"])
+        paid_in = sum(deposit["amount_wei"] for deposit in summary["deposits"])
+        assert paid_in == sum(payment["amount_wei"] for payment in summary["payments"])
+        return summary

@@ -1,0 +1,162 @@
+"""A simulated network that a test drives through the command line, as it would a real one.
+
+The simulation runs in a greenlet of its own, so virtual time passes only while the test waits for
+a condition or for a node's answer.
+"""
+
+import io
+import json
+import subprocess
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from functools import partial
+from unittest.mock import patch
+
+import greenlet
+import httpx
+import outcome
+import trio
+
+from node.api import server
+from node.api.routes import Routes
+from node.chain import reader
+from node.cli.main import main
+from node.wallet.account import Wallet
+from protocol.rules import DEVNET_RULES
+from tests.adversaries.roles import SCRIPTED_ROLES
+from tests.adversaries.trainings import scripted_training
+from tests.driver import NetworkDriver
+from tests.simulation import invariants
+from tests.simulation.cases import Case, Plan
+from tests.simulation.endpoint import URL, Endpoint
+from tests.simulation.life import current_life
+from tests.simulation.worker import Workshop
+from tests.simulation.world import World
+from tests.workbench import InlineLogWriter
+
+VERIFIERS = DEVNET_RULES.group_size + DEVNET_RULES.appeal_size
+_POLL_S = 0.25
+_TIME_LIMIT_S = 2000
+
+
+class ScriptedWorkshop(Workshop):
+    """Worker code whose training is the one that the network's conduct names."""
+
+    def training_loop(self, *arguments):
+        training = scripted_training(*arguments)
+        training.log_writer = InlineLogWriter
+        return training
+
+
+class _SteppedWorld(World):
+    """A world that runs only while it carries out an action for its parent greenlet."""
+
+    async def _see_out(self):
+        result = None
+        while action := greenlet.getcurrent().parent.switch(result):
+            result = await outcome.acapture(self._carry_out, action)
+        self.faults_found += invariants.money(self)
+
+    async def _carry_out(self, action):
+        with trio.fail_at(_TIME_LIMIT_S):
+            return await action()
+
+
+class SimulatedDevnet(NetworkDriver):
+    """The real roles, contracts, routes and commands, on simulated links and a virtual clock."""
+
+    def __init__(self, world, loop, examples):
+        super().__init__(world.folder, DEVNET_RULES, world.workshop.model, examples, VERIFIERS)
+        self._world = world
+        self._loop = loop
+
+    def run(self, *arguments):
+        command, output, errors = ["peertune", *map(str, arguments)], io.StringIO(), io.StringIO()
+        with (
+            patch("sys.argv", command),
+            patch("signal.signal"),
+            redirect_stdout(output),
+            redirect_stderr(errors),
+        ):
+            status = outcome.capture(main).error
+        if not isinstance(status, SystemExit):
+            raise status
+        streams = output.getvalue(), errors.getvalue()
+        return subprocess.CompletedProcess(command, status.code or 0, *streams)
+
+    def state(self):
+        return self._world.chain.state
+
+    def wait_until(self, condition):
+        while not (value := condition()):
+            self._carry_out(partial(trio.sleep, _POLL_S))
+        return value
+
+    def verify(self, job, folder, status=0):
+        """Download the job's result, and check it against the chain."""
+        self.ask("download", job["job"], "--out", folder)
+        return self.ask("verify", folder, "--rpc", URL, status=status)
+
+    def request(self, apps, method, url, *, content, headers, **_options):
+        """Stand in for `httpx.request`. The node that `url` names answers in its own life."""
+        life, app = apps[httpx.URL(url).port]
+        replies, replied = [], trio.Event()
+
+        async def answer():
+            async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+                replies.append(await client.request(method, url, content=content, headers=headers))
+            replied.set()
+
+        async def ask():
+            life.start(answer)
+            await replied.wait()
+
+        self._carry_out(ask)
+        return replies[0]
+
+    def _carry_out(self, action):
+        return self._loop.switch(action).unwrap()
+
+
+@contextmanager
+def simulated_devnet(workshop, examples, trainers=("trainer",)):
+    """Yield a `SimulatedDevnet`. It fails if a node logs an error, or the money does not add up."""
+    plan = partial(Plan, classes=SCRIPTED_ROLES, story=_serve_api)
+    plans = (
+        plan("requester"),
+        *(plan(name, trainer=True) for name in trainers),
+        *(plan(f"verifier-{number + 1}", verifier=True) for number in range(VERIFIERS)),
+    )
+    trace, apps = [], []
+    world = _SteppedWorld(Case("devnet", 0, plans), workshop, trace.append)
+    loop = greenlet.greenlet(world.run)
+
+    async def serve_in_memory(app, _config, task_status):
+        apps.append((current_life.get(), app))
+        # A real client refuses the scheme, so no request can leave the process.
+        task_status.started([f"simulated://127.0.0.1:{len(apps) - 1}"])
+
+    with ExitStack() as stack:
+        stack.callback(lambda: print(*trace, sep="\n"))
+        stack.enter_context(patch.object(server, "serve", serve_in_memory))
+        loop.switch()
+        stack.callback(loop.switch, None)
+        network = SimulatedDevnet(world, loop, examples)
+        stack.enter_context(patch.object(httpx, "request", partial(network.request, apps)))
+        stack.enter_context(patch.object(reader, "connect", _connecting(world, reader.connect)))
+        network.wait_until(lambda: len(apps) == len(plans))
+        yield network
+    assert not world.faults_found
+
+
+def _connecting(world, connect):
+    """Give commands, which run in no node's life, an endpoint of the simulated chain too."""
+    return lambda url: connect(url) if current_life.get() else Endpoint(world.chain, None)
+
+
+async def _serve_api(machine):
+    peer, services = machine.peer, machine.services
+    wallet = Wallet(peer.chain, peer.database, peer.address, services.seats)
+    routes = Routes(services.requester, wallet, services.attestations.view, list(services.roles))
+    async with trio.open_nursery() as nursery:
+        url = await server.start_api(routes, machine.home, nursery)
+    machine.home.runtime_file.write_text(json.dumps({"api_url": url}))
