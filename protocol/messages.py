@@ -3,6 +3,7 @@
 from enum import StrEnum
 from typing import Annotated, TypeVar
 
+import msgspec
 from msgspec import Meta
 
 from protocol.codec import Count, Hash, PeerKey, Record, TaggedRecord, Wei, decode, encode
@@ -17,7 +18,19 @@ from protocol.votes import Ballot
 VERSION = 1
 
 
+class LaterVersionError(PeerError):
+    """A message from a later release. It is ignored, and is no fault of whoever passed it on."""
+
+
+class _Versioned(msgspec.Struct):
+    """All that is known of a later release's envelope: a map that has its version."""
+
+    version: int
+
+
 class Envelope(Record, frozen=True):
+    """A message as it travels: signed by its sender, for one network."""
+
     version: Count
     kind: Annotated[str, Meta(max_length=32)]
     network: Hash
@@ -44,6 +57,8 @@ class Announcement(TaggedRecord, frozen=True):
 
 
 class Bid(TaggedRecord, frozen=True):
+    """Sent to a requester: a trainer's price for an open task."""
+
     TAG = "Bid"
 
     task: Hash
@@ -51,6 +66,8 @@ class Bid(TaggedRecord, frozen=True):
 
 
 class Progress(TaggedRecord, frozen=True):
+    """Sent to a requester after each step. It is the trainer's own word, and is not checked."""
+
     TAG = "Progress"
 
     task: Hash
@@ -101,6 +118,7 @@ def seal(message: TaggedRecord, keys: Keys, network_id: bytes) -> bytes:
 
 def unseal(data: bytes, kind: type[M], network_id: bytes) -> tuple[bytes, M]:
     """The sender's peer key and its message, if that is a valid `kind` for this network."""
+    _refuse_later_version(data)
     envelope = decode(data, Envelope)
     if envelope.version != VERSION:
         raise PeerError(f"message version {envelope.version} is not supported")
@@ -112,6 +130,15 @@ def unseal(data: bytes, kind: type[M], network_id: bytes) -> tuple[bytes, M]:
     if not is_signed(envelope.sender, statement, envelope.signature):
         raise PeerError("the message's signature is wrong")
     return envelope.sender, decode(envelope.body, kind)
+
+
+def _refuse_later_version(data: bytes) -> None:
+    try:
+        version = msgspec.msgpack.decode(data, type=_Versioned).version
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return  # The strict decoder says what is wrong.
+    if version > VERSION:
+        raise LaterVersionError(f"message version {version} is later than this node's; upgrade it")
 
 
 def _statement(kind: str, network_id: bytes, sender: bytes, body: bytes) -> bytes:

@@ -3,6 +3,7 @@
 import random
 from functools import cache
 
+import msgpack
 import numpy as np
 from hypothesis import HealthCheck, settings
 from msgspec.structs import replace
@@ -102,3 +103,9 @@ def mutations(data, count):
                 data[:at],
             ]
         )
+
+
+def later_versions(sealed):
+    """As a later release might send it: alike, with a long new field, and with nothing alike."""
+    alike = msgpack.unpackb(sealed) | {"version": 2}
+    return [msgpack.packb(each) for each in (alike, alike | {"new": bytes(2000)}, {"version": 2})]

@@ -4,9 +4,19 @@ from msgspec.structs import replace
 from protocol.codec import Hash, TaggedRecord, Wei, decode, encode
 from protocol.errors import PeerError
 from protocol.ledger import Commitment
-from protocol.messages import Announcement, Bid, Envelope, Item, Report, Want, seal, unseal
+from protocol.messages import (
+    Announcement,
+    Bid,
+    Envelope,
+    Item,
+    LaterVersionError,
+    Report,
+    Want,
+    seal,
+    unseal,
+)
 from protocol.votes import Ballot, Verdict
-from tests.protocol.samples import NETWORK, SPEC, flipped, keys_of, mutations
+from tests.protocol.samples import NETWORK, SPEC, flipped, keys_of, later_versions, mutations
 
 ALICE = keys_of("alice")
 BID = Bid(b"t" * 32, 5 * 10**20)
@@ -52,10 +62,22 @@ def test_a_message_cannot_be_relabelled_as_another_kind():
         unseal(edited(kind="Offer"), Offer, NETWORK)
 
 
-@pytest.mark.parametrize("version", [0, 2])
-def test_another_version_is_refused(version):
-    with pytest.raises(PeerError, match=f"version {version}"):
-        unseal(edited(version=version), Bid, NETWORK)
+def test_a_version_that_never_was_is_a_fault():
+    with pytest.raises(PeerError, match="version 0") as caught:
+        unseal(edited(version=0), Bid, NETWORK)
+    assert not isinstance(caught.value, LaterVersionError)
+
+
+@pytest.mark.parametrize("data", later_versions(SEALED))
+def test_a_later_version_is_told_apart_whatever_its_fields(data):
+    with pytest.raises(LaterVersionError, match="version 2 is later"):
+        unseal(data, Bid, NETWORK)
+
+
+def test_nesting_in_an_unknown_field_is_only_malformed():
+    data = b"\x82\xa1x" + b"\x91" * 100_000 + b"\x00\xa7version\x01"
+    with pytest.raises(PeerError, match="malformed Envelope"):
+        unseal(data, Bid, NETWORK)
 
 
 def test_a_message_cannot_be_put_in_another_senders_name():
