@@ -59,9 +59,9 @@ def what_was_checked(tasks: Audited) -> list[str]:
     ]
 
 
-def what_was_not_seen(chronicle: JobHistory, rules: Rules) -> list[str]:
-    tasks = chronicle.audited
-    spec, unseen = tasks[0][0], _work_of_rejected_trainers(chronicle)
+def what_was_not_seen(history: JobHistory, rules: Rules) -> list[str]:
+    tasks = history.audited
+    spec, unseen = tasks[0][0], _work_of_rejected_trainers(history)
     if spec.start_adapter is not None:
         unseen.append(
             f"How the adapter that the job began with was made: {spec.start_adapter.hex()}."
@@ -107,13 +107,13 @@ def what_was_not_seen(chronicle: JobHistory, rules: Rules) -> list[str]:
     return unseen
 
 
-def _work_of_rejected_trainers(chronicle: JobHistory) -> list[str]:
+def _work_of_rejected_trainers(history: JobHistory) -> list[str]:
     """A forger that sees the draw can withhold its opening, so any rejection counts."""
-    states = (part.state for part in chronicle.tasks)
+    states = (part.state for part in history.tasks)
     rejected = {task.trainer for task in states if task.outcome in _REJECTIONS}
     rounds: dict[str, list[int]] = {}
-    for round_ in range(len(chronicle.rounds)):
-        for trainer in (part.state.trainer for part in chronicle.used(round_)):
+    for round_ in range(len(history.rounds)):
+        for trainer in (part.state.trainer for part in history.used(round_)):
             if trainer and trainer in rejected:
                 rounds.setdefault(trainer, []).append(round_ + 1)
     return [

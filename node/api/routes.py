@@ -16,7 +16,7 @@ from node.dashboard.page import page_routes
 from node.jobs.events import PACE_LINES, progress_of
 from node.jobs.job_summary import summarise_job
 from node.jobs.request import JobRequest
-from node.jobs.rounds import chronicle_of
+from node.jobs.rounds import history_of
 from node.jobs.store import Job, JobState
 from node.net.peer_id import peer_id
 from node.peer.lookup import find_peer
@@ -150,7 +150,7 @@ class Routes:
             raise UserError('A checkpoint is named by its number, or as "latest".')
         number = len(job.rounds) if text == "latest" else int(text)
         folder = await self._requester.checkpoint(job, number)
-        step = chronicle_of(job, self._peer.chain.state).steps_after(number - 1)
+        step = history_of(job, self._peer.chain.state).steps_after(number - 1)
         found = {"job": job.id, "checkpoint": number, "step": step, "verdict": "accepted"}
         return JSONResponse(found | {"result": str(folder)})
 
@@ -181,13 +181,13 @@ class Routes:
 
     def _summary(self, job: Job) -> Json:
         peer, folder = self._peer, self._requester.result_folder(job)
-        chronicle, tariff = chronicle_of(job, peer.chain.state), peer.network_file.tariff
-        choices = [x for part in chronicle.tasks for x in self._book.choices(job.id, part.state)]
+        history, tariff = history_of(job, peer.chain.state), peer.network_file.tariff
+        choices = [x for part in history.tasks for x in self._book.choices(job.id, part.state)]
         votes = self._requester.votes.of
-        summary = summarise_job(job, chronicle, choices, votes, tariff, peer.rules)
+        summary = summarise_job(job, history, choices, votes, tariff, peer.rules)
         if summary["phase"] is not None:
             lines = self._book.latest_lines(job.id, PACE_LINES)
-            summary["progress"] = progress_of(lines, summary["steps"], chronicle.steps_done)
+            summary["progress"] = progress_of(lines, summary["steps"], history.steps_done)
         result = str(folder) if job.state == JobState.FINISHED else None
         return summary | {"created_at": job.created_at, "result": result}
 

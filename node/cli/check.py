@@ -34,7 +34,7 @@ def check(data: str, model: str, preview: int, home: Path, as_json: bool, **sett
     """
     _do_without_torch()
     from node.data.readers.read import check_readable
-    from node.jobs.dry_run import survey
+    from node.jobs.dry_run import dry_run
     from node.jobs.request import JobRequest
     from node.models.metadata import load_metadata
 
@@ -46,7 +46,7 @@ def check(data: str, model: str, preview: int, home: Path, as_json: bool, **sett
     outline = load_metadata(request.model)
     gc.freeze()  # Or each collection would walk all of transformers again.
     try:
-        found = survey(request, outline, preview, tariff)
+        found = dry_run(request, outline, preview, tariff)
     finally:
         gc.unfreeze()
     if as_json:

@@ -18,13 +18,13 @@ UNTRAINED = (Verdict.CANCELLED, Verdict.EXPIRED)
 _NOT_REPEATED = (Verdict.ACCEPTED, *UNTRAINED)
 
 
-def tasks_of(job: Job, state: ChainState, place: Slot | None = None) -> list[Task]:
-    postings = job.postings if place is None else job.postings_at(place)
+def tasks_of(job: Job, state: ChainState, slot: Slot | None = None) -> list[Task]:
+    postings = job.postings if slot is None else job.postings_in(slot)
     return [state.tasks[each.task] for each in postings if each.task in state.tasks]
 
 
-def why_give_up(job: Job, state: ChainState, place: Slot) -> str | None:
-    tasks, roster = tasks_of(job, state, place), Eligibility(job, state, place)
+def why_give_up(job: Job, state: ChainState, slot: Slot) -> str | None:
+    tasks, eligibility = tasks_of(job, state, slot), Eligibility(job, state, slot)
     bonded = sum(each.lapse.was_bonded for task in tasks for each in task.attempts)
     outcomes = [task.outcome for task in tasks if task.outcome is not None]
     if bonded + len(outcomes) >= job.attempts:
@@ -33,19 +33,19 @@ def why_give_up(job: Job, state: ChainState, place: Slot) -> str | None:
         return "too many trainers have turned it down"
     if outcomes.count(Verdict.UNHELPFUL) >= 2:
         return "two trainers got too small a gain, so the recipe is the likely cause"
-    if job.course.trainers > 1 and not roster.staked():
-        if not roster.has_holder():
+    if job.course.trainers > 1 and not eligibility.staked():
+        if not eligibility.has_holder():
             return "every staked trainer has failed, or holds another shard"
-        if _has_missed_a_round(job, state, place):
+        if _has_missed_a_round(job, state, slot):
             return "its trainer has left, and is not back"
-    if job.allowed_trainers and not any(map(roster.admits, job.allowed_trainers)):
+    if job.allowed_trainers and not any(map(eligibility.admits, job.allowed_trainers)):
         return "every allowed trainer has failed"
     return None
 
 
-def _has_missed_a_round(job: Job, state: ChainState, place: Slot) -> bool:
+def _has_missed_a_round(job: Job, state: ChainState, slot: Slot) -> bool:
     """The last one, or as much of this one as another shard took."""
-    round_, shard = place
+    round_, shard = slot
     before = tasks_of(job, state, Slot(round_ - 1, shard))
     if round_ and all(task.outcome in UNTRAINED for task in before):
         return True
@@ -53,29 +53,29 @@ def _has_missed_a_round(job: Job, state: ChainState, place: Slot) -> bool:
     return any(task.outcome == Verdict.ACCEPTED for tasks in beside for task in tasks)
 
 
-def needs_posting(job: Job, state: ChainState, place: Slot) -> bool:
+def needs_posting(job: Job, state: ChainState, slot: Slot) -> bool:
     """Whether the place has no task yet, or one that has failed and is worth repeating."""
-    if job.state != JobState.RUNNING or job.is_closed(place.round):
+    if job.state != JobState.RUNNING or job.is_closed(slot.round):
         return False
-    postings = job.postings_at(place)
+    postings = job.postings_in(slot)
     last = state.tasks.get(postings[-1].task) if postings else None
     return not postings or (last is not None and last.outcome not in (None, *_NOT_REPEATED))
 
 
 def next_posting(
-    job: Job, state: ChainState, network: NetworkFile, rules: Rules, place: Slot, requester: str
+    job: Job, state: ChainState, network: NetworkFile, rules: Rules, slot: Slot, requester: str
 ) -> Posting | str:
     """The place's next task, or else why there can be none."""
-    tasks, tariff = tasks_of(job, state, place), network.tariff
-    if why := why_give_up(job, state, place):
+    tasks, tariff = tasks_of(job, state, slot), network.tariff
+    if why := why_give_up(job, state, slot):
         return why
-    if tasks and not Eligibility(job, state, place).staked() - {requester}:
+    if tasks and not Eligibility(job, state, slot).staked() - {requester}:
         return "no other trainer is staked"
     first = job.postings[0] if job.postings else None
     origin = Origin(first.task, first.spec.body_hash) if first else None
-    start = job.rounds[place.round - 1].adapter if place.round else None
-    spec = replace(job.course.task_spec(*place, start, origin), reposts=len(tasks))
-    budget_wei = _budget_wei(job, state, tariff, rules, place)
+    start = job.rounds[slot.round - 1].adapter if slot.round else None
+    spec = replace(job.course.task_spec(*slot, start, origin), reposts=len(tasks))
+    budget_wei = _budget_wei(job, state, tariff, rules, slot)
     if budget_wei < pay.estimate(spec, tariff, rules, job.reward).total_wei:
         return "too little of the budget is left"
     terms = terms_of(job, spec, tariff, rules, requester, budget_wei)
@@ -104,10 +104,10 @@ def _shares_wei(job: Job, tariff: Tariff, rules: Rules) -> list[int]:
     return [job.budget_wei * each // all_wei for each in estimates]
 
 
-def _budget_wei(job: Job, state: ChainState, tariff: Tariff, rules: Rules, place: Slot) -> int:
+def _budget_wei(job: Job, state: ChainState, tariff: Tariff, rules: Rules, slot: Slot) -> int:
     """The place's share. A repeat gets as much of it as the job's other tasks leave."""
-    share_wei = _shares_wei(job, tariff, rules)[place.round]
-    if not job.postings_at(place):
+    share_wei = _shares_wei(job, tariff, rules)[slot.round]
+    if not job.postings_in(slot):
         return share_wei
     promised_wei = unposted_wei(job, tariff, rules)
     for posting in job.postings:

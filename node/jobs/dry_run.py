@@ -7,7 +7,7 @@ from typing import Any
 from node.data.prepare import RowStream, TokenRow, resolve_max_length
 from node.data.readers.read import DataFile
 from node.data.stats import DatasetStats
-from node.jobs.plan import plan_course, plan_reward, plan_spec
+from node.jobs.plan import plan_job, plan_reward, plan_spec
 from node.jobs.request import JobRequest
 from node.models.metadata import ModelMetadata
 from node.worker.messages import Preparation
@@ -28,32 +28,32 @@ _NO_PIN = ModelPin(
 )
 
 
-def survey(
+def dry_run(
     request: JobRequest, model: ModelMetadata, preview_rows: int, tariff: Tariff | None
 ) -> Json:
     max_length = resolve_max_length(request.max_length, model.positions)
     file = DataFile(Path(request.data_file), request.columns)
     stream = RowStream(file, model.tokenizer, max_length, request.train_on_prompt)
-    census, preview = DatasetStats(), []
+    stats, preview = DatasetStats(), []
     for row in stream.rows(skip_bad_rows=request.skip_bad_rows):
-        census.add(row)
-        if census.rows <= preview_rows:
+        stats.add(row)
+        if stats.rows <= preview_rows:
             preview.append(_stretches(row, model))
-    obstacle = census.obstacle(request.data_file, model.vocabulary)
+    obstacle = stats.obstacle(request.data_file, model.vocabulary)
     found: Json = {
         "shape": stream.shape,
-        "rows": census.rows,
+        "rows": stats.rows,
         "dropped": stream.dropped.total(),
         "dropped_by_reason": dict(stream.dropped),
         "first_dropped": stream.first_faults,
         "truncated": stream.truncated,
-        "prompts": census.prompts,
-        "tokens": census.tokens,
-        "labelled_tokens": census.labelled_tokens,
-        "longest_row": census.longest_row,
+        "prompts": stats.prompts,
+        "tokens": stats.tokens,
+        "labelled_tokens": stats.labelled_tokens,
+        "longest_row": stats.longest_row,
         "max_length": max_length,
-        "content_hash": census.content_hash,
-        "notes": stream.notes + ([] if obstacle else census.notes),
+        "content_hash": stats.content_hash,
+        "notes": stream.notes + ([] if obstacle else stats.notes),
         "preview": preview,
         "obstacle": obstacle,
         "work": None,
@@ -61,7 +61,7 @@ def survey(
     if obstacle is None:
         sizes = _sizes(model, request.rank, found["notes"]) if tariff else None
         try:
-            found["work"] = _work(request, census, sizes, tariff)
+            found["work"] = _work(request, stats, sizes, tariff)
         except UserError as error:
             found["obstacle"] = str(error)
     return found
@@ -90,29 +90,29 @@ def _sizes(model: ModelMetadata, rank: int, notes: list[str]) -> tuple[int, int]
 
 
 def _work(
-    request: JobRequest, census: DatasetStats, sizes: tuple[int, int] | None, tariff: Tariff | None
+    request: JobRequest, stats: DatasetStats, sizes: tuple[int, int] | None, tariff: Tariff | None
 ) -> Json:
-    spec = _spec(request, census, *(sizes or (1, 1)))
+    spec = _spec(request, stats, *(sizes or (1, 1)))
     price_wei = None
     if sizes and tariff:
         # The chain holds the size of a group, which is never more than this.
-        course, reward = plan_course(request, spec), plan_reward(request, spec)
+        course, reward = plan_job(request, spec), plan_reward(request, spec)
         price_wei = pay.estimate_job(course, tariff, PRODUCTION_RULES, reward).total_wei
     return {
         "steps": spec.steps,
         "batch_size": spec.recipe.batch_size,
-        "held_out_rows": held_out_count(census.rows),
+        "held_out_rows": held_out_count(stats.rows),
         "training_tokens": pay.training_tokens(spec),
         "estimate_wei": price_wei,
     }
 
 
 def _spec(
-    request: JobRequest, census: DatasetStats, parameters: int, adapter_parameters: int
+    request: JobRequest, stats: DatasetStats, parameters: int, adapter_parameters: int
 ) -> Spec:
     """The job's own plan, with blanks for what only a real job has."""
     prepared = Preparation(
-        data=Dataset(_NO_HASH, _NO_HASH, census.rows, census.tokens, census.longest_row),
+        data=Dataset(_NO_HASH, _NO_HASH, stats.rows, stats.tokens, stats.longest_row),
         layout=Layout((Tensor("adapter", (max(adapter_parameters, 1),)),)),
         model_parameters=parameters,
         target_modules=("linear",),

@@ -22,7 +22,7 @@ _BLAMELESS = (None, Verdict.ACCEPTED, Verdict.UNDECIDED, Verdict.CANCELLED, Verd
 class Eligibility:
     """Whoever has had one shard's rows never gets another's."""
 
-    def __init__(self, job: Job, state: ChainState, place: Slot) -> None:
+    def __init__(self, job: Job, state: ChainState, slot: Slot) -> None:
         self._job = job
         self._state = state
         self._barred = set(job.denied_trainers)
@@ -36,7 +36,7 @@ class Eligibility:
             if (task := state.tasks.get(posting.task)) is None:
                 continue
             round_, shard = job.course.slot_of(posting.spec)
-            tries += [task] * ((round_, shard) == place)
+            tries += [task] * ((round_, shard) == slot)
             self._barred |= {task.terms.requester, *_failed(job, task)}
             withdrawals.update(x.trainer for x in task.attempts if x.lapse == Lapse.WITHDREW)
             if job.course.trainers == 1:
@@ -45,9 +45,9 @@ class Eligibility:
             if task.trainer and (task.phase == Phase.TRAINING or task.commitment):
                 bonded.add(task.trainer)
                 lateness[task.trainer].append(_was_late(job, round_, task))
-            elif shard != place.shard and task.outcome is None:
+            elif shard != slot.shard and task.outcome is None:
                 self._rivals.append(task)
-            (self._holders if shard == place.shard else self._elsewhere).update(bonded)
+            (self._holders if shard == slot.shard else self._elsewhere).update(bonded)
         self._barred |= _unwilling(tries)
         self._barred |= {who for who, count in withdrawals.items() if count >= MAX_WITHDRAWALS}
         # Late work is paid for and never merged.

@@ -32,23 +32,23 @@ WHY_LEFT_OUT = {
 }
 
 
-def name_of(course: JobPlan, place: Slot) -> str | None:
+def name_of(course: JobPlan, slot: Slot) -> str | None:
     """None in a job of one task."""
     if course.trainers > 1:
-        return f"Round {place.round + 1}, shard {place.shard + 1}"
-    return f"Task {place.round + 1} of {course.rounds}" if course.rounds > 1 else None
+        return f"Round {slot.round + 1}, shard {slot.shard + 1}"
+    return f"Task {slot.round + 1} of {course.rounds}" if course.rounds > 1 else None
 
 
-def tell_round(chronicle: JobHistory, round_: int) -> Iterator[JobEvent]:
-    course, merged = chronicle.plan, len(chronicle.rounds[round_].tasks)
-    for place in (Slot(round_, shard) for shard in range(course.trainers)):
-        if why := WHY_LEFT_OUT.get(chronicle.status(place)):
+def tell_round(history: JobHistory, round_: int) -> Iterator[JobEvent]:
+    course, merged = history.plan, len(history.rounds[round_].tasks)
+    for slot in (Slot(round_, shard) for shard in range(course.trainers)):
+        if why := WHY_LEFT_OUT.get(history.status(slot)):
             yield JobEvent(
-                f"left out {round_} {place.shard}", f"{name_of(course, place)}: Left out, as {why}."
+                f"left out {round_} {slot.shard}", f"{name_of(course, slot)}: Left out, as {why}."
             )
     if course.tasks > 1:
         text = (
-            f"Checkpoint {round_ + 1} of {course.rounds}, at step {chronicle.steps_after(round_):,}"
+            f"Checkpoint {round_ + 1} of {course.rounds}, at step {history.steps_after(round_):,}"
         )
         text += f", from {merged} of {course.trainers} shards" * (course.trainers > 1)
         yield JobEvent(f"checkpoint {round_}", f"{text}.")
@@ -145,11 +145,11 @@ class EventWriter:
 
     def say(self, job: Job, posting: Posting, line: JobEvent) -> None:
         """Once for each of the job's tasks."""
-        place = job.course.slot_of(posting.spec)
-        self._write(job, place, replace(line, key=f"{posting.number} {line.key}"))
+        slot = job.course.slot_of(posting.spec)
+        self._write(job, slot, replace(line, key=f"{posting.number} {line.key}"))
 
-    def say_of(self, job: Job, place: Slot, line: JobEvent) -> None:
-        self._write(job, place, replace(line, key=f"{line.key} {place.round} {place.shard}"))
+    def say_of(self, job: Job, slot: Slot, line: JobEvent) -> None:
+        self._write(job, slot, replace(line, key=f"{line.key} {slot.round} {slot.shard}"))
 
     async def follow(self, job: Job, posting: Posting) -> None:
         told = None
@@ -182,8 +182,8 @@ class EventWriter:
                 return
             losses = self._losses.setdefault(job.id, defaultdict(dict))[done]
             losses[shard] = loss
-            places = {job.course.slot_of(each.spec) for each in job.postings}
-            if 2 * len(losses) < sum(at == round_ for at, _ in places):
+            slots = {job.course.slot_of(each.spec) for each in job.postings}
+            if 2 * len(losses) < sum(at == round_ for at, _ in slots):
                 return
             key, loss = f"step {done}", statistics.fmean(losses.values())
         text = f"Step {done}/{job.spec.steps}: loss {loss:.4f}"
@@ -192,8 +192,8 @@ class EventWriter:
     def end_round(self, job_id: str) -> None:
         self._losses.pop(job_id, None)
 
-    def _write(self, job: Job, place: Slot, line: JobEvent) -> None:
-        name = name_of(job.course, place)
+    def _write(self, job: Job, slot: Slot, line: JobEvent) -> None:
+        name = name_of(job.course, slot)
         self._book.write(job.id, replace(line, text=f"{name}: {line.text}") if name else line)
 
 

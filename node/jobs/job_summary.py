@@ -20,18 +20,18 @@ from protocol.task import NANO, Spec
 
 def summarise_job(
     job: Job,
-    chronicle: JobHistory,
+    history: JobHistory,
     choices: Sequence[Choice],
     reports_of: ReportsOf,
     tariff: Tariff,
     rules: Rules,
 ) -> Json:
-    course, reward, part = job.course, job.reward, _leading_part(job, chronicle)
+    course, reward, part = job.course, job.reward, _leading_part(job, history)
     task, under_way = part.state if part else None, job.is_live
     spec = trained_spec(job.spec, task)
     pieces = [spec] if course.tasks == 1 else course.round_specs()
     estimate = pay.estimate_job(course, tariff, rules, reward)
-    outcome = summarise_outcome(chronicle, part, reports_of, is_live=under_way)
+    outcome = summarise_outcome(history, part, reports_of, is_live=under_way)
     if measured := job.merged_held_out:
         outcome |= {"loss_before": measured.loss_before, "loss_after": measured.loss_after}
     return {
@@ -77,15 +77,15 @@ def summarise_job(
     }
 
 
-def _leading_part(job: Job, chronicle: JobHistory) -> TaskReceipt | None:
+def _leading_part(job: Job, history: JobHistory) -> TaskReceipt | None:
     """The task that the job waits for, or else the one that it ended with."""
     if not job.is_live:
-        return chronicle.last
-    places = [Slot(len(job.rounds), shard) for shard in range(job.course.trainers)]
-    latest = [tries[-1] for place in places if (tries := chronicle.tasks_in(place))]
-    if len(chronicle.tasks) < len(job.postings) and all(x.state.outcome for x in latest):
+        return history.last
+    slots = [Slot(len(job.rounds), shard) for shard in range(job.course.trainers)]
+    latest = [tries[-1] for slot in slots if (tries := history.tasks_in(slot))]
+    if len(history.tasks) < len(job.postings) and all(x.state.outcome for x in latest):
         return None
-    return min(latest, key=lambda part: part.state.phase) if latest else chronicle.last
+    return min(latest, key=lambda part: part.state.phase) if latest else history.last
 
 
 def _bounds(spec: Spec) -> Json | None:

@@ -12,32 +12,30 @@ from protocol.votes import Verdict
 
 
 def summarise_outcome(
-    chronicle: JobHistory, part: TaskReceipt | None, reports_of: ReportsOf, *, is_live: bool = False
+    history: JobHistory, part: TaskReceipt | None, reports_of: ReportsOf, *, is_live: bool = False
 ) -> Json:
     """The leading task's summary, but with the whole job's verdict, steps and losses."""
-    course, task = chronicle.plan, part and part.state
+    course, task = history.plan, part and part.state
     summary = summarise_task(task, reports_of(task.id)) if task else {"verdict": None}
     if course.tasks > 1:
-        summary |= {"steps_done": chronicle.steps_done, **losses_of(chronicle), "quality": None}
+        summary |= {"steps_done": history.steps_done, **losses_of(history), "quality": None}
         if is_live:
             summary |= {"verdict": None, "outcome": None, "reason": None}
-        elif task and task.outcome == Verdict.ACCEPTED and not chronicle.rounds:
+        elif task and task.outcome == Verdict.ACCEPTED and not history.rounds:
             summary |= {"verdict": "unmerged", "reason": "no contribution could be merged"}
-    cost_wei = -sum(x.state.net_wei(x.state.terms.requester) for x in chronicle.tasks)
-    begun = min(len(chronicle.rounds) + 1, course.rounds)
+    cost_wei = -sum(x.state.net_wei(x.state.terms.requester) for x in history.tasks)
+    begun = min(len(history.rounds) + 1, course.rounds)
     return summary | {
         "trainers": course.trainers,
         "planned_rounds": course.rounds,
-        "complete": chronicle.is_complete,
+        "complete": history.is_complete,
         "rounds": [
-            _round(chronicle, round_, is_live=is_live)
+            _round(history, round_, is_live=is_live)
             for round_ in range(begun)
-            if any(chronicle.tasks_in(Slot(round_, shard)) for shard in range(course.trainers))
+            if any(history.tasks_in(Slot(round_, shard)) for shard in range(course.trainers))
         ],
         "earlier_tasks": [
-            summarise_task(x.state, reports_of(x.state.id))
-            for x in chronicle.tasks
-            if x is not part
+            summarise_task(x.state, reports_of(x.state.id)) for x in history.tasks if x is not part
         ],
         **amount("cost", cost_wei),
     }
@@ -48,47 +46,45 @@ def summarise_audit(tasks: Sequence[Spec]) -> Json:
     return dict(to_json(tasks[0].audit), steps=sum(spec.audit.steps for spec in tasks))
 
 
-def _round(chronicle: JobHistory, round_: int, *, is_live: bool) -> Json:
-    has_adapter = round_ < len(chronicle.rounds)
+def _round(history: JobHistory, round_: int, *, is_live: bool) -> Json:
+    has_adapter = round_ < len(history.rounds)
     shards = []
-    for place in (Slot(round_, shard) for shard in range(chronicle.plan.trainers)):
-        task = tries[-1].state if (tries := chronicle.tasks_in(place)) else None
-        fate = chronicle.status(place, is_live=is_live)
+    for slot in (Slot(round_, shard) for shard in range(history.plan.trainers)):
+        task = tries[-1].state if (tries := history.tasks_in(slot)) else None
+        fate = history.status(slot, is_live=is_live)
         shards.append(
             {
-                "shard": place.shard + 1,
+                "shard": slot.shard + 1,
                 "task": task and to_json(task.id),
                 "trainer": task and task.trainer,
                 "fate": fate,
                 "why_left_out": WHY_LEFT_OUT.get(fate),
-                "failed": [
-                    {"trainer": x, "how": how} for x, how in chronicle.failed_trainers(place)
-                ],
+                "failed": [{"trainer": x, "how": how} for x, how in history.failed_trainers(slot)],
             }
         )
     return {
         "round": round_ + 1,
-        "adapter": to_json(chronicle.rounds[round_].adapter) if has_adapter else None,
-        "step": chronicle.steps_after(round_) if has_adapter else None,
-        "loss": loss_after_round(chronicle, round_) if has_adapter else None,
+        "adapter": to_json(history.rounds[round_].adapter) if has_adapter else None,
+        "step": history.steps_after(round_) if has_adapter else None,
+        "loss": loss_after_round(history, round_) if has_adapter else None,
         "shards": shards,
     }
 
 
-def loss_after_round(chronicle: JobHistory, round_: int) -> float | None:
+def loss_after_round(history: JobHistory, round_: int) -> float | None:
     """On the held-out rows. Verifiers first see a merged adapter as the next round's start."""
-    if len(used := chronicle.used(round_)) == 1:
+    if len(used := history.used(round_)) == 1:
         return _first_loss(used, "loss_after")
-    is_last = round_ + 1 == len(chronicle.rounds)
-    return None if is_last else _first_loss(chronicle.used(round_ + 1), "loss_before")
+    is_last = round_ + 1 == len(history.rounds)
+    return None if is_last else _first_loss(history.used(round_ + 1), "loss_before")
 
 
-def losses_of(chronicle: JobHistory) -> Json:
+def losses_of(history: JobHistory) -> Json:
     """At the job's start and of its adapter, as verifiers measured them: both, or neither."""
     before = after = None
-    if chronicle.rounds:
-        before = _first_loss(chronicle.used(0), "loss_before")
-        after = loss_after_round(chronicle, len(chronicle.rounds) - 1)
+    if history.rounds:
+        before = _first_loss(history.used(0), "loss_before")
+        after = loss_after_round(history, len(history.rounds) - 1)
     if before is None or after is None:
         before = after = None
     return {"loss_before": before, "loss_after": after}

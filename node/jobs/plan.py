@@ -71,7 +71,7 @@ def plan_spec(request: JobRequest, pin: ModelPin, prepared: Preparation, max_gro
         raise UserError(f"The job's settings are out of range: {error}.") from error
 
 
-def plan_course(request: JobRequest, whole: Spec) -> JobPlan:
+def plan_job(request: JobRequest, whole: Spec) -> JobPlan:
     """In the rounds that were asked for, or else the fewest whose tasks fit a trainer's disk."""
     trainers, steps = request.trainers, whole.steps
     most = min(steps, MAX_TASKS // trainers)

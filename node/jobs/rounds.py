@@ -22,13 +22,13 @@ _LEAST_PATIENCE = 3
 logger = logging.getLogger(__name__)
 
 
-def chronicle_of(job: Job, state: ChainState) -> JobHistory:
+def history_of(job: Job, state: ChainState) -> JobHistory:
     posted = (each for each in job.postings if each.task in state.tasks)
     parts = [TaskReceipt(each.spec, state.tasks[each.task], ()) for each in posted]
     return JobHistory(job.course, parts, job.rounds)
 
 
-def places_in(job: Job, round_: int) -> list[Slot]:
+def slots_in(job: Job, round_: int) -> list[Slot]:
     return [Slot(round_, shard) for shard in range(job.course.trainers)]
 
 
@@ -41,13 +41,13 @@ def has_waited_enough(job: Job, state: ChainState, rules: Rules, ended: Collecti
     round_ = len(job.rounds)
     postings = [x for x in job.postings if job.course.slot_of(x.spec).round == round_]
     shards = {job.course.slot_of(each.spec) for each in postings}
-    tasks = {place: tasks_of(job, state, place) for place in shards}
-    latest = {place: tries[-1] for place, tries in tasks.items() if tries}
-    shards -= {place for place, task in latest.items() if task.outcome in UNTRAINED}
+    tasks = {slot: tasks_of(job, state, slot) for slot in shards}
+    latest = {slot: tries[-1] for slot, tries in tasks.items() if tries}
+    shards -= {slot for slot, task in latest.items() if task.outcome in UNTRAINED}
     accepted = sorted(
         task.closed_at
-        for place, task in latest.items()
-        if place in ended and task.outcome == Verdict.ACCEPTED and not task.has_diverged
+        for slot, task in latest.items()
+        if slot in ended and task.outcome == Verdict.ACCEPTED and not task.has_diverged
     )
     if not accepted or 2 * len(accepted) < len(shards):
         return False
@@ -55,23 +55,23 @@ def has_waited_enough(job: Job, state: ChainState, rules: Rules, ended: Collecti
     patience_s = max(half_in_at - postings[0].made_at, _LEAST_PATIENCE * rules.accept_s)
     is_last = round_ == job.course.rounds - 1 or job.state == JobState.CANCELLING
     awaited = Phase.TRAINING if is_last else Phase.CHECKING
-    is_held = any(task.phase >= awaited and place not in ended for place, task in latest.items())
+    is_held = any(task.phase >= awaited and slot not in ended for slot, task in latest.items())
     return state.head.time > half_in_at + patience_s and not is_held
 
 
-def usable_adapters(job: Job, chronicle: JobHistory, folder: JobFolder) -> dict[bytes, bytes]:
+def usable_adapters(job: Job, history: JobHistory, folder: JobFolder) -> dict[bytes, bytes]:
     """Those of the round under way, by task. Blocks on the disk."""
     usable = {}
-    for place in places_in(job, len(job.rounds)):
-        for part in chronicle.tasks_in(place)[-1:]:
+    for slot in slots_in(job, len(job.rounds)):
+        for part in history.tasks_in(slot)[-1:]:
             if part.state.commitment and _is_usable(job, part, folder):
                 usable[part.state.id] = part.state.commitment.adapter_hash
     return usable
 
 
-def close_round(job: Job, chronicle: JobHistory, folder: JobFolder) -> Round | None:
+def close_round(job: Job, history: JobHistory, folder: JobFolder) -> Round | None:
     """None if no task gave an adapter that can be used. Blocks on the disk."""
-    usable = usable_adapters(job, chronicle, folder)
+    usable = usable_adapters(job, history, folder)
     if len(usable) <= 1:
         return next((Round((task,), adapter) for task, adapter in usable.items()), None)
     ends = (folder.adapter(each).read_bytes() for each in usable.values())

@@ -89,8 +89,8 @@ class Job(TaggedRecord, frozen=True):
     def is_live(self) -> bool:
         return self.state in (JobState.RUNNING, JobState.CANCELLING)
 
-    def postings_at(self, place: Slot) -> list[Posting]:
-        return [each for each in self.postings if self.course.slot_of(each.spec) == place]
+    def postings_in(self, slot: Slot) -> list[Posting]:
+        return [each for each in self.postings if self.course.slot_of(each.spec) == slot]
 
     def is_closed(self, round_: int) -> bool:
         return round_ < len(self.rounds) or self.why_stopped is not None

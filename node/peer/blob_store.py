@@ -152,7 +152,7 @@ class BlobStore:
                 await trio.sleep_forever()
         return winner
 
-    async def keep_swept(self) -> None:
+    async def sweep_forever(self) -> None:
         while True:
             await trio.sleep(_SWEEP_S)
             await self.sweep()

@@ -27,7 +27,7 @@ class UnknownAuthorError(PeerError):
     """Not worth waiting on: a party registers long before its attempt ends."""
 
 
-class KeptAttestation(TaggedRecord, frozen=True):
+class StoredAttestation(TaggedRecord, frozen=True):
     TAG = "KeptAttestation"
 
     number: Count
@@ -42,7 +42,7 @@ class _Entry:
     numbers: dict[Attestation, int]
 
 
-class Archive:
+class AttestationStore:
     def __init__(
         self, database: Database, state: ChainState, network_id: bytes, reputation: Reputation
     ) -> None:
@@ -53,7 +53,7 @@ class Archive:
         self._entries: dict[_Key, _Entry] = {}
         self._contradicted: dict[_Key, None] = {}  # Oldest first.
         self._latest = 0
-        for kept in database.all(KeptAttestation):
+        for kept in database.all(StoredAttestation):
             self._latest = kept.number
             with suppress(PeerError):
                 self._admit(*self._read(kept.sealed), kept.number)
@@ -70,12 +70,14 @@ class Archive:
         # Rising with the chain, numbers stay ahead of peers' bookmarks even if the home is lost.
         self._latest = max(self._latest + 1, self._state.head.block << 16)
         # Stored first: on a full disk, what is admitted would never be asked for again.
-        self._database.put(_name(self._latest), KeptAttestation(self._latest, sealed))
+        self._database.put(_name(self._latest), StoredAttestation(self._latest, sealed))
         self._admit(attestation, evidence, self._latest)
         return _key(evidence) in self._entries
 
     def page(self, after: int) -> AttestationPage:
-        kept = self._database.all(KeptAttestation, start=_name(after + 1), limit=PAGE_ATTESTATIONS)
+        kept = self._database.all(
+            StoredAttestation, start=_name(after + 1), limit=PAGE_ATTESTATIONS
+        )
         last = kept[-1].number if kept else min(after, self._latest)
         return AttestationPage(tuple(each.sealed for each in kept), last, self._state.head.block)
 
@@ -106,7 +108,7 @@ class Archive:
         for each in dropped:
             self._contradicted.pop(each, None)
             numbers += self._entries.pop(each).numbers.values()
-        self._database.delete(KeptAttestation, list(map(_name, numbers)))
+        self._database.delete(StoredAttestation, list(map(_name, numbers)))
 
 
 def _key(evidence: Evidence) -> _Key:

@@ -14,7 +14,7 @@ from node.common.concurrency import background_tasks
 from node.net.interface import GossipVerdict
 from node.net.peer_id import peer_key_of
 from node.peer.context import CHAIN_LAG_S, Peer
-from node.reputation.archive import Archive, UnknownAuthorError
+from node.reputation.archive import AttestationStore, UnknownAuthorError
 from protocol import pay
 from protocol.attestations import (
     Attestation,
@@ -33,12 +33,12 @@ SERVICE = "Attestations"
 PULL_EVERY_S = 60
 PULLED_PEERS = 3
 MAX_PAGES = 256  # From one peer in one round: more than a full archive.
-MAX_BOOKMARKS = 64
+MAX_CURSORS = 64
 _NO_PEERS_RETRY_S = 1
 logger = logging.getLogger(__name__)
 
 
-class Bookmark(TaggedRecord, frozen=True):
+class SyncCursor(TaggedRecord, frozen=True):
     """How far this node has read in a peer's archive."""
 
     TAG = "Bookmark"
@@ -53,7 +53,9 @@ class AttestationExchange:
         self._peer = peer
         reputation = Reputation(peer.address, self._anchors())
         reputation.advance_to(peer.chain.state.head.time)
-        self._archive = Archive(peer.database, peer.chain.state, peer.network_file.id, reputation)
+        self._archive = AttestationStore(
+            peer.database, peer.chain.state, peer.network_file.id, reputation
+        )
         peer.network.serve(SERVICE, self._hand_over)
 
     def view(self) -> Reputation:
@@ -130,7 +132,7 @@ class AttestationExchange:
 
     def _pick(self, peers: list[bytes]) -> list[bytes]:
         """Mostly those read before, who have only their news to send, and one other by lot."""
-        known = {bookmark.peer_key for bookmark in self._peer.database.all(Bookmark)}
+        known = {bookmark.peer_key for bookmark in self._peer.database.all(SyncCursor)}
         shuffled = random.sample(peers, len(peers))
         rest = sorted(shuffled[1:], key=lambda peer_key: peer_key not in known)
         return (shuffled[:1] + rest)[:PULLED_PEERS]
@@ -145,7 +147,7 @@ class AttestationExchange:
     async def pull(self, peer_key: bytes) -> None:
         """Cancelling loses at most the page in hand, which the next pull asks for again."""
         peer = self._peer
-        bookmark = peer.database.get(Bookmark, peer_key.hex())
+        bookmark = peer.database.get(SyncCursor, peer_key.hex())
         after = bookmark.after if bookmark else 0
         for _ in range(MAX_PAGES):
             page = decode(
@@ -159,15 +161,15 @@ class AttestationExchange:
                 await trio.lowlevel.checkpoint()
             if page.last != after:
                 after = page.last
-                self._mark(Bookmark(peer_key, after, peer.chain.state.head.time))
+                self._mark(SyncCursor(peer_key, after, peer.chain.state.head.time))
             if not page.sealed:
                 return
 
     def _has_block(self, block: int) -> bool:
         return self._peer.chain.state.head.block >= block
 
-    def _mark(self, bookmark: Bookmark) -> None:
+    def _mark(self, bookmark: SyncCursor) -> None:
         database = self._peer.database
         database.put(bookmark.peer_key.hex(), bookmark)
-        stale = sorted(database.all(Bookmark), key=lambda each: each.time)[:-MAX_BOOKMARKS]
-        database.delete(Bookmark, [each.peer_key.hex() for each in stale])
+        stale = sorted(database.all(SyncCursor), key=lambda each: each.time)[:-MAX_CURSORS]
+        database.delete(SyncCursor, [each.peer_key.hex() for each in stale])

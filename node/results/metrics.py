@@ -12,16 +12,16 @@ from protocol.jsonform import to_json
 from protocol.rows import held_out_count
 
 
-def metrics_of(job: Job, chronicle: JobHistory, lines: Sequence[JobEvent]) -> Json:
+def metrics_of(job: Job, history: JobHistory, lines: Sequence[JobEvent]) -> Json:
     """For a job that has an adapter."""
-    steps_done = chronicle.steps_done
+    steps_done = history.steps_done
     losses = {line.steps_done or 0: line.loss for line in curve_of(lines)}
     merged = {"merged_held_out": to_json(job.merged_held_out)} if job.course.trainers > 1 else {}
     return {
         "version": 1,
         "shape": job.shape,
         "steps": steps_done,
-        "held_out": held_out_losses(chronicle),
+        "held_out": held_out_losses(history),
         **merged,
         "eval_file": to_json(job.evaluation),
         "training_loss": [
@@ -30,12 +30,12 @@ def metrics_of(job: Job, chronicle: JobHistory, lines: Sequence[JobEvent]) -> Js
     }
 
 
-def held_out_losses(chronicle: JobHistory) -> Json | None:
+def held_out_losses(history: JobHistory) -> Json | None:
     """None unless verifiers measured both the job's start and its adapter."""
-    losses = losses_of(chronicle)
+    losses = losses_of(history)
     if losses["loss_before"] is None:
         return None
-    return {"rows": held_out_count(chronicle.plan.whole.data.rows), **losses}
+    return {"rows": held_out_count(history.plan.whole.data.rows), **losses}
 
 
 def json_file(document: Json) -> bytes:

@@ -13,8 +13,8 @@ from protocol.task import AuditMode, Spec
 from protocol.votes import Verdict
 
 
-def model_card(job: Job, chronicle: JobHistory, metrics: Json, rules: Rules) -> str:
-    spec = trained_spec(job.spec, chronicle.used(-1)[0].state)
+def model_card(job: Job, history: JobHistory, metrics: Json, rules: Rules) -> str:
+    spec = trained_spec(job.spec, history.used(-1)[0].state)
     sections = [
         _front_matter(spec.model, "peft", "adapter"),
         f"# A LoRA adapter for {spec.model.label}",
@@ -24,8 +24,8 @@ def model_card(job: Job, chronicle: JobHistory, metrics: Json, rules: Rules) -> 
         _how_to_load(spec.model, job.prompting),
         _how_to_prompt(job.prompting) if job.prompting else None,
         _losses(job, metrics),
-        _recipe(spec, chronicle, metrics),
-        _audit(chronicle, rules),
+        _recipe(spec, history, metrics),
+        _audit(history, rules),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
 
@@ -147,17 +147,17 @@ def _losses(job: Job, metrics: Json) -> str:
     return "\n\n".join(parts)
 
 
-def _recipe(spec: Spec, chronicle: JobHistory, metrics: Json) -> str:
+def _recipe(spec: Spec, history: JobHistory, metrics: Json) -> str:
     recipe, steps = spec.recipe, f"{metrics['steps']:,}"
     if metrics["steps"] < spec.steps:
-        why = "the next one diverged" if chronicle.has_diverged else "a checkpoint"
+        why = "the next one diverged" if history.has_diverged else "a checkpoint"
         steps += f" of {spec.steps:,} ({why})"
-    course, more = chronicle.plan, []
+    course, more = history.plan, []
     if course.rounds > 1:
-        more.append(("Rounds", f"{len(chronicle.rounds):,}, each with fresh optimiser moments"))
+        more.append(("Rounds", f"{len(history.rounds):,}, each with fresh optimiser moments"))
     if course.trainers > 1:
-        used = sum(len(each.tasks) for each in chronicle.rounds)
-        possible = course.trainers * len(chronicle.rounds)
+        used = sum(len(each.tasks) for each in history.rounds)
+        possible = course.trainers * len(history.rounds)
         more.append(("Trainers", f"{course.trainers}, each on its own shard"))
         more.append(("Contributions merged", f"{used:,} of {possible:,}"))
     if spec.start_adapter is not None:
@@ -187,9 +187,9 @@ def _recipe(spec: Spec, chronicle: JobHistory, metrics: Json) -> str:
     )
 
 
-def _audit(chronicle: JobHistory, rules: Rules) -> str:
-    audited, mode = chronicle.audited, chronicle.plan.whole.audit.mode
-    tasks = [part.state for at in range(len(chronicle.rounds)) for part in chronicle.used(at)]
+def _audit(history: JobHistory, rules: Rules) -> str:
+    audited, mode = history.audited, history.plan.whole.audit.mode
+    tasks = [part.state for at in range(len(history.rounds)) for part in history.used(at)]
     ballots = [seat.ballot for task in tasks for check in task.checks for seat in check.seats]
     accepting = sum(each is not None and each.verdict == Verdict.ACCEPTED for each in ballots)
     what = f"task `0x{tasks[0].id.hex()}`" if len(tasks) == 1 else f"its {len(tasks):,} tasks"
@@ -206,7 +206,7 @@ def _audit(chronicle: JobHistory, rules: Rules) -> str:
         parts.append(_table(("Steps forged", "Chance of being caught"), *rows))
     parts += [
         "### What the audit could not see",
-        _points(audit_claims.what_was_not_seen(chronicle, rules)),
+        _points(audit_claims.what_was_not_seen(history, rules)),
     ]
     return "\n\n".join(parts)
 

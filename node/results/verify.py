@@ -44,20 +44,20 @@ def verify_folder(folder: Path, home: Home, rpc: str | None, *, offline: bool) -
     check_receipt(receipt, files)
     check_nothing_added(folder, receipt)
 
-    chronicle, part = receipt.history, receipt.history.last
+    history, part = receipt.history, receipt.history.last
     assert part
     spec = trained_spec(receipt.course.whole, part.state)
     if receipt.rounds:
         _check_config(files.get(CONFIG_FILE, b""), spec)
         if METRICS_FILE in files:
-            _check_metrics(files[METRICS_FILE], held_out_losses(chronicle))
-    merges = sum(_repeat_merge(folder, chronicle, at) for at in range(len(receipt.rounds)))
+            _check_metrics(files[METRICS_FILE], held_out_losses(history))
+    merges = sum(_repeat_merge(folder, history, at) for at in range(len(receipt.rounds)))
     why_offline = "--offline was given" if offline else _compare_with_chain(receipt, home, rpc)
     signed = {each.state.id: signed_votes(receipt, each) for each in receipt.tasks}
     if why_offline is not None:
         _require_signed_verdicts(receipt, signed)
-    audited = chronicle.audited
-    summary = summarise_outcome(chronicle, part, signed.__getitem__)
+    audited = history.audited
+    summary = summarise_outcome(history, part, signed.__getitem__)
     summary |= {"valid": True, "checked_on_chain": why_offline is None, "why_offline": why_offline}
     summary |= {"model": spec.model.label, "steps": spec.steps, "merges_repeated": merges}
     summary |= {"audit": summarise_audit([each for each, _ in audited] or [spec])}
@@ -68,21 +68,21 @@ def verify_folder(folder: Path, home: Home, rpc: str | None, *, offline: bool) -
     if audited:
         summary["checked"] = audit_claims.what_was_checked(audited)
         summary["catch_chance"] = audit_claims.catch_chances(audited)
-        summary["not_seen"] = audit_claims.what_was_not_seen(chronicle, receipt.rules)
+        summary["not_seen"] = audit_claims.what_was_not_seen(history, receipt.rules)
     return summary
 
 
-def _repeat_merge(folder: Path, chronicle: JobHistory, round_: int) -> bool:
+def _repeat_merge(folder: Path, history: JobHistory, round_: int) -> bool:
     """Whether the round had one."""
-    used, whole = chronicle.used(round_), chronicle.plan.whole
+    used, whole = history.used(round_), history.plan.whole
     if len(used) == 1:
         return False
-    files = (read_contribution(folder, chronicle.plan, part) for part in used)
+    files = (read_contribution(folder, history.plan, part) for part in used)
     try:
         merged = merge_files(whole.layout_hash, files)
     except MalformedAdapterError as error:
         raise ReceiptError(f"a contribution to round {round_ + 1} is malformed: {error}") from error
-    if content_hash(merged) != chronicle.rounds[round_].adapter:
+    if content_hash(merged) != history.rounds[round_].adapter:
         raise ReceiptError(f"round {round_ + 1}'s adapter is not the merge of its contributions")
     return True
 
@@ -104,8 +104,8 @@ def _check_metrics(data: bytes, held_out: Json | None) -> None:
 
 
 def _require_signed_verdicts(receipt: Receipt, signed: Mapping[bytes, Reports]) -> None:
-    chronicle, group_size = receipt.history, receipt.rules.group_size
-    for task in (part.state for at in range(len(receipt.rounds)) for part in chronicle.used(at)):
+    history, group_size = receipt.history, receipt.rules.group_size
+    for task in (part.state for at in range(len(receipt.rounds)) for part in history.used(at)):
         if not has_signed_verdict(task, signed[task.id], group_size):
             raise ReceiptError("too few of its votes are signed to check it without --rpc")
 

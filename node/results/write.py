@@ -9,7 +9,7 @@ from contracts.rpc import is_loopback
 from node.common.concurrency import in_thread
 from node.common.files import link_or_copy, write_atomically
 from node.jobs.folder import JobFolder
-from node.jobs.rounds import chronicle_of
+from node.jobs.rounds import history_of
 from node.jobs.store import Job, JobEvent, JobStore
 from node.peer.context import Peer
 from node.results.metrics import json_file, metrics_of
@@ -45,44 +45,42 @@ async def write_result(
         job = replace(job, eval_rows=0, evaluation=None, merged_held_out=None)
     parts = [
         replace(part, reports=votes.reports if (votes := book.votes(part.state.id)) else ())
-        for part in chronicle_of(job, peer.chain.state).tasks
+        for part in history_of(job, peer.chain.state).tasks
     ]
-    chronicle, lines = JobHistory(job.course, parts, job.rounds), book.lines(job.id)
+    history, lines = JobHistory(job.course, parts, job.rounds), book.lines(job.id)
     try:
-        await in_thread(lambda: _write(peer, job, chronicle, lines, out))
+        await in_thread(lambda: _write(peer, job, history, lines, out))
     except FileNotFoundError as error:
         raise LocalError(f"{error.filename} is missing from the home.") from error
     except OSError as error:
         raise LocalError(f"Cannot write the result to {out}: {error.strerror}.") from error
 
 
-def checkpoint_names(chronicle: JobHistory, folder: JobFolder) -> Iterator[list[str]]:
+def checkpoint_names(history: JobHistory, folder: JobFolder) -> Iterator[list[str]]:
     """Each checkpoint's files, whether or not they have been written yet."""
     paths = [*_tokenizer_files(folder), *folder.result.glob("[!.]*")]
     names = {path.name for path in paths if path.is_file()} - {ADAPTER_FILE, CONFIG_FILE}
     names |= {CARD_FILE, METRICS_FILE, RECEIPT_FILE}
-    for round_ in range(len(chronicle.rounds)):
-        names |= _merged_files(chronicle, folder, round_).keys()
+    for round_ in range(len(history.rounds)):
+        names |= _merged_files(history, folder, round_).keys()
         yield [ADAPTER_FILE, CONFIG_FILE, *sorted(names)]
 
 
-def _write(
-    peer: Peer, job: Job, chronicle: JobHistory, lines: Sequence[JobEvent], out: Path
-) -> None:
+def _write(peer: Peer, job: Job, history: JobHistory, lines: Sequence[JobEvent], out: Path) -> None:
     folder, files = JobFolder(peer.home, job.id), {}
     if job.rounds:
-        metrics = metrics_of(job, chronicle, lines)
+        metrics = metrics_of(job, history, lines)
         files = {
             ADAPTER_FILE: folder.adapter(job.rounds[-1].adapter).read_bytes(),
             CONFIG_FILE: json_file(adapter_config(job.spec, job.model_folder, job.transposed)),
             **{path.name: path.read_bytes() for path in _tokenizer_files(folder)},
-            CARD_FILE: model_card(job, chronicle, metrics, peer.rules).encode(),
+            CARD_FILE: model_card(job, history, metrics, peer.rules).encode(),
             METRICS_FILE: json_file(metrics),
         }
-    for round_ in range(len(chronicle.rounds)):
-        for name, source in _merged_files(chronicle, folder, round_).items():
+    for round_ in range(len(history.rounds)):
+        for name, source in _merged_files(history, folder, round_).items():
             link_or_copy(source, out / name)
-    receipt = _receipt(peer, chronicle, files).signed(peer.keys).to_bytes()
+    receipt = _receipt(peer, history, files).signed(peer.keys).to_bytes()
     for name, data in (files | {RECEIPT_FILE: receipt}).items():
         write_atomically(out / name, data)
 
@@ -91,18 +89,18 @@ def _tokenizer_files(folder: JobFolder) -> list[Path]:
     return sorted(folder.tokenizer.glob("[!.]*"))
 
 
-def _merged_files(chronicle: JobHistory, folder: JobFolder, round_: int) -> dict[str, Path]:
+def _merged_files(history: JobHistory, folder: JobFolder, round_: int) -> dict[str, Path]:
     """What it takes to repeat the round's merge, if it had one."""
-    used, files = chronicle.used(round_), {}
+    used, files = history.used(round_), {}
     for part in used if len(used) > 1 else ():
         assert part.state.commitment
-        name = contribution_file(*chronicle.plan.slot_of(part.spec))
+        name = contribution_file(*history.plan.slot_of(part.spec))
         files[name] = folder.adapter(part.state.commitment.adapter_hash)
     return files
 
 
-def _receipt(peer: Peer, chronicle: JobHistory, files: dict[str, bytes]) -> Receipt:
-    tasks = [part.state for part in chronicle.tasks]
+def _receipt(peer: Peer, history: JobHistory, files: dict[str, bytes]) -> Receipt:
+    tasks = [part.state for part in history.tasks]
     network, identities = peer.network_file, peer.chain.state.identities
     others = (address for each in tasks for address in (each.trainer, *each.verifiers))
     parties = dict.fromkeys([peer.address, *others])
@@ -116,9 +114,9 @@ def _receipt(peer: Peer, chronicle: JobHistory, files: dict[str, bytes]) -> Rece
             network.rpc if is_loopback(network.rpc) else None,
         ),
         rules=peer.rules,
-        course=chronicle.plan,
-        tasks=tuple(chronicle.tasks),
-        rounds=tuple(chronicle.rounds),
+        course=history.plan,
+        tasks=tuple(history.tasks),
+        rounds=tuple(history.rounds),
         identities=tuple(identities[party] for party in parties if party in identities),
         files=tuple(FileHash(name, content_hash(data)) for name, data in files.items()),
     )

@@ -80,7 +80,7 @@ class Trainer:
             with suppress(trio.WouldBlock):
                 self._offer_in.send_nowait((task, spec, announcement))
 
-    def unfinished(self) -> list[str]:
+    def shutdown_warnings(self) -> list[str]:
         tasks = (self.peer.chain.state.tasks[task_id] for task_id, _ in self._duties())
         return [
             f"Task {_name(task)} holds this node's bond. Start it again at once, or it may lose it."

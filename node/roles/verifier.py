@@ -45,7 +45,7 @@ class Verifier:
     async def run(self) -> None:
         await reconcile(self.peer.chain, self._duties, self._serve)
 
-    def unfinished(self) -> list[str]:
+    def shutdown_warnings(self) -> list[str]:
         tasks = self.peer.chain.state.tasks
         return [
             f"Task {task_id.hex()[:8]} is waiting for this node's vote. Start it again soon, or it "

@@ -12,7 +12,7 @@ from node.store.home import Home
 logger = logging.getLogger(__name__)
 
 
-def tidy(home: Home, database: Database) -> None:
+def clean_home(home: Home, database: Database) -> None:
     try:
         for folder in (home.blobs, home.jobs):
             remove_temporary_files(folder)

@@ -32,13 +32,13 @@ _PATIENCE_S = 15
 logger = logging.getLogger(__name__)
 
 
-class Listening(TaggedRecord, frozen=True):
+class ListenPort(TaggedRecord, frozen=True):
     TAG = "Listening"
 
     port: int
 
 
-class Acquaintances(TaggedRecord, frozen=True):
+class KnownPeers(TaggedRecord, frozen=True):
     TAG = "Acquaintances"
 
     multiaddrs: tuple[str, ...]
@@ -48,13 +48,13 @@ def listen_addresses(config: NodeConfig, database: Database) -> list[str]:
     """The same port as last time if it is free, since that is where peers will look for us."""
     if config.listen:
         return list(config.listen)
-    last = database.get(Listening, "")
+    last = database.get(ListenPort, "")
     return [f"/ip4/127.0.0.1/tcp/{last.port if last and is_free(last.port) else 0}"]
 
 
 def remember_port(network: Network, database: Database) -> None:
     if match := re.search(r"/tcp/([0-9]+)/", " ".join(network.addresses())):
-        database.put("", Listening(int(match[1])))
+        database.put("", ListenPort(int(match[1])))
 
 
 async def find_network(config: NodeConfig, home: Home, network: Network) -> NetworkFile:
@@ -114,7 +114,7 @@ async def _ask_bootstrap(
     raise UserError(f"Could not join through {', '.join(addresses)}: {problem}")
 
 
-async def meet_peers(network: Network, found: NetworkFile, keys: Keys) -> None:
+async def dial_first_peers(network: Network, found: NetworkFile, keys: Keys) -> None:
     """Keeps trying: on a new network, the bootstrap peer may be starting just now too."""
     others = [address for address in found.bootstrap if peer_key_of(address) != keys.peer_key]
     while True:
@@ -126,9 +126,9 @@ async def meet_peers(network: Network, found: NetworkFile, keys: Keys) -> None:
             return
 
 
-async def keep_acquaintances(network: Network, database: Database, met: trio.Event) -> None:
+async def save_known_peers(network: Network, database: Database, met: trio.Event) -> None:
     """Dial the last run's peers, so that a restart needs no bootstrap peer, and note this run's."""
-    known = database.get(Acquaintances, "") or Acquaintances(())
+    known = database.get(KnownPeers, "") or KnownPeers(())
     with suppress(UnreachableError, UserError):
         if await network.join(list(known.multiaddrs)):
             met.set()
@@ -139,7 +139,7 @@ async def keep_acquaintances(network: Network, database: Database, met: trio.Eve
         fresh = network.peer_addresses()
         current = {peer_key_of(address) for address in fresh}
         old = (address for address in known.multiaddrs if peer_key_of(address) not in current)
-        latest = Acquaintances((*sorted(fresh), *old)[:MAX_ACQUAINTANCES])
+        latest = KnownPeers((*sorted(fresh), *old)[:MAX_ACQUAINTANCES])
         if latest != known:
             database.put("", latest)
             known = latest

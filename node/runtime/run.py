@@ -26,15 +26,15 @@ from node.net.host import open_network
 from node.peer.blob_store import BlobStore
 from node.peer.context import Peer
 from node.peer.model_cache import ModelCache
-from node.runtime.cleanup import tidy
+from node.runtime.cleanup import clean_home
 from node.runtime.joining import (
+    dial_first_peers,
     find_network,
     fund_and_register,
-    keep_acquaintances,
     listen_addresses,
-    meet_peers,
     remember_network,
     remember_port,
+    save_known_peers,
 )
 from node.runtime.services import RoleClasses, Services
 from node.store.database import Database
@@ -63,7 +63,7 @@ async def run_node(config: NodeConfig, keys: Keys, classes: RoleClasses) -> None
     home = Home(config.home)
     with home.locked(), closing(Database(home.database_file)) as database:
         home.runtime_file.unlink(missing_ok=True)
-        tidy(home, database)
+        clean_home(home, database)
         choose_api_port(config.api_port, database)  # A taken port is refused before any staking.
         gpu = await _find_gpu(config, classes, home)
         model_cache = await in_thread(lambda: ModelCache(config, gpu))
@@ -123,11 +123,11 @@ async def _take_part(
         met = trio.Event()
 
         async def meet() -> None:
-            await meet_peers(network, found, keys)
+            await dial_first_peers(network, found, keys)
             met.set()
 
         nursery.start_soon(meet)
-        nursery.start_soon(keep_acquaintances, network, database, met)
+        nursery.start_soon(save_known_peers, network, database, met)
         await retry_forever(chain.wait_for_sent)
         await retry_forever(lambda: fund_and_register(chain, found, keys))
         await _play_roles(
@@ -155,7 +155,7 @@ async def _play_roles(
         services = Services(peer, config, classes, model_cache, worker)
         requester, roles, seats = services.requester, services.roles, services.seats
         if kept.seats is not None:
-            seats.carry_on_from(kept.seats)
+            seats.resume_from(kept.seats)
         kept.seats = seats
         nursery.start_soon(services.run)
         wallet = Wallet(peer.chain, peer.database, peer.address, seats)
@@ -185,12 +185,12 @@ async def _play_roles(
             logger.info("Ready as %s, with the address %s.", " and ".join(roles), peer.address)
             addresses = " or ".join(peer.network.addresses())
             logger.info("Those who can reach it can join with --bootstrap %s", addresses)
-            await retry_forever(seats.keep_reclaiming)
+            await retry_forever(seats.reclaim_forever)
         finally:
             peer.home.runtime_file.unlink(missing_ok=True)
             if not will_resume():
                 for role in roles.values():
-                    for warning in role.unfinished():
+                    for warning in role.shutdown_warnings():
                         logger.warning("%s", warning)
                 await seats.leave(_LEAVING_PATIENCE_S)
 

@@ -23,7 +23,7 @@ from node.worker.messages import Worker
 class Role(Protocol):
     async def run(self) -> None: ...
 
-    def unfinished(self) -> list[str]:
+    def shutdown_warnings(self) -> list[str]:
         """What the operator should know if the node stops now."""
 
 
@@ -70,7 +70,7 @@ class Services:
         peer = self._peer
         async with trio.open_nursery() as nursery:
             nursery.start_soon(Keeper(peer.chain, peer.address).run)
-            nursery.start_soon(retry_forever, peer.blob_store.keep_swept)
+            nursery.start_soon(retry_forever, peer.blob_store.sweep_forever)
             for role in self.roles.values():
                 nursery.start_soon(role.run)
             nursery.start_soon(self.attestations.run)

@@ -32,7 +32,7 @@ class Seats:
         self._joining: set[bytes] = set()  # Asked for, and perhaps mined but not yet confirmed.
         self._request_in, self._requests = trio.open_memory_channel[ModelPin](4)
 
-    def carry_on_from(self, earlier: "Seats") -> None:
+    def resume_from(self, earlier: "Seats") -> None:
         """Keep what the operator and requesters chose before the node's roles started again."""
         self._own, self._joined, self._joining = earlier._own, earlier._joined, earlier._joining
 
@@ -102,7 +102,7 @@ class Seats:
             except PeertuneError as error:
                 logger.info("Not joining a pool: %s", error)
 
-    async def keep_reclaiming(self) -> None:
+    async def reclaim_forever(self) -> None:
         """Take back the stake of each pool that this node has left and does not mean to serve."""
         while True:
             for pool in set(self._stakes.pools()) - self._own:

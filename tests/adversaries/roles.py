@@ -75,7 +75,7 @@ class ScriptedTrainer(Trainer):
 
 
 class StubbornSeats(Seats):
-    async def keep_reclaiming(self):
+    async def reclaim_forever(self):
         """Takes lost seats again at once, so that the next test finds the pool whole."""
         while True:
             await self._peer.chain.changed()

@@ -21,7 +21,7 @@ from bootstrap.chain.evm import MAX_CALL_GAS, UnsignedCall
 from bootstrap.chain.folder import open_store
 from contracts.binding import decode_event
 from node.chain.state import ChainState
-from node.reputation.archive import Archive
+from node.reputation.archive import AttestationStore
 from node.store.database import Database, SyncPoint
 from protocol.attestations import Conduct, Evidence, attestations_due
 from protocol.identity import Keys
@@ -141,12 +141,12 @@ def _attestations(world, everyone, folder):
         sealed += [seal(each, keys, network_id) for each in attestations_due(task, keys.address, 1)]
     path = folder / "attestations.sqlite"
     with closing(Database(path)) as database:
-        archive = Archive(database, state, network_id, Reputation(""))
+        archive = AttestationStore(database, state, network_id, Reputation(""))
         take_s = _cpu_s(lambda: list(map(archive.take, sealed)))
         assert len(archive.reputation) == COPIES
-        load_s = _cpu_s(lambda: Archive(database, state, network_id, Reputation("")))
+        load_s = _cpu_s(lambda: AttestationStore(database, state, network_id, Reputation("")))
         tracemalloc.start()
-        archive = Archive(database, state, network_id, Reputation(""))
+        archive = AttestationStore(database, state, network_id, Reputation(""))
         memory_bytes = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
     return {

@@ -8,9 +8,9 @@ from node.api.openai.objects import files_in
 from node.chain import reader
 from node.jobs.attempts import tasks_of
 from node.jobs.folder import JobFolder
-from node.jobs.rounds import chronicle_of
+from node.jobs.rounds import history_of
 from node.jobs.store import JobState
-from node.reputation.archive import KeptAttestation
+from node.reputation.archive import StoredAttestation
 from node.results.verify import verify_folder
 from node.results.write import checkpoint_names
 from protocol.attestations import Attestation, attestations_due
@@ -70,7 +70,7 @@ def _attestations_due(world):
 
 
 def _attestations_stored(world, machine):
-    kept = machine.peer.database.all(KeptAttestation)
+    kept = machine.peer.database.all(StoredAttestation)
     unsealed = (unseal(each.sealed, Attestation, world.network_file.id) for each in kept)
     return {(said.task, said.attempt, author) for author, said in unsealed}
 
@@ -89,7 +89,7 @@ def finished_jobs(world):
 
 def _listed_files(job, state, folder):
     """The OpenAI routes name a checkpoint's files before they are written."""
-    for number, names in enumerate(checkpoint_names(chronicle_of(job, state), folder), 1):
+    for number, names in enumerate(checkpoint_names(history_of(job, state), folder), 1):
         written = folder.result if number == len(job.rounds) else folder.checkpoint(number)
         found = [file.filename for file in files_in(written, "", 0)]
         if RECEIPT_FILE in found and found != names:

@@ -10,7 +10,7 @@ from node.common.summaries import Json
 from node.jobs.events import curve_of
 from node.jobs.folder import JobFolder
 from node.jobs.outcome import loss_after_round
-from node.jobs.rounds import chronicle_of
+from node.jobs.rounds import history_of
 from node.results.write import checkpoint_names
 from protocol.job_history import JobHistory
 
@@ -26,18 +26,18 @@ def checkpoints_of(desk: JobManager, order: Order) -> dict[str, Json]:
     job, peer = desk.job_of(order), desk.requester.peer
     if job is None:
         return {}
-    chronicle, folder = chronicle_of(job, peer.chain.state), JobFolder(peer.home, job.id)
+    history, folder = history_of(job, peer.chain.state), JobFolder(peer.home, job.id)
     losses = {line.steps_done: line.loss for line in curve_of(desk.requester.book.lines(job.id))}
     found = {}
-    for round_, names in enumerate(checkpoint_names(chronicle, folder)):
-        number, step = round_ + 1, chronicle.steps_after(round_)
+    for round_, names in enumerate(checkpoint_names(history, folder)):
+        number, step = round_ + 1, history.steps_after(round_)
         checkpoint_id = f"{checkpoint_prefix(order)}{number:04}"
         file_prefix = f"{FILE_PREFIX}{_stamp(order)}-checkpoint-{number}-"
-        held_out = loss_after_round(chronicle, round_)
+        held_out = loss_after_round(history, round_)
         found[checkpoint_id] = {
             "object": "fine_tuning.job.checkpoint",
             "id": checkpoint_id,
-            "created_at": _made_at(chronicle, round_),
+            "created_at": _made_at(history, round_),
             "fine_tuning_job_id": order.id,
             "fine_tuned_model_checkpoint": f"{model_name(order, job)}:ckpt-step-{step}",
             "step_number": step,
@@ -54,7 +54,7 @@ async def checkpoint_file(desk: JobManager, file_id: str) -> File | None:
     job = desk.job_of(order) if order else None
     if match is None or job is None or not 1 <= (number := int(match[3])) <= len(job.rounds):
         return None
-    made_at = _made_at(chronicle_of(job, desk.requester.peer.chain.state), number - 1)
+    made_at = _made_at(history_of(job, desk.requester.peer.chain.state), number - 1)
     files = files_in(await desk.requester.checkpoint(job, number), match[1], made_at)
     return next((file for file in files if file.id == file_id), None)
 
@@ -63,5 +63,5 @@ def _stamp(order: Order) -> str:
     return order.id.removeprefix(ORDER_PREFIX)
 
 
-def _made_at(chronicle: JobHistory, round_: int) -> int:
-    return max((part.state.closed_at for part in chronicle.used(round_)), default=0)
+def _made_at(history: JobHistory, round_: int) -> int:
+    return max((part.state.closed_at for part in history.used(round_)), default=0)

@@ -19,7 +19,7 @@ from node.chain.reconcile import retry_forever
 from node.common.config import SpendingCaps
 from node.jobs.attempts import tasks_of, why_give_up
 from node.jobs.outcome import summarise_outcome
-from node.jobs.rounds import chronicle_of
+from node.jobs.rounds import history_of
 from node.jobs.store import Job, JobEvent, JobState
 from node.roles.requester.job_runner import Requester
 from protocol.errors import PeertuneError, UserError
@@ -170,14 +170,14 @@ class JobManager:
                 job.was_cancelled,
             )
         elif job.rounds:
-            chronicle = chronicle_of(job, state)
-            if chronicle.is_complete:
+            history = history_of(job, state)
+            if history.is_complete:
                 return self._end(order, Status.SUCCEEDED, "The job has succeeded.")
-            why = f"The job stopped at step {chronicle.steps_done:,}: {job.why_stopped}."
+            why = f"The job stopped at step {history.steps_done:,}: {job.why_stopped}."
             code, is_cancelled = "stopped_early", job.was_cancelled
         else:
-            chronicle = chronicle_of(job, state)
-            summary = summarise_outcome(chronicle, last := chronicle.last, self.requester.votes.of)
+            history = history_of(job, state)
+            summary = summarise_outcome(history, last := history.last, self.requester.votes.of)
             is_withdrawn = last is not None and last.state.outcome == Verdict.CANCELLED
             place = job.course.slot_of(job.postings[-1].spec)
             gave_up = why_give_up(job, state, place) if is_withdrawn else None

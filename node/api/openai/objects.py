@@ -9,7 +9,7 @@ from node.api.openai.orders import Order, Status
 from node.api.openai.uploads import FILE_PREFIX, PURPOSE, Upload
 from node.common.summaries import Json
 from node.jobs.request import USUAL_RATE
-from node.jobs.rounds import chronicle_of
+from node.jobs.rounds import history_of
 from node.jobs.store import Job
 from protocol import pay
 from protocol.receipt import ADAPTER_FILE, CONFIG_FILE, CONTRIBUTIONS_FOLDER
@@ -113,5 +113,5 @@ def model_name(order: Order, job: Job) -> str:
 
 
 def _trained_tokens(desk: JobManager, job: Job) -> int:
-    tasks = chronicle_of(job, desk.requester.peer.chain.state).audited
+    tasks = history_of(job, desk.requester.peer.chain.state).audited
     return sum(pay.training_tokens(spec) * steps_done // spec.steps for spec, steps_done in tasks)

@@ -55,7 +55,7 @@ class BidCollector:
                 # At once, before another shard of the job can choose the same trainer.
                 self._assigning[task_id] = decided[0].offer.trainer
             (decision, offers), task = decided, chain.state.tasks[task_id]
-            offer, holders = decision.offer, self._roster(task_id).holders()
+            offer, holders = decision.offer, self._eligibility(task_id).holders()
             choice = _explained(task, decision, offers, holds_shard=offer.trainer in holders)
             self._book.note_choice(job_id, choice)
             await chain.send(chain.contracts.assign(task.terms, offer.trainer, offer.price_wei))
@@ -72,8 +72,15 @@ class BidCollector:
         first_bid_at, busy_at = math.inf, -math.inf
         decided: tuple[Decision, list[Offer]] | None = None
         while is_wanted():
-            now, loads, roster = trio.current_time(), self._loads(), self._roster(posting.task)
-            free, holders = roster.staked() - roster.spoken_for(self._assigning), roster.holders()
+            now, loads, eligibility = (
+                trio.current_time(),
+                self._loads(),
+                self._eligibility(posting.task),
+            )
+            free, holders = (
+                eligibility.staked() - eligibility.spoken_for(self._assigning),
+                eligibility.holders(),
+            )
             proven = {trainer for trainer in free if self._view().score(trainer).is_proven}
             busy_at = now if proven & loads.keys() else busy_at
             offers = self._offers(posting.task, free, loads)
@@ -101,9 +108,9 @@ class BidCollector:
         job = self._book.find(job_id)
         return job, job.course.slot_of(posting.spec)
 
-    def _roster(self, task_id: bytes) -> Eligibility:
-        job, place = self._place(task_id)
-        return Eligibility(job, self._peer.chain.state, place)
+    def _eligibility(self, task_id: bytes) -> Eligibility:
+        job, slot = self._place(task_id)
+        return Eligibility(job, self._peer.chain.state, slot)
 
     def _offers(self, task_id: bytes, free: set[str], loads: Counter[str]) -> list[Offer]:
         view, oldest = self._view(), trio.current_time() - BID_LIFE_S
@@ -142,14 +149,14 @@ class BidCollector:
             await trio.sleep(delay_s)
             delay_s = min(1.3 * delay_s, MAX_ANNOUNCE_S)
             if delay_s == MAX_ANNOUNCE_S:
-                job, place = self._place(posting.task)
+                job, slot = self._place(posting.task)
                 text = ": ".join(
-                    filter(None, [name_of(job.course, place), self._why_waiting(posting)])
+                    filter(None, [name_of(job.course, slot), self._why_waiting(posting)])
                 )
                 self._book.write(job_id, JobEvent(f"waiting {text}", text))
 
     def _why_waiting(self, posting: Posting) -> str:
-        staked = self._roster(posting.task).staked()
+        staked = self._eligibility(posting.task).staked()
         if staked & self._open[posting.task][2].keys():
             return "Waiting for a better trainer than those that are free."
         if not staked:
@@ -164,7 +171,7 @@ class BidCollector:
         task = state.tasks[bid.task]
         if not state.is_seated(TRAINERS, trainer):
             raise PeerError("you have no trainer's stake")
-        if not self._roster(bid.task).is_welcome(trainer):
+        if not self._eligibility(bid.task).is_welcome(trainer):
             raise PeerError("this job does not take your bids")
         if bid.price_wei == 0 or pay.most_wei(task.terms, rules, bid.price_wei) > task.escrow_wei:
             raise PeerError("the bid does not fit the budget")

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from node.common.concurrency import in_thread
 from node.jobs.request import JobRequest
-from node.jobs.rounds import chronicle_of
+from node.jobs.rounds import history_of
 from node.jobs.store import JobStore
 from node.peer.context import Peer
 from protocol.hashing import content_hash, digest
@@ -23,7 +23,7 @@ async def job_behind(peer: Peer, book: JobStore, adapter: str | None) -> JobHist
     for job in reversed(book.all()):
         for number, round_ in enumerate(job.rounds, 1):
             if round_.adapter == adapter_hash:
-                return chronicle_of(replace(job, rounds=job.rounds[:number]), peer.chain.state)
+                return history_of(replace(job, rounds=job.rounds[:number]), peer.chain.state)
     return None
 
 
@@ -44,7 +44,7 @@ def rows_done(before: JobHistory | None, spec: Spec, trainers: int) -> int:
     """How far `before` came in the order of rows that `spec` has too."""
     if before is None or spec.origin is None:
         return 0
-    earlier = before.course.whole
-    if (earlier.data, before.course.trainers) != (spec.data, trainers):
+    earlier = before.plan.whole
+    if (earlier.data, before.plan.trainers) != (spec.data, trainers):
         return 0
     return earlier.skipped_rows + before.steps_done * earlier.recipe.batch_size

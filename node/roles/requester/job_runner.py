@@ -18,7 +18,7 @@ from node.jobs.attempts import tasks_of
 from node.jobs.events import tell_round
 from node.jobs.folder import JobFolder
 from node.jobs.request import JobRequest
-from node.jobs.rounds import chronicle_of, close_round, has_waited_enough, places_in
+from node.jobs.rounds import close_round, has_waited_enough, history_of, slots_in
 from node.jobs.store import Job, JobEvent, JobState, JobStore
 from node.peer.context import Peer
 from node.results.write import write_result
@@ -56,7 +56,7 @@ class Requester:
                 self._live.add(job_id)
                 nursery.start_soon(self._insist, job_id, partial(self._see_through, job_id))
 
-    def unfinished(self) -> list[str]:
+    def shutdown_warnings(self) -> list[str]:
         return [f"Job {job} carries on when this node starts again." for job in sorted(self._live)]
 
     async def quote(self, request: JobRequest) -> Job:
@@ -119,15 +119,15 @@ class Requester:
         """A straggler's task outlives its round, and the job ends only when all have settled."""
         ended: dict[Slot, trio.Event] = {}
 
-        def begin(place: Slot) -> trio.Event:
+        def begin(slot: Slot) -> trio.Event:
             async def see_through() -> None:
-                await self._insist(job_id, partial(self._tasks.see_through, job_id, place))
-                ended[place].set()
+                await self._insist(job_id, partial(self._tasks.see_through, job_id, slot))
+                ended[slot].set()
 
-            if place not in ended:
-                ended[place] = trio.Event()
+            if slot not in ended:
+                ended[slot] = trio.Event()
                 nursery.start_soon(see_through)
-            return ended[place]
+            return ended[slot]
 
         async with background_tasks() as nursery:
             job = self.book.find(job_id)
@@ -150,20 +150,20 @@ class Requester:
         self._live.discard(job_id)
 
     async def _run_round(self, job: Job, begin: Callable[[Slot], trio.Event]) -> None:
-        chain, places = self.peer.chain, places_in(job, len(job.rounds))
-        first = begin(places[0])
+        chain, slots = self.peer.chain, slots_in(job, len(job.rounds))
+        first = begin(slots[0])
         # The other tasks name the job's first one, whose posting fixes the held-out rows.
-        if len(places) > 1:
+        if len(slots) > 1:
             await wait_for(
                 chain, lambda: first.is_set() or tasks_of(self.book.find(job.id), chain.state)
             )
-        if len(places) > 1 and not self.book.find(job.id).postings:
+        if len(slots) > 1 and not self.book.find(job.id).postings:
             return
-        events = {place: begin(place) for place in places}
+        events = {slot: begin(slot) for slot in slots}
 
         async def leave_stragglers_behind() -> None:
             def is_enough() -> bool:
-                ended = [place for place, event in events.items() if event.is_set()]
+                ended = [slot for slot, event in events.items() if event.is_set()]
                 return has_waited_enough(
                     self.book.find(job.id), chain.state, self.peer.rules, ended
                 )
@@ -177,20 +177,20 @@ class Requester:
 
     async def _close_round(self, job_id: str) -> None:
         job, state = self.book.find(job_id), self.peer.chain.state
-        chronicle, folder = chronicle_of(job, state), JobFolder(self.peer.home, job_id)
-        closed = await in_thread(lambda: close_round(job, chronicle, folder))
+        history, folder = history_of(job, state), JobFolder(self.peer.home, job_id)
+        closed = await in_thread(lambda: close_round(job, history, folder))
         job, number = self.book.find(job_id), len(job.rounds)
         self._tasks.narrator.end_round(job_id)
         if closed is None:
             why = "it was cancelled" if job.was_cancelled else f"round {number + 1} gave no adapter"
             self.book.update(job_id, why_stopped=why)
             return
-        chronicle = chronicle_of(replace(job, rounds=(*job.rounds, closed)), state)
-        diverged = chronicle.has_diverged and not chronicle.is_complete
-        for line in tell_round(chronicle, number):
+        history = history_of(replace(job, rounds=(*job.rounds, closed)), state)
+        diverged = history.has_diverged and not history.is_complete
+        for line in tell_round(history, number):
             self.book.write(job_id, line)
-        why_stopped = f"step {chronicle.steps_done + 1:,} diverged" if diverged else None
-        self.book.update(job_id, rounds=chronicle.rounds, why_stopped=why_stopped)
+        why_stopped = f"step {history.steps_done + 1:,} diverged" if diverged else None
+        self.book.update(job_id, rounds=history.rounds, why_stopped=why_stopped)
 
     async def _collect(self, job: Job) -> None:
         peer, folder = self.peer, JobFolder(self.peer.home, job.id)

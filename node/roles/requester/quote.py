@@ -14,7 +14,7 @@ from node.common.concurrency import in_thread
 from node.data.readers.read import check_readable
 from node.jobs.attempts import terms_of, unposted_wei
 from node.jobs.folder import JobFolder, checkpoints_bytes
-from node.jobs.plan import plan_course, plan_reward, plan_spec
+from node.jobs.plan import plan_job, plan_reward, plan_spec
 from node.jobs.request import SHAPE_IS_THE_ADAPTERS, JobRequest
 from node.jobs.store import Job, JobState, JobStore
 from node.models.resolve import LocalModel, resolve_model
@@ -52,7 +52,7 @@ async def quote_job(peer: Peer, worker: Worker, book: JobStore, request: JobRequ
     model, tokenizer = await in_thread(lambda: _model_and_tokenizer(request))
     before = await job_behind(peer, book, request.start_adapter)
     if request.seed is None:
-        seed = before.course.whole.recipe.seed if before else secrets.randbits(32)
+        seed = before.plan.whole.recipe.seed if before else secrets.randbits(32)
         request = replace(request, seed=seed)
     job_id = secrets.token_hex(4)
     try:
@@ -143,7 +143,7 @@ async def _quote(
         spec = plan_spec(request, model.pin, prepared, verifiers // peer.rules.group_size)
         spec = replace(spec, job=int(job_id, 16), origin=earlier_origin(peer, book, spec))
         spec = replace(spec, skipped_rows=rows_done(before, spec, request.trainers))
-        course, reward = plan_course(request, spec), plan_reward(request, spec)
+        course, reward = plan_job(request, spec), plan_reward(request, spec)
         seats = course.trainers * spec.audit.groups * peer.rules.group_size
         job = Job(
             id=job_id,

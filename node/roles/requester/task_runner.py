@@ -15,7 +15,7 @@ from node.common.logs import current_task
 from node.jobs.attempts import needs_posting, next_posting, tasks_of, why_give_up
 from node.jobs.events import EventWriter
 from node.jobs.folder import JobFolder
-from node.jobs.rounds import chronicle_of, usable_adapters
+from node.jobs.rounds import history_of, usable_adapters
 from node.jobs.store import Job, JobEvent, JobState, JobStore, Posting
 from node.peer.blob_store import KEEP_S
 from node.peer.context import Peer
@@ -23,7 +23,7 @@ from node.roles.appeals import answer_verdicts
 from node.roles.audit import AuditRun
 from node.roles.requester.bidding import BidCollector
 from node.roles.requester.stall_detector import StallDetector
-from node.roles.requester.votes import Votes
+from node.roles.requester.votes import VoteCollector
 from node.roles.task_inputs import fetch_adapter
 from node.worker.messages import Worker
 from protocol.access import is_payable
@@ -46,18 +46,18 @@ class TaskRunner:
         self._worker = worker
         self._hiring = BidCollector(peer, book, view)
         self.narrator = EventWriter(book, peer.chain)
-        self.votes = Votes(peer, book)
+        self.votes = VoteCollector(peer, book)
         self._watched: dict[bytes, tuple[str, Posting]] = {}
         self._pulses: dict[bytes, StallDetector] = {}
         self._splitting = trio.Lock()
         peer.on_told(Progress, self._take_progress)
 
-    async def see_through(self, job_id: str, place: Slot) -> None:
+    async def see_through(self, job_id: str, slot: Slot) -> None:
         """Until the place's last task has settled, and all that it gave is in the home."""
         peer, state = self.peer, self.peer.chain.state
         while True:
             job = self._book.find(job_id)
-            if postings := job.postings_at(place):
+            if postings := job.postings_in(slot):
                 current_task.set(postings[-1].task)
                 is_posted = postings[-1].task in state.tasks
                 if not (
@@ -66,12 +66,12 @@ class TaskRunner:
                     return
                 await self._see_settled(job, postings[-1])
             job = self._book.find(job_id)
-            if not needs_posting(job, state, place):
+            if not needs_posting(job, state, slot):
                 return
-            posting = next_posting(job, state, peer.network_file, peer.rules, place, peer.address)
+            posting = next_posting(job, state, peer.network_file, peer.rules, slot, peer.address)
             if isinstance(posting, str):
                 text = f"Not posting it{' again' * bool(postings)}: {posting}."
-                self.narrator.say_of(job, place, JobEvent("not posted", text))
+                self.narrator.say_of(job, slot, JobEvent("not posted", text))
                 return
             if postings:
                 text = "Posting it again, for another trainer."
@@ -140,9 +140,9 @@ class TaskRunner:
 
     def _is_given_up(self, job_id: str, posting: Posting) -> bool:
         job = self._book.find(job_id)
-        place = job.course.slot_of(posting.spec)
-        why = why_give_up(job, self.peer.chain.state, place)
-        if why := "its round has gone on without it" if job.is_closed(place.round) else why:
+        slot = job.course.slot_of(posting.spec)
+        why = why_give_up(job, self.peer.chain.state, slot)
+        if why := "its round has gone on without it" if job.is_closed(slot.round) else why:
             self.narrator.say(job, posting, JobEvent("given up", f"Withdrawing the task: {why}."))
         return bool(why) or job.state == JobState.CANCELLING
 
@@ -203,8 +203,8 @@ class TaskRunner:
             fetched = await fetch_accepted_adapter(self.peer, posting.spec, task)
         except PeerError as error:
             job, folder = self._book.find(job_id), JobFolder(self.peer.home, job_id)
-            chronicle, now = chronicle_of(job, state), state.head.time
-            others = await in_thread(lambda: usable_adapters(job, chronicle, folder))
+            history, now = history_of(job, state), state.head.time
+            others = await in_thread(lambda: usable_adapters(job, history, folder))
             if not can_spare(job, task, now, round_has_another=bool(others)):
                 if others or job.rounds:
                     raise PeerError(f"{error}. `peertune cancel` ends without it.") from error
@@ -221,7 +221,7 @@ async def post(
     peer: Peer, book: JobStore, narrator: EventWriter, job: Job, posting: Posting
 ) -> bool:
     """A task's id is the hash of its terms, so posting again after a crash cannot pay twice."""
-    place = job.course.slot_of(posting.spec)
+    slot = job.course.slot_of(posting.spec)
     patience_s = peer.rules.open_s if tasks_of(job, peer.chain.state) else 0
     # Not by the chain's clock, which leaps when a devnet resumes.
     give_up_at = trio.current_time() + patience_s
@@ -229,14 +229,12 @@ async def post(
         may_pass = isinstance(error, InsufficientFundsError) or error.reason == "too few verifiers"
         if may_pass and trio.current_time() < give_up_at:
             text = f"Cannot post it yet, so trying for {patience_s // 60:,} minutes. {error}"
-            narrator.say_of(job, place, JobEvent("waiting to post", text))
+            narrator.say_of(job, slot, JobEvent("waiting to post", text))
             await trio.sleep(_RETRY_S)
             job = book.find(job.id)
-            if job.state == JobState.RUNNING and not job.is_closed(place.round):
+            if job.state == JobState.RUNNING and not job.is_closed(slot.round):
                 continue
-        narrator.say_of(
-            job, place, JobEvent("not posted", f"The task could not be posted. {error}")
-        )
+        narrator.say_of(job, slot, JobEvent("not posted", f"The task could not be posted. {error}"))
         others = (each for each in book.find(job.id).postings if each != posting)
         book.update(job.id, postings=tuple(others))
         return False

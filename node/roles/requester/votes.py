@@ -17,7 +17,7 @@ from protocol.receipt import has_signed_verdict, is_faithful
 _PATIENCE_S = 15
 
 
-class Votes:
+class VoteCollector:
     def __init__(self, peer: Peer, book: JobStore) -> None:
         self._peer = peer
         self._book = book

@@ -15,7 +15,7 @@ def train(seed, rate, trainers, rounds=None):
     """With no `rounds`, the product's default."""
     import torch
 
-    from node.jobs.plan import plan_course
+    from node.jobs.plan import plan_job
     from tests.benchmarks.chaining.candidates import mean_of_factors
     from tests.benchmarks.chaining.runs import Runs
 
@@ -23,7 +23,7 @@ def train(seed, rate, trainers, rounds=None):
     with tempfile.TemporaryDirectory() as folder:
         runs = Runs(Path(folder), seed, steps=STEPS, batch_size=BATCH_SIZE, learning_rate=rate)
         request = JobRequest("", "", trainers=trainers, rounds=rounds)
-        course = plan_course(request, runs.course(trainers=trainers).whole)
+        course = plan_job(request, runs.course(trainers=trainers).whole)
         found = {"trainers": trainers, "rounds": course.rounds, "rate": rate}
 
         def merge(layout, start, ends):

@@ -25,7 +25,7 @@ from node.peer.announcements import Announcements
 from node.peer.blob_store import BlobStore
 from node.peer.context import Peer
 from node.reputation.exchange import AttestationExchange
-from node.runtime.joining import fund_and_register, meet_peers
+from node.runtime.joining import dial_first_peers, fund_and_register
 from node.store.database import Database
 from node.store.home import Home
 from protocol import pay
@@ -141,7 +141,7 @@ async def serve(home, file, listen):
             peer = Peer(keys, file, network, chain, blob_store, home, database)
             orders = Orders(peer, nursery)
             nursery.start_soon(AttestationExchange(peer).run)
-            await meet_peers(network, file, keys)
+            await dial_first_peers(network, file, keys)
             home.runtime_file.touch()
             while line := await in_thread(sys.stdin.readline):
                 name, arguments = json.loads(line)

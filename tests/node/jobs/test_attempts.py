@@ -35,8 +35,8 @@ def job_of(task, **changes):
     return replace(job, postings=(Posting(SPEC, task.terms, task.id, 0, 0),), **changes)
 
 
-def may_train(job, state, name, place=FIRST):
-    return Eligibility(job, state, Slot(*place)).admits(address(name))
+def may_train(job, state, name, slot=FIRST):
+    return Eligibility(job, state, Slot(*slot)).admits(address(name))
 
 
 def ended(state, outcome, cost_wei=0):

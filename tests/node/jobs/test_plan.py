@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from node.cli.submit import submit
-from node.jobs.plan import plan_course, plan_reward, plan_spec
+from node.jobs.plan import plan_job, plan_reward, plan_spec
 from node.jobs.request import JobRequest
 from protocol.adapter import Layout, Tensor
 from protocol.errors import UserError
@@ -134,7 +134,7 @@ def cut(llama, examples, tmp_path_factory):
 
     def cut(**settings):
         request = JobRequest(str(examples), str(llama), **settings)
-        return plan_course(request, plan_spec(request, bench.model.pin, smollm2, 2))
+        return plan_job(request, plan_spec(request, bench.model.pin, smollm2, 2))
 
     return cut
 

@@ -105,18 +105,18 @@ async def test_a_restarted_node_finds_its_peers_with_no_bootstrap_peer(
     database = Database(tmp_path / "state.sqlite")
 
     def noted():
-        known = database.get(joining.Acquaintances, "")
+        known = database.get(joining.KnownPeers, "")
         return {peer_key_of(address) for address in known.multiaddrs} if known else set()
 
     first, _ = await peers.pair()
     node = await peers.start(2, join=first)
-    async with background_tasks(partial(joining.keep_acquaintances, node, database, trio.Event())):
+    async with background_tasks(partial(joining.save_known_peers, node, database, trio.Event())):
         await until(lambda: noted() == {key(0), key(1)})
     await peers.stop(0)
     await peers.stop(2)
 
     node, met = await peers.start(2), trio.Event()
-    async with background_tasks(partial(joining.keep_acquaintances, node, database, met)):
+    async with background_tasks(partial(joining.save_known_peers, node, database, met)):
         await until(met.is_set)
         await trio.testing.wait_all_tasks_blocked()
     assert node.connected_peers() == [key(1)]

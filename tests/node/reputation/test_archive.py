@@ -5,8 +5,8 @@ import trio
 
 from node.reputation import archive as archive_module
 from node.reputation import exchange as exchange_module
-from node.reputation.archive import Archive, KeptAttestation
-from node.reputation.exchange import AttestationExchange, Bookmark
+from node.reputation.archive import AttestationStore, StoredAttestation
+from node.reputation.exchange import AttestationExchange, SyncCursor
 from node.store.database import Database
 from protocol.attestations import Attestation, AttestationPage, ChainBehindError, Conduct
 from protocol.codec import encode
@@ -29,7 +29,9 @@ def database(tmp_path):
 
 
 def archive_on(database, state):
-    return Archive(database, state, NETWORK, Reputation(address("me"), [address("anchor")]))
+    return AttestationStore(
+        database, state, NETWORK, Reputation(address("me"), [address("anchor")])
+    )
 
 
 def praise(task, author="anchor", work=1, network=NETWORK):
@@ -83,7 +85,7 @@ def test_what_is_forged_or_untrue_is_neither_counted_nor_stored(database, state)
         with pytest.raises(PeerError, match=reason):
             archive.take(sealed)
 
-    assert (score(archive), database.all(KeptAttestation)) == (Score(), [])
+    assert (score(archive), database.all(StoredAttestation)) == (Score(), [])
 
 
 def test_an_attestation_ahead_of_the_chain_can_be_taken_later(database, state):
@@ -116,7 +118,7 @@ def test_storage_is_bounded(database, state, monkeypatch):
         archive.take(sealed)
 
     assert not archive.take(honest[0])
-    assert len(database.all(KeptAttestation)) == 2 * 2 + KEPT_OF_A_PAIR
+    assert len(database.all(StoredAttestation)) == 2 * 2 + KEPT_OF_A_PAIR
 
 
 def exchange_on(database, state, answer):
@@ -170,4 +172,4 @@ async def test_the_bookmark_waits_for_a_chain_that_is_behind(database, state, au
 
     with trio.move_on_after(60):
         await exchange_on(database, state, answer).pull(bytes(32))
-    assert database.all(Bookmark) == []
+    assert database.all(SyncCursor) == []

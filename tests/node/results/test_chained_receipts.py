@@ -145,10 +145,10 @@ def test_a_long_job_that_diverges_in_its_last_task_is_not_complete():
     first, last = (settled(piece, b"", is_forged=False) for piece in course.round_specs())
     stopped = replace(last.state, commitment=replace(last.state.commitment, steps_done=1))
     rounds = [Round((part.state.id,), SEED) for part in (first, last)]
-    chronicle = JobHistory(course, [first, replace(last, state=stopped)], rounds)
+    history = JobHistory(course, [first, replace(last, state=stopped)], rounds)
 
     assert JobHistory(course, [first, last], rounds).is_complete
-    assert (chronicle.is_complete, chronicle.steps_done) == (False, 11)
+    assert (history.is_complete, history.steps_done) == (False, 11)
 
 
 def _with_poison(layout_hash, files):

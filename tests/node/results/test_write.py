@@ -129,7 +129,7 @@ def test_metrics_hold_all_three_losses(finished):
     }
 
 
-def chronicle_in(folder):
+def history_in(folder):
     return read_receipt(folder).history
 
 
@@ -139,7 +139,7 @@ def test_the_curve_is_that_of_the_trainers_who_delivered(finished):
         JobEvent("", "", resumes_from=2),
         *(JobEvent("", "", step, 2.0) for step in (4, 3, 11)),
     ]
-    curve = metrics_of(finished[0], chronicle_in(finished[1]), steps)["training_loss"]
+    curve = metrics_of(finished[0], history_in(finished[1]), steps)["training_loss"]
     assert [(x["step"], x["loss"]) for x in curve] == [(1, 1), (2, 1), (3, 2), (4, 2)]
 
 
@@ -180,10 +180,10 @@ def test_the_card_gives_the_facts_and_no_paths(finished, tmp_path_factory):
 
 
 def test_the_cards_front_matter_names_a_hub_base(finished):
-    job, chronicle = finished[0], chronicle_in(finished[1])
+    job, history = finished[0], history_in(finished[1])
     pin = replace(job.spec.model, hub_name="org/1.5", revision="a" * 40)
     job = replace(job, course=JobPlan(replace(job.spec, model=pin)))
-    card = model_card(job, chronicle, metrics_of(job, chronicle, []), DEVNET_RULES)
+    card = model_card(job, history, metrics_of(job, history, []), DEVNET_RULES)
     data = ModelCard(card).data
     assert (data.base_model, data.library_name) == ("org/1.5", "peft")
     assert f'from_pretrained("org/1.5", revision="{"a" * 40}")' in card

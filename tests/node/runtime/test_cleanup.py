@@ -2,7 +2,7 @@ from contextlib import closing
 from types import SimpleNamespace
 
 from node.jobs.store import JobStore
-from node.runtime.cleanup import tidy
+from node.runtime.cleanup import clean_home
 from node.store.database import Database
 from node.store.home import Home
 
@@ -16,7 +16,7 @@ def test_only_drafts_and_quotes_that_were_cut_short_are_cleared(tmp_path, monkey
         (tmp_path / name).touch()
 
     with closing(Database(tmp_path / "state.sqlite")) as database:
-        tidy(Home(tmp_path), database)
+        clean_home(Home(tmp_path), database)
 
     left = [str(path.relative_to(tmp_path)) for path in tmp_path.glob("*/**/*") if path.is_file()]
     assert sorted(left) == sorted(kept)
