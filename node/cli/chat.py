@@ -1,4 +1,4 @@
-"""peertune chat."""
+"""The command `chat`: the base model's answer and the adapter's, side by side."""
 
 import importlib
 import math
@@ -12,7 +12,7 @@ import click
 
 from node.cli.job_steps import adapter_argument
 from node.cli.merge import base_option
-from node.cli.options import Number, json_option
+from node.cli.options import FiniteFloat, json_option
 from node.cli.output import complain, say, show, show_json
 from protocol.errors import UserError
 
@@ -30,11 +30,21 @@ _AskSide = Callable[[str, tuple[str, ...]], "Reply"]
 @click.argument("prompt", required=False)
 @base_option
 @click.option("--system", metavar="TEXT", help="A system message, if the training rows had one.")
-@click.option("--max-tokens", type=click.IntRange(1, 2**20), default=128, help="For each answer.")
 @click.option(
-    "--temperature", type=Number(0, 100), default=0.0, help="0 takes the likeliest token."
+    "--max-tokens", type=click.IntRange(1, 2**20), default=128, help="The most tokens in an answer."
 )
-@click.option("--seed", type=click.IntRange(0, 2**32), default=0, help="For a temperature above 0.")
+@click.option(
+    "--temperature",
+    type=FiniteFloat(0, 100),
+    default=0.0,
+    help="For sampling. 0 always takes the likeliest token.",
+)
+@click.option(
+    "--seed",
+    type=click.IntRange(0, 2**32),
+    default=0,
+    help="Seeds the sampling, at a temperature above 0.",
+)
 @click.option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
 @json_option
 def chat(
@@ -48,9 +58,9 @@ def chat(
     device: str,
     as_json: bool,
 ) -> int:
-    """Try an adapter beside its base: on PROMPT, or else on each line that you type.
+    """Compare an adapter's answers with its base model's.
 
-    ADAPTER is a folder or a Hub name.
+    ADAPTER is a folder or a Hub name. With no PROMPT, it answers each line that you type.
     """
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
         raise click.BadParameter("expected auto, cpu, cuda or cuda:N", param_hint="--device")
@@ -98,7 +108,7 @@ def chat(
 
 
 def _converse(ask: _AskSide, *, remembers: bool) -> int:
-    """Each side sees its own earlier answers. A bad prompt loses nothing that came before it."""
+    """Answer each typed line. Each side sees its own earlier answers, even after a bad prompt."""
     memory = f"{_RESET} forgets earlier turns" if remembers else "Each one stands alone"
     say(f"Type a prompt on each line. {memory}, and Ctrl-D ends.")
     earlier: dict[str, tuple[str, ...]] = {}
@@ -149,7 +159,7 @@ def _require_text(name: str, text: str) -> None:
 
 
 def _show_reply(side: str, reply: "Reply") -> None:
-    """Every line is indented, so that an answer cannot pass for the other side's."""
+    """Show a reply with every line indented, so that it cannot pass for the other side's."""
     text = reply.text if reply.has_ended else f"{reply.text} [cut short]"
     text = (text or "[no answer]").expandtabs(4).replace("\n", "\n" + " " * _INDENT)
     show(f"{side:{_INDENT}}{text}", bold=side == "adapter")

@@ -1,4 +1,4 @@
-"""peertune check."""
+"""The command `check`: a dry run that shows a file's rows, tokens and price."""
 
 import gc
 import os
@@ -12,12 +12,12 @@ import click
 from node.cli.job_steps import job_request
 from node.cli.options import check_options, home_option, json_option
 from node.cli.output import Json, printable, show, show_json
-from protocol.money import format_coins
+from node.cli.wording import coins
 
 if TYPE_CHECKING:
     from protocol.rules import Tariff
 
-_STRETCH_CHARS = 600
+_SPAN_CHARS = 600
 
 
 @click.command()
@@ -28,11 +28,11 @@ _STRETCH_CHARS = 600
 @home_option
 @json_option
 def check(data: str, model: str, preview: int, home: Path, as_json: bool, **settings: Any) -> None:
-    """Show what a job would train on. Needs no node, and spends nothing.
+    """Show what a job would train on, and spend nothing.
 
-    FILE is a data file, a folder of them, or a Hub dataset's name.
+    FILE is a data file, a folder of them, or a Hub dataset's name. No node need be running.
     """
-    _do_without_torch()
+    _hide_torch()
     from node.data.readers.read import check_readable
     from node.jobs.dry_run import dry_run
     from node.jobs.request import JobRequest
@@ -57,8 +57,8 @@ def check(data: str, model: str, preview: int, home: Path, as_json: bool, **sett
     _show_work(found, has_joined=tariff is not None)
 
 
-def _do_without_torch() -> None:
-    """transformers imports torch if it finds it, which costs seconds and hundreds of megabytes."""
+def _hide_torch() -> None:
+    """Hide torch from transformers. Importing it costs seconds and hundreds of megabytes."""
     if "torch" not in sys.modules and "transformers" not in sys.modules:
         modules: dict[str, Any] = sys.modules
         modules["torch"] = None
@@ -74,23 +74,24 @@ def _tariff(home: Path) -> "Tariff | None":
 
 
 def _show_preview(rows: list[list[Json]]) -> None:
-    for number, stretches in enumerate(rows, 1):
-        show(f"Row {number}" + ("; the loss is on the «marked» tokens" * (number == 1)), bold=True)
+    for number, spans in enumerate(rows, 1):
+        legend = "; the loss is on the «marked» tokens" if number == 1 else ""
+        show(f"Row {number}{legend}", bold=True)
         # Each line is set off by a bar, so that no text in the file can pass for the report.
-        click.echo("  | " + "".join(map(_styled, stretches)).replace("\n", "\n  | ") + "\n")
+        click.echo("  | " + "".join(map(_styled, spans)).replace("\n", "\n  | ") + "\n")
 
 
-def _styled(stretch: Json) -> str:
-    text = stretch["text"]
-    if (hidden := len(text) - _STRETCH_CHARS) > 100:
-        half = _STRETCH_CHARS // 2
+def _styled(span: Json) -> str:
+    text = span["text"]
+    if (hidden := len(text) - _SPAN_CHARS) > 100:
+        half = _SPAN_CHARS // 2
         text = f"{text[:half]} [... {hidden:,} characters ...] {text[-half:]}"
     # The file's own marks are escaped, like all that a terminal would act on or hide.
     text = "".join(
         each if each == "\n" or (each.isprintable() and each not in "«»") else ascii(each)[1:-1]
         for each in text
     )
-    if not stretch["labelled"]:
+    if not span["labelled"]:
         return text
     if os.environ.get("NO_COLOR"):
         return f"«{text}»"
@@ -98,7 +99,7 @@ def _styled(stretch: Json) -> str:
 
 
 def _show_rows(found: Json) -> None:
-    _line("Shape", found["shape"])
+    _line("Format", found["shape"])
     _line("Rows", f"{found['rows']:,} kept, {found['dropped']:,} dropped")
     for reason, count in found["dropped_by_reason"].items():
         first = found["first_dropped"].get(reason)
@@ -108,10 +109,10 @@ def _show_rows(found: Json) -> None:
     tokens, labelled = found["tokens"], found["labelled_tokens"]
     _line(
         "Tokens",
-        f"{tokens:,}, of which {labelled:,} ({labelled / tokens:.0%}) are labelled; "
+        f"{tokens:,}, of which {labelled:,} ({labelled / tokens:.0%}) count in the loss; "
         f"the longest row has {found['longest_row']:,}",
     )
-    _line("Hash", found["content_hash"])
+    _line("Hash", f"{found['content_hash']} (equal for files that train alike)")
     for note in found["notes"]:
         _line("Note", note)
 
@@ -123,11 +124,12 @@ def _show_work(found: Json, *, has_joined: bool) -> None:
     _line(
         "Work",
         f"{work['steps']:,} steps of {work['batch_size']} rows, about "
-        f"{work['training_tokens']:,} tokens; {work['held_out_rows']} rows are held out",
+        f"{work['training_tokens']:,} tokens; {work['held_out_rows']} rows are held out to measure "
+        "the loss",
     )
     if work["estimate_wei"] is not None:
-        price = format_coins(work["estimate_wei"], 6)
-        _line("Price", f"about {price}, with the default recipe and audit")
+        price = coins(work["estimate_wei"])
+        _line("Price", f"about {price}, with the default LoRA settings and audit")
     elif not has_joined:
         _line("Price", "depends on the network, and this home has joined none")
 

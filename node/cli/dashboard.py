@@ -1,4 +1,4 @@
-"""peertune dashboard."""
+"""The command `dashboard`, which opens the node's web page with its token."""
 
 import html
 import os
@@ -21,7 +21,7 @@ OPENER_FILE = "dashboard.html"
 @home_option
 @json_option
 def dashboard(no_open: bool, home: Path, as_json: bool) -> None:
-    """Open the running node's page: its jobs, peers and money."""
+    """Open a web page of the node's jobs, peers and money."""
     client = client_for(home)
     client.get("/node")  # A node that was killed leaves its address behind.
     token = client.home.api_token_file.read_text().strip()
@@ -37,13 +37,13 @@ def dashboard(no_open: bool, home: Path, as_json: bool) -> None:
 
 
 def _has_browser() -> bool:
-    """Without a display, Python would start a text browser, which cannot run the page."""
+    """Tell whether there is a display. A text browser cannot run the page."""
     settings = ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY")
     return sys.platform != "linux" or any(map(os.environ.get, settings))
 
 
 def _open(url: str, opener: Path) -> None:
-    """Through a private file, since other users can read a browser's command line."""
+    """Open `url` through a private file, since other users can read a browser's command line."""
     from node.common.files import write_atomically
 
     page = f'<!doctype html><meta http-equiv="refresh" content="0;url={html.escape(url)}">\n'

@@ -1,4 +1,4 @@
-"""peertune demo."""
+"""The command `demo`: one job, on a devnet that lasts as long as the job."""
 
 import itertools
 import tempfile
@@ -8,14 +8,14 @@ from typing import Any
 
 import click
 
-from node.cli.devnet import launched, nodes_option, rpc_option
+from node.cli.devnet import nodes_option, rpc_option, running_devnet
 from node.cli.job_steps import (
     client_for,
     copy_result,
     exit_status,
     follow,
     job_request,
-    require_room,
+    require_free_folder,
 )
 from node.cli.options import DEFAULT_MODEL, PATH, job_options, json_option
 from node.cli.output import Json, say, show, show_json
@@ -30,13 +30,17 @@ _DEFAULT_STEPS = 20
 
 
 @click.command()
-@click.option("--data", metavar="FILE", help="[default: 200 answers in a sailor's voice]")
+@click.option(
+    "--data",
+    metavar="FILE",
+    help="The rows to train on. [default: 200 answers in a sailor's voice]",
+)
 @click.option("--model", default=DEFAULT_MODEL, help="A Hugging Face name, or a folder.")
 @click.option(
     "--out",
     type=PATH,
     metavar="DIR",
-    help="Gets the adapter and receipt.json. [default: peertune-demo]",
+    help="The folder for the adapter and its receipt. [default: peertune-demo]",
 )
 @nodes_option
 @rpc_option
@@ -51,7 +55,11 @@ def demo(
     as_json: bool,
     **settings: Any,
 ) -> int:
-    """Start a devnet, run one job on it (20 steps unless told otherwise), and stop it."""
+    """Run one job on a private test network.
+
+    The network starts on this machine, with coins that cost nothing, and stops with the job. The
+    job has 20 steps, unless --steps or --epochs says otherwise.
+    """
     from bootstrap.devnet import ChainOptions
     from node.data.readers.examples import Columns
     from node.data.readers.read import check_readable
@@ -67,11 +75,11 @@ def demo(
     skip_bad_rows = settings["skip_bad_rows"]
     check_readable(Path(request["data_file"]), skip_bad_rows=skip_bad_rows, columns=columns)
     out = out or _unused_folder()
-    require_room(out)
+    require_free_folder(out)
 
     with (
         tempfile.TemporaryDirectory(prefix="peertune-") as folder,
-        launched(
+        running_devnet(
             Path(folder), nodes, [model], ChainOptions(rpc), trainers=request.get("trainers", 1)
         ),
     ):
@@ -81,14 +89,14 @@ def demo(
         say_quote(job, [])
         job = follow(client, client.post(f"/jobs/{job['job']}/start"))
         if job["result"] is None:
-            raise UserError("The job ended before it was posted.")
+            raise UserError("The job ended before any trainer saw it.")
         job = copy_result(job, out) | {"result": str(out.absolute()), "example": None}
         if job["verdict"] == "accepted":
             say("Trying the adapter on a held-out prompt.")
             job["example"] = client.post(f"/jobs/{job['job']}/try")
 
     job["seconds"] = round(time.monotonic() - started, 1)
-    show_json(job) if as_json else _show(job)
+    show_json(job) if as_json else _show_result(job)
     return exit_status(job)
 
 
@@ -97,10 +105,10 @@ def _unused_folder() -> Path:
     return next(path for path in map(Path, names) if not path.exists())
 
 
-def _show(job: Json) -> None:
+def _show_result(job: Json) -> None:
     show_outcome(job)
     if example := job["example"]:
-        show("\nA held-out prompt")
+        show("\nA held-out prompt, answered before and after training")
         for label in ("prompt", "before", "after"):
             show(f"  {label:7}" + example[label].replace("\n", "\n" + " " * 9))
     show(f"\nDone in {job['seconds']:.0f} s. `peertune verify {job['out']}` explains the receipt.")

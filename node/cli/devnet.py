@@ -1,4 +1,4 @@
-"""peertune devnet."""
+"""The command `devnet`: a private network, with its own chain and nodes, on this machine."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -19,63 +19,77 @@ if TYPE_CHECKING:
 _REAL_CHAIN_CONFIRMATIONS = 3
 
 nodes_option = click.option(
-    "--nodes", type=click.IntRange(3, 64), default=9, help="Nine are the fewest for a whole appeal."
+    "--nodes",
+    type=click.IntRange(3, 64),
+    default=9,
+    help="How many nodes to start. With fewer than nine, an appeal lacks verifiers.",
 )
 rpc_option = click.option(
-    "--rpc", metavar="URL", help="An EVM chain, in place of the embedded one."
+    "--rpc",
+    metavar="URL",
+    help="The JSON-RPC address of an Ethereum-compatible chain, in place of the built-in one.",
 )
 
 
 @click.command()
-@click.option("--dir", "folder", type=PATH, required=True, help="Where the chain and homes live.")
+@click.option(
+    "--dir",
+    "folder",
+    type=PATH,
+    required=True,
+    help="The folder for the chain and the nodes' homes.",
+)
 @nodes_option
 @click.option(
     "--trainers",
     type=click.IntRange(1, 32),
     default=1,
-    help="Those after the first are more nodes.",
+    help="How many trainers to start. Each after the first is one more node.",
 )
 @click.option(
     "--model",
     "models",
     multiple=True,
     default=[DEFAULT_MODEL],
-    help="Its pool is ready from the start; repeatable.",
+    help="A model that the trainers and verifiers serve from the start; repeatable.",
 )
 @click.option("--host", metavar="IP", help="This machine's address, for others to join at.")
 @click.option(
     "--port",
     type=click.IntRange(1, 65_400),
-    help="The chain's, with each node on one after it. [default: 4000 with --host]",
+    help="The chain's port. The nodes take the ports after it. [default: 4000 with --host]",
 )
 @click.option(
     "--faucet/--no-faucet",
     default=None,
-    help="Anyone who reaches the embedded chain can take coins. [default: on loopback only]",
+    help="Give free coins to anyone who reaches the built-in chain. [default: only if no other "
+    "machine can reach it]",
 )
 @rpc_option
 @click.option(
     "--confirmations",
     type=click.IntRange(0, 64),
-    help="Blocks that must follow one before nodes act on it. [default: 0; 3 with a funder's key]",
+    help="How many blocks must follow a transaction before nodes rely on it. [default: 0; 3 with "
+    "--funder-key-file]",
 )
 @click.option(
     "--funder-key-file",
     type=PATH,
-    help="A funded private key in hex, if the chain has no unlocked account.",
+    help="With --rpc: a file with the private key, in hex, of the account that funds the nodes. "
+    "Not needed if the chain has an unlocked account.",
 )
 @click.option(
     "--funds",
     callback=to_wei,
     default="25",
     metavar="COINS",
-    help="What each node is given, where there is no faucet.",
+    help="The coins that each node is given, where the chain gives none for free.",
 )
 @click.option(
     "--preset",
     type=click.Choice(["devnet", "production"]),
     default="devnet",
-    help="Stakes, prices and deadlines.",
+    help="Which set of deposits, prices and deadlines to use.",
 )
 @json_option
 def devnet(
@@ -93,15 +107,19 @@ def devnet(
     preset: str,
     as_json: bool,
 ) -> None:
-    """Run a network until Ctrl-C. Other machines can join with --host. A used --dir resumes."""
+    """Run a private test network until Ctrl-C.
+
+    It has its own chain, with coins that cost nothing. With --host, other machines can join. A
+    --dir that was used before carries on where it stopped.
+    """
     from bootstrap.devnet import ChainOptions
     from bootstrap.listen_config import listen_config_from_flags
     from node.runtime.devnet_plan import REQUESTER
 
     if funder_key_file is not None and rpc is None:
-        raise UserError("--funder-key-file goes with --rpc. The embedded chain has its own coins.")
+        raise UserError("--funder-key-file goes with --rpc. The built-in chain has its own coins.")
     if faucet is not None and rpc is not None:
-        raise UserError("--faucet and --no-faucet are for the embedded chain, and not for --rpc.")
+        raise UserError("--faucet and --no-faucet are for the built-in chain, and not for --rpc.")
     key = _read_key(funder_key_file) if funder_key_file else None
     if key and confirmations is None and not (folder / "network.toml").exists():
         confirmations = _REAL_CHAIN_CONFIRMATIONS
@@ -111,7 +129,7 @@ def devnet(
     )
     with (
         suppress(KeyboardInterrupt),
-        launched(folder, nodes, models, choice, preset, trainers) as running,
+        running_devnet(folder, nodes, models, choice, preset, trainers) as running,
     ):
         network, home = running.network, (folder / REQUESTER).absolute()
         if as_json:
@@ -137,7 +155,7 @@ def _show_next_steps(running: "Devnet", home: Path, model_name: str) -> None:
     show(f"\nAdd a trainer, {'in another terminal' if listen.is_local else 'on another machine'}:")
     show(f"  peertune node --home my-trainer --trainer {model} {joining}")
     if not network.faucet:
-        show("\nIt shows its address, and waits for funds:")
+        show("\nThe trainer prints its address, and waits until you send it coins:")
         show(f"  peertune wallet send ADDRESS COINS {at_home}")
     show("\nSubmit a job:")
     show(f"  peertune submit FILE {at_home} {model} --out adapter")
@@ -145,7 +163,7 @@ def _show_next_steps(running: "Devnet", home: Path, model_name: str) -> None:
 
 
 @contextmanager
-def launched(
+def running_devnet(
     folder: Path,
     nodes: int,
     models: Sequence[str],

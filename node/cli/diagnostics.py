@@ -1,4 +1,4 @@
-"""What could keep a node from working, and how to fix each. Changes nothing, and spends nothing."""
+"""The health checks of `doctor`, each with its fix. They change nothing, and spend nothing."""
 
 import os
 import shutil
@@ -17,6 +17,7 @@ from contracts.binding import decode_event
 from node.chain.follower import reader_for
 from node.chain.reader import ChainReader
 from node.chain.state import ChainState
+from node.cli.wording import coins, counted
 from node.client.http import NodeClient
 from node.common.config import NodeConfig
 from node.common.summaries import Json
@@ -25,11 +26,10 @@ from node.wallet.stakes import DUTY_GAS
 from node.worker import blocking_client
 from node.worker.messages import Device, FindDevice
 from protocol.errors import PeertuneError, UserError
-from protocol.money import format_coins
 from protocol.rules import TRAINERS
 
 DIAL_TIMEOUT_S = 5
-BLOCK_PATIENCE_S = 30
+BLOCK_TIMEOUT_S = 30
 MAX_SKEW_S = 60
 _GB = 10**9
 _LEAST_DISK_BYTES = _GB
@@ -37,6 +37,8 @@ _TRAINER_DISK_BYTES = 20 * _GB
 
 
 class Health(StrEnum):
+    """The grade of one check. Only a failure changes the exit status."""
+
     OK = "ok"
     WARNING = "warning"
     FAILED = "failed"
@@ -44,14 +46,16 @@ class Health(StrEnum):
 
 @dataclass(frozen=True)
 class HealthCheck:
+    """The result of one check: what was found, and how to fix it."""
+
     check: str
     health: Health
     detail: str
     fix: str | None = None
 
 
-def examine(config: NodeConfig) -> Iterator[HealthCheck]:
-    """A check that needs what an earlier one found missing is left out."""
+def run_checks(config: NodeConfig) -> Iterator[HealthCheck]:
+    """Run each check, but for those that need what an earlier one found missing."""
     home = Home(config.home)
     address = None
     try:
@@ -74,7 +78,7 @@ def examine(config: NodeConfig) -> Iterator[HealthCheck]:
             if address is not None:
                 yield _funds(reader, network, address, config)
         except PeertuneError as error:
-            fix = f"The endpoint is `rpc` in {config.network_file or home.network_file}."
+            fix = f"The chain's URL is `rpc` in {config.network_file or home.network_file}."
             yield HealthCheck("chain", Health.FAILED, str(error), fix)
     yield _disk(home, config)
     yield _device(config)
@@ -83,7 +87,7 @@ def examine(config: NodeConfig) -> Iterator[HealthCheck]:
 def _key(home: Home, address: str) -> HealthCheck:
     secrets = (path for path in (home.seed_file, home.api_token_file) if path.exists())
     if exposed := [str(path) for path in secrets if path.stat().st_mode & 0o077]:
-        detail = "Other users of this machine may read what spends this node's funds."
+        detail = "Other users of this machine can read a secret that spends this node's funds."
         return HealthCheck("key", Health.FAILED, detail, f"Run `chmod 600 {' '.join(exposed)}`.")
     return HealthCheck("key", Health.OK, f"The node's address is {address}.")
 
@@ -109,9 +113,9 @@ def _peers(node: Json | None, bootstrap: tuple[str, ...]) -> HealthCheck:
         return HealthCheck("peers", Health.OK, f"The node is running. Peers: {len(node['peers'])}.")
     others = set(bootstrap) - set(node["multiaddrs"] if node else ())
     with ThreadPoolExecutor(max(1, len(others))) as pool:
-        answering = sum(pool.map(_answers, others))
+        answering = sum(pool.map(_accepts_connections, others))
     state = "No node answers in this home" if node is None else "The node has no peers"
-    detail = f"{state}. Bootstrap addresses that answer: {answering} of {len(others)}."
+    detail = f"{state}. Addresses to join through that answer: {answering} of {len(others)}."
     if others and not answering:
         fix = "Check that outgoing TCP is allowed, or pass a live peer's address as --bootstrap."
         return HealthCheck("peers", Health.FAILED, detail, fix)
@@ -121,7 +125,7 @@ def _peers(node: Json | None, bootstrap: tuple[str, ...]) -> HealthCheck:
     return HealthCheck("peers", Health.WARNING, detail, fix)
 
 
-def _answers(multiaddr: str) -> bool:
+def _accepts_connections(multiaddr: str) -> bool:
     try:
         _, _, host, _, port, *_ = multiaddr.split("/")
         socket.create_connection((host, int(port)), DIAL_TIMEOUT_S).close()
@@ -131,46 +135,57 @@ def _answers(multiaddr: str) -> bool:
 
 
 def _reachability(node: Json) -> HealthCheck:
-    """What the running node's peers found when it asked them to dial it."""
+    """Report what the running node's peers found when it asked them to connect to it."""
     found = partial(HealthCheck, "reachability")
     places = " and ".join(node["dialled_at"])
     if node["dialable"]:
-        return found(Health.OK, f"Peers dial the node directly, at {places}.")
+        return found(Health.OK, f"Peers reach the node directly, at {places}.")
     if node["dialable"] is None and not node["relays"]:
         fix = "Ask again a few seconds after it has a peer."
-        return found(Health.WARNING, "No peer has tried to dial the node yet.", fix)
-    failure = "No peer could dial the node"
+        return found(Health.WARNING, "No peer has tried to connect to the node yet.", fix)
+    failure = "No peer could connect to the node"
     if places:
-        failure = f"Only some peers can dial the node, at {places}"
+        failure = f"Only some peers can connect to the node, at {places}"
     if count := len(node["relays"]):
-        relays = "1 relay" if count == 1 else f"{count} relays"
-        return found(Health.OK, f"{failure}. It is reached through {relays}.")
+        relays = counted(count, "relay")
+        return found(
+            Health.OK,
+            f"{failure}. It is reached through {relays}: other peers forward its traffic.",
+        )
     fix = (
         "Pass --listen /ip4/0.0.0.0/tcp/4001, and open or forward that port. "
-        "Or have a peer that can be dialled pass --relay, and do not pass it here."
+        "Or have a peer that can be reached pass --relay, and do not pass it here."
     )
-    return found(Health.FAILED, f"{failure}, and no relay serves it.", fix)
+    return found(Health.FAILED, f"{failure}, and no relay forwards its traffic.", fix)
 
 
 def _chain_and_clock(reader: ChainReader) -> Iterator[HealthCheck]:
     head = first = reader.head()
     # An old block means a stalled chain or a fast clock. Only the next block tells which.
     if time.time() - head.time > MAX_SKEW_S:
-        deadline = time.monotonic() + BLOCK_PATIENCE_S
+        deadline = time.monotonic() + BLOCK_TIMEOUT_S
         while (head := reader.head()) == first:
             if time.monotonic() > deadline:
-                detail = f"Block {head.block:,} is {time.time() - head.time:,.0f} s old."
-                fix = "The chain has stalled, or its endpoint is behind. Try another endpoint."
+                age_s = time.time() - head.time
+                detail = f"The chain's newest block, {head.block:,}, is {age_s:,.0f} s old."
+                fix = "The chain has stalled, or the server at its URL is behind. Try another."
                 yield HealthCheck("chain", Health.FAILED, detail, fix)
                 return
             time.sleep(0.5)
-    yield HealthCheck("chain", Health.OK, f"It answers, and is at block {head.block:,}.")
+    yield HealthCheck(
+        "chain", Health.OK, f"The chain answers, and its newest block is {head.block:,}."
+    )
     skew_s = time.time() - head.time
     if abs(skew_s) <= MAX_SKEW_S:
-        yield HealthCheck("clock", Health.OK, f"It is within {MAX_SKEW_S} s of the chain's.")
+        yield HealthCheck(
+            "clock", Health.OK, f"This machine's clock is within {MAX_SKEW_S} s of the chain's."
+        )
     else:
         side = "ahead of" if skew_s > 0 else "behind"
-        detail = f"It is {abs(skew_s):,.0f} s {side} the chain's, by which deadlines are judged."
+        detail = (
+            f"This machine's clock is {abs(skew_s):,.0f} s {side} the chain's, by which "
+            "deadlines are judged."
+        )
         yield HealthCheck("clock", Health.WARNING, detail, "Run `timedatectl set-ntp true`.")
 
 
@@ -186,14 +201,16 @@ def _funds(
     entry_wei = rules.entry_wei if config.trainer and address not in state.entered else 0
     needed_wei = stakes * rules.stake_wei + entry_wei + 2 * DUTY_GAS * reader.gas_price_wei()
     balance_wei = reader.balance_wei(address)
-    detail = f"The balance is {format_coins(balance_wei, 6)}."
+    detail = f"The balance is {coins(balance_wei)}."
     if balance_wei >= needed_wei:
         return HealthCheck("funds", Health.OK, detail)
     if network.faucet and not balance_wei:
         return HealthCheck(
-            "funds", Health.OK, f"{detail} A starting node takes some from the faucet."
+            "funds",
+            Health.OK,
+            f"{detail} This test network gives a node free coins when it starts.",
         )
-    detail += f" Stakes and gas for its roles need {format_coins(needed_wei, 6)}."
+    detail += f" Its roles need {coins(needed_wei)}, for deposits and transaction fees."
     return HealthCheck("funds", Health.FAILED, detail, f"Send funds to {address}.")
 
 
@@ -205,7 +222,9 @@ def _disk(home: Home, config: NodeConfig) -> HealthCheck:
     if free_bytes < _LEAST_DISK_BYTES:
         return HealthCheck("disk", Health.FAILED, detail, fix)
     if config.trainer and free_bytes < _TRAINER_DISK_BYTES:
-        return HealthCheck("disk", Health.WARNING, f"{detail} Long tasks will be passed over.", fix)
+        return HealthCheck(
+            "disk", Health.WARNING, f"{detail} The node will not bid on long tasks.", fix
+        )
     return HealthCheck("disk", Health.OK, detail)
 
 

@@ -1,4 +1,4 @@
-"""peertune doctor."""
+"""The command `doctor`, which prints the checks in `diagnostics`."""
 
 from dataclasses import asdict
 from typing import Any
@@ -17,22 +17,23 @@ _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 @json_option
 @click.pass_context
 def doctor(context: click.Context, /, as_json: bool, **given: Any) -> int:
-    """Check a node's key, peers, chain, clock, funds, disk and device, and say how to fix each.
+    """Find what keeps a node from working, and say how to fix it.
 
-    It reads the same flags, variables and config file as `peertune node`.
+    It checks the key, peers, chain, clock, funds, disk and device, and reads the same flags,
+    variables and config file as `peertune node`.
     """
     config = read_config(context, given)
-    from node.cli.diagnostics import Health, examine
+    from node.cli.diagnostics import Health, run_checks
 
-    findings = []
-    for finding in examine(config):
-        findings.append(finding)
+    results = []
+    for result in run_checks(config):
+        results.append(result)
         if not as_json:
-            line = f"{finding.health:9}{finding.check:14}{finding.detail}"
-            show(line, colour=_COLOURS[finding.health])
-            if finding.fix:
-                show(f"{'':23}{finding.fix}")
-    is_healthy = all(finding.health != Health.FAILED for finding in findings)
+            line = f"{result.health:9}{result.check:14}{result.detail}"
+            show(line, colour=_COLOURS[result.health])
+            if result.fix:
+                show(f"{'':23}{result.fix}")
+    is_healthy = all(result.health != Health.FAILED for result in results)
     if as_json:
-        show_json({"healthy": is_healthy, "checks": list(map(asdict, findings))})
+        show_json({"healthy": is_healthy, "checks": list(map(asdict, results))})
     return 0 if is_healthy else 1

@@ -1,4 +1,4 @@
-"""The steps of a job as a command sees them: ask, follow, and take the result home."""
+"""The steps that commands share: build a job's request, follow the job, and copy its result."""
 
 import os
 import shlex
@@ -35,7 +35,7 @@ def client_for(home: Path) -> "NodeClient":
 
 
 def data_argument(text: str | Path, split: str | None = None, config: str | None = None) -> Path:
-    """A file or folder, or else a Hub dataset, which is fetched: workers cannot reach the Hub."""
+    """Find a file or folder, or else fetch a Hub dataset, since workers cannot reach the Hub."""
     path = user_path(text)
     if not path.parent.exists():
         from node.data.readers.hub import fetch_dataset, is_dataset_name
@@ -49,7 +49,7 @@ def data_argument(text: str | Path, split: str | None = None, config: str | None
 
 
 def adapter_argument(text: str) -> Path:
-    """A folder, or else a Hub adapter, which is fetched."""
+    """Find a folder, or else fetch a Hub adapter."""
     path = user_path(text)
     if not os.path.exists(path.parent):  # noqa: PTH110  # Never raises.
         from node.models.errors import reported_as
@@ -63,7 +63,7 @@ def adapter_argument(text: str) -> Path:
 
 
 def job_request(data: str | Path, model: str, settings: dict[str, Any]) -> Json:
-    """Paths are made absolute, as the node runs in another folder."""
+    """Build the body of a request for a job. Paths are absolute, as the node runs elsewhere."""
     if settings["steps"] is not None and settings["epochs"] is not None:
         raise UserError("Give --steps or --epochs, not both.")
     given = {name: value for name, value in settings.items() if value is not None}
@@ -88,7 +88,7 @@ def command_for(client: "NodeClient", command: str, job: Json) -> str:
 
 
 def follow(client: "NodeClient", job: Json) -> Json:
-    """Show the job's story as it happens, and return its summary once it has ended."""
+    """Show the job's events as they happen, and return its summary once it has ended."""
     from node.client.http import NodeNotRunningError
 
     try:
@@ -96,7 +96,7 @@ def follow(client: "NodeClient", job: Json) -> Json:
     except NodeNotRunningError:
         raise UserError(
             f"The node in {client.home.path} has stopped. Do not submit again: job {job['job']} "
-            "and its escrow are kept. Start the node, and follow the job with "
+            "and its budget are kept. Start the node, and follow the job with "
             f"{command_for(client, 'logs -f', job)}."
         ) from None
 
@@ -132,12 +132,12 @@ def _follow(client: "NodeClient", job: Json) -> Json:
 
 
 def exit_status(job: Json) -> int:
-    """A job that stopped early delivers an adapter, but not the one that was asked for."""
+    """Return 0 only for a whole, accepted job. One that stopped early is not what was asked for."""
     return 0 if job["verdict"] == "accepted" and job["complete"] else 1
 
 
-def require_room(out: Path, names: Sequence[str] = _RESULT_FILES) -> None:
-    """Checked before anything is spent. An earlier result is never overwritten."""
+def require_free_folder(out: Path, names: Sequence[str] = _RESULT_FILES) -> None:
+    """Refuse a folder that cannot be written, or that holds a result, before anything is spent."""
     nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UserError(f"Cannot write to {out}: {nearest} is not a writable folder.")
@@ -150,7 +150,7 @@ def copy_result(job: Json, out: Path) -> Json:
         files = sorted(x for x in Path(job["result"]).iterdir() if not x.name.startswith("."))
     except OSError as error:
         raise UserError(f"Cannot read the result in {job['result']}: {error.strerror}.") from error
-    require_room(out, [file.name for file in files])
+    require_free_folder(out, [file.name for file in files])
     try:
         out.mkdir(parents=True, exist_ok=True)
         for file in files:

@@ -1,4 +1,4 @@
-"""peertune key."""
+"""The command `key`: back up and restore the node's secret key, and set its passphrase."""
 
 import sys
 from pathlib import Path
@@ -14,7 +14,10 @@ from protocol.errors import UserError
 @click.group()
 @home_option
 def key(home: Path) -> None:
-    """Back up, restore or lock the key to this node's funds and name."""
+    """Back up, restore or lock this node's secret key.
+
+    The key is the node's identity, and whoever has it can spend the node's coins.
+    """
 
 
 @key.command()
@@ -59,7 +62,9 @@ def restore(file: Path, home: Path, as_json: bool) -> None:
 
 
 @key.command()
-@click.option("--from-file", type=PATH, metavar="FILE", help="Holds the new passphrase.")
+@click.option(
+    "--from-file", type=PATH, metavar="FILE", help="Read the new passphrase from this file."
+)
 @click.option("--remove", is_flag=True, help="Keep the key with no passphrase.")
 @home_option
 @json_option

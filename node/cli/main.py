@@ -32,7 +32,12 @@ from protocol.errors import PeertuneError
 @click.version_option(package_name="peertune")
 @home_option
 def peertune(home: Path) -> None:
-    """Pay a stranger's machine to fine-tune a LoRA adapter, and know what you got."""
+    """Pay a stranger's machine to fine-tune a LoRA adapter, and know what you got.
+
+    A requester submits a job, a trainer trains it, and verifiers picked at random recompute some
+    of its steps. A chain, the network's shared record, holds the money and pays by their verdict.
+    Start with `peertune demo`.
+    """
 
 
 for command in (
@@ -61,7 +66,7 @@ for command in (
 
 
 def main(classes: object = None) -> None:
-    """`classes` play the roles in `peertune node`, in place of the stock classes."""
+    """Run the command line. `classes` replace the stock role classes in `peertune node`."""
     # Stopping by any of these unwinds alike, so no child process is left behind.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As nohup sets.

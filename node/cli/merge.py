@@ -1,4 +1,4 @@
-"""peertune merge."""
+"""The command `merge`: an adapter and its base model, written as one model."""
 
 import os
 import secrets
@@ -17,7 +17,7 @@ from protocol.errors import UserError
 base_option = click.option(
     "--model",
     metavar="FOLDER",
-    help="Where the base model is. With a receipt, it must be the pinned one. "
+    help="Where the base model is. With a receipt, its files must be those that were trained on. "
     "[default: the adapter's own base]",
 )
 
@@ -34,7 +34,7 @@ base_option = click.option(
 )
 @json_option
 def merge(adapter: str, out: Path, model: str | None, dtype: str, as_json: bool) -> None:
-    """Merge an adapter into its base, as a stand-alone model.
+    """Merge an adapter and its base into one model.
 
     ADAPTER is a folder or a Hub name.
     """
@@ -44,13 +44,13 @@ def merge(adapter: str, out: Path, model: str | None, dtype: str, as_json: bool)
     from node.worker.messages import Merge, Merged
     from protocol.receipt import CARD_FILE
 
-    with whole_folder(out) as draft:
+    with atomic_folder(out) as temporary:
         source, base = open_adapter(adapter_argument(adapter), model)
         say(f"Merging the adapter into {base.label}.")
         with blocking_worker("cpu") as worker:
-            merged = worker.run(Merge(source, str(draft), dtype), Merged)
-        (draft / CARD_FILE).write_text(merged_card(base, merged.prompting), "utf-8")
-        files = sorted(path.name for path in draft.iterdir())
+            merged = worker.run(Merge(source, str(temporary), dtype), Merged)
+        (temporary / CARD_FILE).write_text(merged_card(base, merged.prompting), "utf-8")
+        files = sorted(path.name for path in temporary.iterdir())
 
     if as_json:
         return show_json(
@@ -73,24 +73,26 @@ def merge(adapter: str, out: Path, model: str | None, dtype: str, as_json: bool)
 
 
 @contextmanager
-def whole_folder(out: Path) -> Iterator[Path]:
-    """A draft that becomes `out` in one step, or else vanishes."""
+def atomic_folder(out: Path) -> Iterator[Path]:
+    """Yield a temporary folder that becomes `out` in one step, or is deleted on failure."""
     try:
         target = Path(os.path.realpath(out))
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise UserError(f"{out} already exists, and is never overwritten. Pass another --out.")
         nearest = next(parent for parent in target.parents if parent.exists())
-        draft = nearest / f".peertune-merge-{secrets.token_hex(4)}"
+        temporary = nearest / f".peertune-merge-{secrets.token_hex(4)}"
         try:
-            draft.mkdir()
-            yield draft
-            for path in draft.iterdir():
-                path.chmod(draft.stat().st_mode & 0o666)  # safetensors writes for its owner alone.
+            temporary.mkdir()
+            yield temporary
+            for path in temporary.iterdir():
+                path.chmod(
+                    temporary.stat().st_mode & 0o666
+                )  # safetensors writes for its owner alone.
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
             target.parent.mkdir(parents=True, exist_ok=True)
-            draft.rename(target)  # Fails, if anything has been put there meanwhile.
+            temporary.rename(target)  # Fails, if anything has been put there meanwhile.
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(temporary, ignore_errors=True)
     except OSError as error:
         raise UserError(f"Cannot write to {out}: {error.strerror}.") from error

@@ -1,4 +1,4 @@
-"""peertune node."""
+"""The command `node`, which runs a peer until it is signalled."""
 
 import os
 import signal
@@ -18,7 +18,9 @@ from node.worker.torchrun import HelperConfig, ProcessRank, helper_command, torc
 @click.option("--supervised", is_flag=True, help="Stop when standard input closes.")
 @click.pass_context
 def node(context: click.Context, /, supervised: bool, **given: Any) -> None:
-    """Run a peer until Ctrl-C. Every node can request; flags add the other roles.
+    """Run a node until Ctrl-C.
+
+    Every node can submit jobs. With --trainer or --verifier it also earns from others' jobs.
 
     A flag such as --max-tokens can also be set as PEERTUNE_MAX_TOKENS, or in the config file.
     """
@@ -55,7 +57,7 @@ def node(context: click.Context, /, supervised: bool, **given: Any) -> None:
 
 
 def _become_helper(config: NodeConfig, place: ProcessRank) -> NoReturn:
-    """Under torchrun only the first process is the node. The others need no key and no home."""
+    """Become a training process. Under torchrun only the first is the node, with a key and home."""
     from node.models.resolve import resolve_model
     from node.worker.environment import training_environment
 

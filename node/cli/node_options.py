@@ -28,48 +28,88 @@ def _checked_device(_context: click.Context, _option: click.Parameter, device: s
 
 
 _OPTIONS: list[Any] = [
-    _setting("--bootstrap", multiple=True, metavar="MULTIADDR", help="A peer to join through."),
-    _setting("--join", type=PATH, metavar="NETWORK_FILE", help="Join by a network file."),
-    _setting("--trainer/--no-trainer", help="Bid on tasks, and train them."),
-    _setting("--verifier/--no-verifier", help="Stake in pools, and check others' work."),
-    _setting("--model", "models", multiple=True, help="Serve this Hub name or folder; repeatable."),
     _setting(
-        "--any-model/--no-any-model", help="Also fetch Hub models on demand, as without --model."
+        "--bootstrap",
+        multiple=True,
+        metavar="MULTIADDR",
+        help="The address of a running peer to join the network through.",
     ),
-    _setting("--max-model-gb", type=POSITIVE, default=4.0, help="The largest to fetch on demand."),
+    _setting(
+        "--join",
+        type=PATH,
+        metavar="NETWORK_FILE",
+        help="Join the network that this file describes.",
+    ),
+    _setting("--trainer/--no-trainer", help="Earn by bidding on others' tasks and training them."),
+    _setting(
+        "--verifier/--no-verifier",
+        help="Earn by checking others' training. Locks a deposit, the stake, for each model.",
+    ),
+    _setting(
+        "--model",
+        "models",
+        multiple=True,
+        help="Train or verify this Hub model or folder; repeatable.",
+    ),
+    _setting(
+        "--any-model/--no-any-model",
+        help="Also fetch any Hub model that a job asks for. Without --model, this is always so.",
+    ),
+    _setting(
+        "--max-model-gb", type=POSITIVE, default=4.0, help="The largest model to fetch for a job."
+    ),
     _setting(
         "--price",
         callback=to_wei,
         metavar="COINS",
-        help="For a million tokens through a billion parameters. [default: the network's]",
+        help="What to bid for training a million tokens on a model of a billion parameters. "
+        "[default: the network's]",
     ),
-    _setting("--min-bid", callback=to_wei, metavar="COINS", help="A price floor for any one task."),
-    _setting("--max-tokens", type=click.IntRange(1), help="The longest task to bid on."),
-    _setting("--max-row-tokens", type=click.IntRange(1), help="The longest row to train on."),
-    _setting("--max-log-gb", type=POSITIVE, help="The most disk for one task. [default: all free]"),
+    _setting(
+        "--min-bid", callback=to_wei, metavar="COINS", help="The least to bid for any one task."
+    ),
+    _setting(
+        "--max-tokens", type=click.IntRange(1), help="Bid on no task with more tokens than this."
+    ),
+    _setting(
+        "--max-row-tokens",
+        type=click.IntRange(1),
+        help="Bid on no task with a row longer than this.",
+    ),
+    _setting(
+        "--max-log-gb",
+        type=POSITIVE,
+        help="The most disk for one task's log of gradients. [default: all that is free]",
+    ),
     _setting(
         "--listen",
         multiple=True,
         metavar="MULTIADDR",
-        help="Where peers reach this node. [default: loopback]",
+        help="The address at which peers reach this node, such as /ip4/0.0.0.0/tcp/4001. [default: "
+        "this machine only]",
     ),
-    _setting("--relay/--no-relay", help="Carry traffic for peers that are behind NAT."),
+    _setting(
+        "--relay/--no-relay",
+        help="Forward traffic for peers that cannot be reached directly (behind NAT).",
+    ),
     _setting(
         "--api-port",
         type=click.IntRange(1, 65535),
-        help="For the HTTP API, on loopback. [default: the last run's, if it is free]",
+        help="The HTTP API's port, open to this machine only. [default: the last run's, if it is "
+        "free]",
     ),
     _setting(
         "--api-job-cap",
         callback=to_wei,
         metavar="COINS",
-        help="The largest budget of a job from an OpenAI client. [default: the network's stake]",
+        help="The largest budget of a job from an OpenAI client. [default: as much as one stake on "
+        "this network]",
     ),
     _setting(
         "--api-day-cap",
         callback=to_wei,
         metavar="COINS",
-        help="The most that such jobs spend in 24 hours. [default: three stakes]",
+        help="The most that such jobs spend in 24 hours. [default: as much as three stakes]",
     ),
     _setting(
         "--device", default="auto", callback=_checked_device, help="auto, cpu, cuda or cuda:N."
@@ -79,15 +119,29 @@ _OPTIONS: list[Any] = [
         type=click.IntRange(1, 64),
         help="Share each batch among this many GPUs, or CPU processes. [default: 1]",
     ),
-    _setting("--threads", type=click.IntRange(1), help="For each worker. [default: every core]"),
-    _setting("--log-format", type=click.Choice(["text", "json"]), default="text"),
-    _setting("--log-level", type=click.Choice(["debug", "info", "warning"]), default="info"),
+    _setting(
+        "--threads",
+        type=click.IntRange(1),
+        help="CPU threads for each process that runs a model. [default: every core]",
+    ),
+    _setting(
+        "--log-format",
+        type=click.Choice(["text", "json"]),
+        default="text",
+        help="The format of the node's log.",
+    ),
+    _setting(
+        "--log-level",
+        type=click.Choice(["debug", "info", "warning"]),
+        default="info",
+        help="The least severe message to log.",
+    ),
     _setting(
         "--config",
         "config_file",
         type=PATH,
         metavar="TOML",
-        help=f"[default: {CONFIG_FILE} in the home]",
+        help=f"A file of these settings. [default: {CONFIG_FILE} in the home]",
     ),
     home_option,
 ]

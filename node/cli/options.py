@@ -15,8 +15,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-class Number(click.FloatRange):
-    """Click's own range lets NaN through."""
+class FiniteFloat(click.FloatRange):
+    """A finite float in a range. Click's own range lets NaN through."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         number = super().convert(value, param, ctx)
@@ -25,11 +25,11 @@ class Number(click.FloatRange):
         return number
 
 
-POSITIVE = Number(0, min_open=True)
+POSITIVE = FiniteFloat(0, min_open=True)
 
 
 class _UserPath(click.Path):
-    """A shell leaves the tilde in --out=~/adapter alone."""
+    """A path whose tilde is expanded, since a shell leaves the one in --out=~/adapter alone."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         return super().convert(user_path(value), param, ctx)
@@ -46,7 +46,7 @@ def to_wei(_context: click.Context, _option: click.Parameter, text: str | None) 
 
 
 def _named_home(context: click.Context, _option: click.Parameter, home: Path | None) -> Path | None:
-    """A --home anywhere on the command line beats the environment: it decides whose money moves."""
+    """Prefer a --home anywhere on the command line to the variable: it says whose money moves."""
     if context.get_parameter_source("home") == click.core.ParameterSource.COMMANDLINE:
         context.meta["home"] = home
     named: Path | None = context.meta.get("home", home)
@@ -60,7 +60,7 @@ home_option = click.option(
     envvar="PEERTUNE_HOME",
     callback=_named_home,
     metavar="DIR",
-    help="The node's home folder.",
+    help="The node's folder, which holds its key and its jobs.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
@@ -72,7 +72,7 @@ def _split(_context: click.Context, _option: click.Parameter, text: str | None) 
 
 
 class _Share(click.ParamType):  # type: ignore[type-arg, unused-ignore]
-    """25% or 0.25."""
+    """A share, written as 25% or 0.25."""
 
     name = "share"
 
@@ -95,8 +95,8 @@ class _Share(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         return share
 
 
-def _up_to(most: int) -> Number:
-    return Number(0, most, min_open=True)
+def _up_to(most: int) -> FiniteFloat:
+    return FiniteFloat(0, most, min_open=True)
 
 
 # A flag that is left out is not sent, so the defaults live in one place: `JobRequest`.
@@ -104,17 +104,19 @@ _DATA_OPTIONS = [
     click.option(
         "--max-length",
         type=click.IntRange(2),
-        help="Tokens a row. [default: 1024, or the model's limit]",
+        help="The most tokens in a row. [default: 1024, or the model's limit]",
     ),
     click.option("--train-on-prompt", is_flag=True, help="Count prompts in the loss too."),
     click.option("--skip-bad-rows", is_flag=True, help="Drop rows that cannot be read."),
     click.option(
-        "--prompt-column", metavar="NAME", help="With --completion-column, for any shape."
+        "--prompt-column",
+        metavar="NAME",
+        help="The column of prompts, if it is not detected. Goes with --completion-column.",
     ),
-    click.option("--completion-column", metavar="NAME", help="The answers to learn."),
+    click.option("--completion-column", metavar="NAME", help="The column of answers to learn."),
     click.option("--text-column", metavar="NAME", help="Train on this column as plain text."),
-    click.option("--split", help="Of a Hub dataset. [default: train]"),
-    click.option("--subset", "config", help="Of a Hub dataset that has several."),
+    click.option("--split", help="The split of a Hub dataset. [default: train]"),
+    click.option("--subset", "config", help="The subset of a Hub dataset that has several."),
 ]
 _WORK_OPTIONS = [
     click.option(
@@ -124,7 +126,7 @@ _WORK_OPTIONS = [
     ),
     click.option("--epochs", type=_up_to(1000), help="Passes over the rows. [default: 1]"),
     click.option(
-        "--batch-size", "--batch", type=click.IntRange(1, 4096), help="Rows a step. [default: 8]"
+        "--batch-size", "--batch", type=click.IntRange(1, 4096), help="Rows in a step. [default: 8]"
     ),
 ]
 _JOB_OPTIONS = [
@@ -133,7 +135,7 @@ _JOB_OPTIONS = [
         "budget_wei",
         callback=to_wei,
         metavar="COINS",
-        help="The most to spend. [default: the estimate plus a margin]",
+        help="The most to spend. The rest comes back. [default: the estimate plus a margin]",
     ),
     *_WORK_OPTIONS,
     click.option("--rank", type=click.IntRange(1, 512), help="LoRA rank. [default: 16]"),
@@ -154,22 +156,29 @@ _JOB_OPTIONS = [
     click.option(
         "--schedule",
         type=click.Choice(["cosine", "linear", "constant"]),
-        help="After warm-up. [default: cosine]",
+        help="How the learning rate changes after warm-up. [default: cosine]",
     ),
     click.option(
-        "--warmup-steps", type=click.IntRange(0, 1_000_000), help="[default: 5% of the steps]"
+        "--warmup-steps",
+        type=click.IntRange(0, 1_000_000),
+        help="Steps over which the learning rate rises. [default: 5% of the steps]",
     ),
     click.option(
         "--clip", "clip_norm", type=_up_to(1_000_000), help="Largest gradient norm. [default: 1.0]"
     ),
-    click.option("--weight-decay", type=Number(0, 0.1), help="[default: 0]"),
     click.option(
-        "--precision", type=click.Choice(["float32", "bfloat16"]), help="[default: float32]"
+        "--weight-decay", type=FiniteFloat(0, 0.1), help="AdamW's weight decay. [default: 0]"
+    ),
+    click.option(
+        "--precision",
+        type=click.Choice(["float32", "bfloat16"]),
+        help="The type to train in. An audit of bfloat16 misses small cheats. [default: float32]",
     ),
     click.option(
         "--seed",
         type=click.IntRange(0, 2**32 - 1),
-        help="With the same rows, it repeats an earlier job's start and split. [default: random]",
+        help="With the same rows, it repeats an earlier job's initial weights and held-out rows. "
+        "[default: random]",
     ),
     click.option(
         "--from",
@@ -180,18 +189,20 @@ _JOB_OPTIONS = [
     click.option(
         "--trainers",
         type=click.IntRange(1, 64),
-        help="Each takes the steps on its own shard, and their work is merged. [default: 1]",
+        help="How many trainers share the job. Each takes all the steps on its own share of the "
+        "rows, and their adapters are merged. [default: 1]",
     ),
     click.option(
         "--rounds",
         type=click.IntRange(1, 1024),
-        help="Each ends in a checkpoint. [default: as few as fit; with --trainers, 16 to 100 "
-        "steps each]",
+        help="Cut the job into this many rounds, each ending in a checkpoint. [default: as few as "
+        "fit --max-log-gb; with --trainers, 16 to 100 steps each]",
     ),
     click.option(
         "--max-log-gb",
         type=_up_to(1_000_000),
-        help="Cut the job so that a task takes no more of a trainer's disk. [default: 20]",
+        help="Cut the job so that no round's log of gradients takes more of a trainer's disk. "
+        "[default: 20]",
     ),
     *_DATA_OPTIONS,
     click.option(
@@ -200,50 +211,58 @@ _JOB_OPTIONS = [
     click.option(
         "--audit",
         type=click.Choice(["sample", "full", "none"]),
-        help="How much is recomputed. [default: sample; with --trainers, full]",
+        help="How many of the trainer's steps verifiers recompute. [default: sample; with "
+        "--trainers, full]",
     ),
     click.option(
         "--audit-steps",
         type=click.IntRange(1, 1_000_000),
-        help="Sample more steps than the default 3%.",
+        help="Have verifiers recompute this many steps, if that is more than the default 3%.",
     ),
     click.option(
         "--recheck",
         is_flag=True,
-        help="Repeat the verifiers' checks here, and appeal if they differ.",
+        help="Repeat the verifiers' checks on this machine, and ask for more verifiers (an appeal) "
+        "if the results differ.",
     ),
     click.option(
         "--open-recipe",
         is_flag=True,
-        help="The trainer picks the rate, and when to stop, to earn the bonus.",
+        help="Let the trainer pick the learning rate and when to stop, to earn the bonus.",
     ),
     click.option(
         "--min-steps",
         type=click.IntRange(1, 1_000_000),
-        help="Opens the recipe; the bid pays for these. [default: half of the steps]",
+        help="The fewest steps, which the bid pays for. Implies --open-recipe. [default: half of "
+        "the steps]",
     ),
     click.option(
         "--min-lr",
         "min_learning_rate",
-        type=Number(1e-9, 10),
-        help="Opens the recipe. [default: half of --lr]",
+        type=FiniteFloat(1e-9, 10),
+        help="The lowest rate to pick. Implies --open-recipe. [default: half of --lr]",
     ),
     click.option(
         "--max-lr",
         "max_learning_rate",
-        type=Number(1e-9, 10),
-        help="Opens the recipe. [default: 5 × --lr]",
+        type=FiniteFloat(1e-9, 10),
+        help="The highest rate to pick. Implies --open-recipe. [default: 5 × --lr]",
     ),
     click.option(
         "--bonus",
         type=_Share(20),
-        help="Of the bid, at the target gain. [default: 25%, and more in an open recipe]",
+        help="The most extra pay for a lower held-out loss, as a share of the bid. [default: 25%, "
+        "and more with --open-recipe]",
     ),
     click.option(
-        "--min-gain", type=_Share(1), help="The fall in loss where the bonus starts. [default: 1%]"
+        "--min-gain",
+        type=_Share(1),
+        help="The fall in held-out loss at which the bonus starts. [default: 1%]",
     ),
     click.option(
-        "--target-gain", type=_Share(1), help="The fall that earns all of it. [default: 10%]"
+        "--target-gain",
+        type=_Share(1),
+        help="The fall in held-out loss that earns the whole bonus. [default: 10%]",
     ),
     click.option(
         "--attempts",
@@ -255,14 +274,14 @@ _JOB_OPTIONS = [
         "allowed_trainers",
         multiple=True,
         metavar="PEER",
-        help="Hire only these, by address or peer ID; repeatable.",
+        help="Hire only this trainer, named by address or peer ID; repeatable.",
     ),
     click.option(
         "--deny-trainer",
         "denied_trainers",
         multiple=True,
         metavar="PEER",
-        help="Never hire this one; repeatable.",
+        help="Never hire this trainer; repeatable.",
     ),
 ]
 

@@ -1,12 +1,14 @@
-"""Results go to standard output and progress to standard error. Text from peers stays text."""
+"""Printing: results to standard output, and progress to standard error. Peers' text stays text."""
 
 import json
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import click
 
 Json = dict[str, Any]
+WIDTH = 100
 
 
 def printable(text: object) -> str:
@@ -23,6 +25,14 @@ def complain(text: str) -> None:
 
 def show(text: str = "", *, bold: bool = False, colour: str | None = None) -> None:
     click.secho(printable(text), bold=bold or None, fg=colour)
+
+
+def show_wrapped(text: str, first: str = "", rest: str = "") -> None:
+    """Show a paragraph, with `first` before its first line and `rest` before the others."""
+    lines = textwrap.wrap(
+        text, WIDTH, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False
+    )
+    show("\n".join(lines))
 
 
 def duration(seconds: float) -> str:

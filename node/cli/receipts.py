@@ -1,26 +1,34 @@
-"""Commands that read the record, and need no running node: verify and ledger."""
+"""The commands `verify` and `ledger`. They read receipts and the chain, and need no node."""
 
 import csv
-import textwrap
 from pathlib import Path
 
 import click
 
 from node.cli.options import PATH, home_option, json_option
-from node.cli.output import Json, say, show, show_json, show_table
+from node.cli.output import Json, say, show, show_json, show_table, show_wrapped
 from node.cli.report import show_outcome
+from node.cli.wording import counted, describe_movement
 from protocol.errors import UserError
 from protocol.money import format_coins, short_address
 
 
 @click.command()
 @click.argument("folder", metavar="DIR", type=PATH)
-@click.option("--rpc", metavar="URL", help="The chain to compare with. [default: the home's]")
+@click.option(
+    "--rpc",
+    metavar="URL",
+    help="The JSON-RPC address of the chain to compare with. [default: the home's]",
+)
 @click.option("--offline", is_flag=True, help="Do not contact any chain.")
 @home_option
 @json_option
 def verify(folder: Path, rpc: str | None, offline: bool, home: Path, as_json: bool) -> int:
-    """Check an adapter against its receipt. Exits with 0 only for an accepted, unchanged one."""
+    """Check a result folder against its receipt.
+
+    Shows what the verifiers checked and who was paid. Exits with 0 only if the adapter was
+    accepted and is unchanged.
+    """
     from node.results.verify import verify_folder
     from node.store.home import Home
     from protocol.receipt import ReceiptError
@@ -35,20 +43,26 @@ def verify(folder: Path, rpc: str | None, offline: bool, home: Path, as_json: bo
 
 def _explain(result: Json) -> None:
     cast, signed = result["votes_cast"], result["votes_signed"]
-    show("The receipt holds.", bold=True, colour="green")
+    show("The receipt is valid.", bold=True, colour="green")
     facts = [f"{name} is unchanged." for name in result["files"]]
-    facts.append(f"The requester signed the receipt, and {signed} of {cast} votes are signed.")
+    facts.append(
+        f"The job's requester signed the receipt, and verifiers signed {signed} of their {cast} "
+        "votes."
+    )
     if merges := result["merges_repeated"]:
-        facts.append(f"{merges} merge(s) were repeated here, and gave the same bits.")
+        facts.append(
+            "Merging the trainers' adapters again gave exactly the same weights "
+            f"({counted(merges, 'merge')})."
+        )
     if result["checked_on_chain"]:
         facts.append(
-            f"Checked against the chain too: the contract {result['market']} on chain "
-            f"{result['chain_id']} records these votes and payments."
+            "The chain, the network's shared record, has the same votes and payments (contract "
+            f"{result['market']} on chain {result['chain_id']})."
         )
     else:
         facts.append(
-            f"Checked offline only, as {result['why_offline']}. Only the chain can show that these "
-            "verifiers were really drawn and paid."
+            f"Checked offline only, as {result['why_offline']}. Only the chain, the network's "
+            "shared record, can show that these verifiers were really picked at random and paid."
         )
     _show_points(None, facts)
     show_outcome(result)
@@ -59,7 +73,7 @@ def _explain(result: Json) -> None:
         f"{share} of the steps: {int(chance * 1000) / 10:g}%"
         for share, chance in result["catch_chance"].items()
     )
-    _show_points("The chance of catching a trainer who forged", list(chances))
+    _show_points("The chance of catching a trainer who faked", list(chances))
     _show_points("What this audit cannot see", result["not_seen"])
 
 
@@ -67,19 +81,34 @@ def _show_points(title: str | None, points: list[str]) -> None:
     if title is not None:
         show(f"\n{title}")
     for point in points:
-        show(textwrap.fill(point, 100, initial_indent="  - ", subsequent_indent="    "))
+        show_wrapped(point, "  - ", "    ")
 
 
 @click.command()
-@click.option("--all", "everyone", is_flag=True, help="The whole network's, not just this node's.")
-@click.option("--join", type=PATH, metavar="NETWORK_FILE", help="Read this network; needs no home.")
-@click.option("--csv", "csv_file", type=PATH, metavar="FILE", help="Export each movement of money.")
+@click.option(
+    "--all",
+    "everyone",
+    is_flag=True,
+    help="List the whole network's payments, not just this node's.",
+)
+@click.option(
+    "--join",
+    type=PATH,
+    metavar="NETWORK_FILE",
+    help="Read the network that this file describes. Needs no home.",
+)
+@click.option(
+    "--csv", "csv_file", type=PATH, metavar="FILE", help="Also write the payments to this CSV file."
+)
 @home_option
 @json_option
 def ledger(
     everyone: bool, join: Path | None, csv_file: Path | None, home: Path, as_json: bool
 ) -> None:
-    """List tasks and payments, rebuilt from the chain's events alone."""
+    """List every payment, as the chain records it.
+
+    It is rebuilt from the chain's events alone, so the node need not be running.
+    """
     from node.store.home import Home
     from node.wallet.history import MOVEMENT_FIELDS, read_history
 
@@ -95,16 +124,20 @@ def ledger(
         say(f"Wrote {len(history['movements']):,} rows to {csv_file}.")
     if as_json:
         return show_json(history)
-    verdicts = {task["task"]: task["verdict"] or "open" for task in history["tasks"]}
+    verdicts = {task["task"]: task["verdict"] or "not settled yet" for task in history["tasks"]}
     rows = (
         [
             move["block"],
             move["task"] and move["task"][2:10],
             verdicts.get(move["task"]),
             short_address(move["account"]),
-            move["kind"],
             format_coins(move["amount_wei"], 8),
+            describe_movement(move["kind"], move["amount_wei"]),
         ]
         for move in history["movements"]
     )
-    return show_table(["block", "task", "verdict", "account", "kind", "amount"], rows)
+    show_table(["chain block", "task", "verdict", "account", "coins", "for"], rows)
+    return show(
+        "\nThe account paid a negative amount, and received a positive one. The chain's "
+        "transaction\nfees (gas) are not listed."
+    )

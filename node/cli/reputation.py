@@ -1,4 +1,4 @@
-"""peertune reputation."""
+"""The command `reputation`: trainers' scores, and the evidence behind one."""
 
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,6 +12,11 @@ from node.cli.output import Json, show, show_json, show_table
 from protocol.money import short_address
 
 _SHOWN_EVIDENCE = 40
+_LEGEND = """\
+Delivered and failed count tasks, each weighted by its age and by who reported it.
+A trainer is proven once it has a good record that includes this node's own tasks.
+Speed is in tokens a second, scaled to a model of a billion parameters.
+Only a trainer that is staked, meaning that it has locked a deposit, can bid."""
 
 
 @click.command()
@@ -19,9 +24,10 @@ _SHOWN_EVIDENCE = 40
 @home_option
 @json_option
 def reputation(peer: str | None, home: Path, as_json: bool) -> None:
-    """Show how likely each trainer is to deliver, as this node sees it, or the evidence on one.
+    """Show how likely each trainer is to deliver.
 
-    PEER is an address, its first digits, or a peer ID.
+    Each node forms its own view. With PEER, which is an address, its first digits or a peer ID, it
+    shows the evidence on that trainer.
     """
     query = "" if peer is None else f"?peer={quote(peer, errors='replace')}"
     found = client_for(home).get(f"/reputation{query}")
@@ -30,11 +36,19 @@ def reputation(peer: str | None, home: Path, as_json: bool) -> None:
     elif peer is not None:
         _explain(found)
     elif not found["peers"]:
-        show("No trainer has staked on this network yet.")
+        show("No trainer has joined this network yet.")
     else:
-        headings = ["trainer", "score", "standing", "delivered", "failed", "speed", "staked"]
+        headings = [
+            "trainer",
+            "chance to deliver",
+            "record",
+            "delivered",
+            "failed",
+            "speed",
+            "staked",
+        ]
         show_table(headings, map(_row, found["peers"]))
-        show("\nSpeed is in tokens a second, scaled to a model of a billion parameters.")
+        show(f"\n{_LEGEND}")
 
 
 def _score(peer: Json) -> str:
@@ -51,12 +65,15 @@ def _explain(peer: Json) -> None:
     show(f"Address   {peer['address']}")
     show(f"Peer ID   {peer['peer_id']}")
     show(f"Score     {_score(peer)}, {peer['standing']}: the chance that it delivers a task")
-    show(f"Record    {peer['successes']:.1f} delivered and {peer['failures']:.1f} failed, weighed")
+    show(
+        f"Record    {peer['successes']:.1f} delivered and {peer['failures']:.1f} failed, weighted "
+        "by age and source"
+    )
     if peer["speed"]:
-        show(f"Speed     {peer['speed']:.3g} tokens a second through a billion parameters")
-    show(f"Its word  has {peer['trust']:.1%} of this node's trust")
+        show(f"Speed     {peer['speed']:.3g} tokens a second, scaled to a billion parameters")
+    show(f"Trust     its reports on others get {peer['trust']:.1%} of this node's trust")
     if not peer["evidence"]:
-        return show("\nThis node has no word of its training.")
+        return show("\nThis node has no report of any task that it trained.")
     shown = peer["evidence"][-_SHOWN_EVIDENCE:]
     rows = (
         [
@@ -69,4 +86,4 @@ def _explain(peer: Json) -> None:
         for each in shown
     )
     show(f"\nEvidence: the last {len(shown)} of {len(peer['evidence'])}")
-    return show_table(["when (UTC)", "task", "conduct", "says", "weight"], rows)
+    return show_table(["when (UTC)", "task", "how it ended", "reported by", "weight"], rows)

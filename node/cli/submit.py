@@ -1,4 +1,4 @@
-"""peertune submit."""
+"""The command `submit`: quote a job, ask for consent, post it, and perhaps wait for it."""
 
 import sys
 from pathlib import Path
@@ -13,7 +13,7 @@ from node.cli.job_steps import (
     exit_status,
     follow,
     job_request,
-    require_room,
+    require_free_folder,
 )
 from node.cli.options import PATH, home_option, job_options, json_option
 from node.cli.output import say, show, show_json
@@ -28,17 +28,26 @@ from protocol.errors import UserError
 @click.argument("data", metavar="FILE", required=False)
 @click.option("--model", help="A Hugging Face name, or a folder. [required without --from]")
 @click.option(
-    "--config", "config_file", type=PATH, metavar="TOML", help="Settings that flags override."
+    "--config",
+    "config_file",
+    type=PATH,
+    metavar="TOML",
+    help="A file of settings. Flags override it.",
 )
 @click.option("--wait", is_flag=True, help="Follow the job to its end.")
-@click.option("--out", type=PATH, metavar="DIR", help="Wait, and put the adapter and receipt here.")
-@click.option("-y", "--yes", is_flag=True, help="Spend without asking.")
+@click.option(
+    "--out",
+    type=PATH,
+    metavar="DIR",
+    help="Wait for the job, and put the adapter and its receipt here.",
+)
+@click.option("-y", "--yes", is_flag=True, help="Accept the price without asking.")
 @job_options
 @home_option
 @json_option
 @click.pass_context
 def submit(context: click.Context, /, config_file: Path | None, **given: Any) -> int:
-    """Price a fine-tuning job, and post it.
+    """Price a fine-tuning job, and offer it to trainers.
 
     FILE is a data file, a folder of them, a Hub dataset's name, or a TOML file of settings.
     """
@@ -68,7 +77,7 @@ def _submit(
 ) -> int:
     client = client_for(home)
     if out is not None:
-        require_room(out)
+        require_free_folder(out)
     request = job_request(data, model, settings)
     if not (yes or sys.stdin.isatty()):
         raise UserError("There is no terminal to confirm the price at. Pass -y or --budget.")
@@ -76,9 +85,9 @@ def _submit(
     say(f"Preparing {data} for {model or settings['start_adapter']}.")
     job = client.post("/jobs", request)
     say_quote(job, client.get("/reputation")["peers"])
-    if not (yes or click.confirm("Post it?", err=True)):
+    if not (yes or click.confirm("Start the job at this price?", err=True)):
         client.post(f"/jobs/{job['job']}/cancel")
-        raise UserError("Not posted. Nothing was spent.")
+        raise UserError("The job was not started. Nothing was spent.")
     job = client.post(f"/jobs/{job['job']}/start")
 
     if not wait and out is None:
@@ -91,7 +100,7 @@ def _submit(
         say(f"Job {job['job']} carries on. {command_for(client, 'cancel', job)} stops it.")
         raise
     if job["result"] is None:
-        raise UserError(f"Job {job['job']} ended before it was posted. Nothing was spent.")
+        raise UserError(f"Job {job['job']} ended before any trainer saw it. Nothing was spent.")
     if not as_json:
         show_outcome(job)
     if out is not None:

@@ -1,4 +1,4 @@
-"""peertune wallet."""
+"""The command `wallet`, and its subcommands that move the node's money."""
 
 import sys
 from pathlib import Path
@@ -7,47 +7,54 @@ import click
 
 from node.cli.job_steps import client_for, model_argument
 from node.cli.options import home_option, json_option
-from node.cli.output import Json, say, show, show_json, show_table
+from node.cli.output import Json, duration, say, show, show_json, show_table
+from node.cli.wording import coins, describe_movement, describe_outcome
 from protocol.errors import UserError
 from protocol.money import format_coins, parse_coins
 
 _RECENT_TASKS = 20
 _TOTALS = {
-    "balance": "Balance",
-    "withdrawable": "Withdrawable",
-    "staked": "Staked",
-    "in_open_tasks": "In open tasks",
-    "earned": "Earned",
-    "spent": "Spent",
-    "entry_fee": "Entry fee",
+    "balance": ("Balance", "ready to spend"),
+    "withdrawable": ("Withdrawable", "owed to this node, and not collected yet"),
+    "staked": ("Staked", "locked as a deposit, to serve as trainer or verifier"),
+    "in_open_tasks": ("In open tasks", "budgets and bonds, held until their verdicts"),
+    "earned": ("Earned", "from others' tasks"),
+    "spent": ("Spent", "on this node's own jobs"),
+    "entry_fee": ("Entry fee", "paid once, to become a trainer"),
 }
-model_option = click.option("--model", help="The verifier's seat for this Hub name or folder.")
-trainer_option = click.option("--trainer", is_flag=True, help="The trainer's seat.")
+model_option = click.option("--model", help="The stake for verifying this Hub model or folder.")
+trainer_option = click.option("--trainer", is_flag=True, help="The stake for training.")
 
 
 @click.group(invoke_without_command=True)
-@click.option("--all", "every_task", is_flag=True, help=f"Not just the last {_RECENT_TASKS} tasks.")
+@click.option(
+    "--all", "every_task", is_flag=True, help=f"List every task, not just the last {_RECENT_TASKS}."
+)
 @home_option
 @json_option
 @click.pass_context
 def wallet(context: click.Context, every_task: bool, home: Path, as_json: bool) -> None:
-    """Show this node's balance, stakes and earnings, or move its money."""
+    """Show this node's money, or move it."""
     if context.invoked_subcommand is not None:
         context.default_map = {name: {"as_json": as_json} for name in wallet.commands}
         return
-    summary = _ask(home)
-    _show(summary, as_json)
+    summary = _call_wallet(home)
+    _show_summary(summary, as_json)
     if summary["tasks"] and not as_json:
         tasks = summary["tasks"] if every_task else summary["tasks"][-_RECENT_TASKS:]
-        show("\nTasks, not counting gas")
-        show_table(["task", "role", "outcome", "net", "from"], map(_task_row, tasks))
+        show("\nTasks, not counting the chain's transaction fees (gas)")
+        headings = ["task", "role", "outcome", "net coins", "coins", "paid (-) or received for"]
+        show_table(headings, (row for task in tasks for row in _task_rows(task)))
 
 
 @wallet.command()
 @home_option
 @json_option
 def address(home: Path, as_json: bool) -> None:
-    """Print the address that funds this node. A new home is given one."""
+    """Print the address at which this node receives coins.
+
+    A new home is given one.
+    """
     from node.store.home import Home
 
     found = Home(home).key().address
@@ -56,23 +63,23 @@ def address(home: Path, as_json: bool) -> None:
 
 @wallet.command()
 @click.argument("to", metavar="ADDRESS")
-@click.argument("coins", metavar="COINS|all")
+@click.argument("amount", metavar="COINS|all")
 @click.option("-y", "--yes", is_flag=True, help="Send without asking.")
 @home_option
 @json_option
-def send(to: str, coins: str, yes: bool, home: Path, as_json: bool) -> None:
+def send(to: str, amount: str, yes: bool, home: Path, as_json: bool) -> None:
     """Send coins to an address. This cannot be undone."""
     from node.peer.lookup import parse_address
 
-    request: Json = {"to": parse_address(to), "everything": coins == "all"}
-    request["amount_wei"] = None if coins == "all" else parse_coins(coins)
-    what = f"{coins} from the node in {home} to {request['to']}"
+    request: Json = {"to": parse_address(to), "everything": amount == "all"}
+    request["amount_wei"] = None if amount == "all" else parse_coins(amount)
+    what = f"{amount} coins from the node in {home} to {request['to']}"
     if not yes and not sys.stdin.isatty():
         raise UserError("There is no terminal to confirm this at. Pass -y.")
     if not yes and not click.confirm(f"Send {what}?", err=True):
         raise UserError("Nothing was sent.")
-    sent = _ask(home, "send", request)
-    text = f"Sent {sent['amount']} to {sent['to']}, in transaction {sent['transaction']}."
+    sent = _call_wallet(home, "send", request)
+    text = f"Sent {sent['amount']} coins to {sent['to']}, in transaction {sent['transaction']}."
     show_json(sent) if as_json else show(text)
 
 
@@ -82,8 +89,12 @@ def send(to: str, coins: str, yes: bool, home: Path, as_json: bool) -> None:
 @home_option
 @json_option
 def stake(model: str | None, trainer: bool, home: Path, as_json: bool) -> None:
-    """Take a seat for the running node, or take back one that a penalty cost it."""
-    _show(_ask(home, "stake", _seat(model, trainer)), as_json)
+    """Lock a deposit, to work as trainer or verifier.
+
+    The node must be running. This also tops up a stake after a penalty, which has stopped the
+    node from being picked.
+    """
+    _show_summary(_call_wallet(home, "stake", _stake_request(model, trainer)), as_json)
 
 
 @wallet.command()
@@ -92,34 +103,40 @@ def stake(model: str | None, trainer: bool, home: Path, as_json: bool) -> None:
 @home_option
 @json_option
 def unstake(model: str | None, trainer: bool, home: Path, as_json: bool) -> None:
-    """Give up a seat, or all of them. A stake comes back once it has unbonded."""
-    summary = _ask(home, "unstake", _seat(model, trainer))
+    """Leave a role, or all of them, and release the stake.
+
+    The stake stays locked for a time that the network sets, and then comes back.
+    """
+    summary = _call_wallet(home, "unstake", _stake_request(model, trainer))
     if any(not each["seated"] for each in summary["stakes"]):
-        say("A running node takes back what has unbonded. Otherwise `wallet withdraw` does.")
-    _show(summary, as_json)
+        say("Once a stake unlocks, a running node collects it. Otherwise `wallet withdraw` does.")
+    _show_summary(summary, as_json)
 
 
 @wallet.command()
 @home_option
 @json_option
 def withdraw(home: Path, as_json: bool) -> None:
-    """Collect pay, refunds and unbonded stakes. A running node does this by itself."""
-    _show(_ask(home, "withdraw", {}), as_json)
+    """Collect pay, refunds and stakes that have unlocked.
+
+    A running node does this by itself.
+    """
+    _show_summary(_call_wallet(home, "withdraw", {}), as_json)
 
 
-def _seat(model: str | None, trainer: bool) -> Json:
+def _stake_request(model: str | None, trainer: bool) -> Json:
     return {"model": model and model_argument(model), "trainer": trainer}
 
 
-def _ask(home: Path, action: str | None = None, request: Json | None = None) -> Json:
-    """Through the node if it is running, and otherwise directly."""
+def _call_wallet(home: Path, action: str | None = None, request: Json | None = None) -> Json:
+    """Call the wallet through the node if it is running, and otherwise directly."""
     from node.client.http import NodeNotRunningError
 
     try:
         client = client_for(home)
         summary: Json = client.get("/wallet")
     except NodeNotRunningError:
-        return _ask_stopped(home, action, request)
+        return _call_stopped_wallet(home, action, request)
     try:
         return summary if action is None else client.post(f"/wallet/{action}", request)
     except NodeNotRunningError:
@@ -129,7 +146,7 @@ def _ask(home: Path, action: str | None = None, request: Json | None = None) -> 
         ) from None
 
 
-def _ask_stopped(home: Path, action: str | None, request: Json | None) -> Json:
+def _call_stopped_wallet(home: Path, action: str | None, request: Json | None) -> Json:
     import trio
 
     from node.store.home import Home
@@ -144,27 +161,39 @@ def _ask_stopped(home: Path, action: str | None, request: Json | None) -> Json:
     return trio.run(run)
 
 
-def _show(summary: Json, as_json: bool) -> None:
+def _show_summary(summary: Json, as_json: bool) -> None:
     if as_json:
         return show_json(summary)
     show(f"{'Address':15}{summary['address']}")
-    for key, label in _TOTALS.items():
-        show(f"{label:15}{format_coins(summary[f'{key}_wei'], 6)}")
+    amounts = {key: coins(summary[f"{key}_wei"]) for key in _TOTALS}
+    width = max(map(len, amounts.values()))
+    for key, (label, meaning) in _TOTALS.items():
+        show(f"{label:15}{amounts[key]:{width}}  {meaning}")
     if summary["stakes"]:
         show("\nStakes")
-        show_table(["for", "amount", "state"], map(_stake_row, summary["stakes"]))
+        show_table(["for", "coins", "state"], map(_stake_row, summary["stakes"]))
     return None
 
 
 def _stake_row(stake: Json) -> list[object]:
-    waiting = f"unbonding for {stake['free_in_s']:,} s more" if stake["free_in_s"] else "unbonded"
-    return [stake["for"], stake["amount"], "seated" if stake["seated"] else waiting]
+    if stake["seated"]:
+        state = "active"
+    elif stake["free_in_s"]:
+        state = f"not active; unlocks in {duration(stake['free_in_s'])}"
+    else:
+        state = "unlocked, and ready to withdraw"
+    return [stake["for"], stake["amount"], state]
 
 
-def _task_row(task: Json) -> list[object]:
-    items = (
-        f"{item['kind'].replace('_', ' ')} {format_coins(item['amount_wei'], 6)}"
-        for item in task["items"]
-    )
-    net = format_coins(task["net_wei"], 6)
-    return [task["task"][2:10], task["role"], task["outcome"] or "open", net, ", ".join(items)]
+def _task_rows(task: Json) -> list[list[object]]:
+    """Give a row for each payment, with the task named on the first."""
+    outcome, net = describe_outcome(task["outcome"]), format_coins(task["net_wei"], 6)
+    payments = [
+        [format_coins(x["amount_wei"], 6), describe_movement(x["kind"], x["amount_wei"])]
+        for x in task["items"]
+    ]
+    first, *others = payments or [["-", "-"]]
+    return [
+        [task["task"][2:10], task["role"], outcome, net, *first],
+        *(["", "", "", "", *payment] for payment in others),
+    ]

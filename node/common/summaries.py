@@ -21,17 +21,17 @@ ReportsOf = Callable[[bytes], Reports]  # By task.
 _REASONS: dict[int, str] = {
     Reason.PASSED: "every check passed",
     Reason.FORM: "the adapter's file is malformed",
-    Reason.BLOCK: "the adapter is not the fold of the log",
-    Reason.STEP: "a logged gradient does not match its step",
-    Reason.DIVERGENCE: "the step that is said to diverge does not",
+    Reason.BLOCK: "the adapter does not follow from the logged gradients",
+    Reason.STEP: "a logged gradient does not match the recomputed one",
+    Reason.DIVERGENCE: "the trainer stopped early at a step that does not diverge",
     Reason.NOT_OPENED: "the trainer did not hand over what it had committed to",
-    Reason.UNFAIR_TERMS: "the task cannot be checked on its terms",
+    Reason.UNFAIR_TERMS: "the task's terms do not allow a proper check",
     Reason.OWN_FAILURE: "the verifier's own machine failed",
 }
 
 
 def amount(name: str, amount_wei: int) -> Json:
-    """Both forms, since many JSON readers round large integers."""
+    """Give an amount as text in coins, and in wei. Many JSON readers round large integers."""
     return {name: format_coins(amount_wei), f"{name}_wei": amount_wei}
 
 
@@ -41,7 +41,7 @@ def median_losses(task: Task) -> Json:
 
 
 def trained_spec(spec: Spec, task: Task | None) -> Spec:
-    """With the trainer's choice, once it has declared one that is allowed."""
+    """Fill in the trainer's steps and rate, once it has declared ones that are allowed."""
     with suppress(PeerError):
         return as_trained(spec, task.commitment) if task and task.commitment else spec
     return spec

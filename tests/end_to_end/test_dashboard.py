@@ -115,6 +115,7 @@ def test_a_job_is_told_from_bid_to_payment(network, watched):
     assert re.search("Posted.*Chose.*Step.*Drew.*Verdict.*Settled", cards["timeline"], re.DOTALL)
     assert job["choices"][-1]["why"] in cards["trainer"]
     assert all(short_address(vote["verifier"]) in cards["votes"] for vote in job["votes"])
+    assert "Matches" in cards["votes"]
     assert "Winning bid" in cards["payments"]
     assert f"from {job['loss_before']:.3f}" in watched.tiles
     cost = (paid(job, "trainer", "base", "bonus") + paid(job, "verifier", "fee")) / 1e18
@@ -190,7 +191,7 @@ def test_a_trainer_sees_its_earnings_and_stake(network, browser, watched):
         )
         earned = paid(watched.job, "trainer", "base", "bonus") / 1e18
         assert float(net.get_attribute("title")) == pytest.approx(earned)
-        expect(page.locator("#stakes")).to_contain_text(re.compile("Training.*Seated"))
+        expect(page.locator("#stakes")).to_contain_text(re.compile("Training.*Active"))
 
 
 def _poisoned(value, field=None):

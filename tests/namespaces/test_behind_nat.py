@@ -106,7 +106,7 @@ def test_newcomers_behind_nat_finish_a_job_that_outlives_the_chain_and_a_verifie
                 peers = peers_of(customer, requester_home)["peers"]
                 assert address in [each["address"] for each in peers if each["relayed"]]
                 log = tmp_path / "net/verifier-1/node.log"
-                wait_until(lambda: "blocks match" in log.read_text(), PATIENCE_S)
+                wait_until(lambda: "all matching" in log.read_text(), PATIENCE_S)
                 kill_child(network, "verifier-1")
                 job = json.loads(job.communicate()[0])
 

@@ -2,10 +2,10 @@
 
 const PREFIX = "/api/v1";
 const TOKEN = "token";
-const PATIENCE_MS = 30_000; // Well above the node's long poll.
+const TIMEOUT_MS = 30_000; // Well above the node's long poll.
 
-/** `kind` is "locked" (no token), "refused" (a wrong one), "stopped" or "failed". */
-export class Trouble extends Error {
+/** A request that failed. `kind` is "locked" (no token), "refused", "stopped" or "failed". */
+export class RequestError extends Error {
   constructor(kind, message = kind) {
     super(message);
     this.kind = kind;
@@ -30,23 +30,23 @@ export function takeToken() {
 }
 
 export async function get(path, signal) {
-  if (!token) throw new Trouble("locked");
-  if (/[^!-~]/.test(token)) throw new Trouble("refused"); // No header could hold it.
+  if (!token) throw new RequestError("locked");
+  if (/[^!-~]/.test(token)) throw new RequestError("refused"); // No header could hold it.
   let response, text;
   try {
     response = await fetch(PREFIX + path, {
       headers: { Authorization: `Bearer ${token}` },
       cache: "no-store",
-      signal: AbortSignal.any([signal, AbortSignal.timeout(PATIENCE_MS)]),
+      signal: AbortSignal.any([signal, AbortSignal.timeout(TIMEOUT_MS)]),
     });
     text = await response.text();
   } catch {
     signal.throwIfAborted();
-    throw new Trouble("stopped");
+    throw new RequestError("stopped");
   }
-  if (response.status === 401) throw new Trouble("refused");
+  if (response.status === 401) throw new RequestError("refused");
   if (response.ok) return JSON.parse(text);
   const isJson = response.headers.get("content-type")?.startsWith("application/json");
   const vague = `The node answered with status ${response.status}. See its log.`;
-  throw new Trouble("failed", isJson ? JSON.parse(text).error : vague);
+  throw new RequestError("failed", isJson ? JSON.parse(text).error : vague);
 }

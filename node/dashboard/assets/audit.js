@@ -4,43 +4,42 @@ import { html } from "./dom.js";
 import * as format from "./format.js";
 import * as ui from "./parts.js";
 import { hasManyTasks } from "./rounds.js";
+import * as wording from "./wording.js";
 
-const PURPOSES = {
-  base: "Winning bid",
-  bonus: "Bonus for quality",
-  bond: "Bond returned",
-  fee: "Fee for checking",
-  refund: "Unspent budget",
-  compensation: "Compensation",
-  appeal_bond: "Appeal bond returned",
-  burn: "Burned",
-};
-
-export const outcomeBadge = (outcome) => {
+export const outcomeBadge = (outcome, describe = wording.outcome) => {
   const isNeutral = ["undecided", "cancelled", "expired"].includes(outcome);
   const tone = outcome === "accepted" ? "good" : isNeutral ? "plain" : "bad";
-  return ui.badge(tone, format.capital(outcome));
+  return ui.badge(tone, describe(outcome));
 };
 
 export function votesCard(job) {
   if (!job.votes?.length) return null;
   const isSharded = job.votes.some((vote) => vote.group > 0);
+  const isRecomputed = job.audit.mode !== "none";
   const row = (vote) => [
     [
       ui.name(vote.verifier),
       isSharded && ui.note(`group ${vote.group + 1}`),
       vote.on_appeal && ui.note("on appeal"),
     ],
-    vote.vote ? outcomeBadge(vote.vote) : ui.badge("plain", job.verdict ? "No vote" : "Checking"),
-    vote.reason && html("span.prose", vote.reason),
-    vote.distance === null ? null : `${format.rounded(vote.distance)}×`,
-    vote.judgement && format.capital(vote.judgement),
+    vote.vote
+      ? outcomeBadge(vote.vote, wording.vote)
+      : ui.badge("plain", job.verdict ? "No vote" : "Checking"),
+    vote.reason && [
+      isRecomputed && vote.distance !== null && wording.distance(vote.distance),
+      ui.note(html("span.prose", vote.reason)),
+    ],
+    vote.judgement && wording.judgement(vote.judgement),
   ];
   return ui.card(
     "votes",
     hasManyTasks(job) ? `Votes on task ${format.taskName(job.task)}` : "Votes",
-    "A distance above 1× is outside the bound",
-    ui.table(["Verifier", "Vote", "Reason", "Distance>", "Judged>"], job.votes.map(row)),
+    "By verifiers picked at random",
+    ui.table(["Verifier", "Vote", "What it found", "Its pay>"], job.votes.map(row)),
+    isRecomputed &&
+      ui.note(
+        "Machines round differently, so a recomputed gradient need only match within a tolerance.",
+      ),
   );
 }
 
@@ -54,7 +53,7 @@ export function receiptCard(job, receipt) {
   const findings = [
     receipt.files.length > 0 && "The files are unchanged. ",
     receipt.votes_cast > 0 && `${receipt.votes_signed} of ${receipt.votes_cast} votes are signed. `,
-    receipt.merges_repeated > 0 && "Each merge was repeated, and gave the same bits. ",
+    receipt.merges_repeated > 0 && "Merging again gave exactly the same weights. ",
     receipt.checked_on_chain
       ? "The chain records the same outcome and payments."
       : `It was checked offline only, as ${receipt.why_offline}.`,
@@ -91,7 +90,7 @@ function assurance(receipt) {
         ui.note(`${share} of steps`),
         format.percent(Math.floor(1000 * caught) / 1000),
       ),
-      ui.meter(caught, `The chance of catching ${share} of steps forged`),
+      ui.meter(caught, `The chance of catching ${share} of steps faked`),
     );
   return [
     html(
@@ -101,7 +100,7 @@ function assurance(receipt) {
     ),
     html(
       "div",
-      html("h3", "The chance of catching a trainer who forged"),
+      html("h3", "The chance of catching a trainer who faked"),
       html("div.chances", Object.entries(receipt.catch_chance).map(chance)),
     ),
   ];
@@ -112,12 +111,12 @@ export function paymentsCard(job) {
   const party = (address, role) => [format.capital(role), " ", ui.name(address)];
   const paidIn = job.deposits.map((each) => [
     party(each.from, each.role),
-    format.capital(format.words(each.kind)),
+    wording.deposit(each.kind),
     ui.money(each.amount, format.evenCoins),
   ]);
   const paidOut = job.payments.map((each) => [
     party(each.to, each.role),
-    PURPOSES[each.purpose],
+    wording.payment(each.purpose),
     ui.money(each.amount, format.evenCoins),
   ]);
   const failure = (task) =>
@@ -125,14 +124,14 @@ export function paymentsCard(job) {
   return ui.card(
     "payments",
     hasManyTasks(job) ? `Payments of task ${format.taskName(job.task)}` : "Payments",
-    job.gas_used ? `${format.count(job.gas_used)} gas, by all parties` : null,
+    job.gas_used ? `Transaction fees, all parties: ${format.count(job.gas_used)} gas` : null,
     !hasManyTasks(job) && job.earlier_tasks.map(failure),
     job.quality === 0 &&
       ui.note(
-        "The loss fell by less than the minimum gain. The agreed training was done, ",
-        "so the bid is paid, without a bonus.",
+        "The loss fell too little to earn a bonus. The agreed training was done, ",
+        "so the trainer gets its bid.",
       ),
-    html("div.even", ui.table(["Paid in by", "As", "Amount>"], paidIn)),
-    paidOut.length > 0 && html("div.even", ui.table(["Paid out to", "For", "Amount>"], paidOut)),
+    html("div.even", ui.table(["Paid in by", "As", "Coins>"], paidIn)),
+    paidOut.length > 0 && html("div.even", ui.table(["Paid out to", "For", "Coins>"], paidOut)),
   );
 }

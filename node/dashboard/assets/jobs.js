@@ -107,7 +107,7 @@ function stages(job, story) {
   const now = isLive(job) ? (PHASES[job.phase]?.[1] ?? 0) : null;
   const wasChecked = job.votes?.length > 0;
   const each = [
-    ["Escrow", "posted", Boolean(job.task)],
+    ["Budget held", "posted", Boolean(job.task)],
     ["Bids", "assigned", Boolean(job.trainer)],
     ["Training", "committed", typeof job.steps_done === "number"],
     ["Audit", "verdict", wasChecked],
@@ -170,7 +170,7 @@ function lossFigure({ loss_before: before, loss_after: after }, otherwise) {
 
 function costFigure(job) {
   const budget = format.coins(job.budget);
-  if (isLive(job)) return ["Estimate", ui.money(job.estimate), `of a budget of ${budget}`];
+  if (isLive(job)) return ["Estimate", ui.money(job.estimate), `coins, of a budget of ${budget}`];
   const own = (key) =>
     [...job.earlier_tasks, job]
       .flatMap((task) => task[key] ?? [])
@@ -180,7 +180,7 @@ function costFigure(job) {
   return [
     cost < 0 ? "Compensation" : "Cost",
     format.coins(Math.abs(cost)),
-    `plus gas; budget ${budget}`,
+    `coins, plus transaction fees; budget ${budget}`,
   ];
 }
 
@@ -227,11 +227,11 @@ function recipeCard(job) {
   const isOpen = bounds && !job.steps_done;
   return ui.card(
     "recipe",
-    "Data and recipe",
+    "Data and settings",
     null,
     ui.facts(
       ["Rows", `${format.count(job.rows)}, with ${job.held_out_rows} held out`],
-      ["Shape", job.shape],
+      ["Format", job.shape],
       ["Batch", format.counted(recipe.batch_size, "row")],
       ["LoRA", `rank ${recipe.rank}, alpha ${recipe.alpha}`],
       [

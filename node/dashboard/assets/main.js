@@ -1,6 +1,6 @@
 // Follows the node, and draws the view that the address names.
 
-import { Trouble, get, takeToken } from "./api.js";
+import { RequestError, get, takeToken } from "./api.js";
 import { html, patch } from "./dom.js";
 import * as format from "./format.js";
 import { chosenJob, jobsView } from "./jobs.js";
@@ -21,7 +21,7 @@ const state = {
   view: "jobs",
   item: "", // The job or the trainer that the address names.
   data: {}, // The latest answers, by route.
-  troubles: new Map(), // By what ran into them.
+  failures: new Map(), // By what ran into them.
   story: null,
   receipt: null,
   cursor: null,
@@ -40,7 +40,7 @@ function navigate() {
   visit.abort();
   visit = new AbortController();
   state.data.trainer = null;
-  state.troubles.clear();
+  state.failures.clear();
   forgetJob();
   watch(visit.signal);
   draw();
@@ -48,8 +48,8 @@ function navigate() {
 
 function forgetJob() {
   Object.assign(state, { story: null, receipt: null, cursor: null });
-  state.troubles.delete("story");
-  state.troubles.delete("receipt");
+  state.failures.delete("story");
+  state.failures.delete("receipt");
 }
 
 function watch(signal) {
@@ -101,16 +101,16 @@ async function repeat(name, pauseMs, signal, step) {
     let isDone = false;
     try {
       isDone = await step();
-      state.troubles.delete(name);
+      state.failures.delete(name);
     } catch (error) {
       if (signal.aborted) return;
-      if (!(error instanceof Trouble)) throw error;
-      state.troubles.set(name, error);
+      if (!(error instanceof RequestError)) throw error;
+      state.failures.set(name, error);
       isDone = error.kind === "locked" || error.kind === "refused"; // Only a new link helps.
     }
     draw();
     if (isDone) return;
-    await new Promise((wake) => setTimeout(wake, state.troubles.has(name) ? POLL_MS : pauseMs));
+    await new Promise((wake) => setTimeout(wake, state.failures.has(name) ? POLL_MS : pauseMs));
     while (document.hidden) {
       await new Promise((wake) =>
         document.addEventListener("visibilitychange", wake, { once: true }),
@@ -120,18 +120,18 @@ async function repeat(name, pauseMs, signal, step) {
 }
 
 function draw() {
-  const trouble = state.troubles.get("view") ?? [...state.troubles.values()][0];
+  const failure = state.failures.get("view") ?? [...state.failures.values()][0];
   const skip = html(
     "button.skip",
     { onclick: () => document.querySelector("main").focus() },
     "Skip to content",
   );
-  const main = html("main", { tabindex: -1 }, content(trouble));
+  const main = html("main", { tabindex: -1 }, content(failure));
   document.title = `${format.capital(state.view)} · peertune`;
-  patch(document.getElementById("app"), [skip, topBar(trouble), main]);
+  patch(document.getElementById("app"), [skip, topBar(failure), main]);
 }
 
-function topBar(trouble) {
+function topBar(failure) {
   const { node } = state.data;
   const link = (view) =>
     html(
@@ -140,8 +140,8 @@ function topBar(trouble) {
       format.capital(view),
     );
   const pulse = () => {
-    if (trouble?.kind === "stopped") return ui.badge("bad", "Not answering");
-    if (!node || isLockedOut(trouble)) return null;
+    if (failure?.kind === "stopped") return ui.badge("bad", "Not answering");
+    if (!node || isLockedOut(failure)) return null;
     return [
       html("span.wide", html("span.note", "Block "), format.count(node.block)),
       html("span.wide", html("span.note", "Balance "), ui.money(node.balance)),
@@ -156,20 +156,20 @@ function topBar(trouble) {
   );
 }
 
-const isLockedOut = (trouble) => trouble?.kind === "locked" || trouble?.kind === "refused";
+const isLockedOut = (failure) => failure?.kind === "locked" || failure?.kind === "refused";
 
-function content(trouble) {
-  if (isLockedOut(trouble)) return lockedOut(trouble);
+function content(failure) {
+  if (isLockedOut(failure)) return lockedOut(failure);
   const view = VIEWS.get(state.view);
   const isLoaded = view.needs.every((route) => state.data[route]);
-  if (trouble?.kind === "stopped" && !isLoaded) {
+  if (failure?.kind === "stopped" && !isLoaded) {
     return ui.empty("power", "The node is not answering", ui.note(restartAdvice()));
   }
   const stale = () => [
     "The node is not answering, so this is what it last said. ",
     restartAdvice(),
   ];
-  const alert = trouble && html("p.alert", trouble.kind === "stopped" ? stale() : trouble.message);
+  const alert = failure && html("p.alert", failure.kind === "stopped" ? stale() : failure.message);
   return [
     html("div", { role: "status" }, alert),
     html("div", { id: `${state.view}-view` }, isLoaded && view.draw(state)),

@@ -32,20 +32,21 @@ function trainersCard({ peers, attestations }) {
     peer.speed && format.rounded(peer.speed),
     peer.staked ? "Yes" : "No",
   ];
-  const headings = ["Trainer", "Chance to deliver", "Standing", "Delivered>", "Failed>", "Speed>"];
+  const headings = ["Trainer", "Chance to deliver", "Record", "Delivered>", "Failed>", "Speed>"];
   return ui.card(
     "trainers",
     "Trainers",
-    `From ${format.counted(attestations, "attestation")}`,
+    `From ${format.counted(attestations, "signed report")}`,
     peers.length
       ? [
           ui.table([...headings, "Staked>"], peers.map(row)),
           ui.note(
-            "Tasks are weighed by their age and by who tells of them. Speed is in tokens a second, ",
-            "scaled to a model of a billion parameters. Choose a trainer to see the evidence.",
+            "Tasks are weighted by their age and by who reported them. Speed is in tokens a ",
+            "second, scaled to a model of a billion parameters. Only a trainer that is staked, ",
+            "meaning that it has locked a deposit, can bid. Choose one to see the evidence.",
           ),
         ]
-      : ui.note("No trainer has staked on this network yet."),
+      : ui.note("No trainer has joined this network yet."),
   );
 }
 
@@ -66,15 +67,15 @@ function evidenceCard(peer) {
       "div.halves",
       belief(peer),
       ui.facts(
-        ["Standing", standing(peer)],
+        ["Record", standing(peer)],
         ["Address", html("span.name.whole", peer.address)],
         peer.peer_id && ["Peer ID", html("span.name.whole", peer.peer_id)],
-        ["Its word has", `${format.percent(peer.trust)} of this node's trust`],
+        ["Its reports get", `${format.percent(peer.trust)} of this node's trust`],
       ),
     ),
     shown.length
-      ? ui.table(["When", "Task", "Conduct", "Says", "Weight>"], shown.map(row))
-      : ui.note("This node has no word of its training."),
+      ? ui.table(["When", "Task", "How it ended", "Reported by", "Weight>"], shown.map(row))
+      : ui.note("This node has no report of any task that it trained."),
     shown.length < peer.evidence.length &&
       ui.note(`The last ${shown.length} of ${format.count(peer.evidence.length)}.`),
   );
@@ -92,8 +93,8 @@ function connectedCard(peers) {
     "Connected",
     format.counted(peers.length, "peer"),
     peers.length
-      ? ui.table(["Peer ID", "Address", "Staked as", "Stake>"], peers.map(row))
-      : ui.note("No peer is connected, so no trainer can hear of this node's jobs."),
+      ? ui.table(["Peer ID", "Address", "Roles", "Coins staked>"], peers.map(row))
+      : ui.note("No peer is connected, so no trainer can learn of this node's jobs."),
   );
 }
 

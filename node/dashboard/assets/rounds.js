@@ -2,6 +2,7 @@
 
 import * as format from "./format.js";
 import * as ui from "./parts.js";
+import * as wording from "./wording.js";
 
 const TONES = { used: "good", "under way": "live", rejected: "bad" };
 
@@ -9,7 +10,7 @@ export const hasManyTasks = (job) => job.trainers * job.planned_rounds > 1;
 
 export function roundsCard(job) {
   if (!hasManyTasks(job) || !job.rounds.length) return null;
-  const failure = ({ trainer, how }) => ui.note(ui.name(trainer), `: ${format.words(how)}`);
+  const failure = ({ trainer, how }) => ui.note(ui.name(trainer), `: ${wording.failure(how)}`);
   const row = (round, shard) => [
     [round.round, job.trainers > 1 && ui.note(`shard ${shard.shard}`)],
     shard.trainer && ui.trainerLink(shard.trainer),

@@ -4,6 +4,7 @@ import { outcomeBadge } from "./audit.js";
 import { html } from "./dom.js";
 import * as format from "./format.js";
 import * as ui from "./parts.js";
+import * as wording from "./wording.js";
 
 const SHOWN_TASKS = 100;
 
@@ -16,15 +17,15 @@ export function walletView({ data: { wallet } }) {
     "div.stack",
     ui.heading("Wallet", html("span.name.whole", wallet.address)),
     ui.tiles(
-      ["Balance", ui.money(wallet.balance), owed || "in the chain's coin"],
-      ["Earned", ui.money(wallet.earned), "from others' tasks, before gas"],
-      ["Spent", ui.money(wallet.spent), "on its own jobs, before gas"],
+      ["Balance", ui.money(wallet.balance), owed || "coins, ready to spend"],
+      ["Earned", ui.money(wallet.earned), "from others' tasks, before transaction fees"],
+      ["Spent", ui.money(wallet.spent), "on its own jobs, before transaction fees"],
       [
         "Staked",
         ui.money(wallet.staked),
-        entry || `in ${format.counted(wallet.stakes.length, "pool")}`,
+        entry || `locked in ${format.counted(wallet.stakes.length, "deposit")}`,
       ],
-      ["In open tasks", ui.money(wallet.in_open_tasks), "escrows and bonds"],
+      ["In open tasks", ui.money(wallet.in_open_tasks), "budgets and bonds, until verdicts"],
     ),
     tasksCard(wallet.tasks),
     stakesCard(wallet.stakes),
@@ -44,11 +45,11 @@ function signed(decimal) {
 function tasksCard(tasks) {
   const shown = tasks.slice(-SHOWN_TASKS).reverse();
   const item = (each) =>
-    html("span", html("span.note", `${format.words(each.kind)} `), ui.money(each.amount));
+    html("span", html("span.note", `${wording.movement(each)} `), ui.money(each.amount));
   const row = (task) => [
     html("span.name", { title: task.task }, format.taskName(task.task)),
     format.capital(task.role),
-    task.outcome ? outcomeBadge(task.outcome) : ui.badge("live", "Open"),
+    task.outcome ? outcomeBadge(task.outcome) : ui.badge("live", "Not settled"),
     task.items.length ? html("div.items", task.items.map(item)) : null,
     signed(task.net),
   ];
@@ -57,16 +58,16 @@ function tasksCard(tasks) {
     "Task by task",
     shown.length < tasks.length && `The last ${shown.length} of ${format.count(tasks.length)}`,
     shown.length
-      ? ui.table(["Task", "Role", "Outcome", "Paid and received", "Net>"], shown.map(row))
+      ? ui.table(["Task", "Role", "Outcome", "Paid and received", "Net coins>"], shown.map(row))
       : ui.note("This node has not taken part in a task yet."),
   );
 }
 
 function stakesCard(stakes) {
   const condition = (stake) => {
-    if (stake.seated) return ui.badge("good", "Seated");
-    if (!stake.free_in_s) return ui.badge("plain", "Unbonded");
-    return ui.badge("warn", `Free in ${format.duration(stake.free_in_s)}`);
+    if (stake.seated) return ui.badge("good", "Active");
+    if (!stake.free_in_s) return ui.badge("plain", "Unlocked");
+    return ui.badge("warn", `Unlocks in ${format.duration(stake.free_in_s)}`);
   };
   const row = (stake) => [
     html("span.prose", format.capital(stake.for)),
@@ -76,9 +77,9 @@ function stakesCard(stakes) {
   return ui.card(
     "stakes",
     "Stakes",
-    null,
+    "Deposits, locked to serve as trainer or verifier",
     stakes.length
-      ? ui.table(["For", "State", "Amount>"], stakes.map(row))
+      ? ui.table(["For", "State", "Coins>"], stakes.map(row))
       : [
           ui.note("Nothing is staked. To earn, run the node as a trainer, a verifier or both."),
           ui.command("peertune node --trainer --verifier"),

@@ -186,7 +186,10 @@ class _Checks:
         evidence = (distance_to_ballot(worst), *self.quality(), *(w.packed() for w in witnesses))
         if worst > 1:
             return Finding(Ballot(Verdict.FORGED, reason, *evidence), fault)
-        detail = f"{len(sample.steps)} steps and {len(sample.blocks)} blocks match"
+        detail = (
+            f"{len(sample.steps)} steps recomputed and {len(sample.blocks)} slices of the "
+            "adapter rebuilt, all matching"
+        )
         if slow_steps:
             detail += f", {slow_steps} of the steps at a higher precision"
         return Finding(Ballot(Verdict.ACCEPTED, Reason.PASSED, *evidence), detail)

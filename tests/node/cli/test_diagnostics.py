@@ -116,7 +116,7 @@ def test_a_missing_gpu(home, monkeypatch):
     ],
 )
 def test_a_wrong_clock_is_told_from_a_stalled_chain(age_s, blocks_come, expected, monkeypatch):
-    monkeypatch.setattr(diagnostics, "BLOCK_PATIENCE_S", -1)
+    monkeypatch.setattr(diagnostics, "BLOCK_TIMEOUT_S", -1)
     numbers, mined_at = count(1, blocks_come), int(time.time()) - age_s
     reader = SimpleNamespace(head=lambda: Head(next(numbers), mined_at))
     for finding, (health, words) in zip(
@@ -130,7 +130,7 @@ def test_a_wrong_clock_is_told_from_a_stalled_chain(age_s, blocks_come, expected
     [
         (True, ["/ip4/192.0.2.7/tcp/1"], [], "ok", "directly, at /ip4/192.0.2.7/tcp/1"),
         (None, [], [], "warning", "yet"),
-        (False, [], ["a", "b"], "ok", "could dial the node. It is reached through 2 relays"),
+        (False, [], ["a", "b"], "ok", "could connect to the node. It is reached through 2 relays"),
         (False, ["/ip4/10.0.0.1/tcp/1"], [], "failed", "Only some peers"),
         (False, [], [], "failed", "no relay"),
     ],

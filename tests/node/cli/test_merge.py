@@ -9,7 +9,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from node.cli.merge import merge, whole_folder
+from node.cli.merge import atomic_folder, merge
 from node.models.resolve import LocalModel, resolve_model
 from node.results import adapter_folder
 from node.worker import blocking_client
@@ -156,7 +156,7 @@ def test_nothing_is_overwritten(result, tmp_path):
     for out in (tmp_path, tmp_path / "mine", result):
         with pytest.raises(UserError, match="never overwritten"):
             run(result, out)
-    with pytest.raises(UserError, match="Cannot write"), whole_folder(tmp_path / "late") as draft:
+    with pytest.raises(UserError, match="Cannot write"), atomic_folder(tmp_path / "late") as draft:
         (draft / "ours").write_text("ours")
         (tmp_path / "late").mkdir()
         (tmp_path / "late" / "theirs").write_text("theirs")
@@ -165,10 +165,10 @@ def test_nothing_is_overwritten(result, tmp_path):
 
 def test_an_empty_folder_is_filled_unless_ctrl_c_comes_first(tmp_path):
     (out := tmp_path / "out").mkdir()
-    with pytest.raises(KeyboardInterrupt), whole_folder(out) as draft:
+    with pytest.raises(KeyboardInterrupt), atomic_folder(out) as draft:
         (draft / "half").write_text("half")
         raise KeyboardInterrupt
-    with whole_folder(out) as draft:
+    with atomic_folder(out) as draft:
         (draft / "whole").write_text("whole")
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["out", "whole"]
 
