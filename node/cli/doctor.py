@@ -5,15 +5,14 @@ from typing import Any
 
 import click
 
-from node.cli.node_options import node_options, read_config
+from node.cli.node_options import node_command, read_config
 from node.cli.options import json_option
 from node.cli.output import show, show_json
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 
 
-@click.command()
-@node_options
+@node_command
 @json_option
 @click.pass_context
 def doctor(context: click.Context, /, as_json: bool, **given: Any) -> int:

@@ -7,14 +7,13 @@ from typing import Any, NoReturn
 
 import click
 
-from node.cli.node_options import node_options, read_config
+from node.cli.node_options import node_command, read_config
 from node.common.config import NodeConfig
 from node.common.logs import start_logging
 from node.worker.torchrun import HelperConfig, ProcessRank, helper_command, torchrun_rank
 
 
-@click.command()
-@node_options
+@node_command
 @click.option("--supervised", is_flag=True, help="Stop when standard input closes.")
 @click.pass_context
 def node(context: click.Context, /, supervised: bool, **given: Any) -> None:

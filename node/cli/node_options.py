@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import click
 
 from node.cli.options import PATH, POSITIVE, F, home_option, to_wei, with_options
-from node.cli.settings_file import with_settings_file
+from node.cli.settings_file import CommandWithSettingsFile
 from node.common.config import NodeConfig, SpendingCaps, TrainerLimits, available_cores
 from node.worker.torchrun import torchrun_rank
 
@@ -147,15 +148,19 @@ _OPTIONS: list[Any] = [
 ]
 
 
-def node_options(command: F) -> F:
-    return with_options(_OPTIONS, command)
+def node_command(function: Callable[..., Any]) -> click.Command:
+    """Make a command that takes a node's settings, from flags, variables and the config file."""
+    decorate = click.command(cls=CommandWithSettingsFile, find_file=_config_file)
+    return decorate(with_options(_OPTIONS, function))
+
+
+def _config_file(given: Mapping[str, Any]) -> Path | None:
+    path: Path = given["config_file"] or given["home"] / CONFIG_FILE
+    return path if given["config_file"] or os.path.lexists(path) else None
 
 
 def read_config(context: click.Context, given: dict[str, Any]) -> NodeConfig:
-    path = given["config_file"] or given["home"] / CONFIG_FILE
-    if given["config_file"] or os.path.lexists(path):
-        given = with_settings_file(context, path, given)
-    # In a file they may wait for the day that the node trains again.
+    # A file may keep a trainer's settings while the node is not one.
     typed = click.core.ParameterSource.COMMANDLINE
     if not given["trainer"] and typed in map(context.get_parameter_source, _TRAINER_ONLY):
         raise click.UsageError("--price, --min-bid and a trainer's limits go with --trainer.")

@@ -1,7 +1,11 @@
-"""A command's settings in a TOML file. Its keys are the flags' names, and flags override them."""
+"""A command's settings in a TOML file, given to click as its `default_map`.
+
+The keys are the flags' names. Click lets a flag or a variable override them, and checks them.
+"""
 
 import difflib
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,39 +21,68 @@ _MAY_BE_NAMES = ("data", "model", "models", "start_adapter")
 _EITHER_OR = {"steps": "epochs", "epochs": "steps"}
 
 
-def with_settings_file(context: click.Context, path: Path, given: dict[str, Any]) -> dict[str, Any]:
-    """`given` holds every parameter, as parsed from the command line and the environment."""
-    known = {
-        name.lstrip("-").replace("-", "_"): parameter
-        for parameter in context.command.params
-        if parameter.name not in _COMMAND_LINE_ONLY
-        for name in (*parameter.opts, str(parameter.name).removesuffix("_wei"))
-        if len(name) > 2
-    }
-    settings, seen = dict(given), set()
-    for key, value in _read(path).items():
-        parameter = known.get(key.lower().replace("-", "_"))
-        if parameter is None:
-            close = difflib.get_close_matches(key.lower(), known, 1)
-            hint = f"Did you mean {close[0]}?" if close else "The command's --help lists them."
-            raise UserError(f"{path}: {key!r} is not a setting. {hint}")
-        name = str(parameter.name)
-        if name in seen:
-            raise UserError(f"{path}: {key!r} sets what another key has already set.")
-        seen.add(name)
-        overridden = _is_given(context, name) or _is_given(context, _EITHER_OR.get(name, name))
-        if not overridden or (name == "data" and given[name] is None):
+class CommandWithSettingsFile(click.Command):
+    """A command whose defaults come from the file that `find_file` picks from its parameters."""
+
+    def __init__(
+        self, find_file: Callable[[Mapping[str, Any]], Path | None], **attributes: Any
+    ) -> None:
+        super().__init__(**attributes)
+        self._find_file = find_file
+
+    def make_context(
+        self,
+        info_name: str | None,
+        args: list[str],
+        parent: click.Context | None = None,
+        **extra: Any,
+    ) -> click.Context:
+        """Parse once to learn which file is meant, and again with its settings as defaults."""
+        context = super().make_context(info_name, list(args), parent, **extra)
+        if context.resilient_parsing or (path := self._find_file(context.params)) is None:
+            return context
+        keys, defaults = {}, {}
+        for key, value in _read(path).items():
+            parameter = self._parameter_for(path, key)
+            if (name := str(parameter.name)) in keys:
+                raise UserError(f"{path}: {key!r} sets what another key has already set.")
+            keys[name] = key
+            if _is_overridden(context, name):
+                continue
             try:
-                typed = _as_typed(parameter, value, path.parent)
-                settings[name] = parameter.process_value(context, typed)
+                defaults[name] = _as_typed(parameter, value, path.parent)
             except click.BadParameter as error:
                 raise UserError(f"{path}: {key}: {error.message}") from error
-    return settings
+        try:
+            return super().make_context(info_name, args, parent, default_map=defaults, **extra)
+        except click.BadParameter as error:  # The flags and variables have passed already.
+            key = keys[str(error.param and error.param.name)]
+            raise UserError(f"{path}: {key}: {error.message}") from error
+
+    def _parameter_for(self, path: Path, key: str) -> click.Parameter:
+        known = {
+            name.lstrip("-").replace("-", "_"): parameter
+            for parameter in self.params
+            if parameter.name not in _COMMAND_LINE_ONLY
+            for name in (*parameter.opts, str(parameter.name).removesuffix("_wei"))
+            if len(name) > 2
+        }
+        if parameter := known.get(key.lower().replace("-", "_")):
+            return parameter
+        close = difflib.get_close_matches(key.lower(), known, 1)
+        hint = f"Did you mean {close[0]}?" if close else "The command's --help lists them."
+        raise UserError(f"{path}: {key!r} is not a setting. {hint}")
 
 
-def _is_given(context: click.Context, name: str) -> bool:
+def _is_overridden(context: click.Context, name: str) -> bool:
+    """Tell whether a flag or variable replaces the file's value, which then need not be valid."""
+    if name == "data" and context.params["config_file"] is None:
+        return False  # The argument is this very file's name.
     sources = click.core.ParameterSource
-    return context.get_parameter_source(name) in (sources.COMMANDLINE, sources.ENVIRONMENT)
+    return any(
+        context.get_parameter_source(each) in (sources.COMMANDLINE, sources.ENVIRONMENT)
+        for each in (name, _EITHER_OR.get(name, name))
+    )
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -67,7 +100,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _as_typed(parameter: click.Parameter, value: Any, folder: Path) -> Any:
-    """The value as it would be typed, so that it passes the same checks."""
+    """Write a value as it would be typed, so that it passes the same checks."""
     if getattr(parameter, "is_flag", False):
         if not isinstance(value, bool):
             raise click.BadParameter("expected true or false.")
@@ -77,14 +110,14 @@ def _as_typed(parameter: click.Parameter, value: Any, folder: Path) -> Any:
         raise click.BadParameter("expected text or a number.")
     texts = list(map(str, items))
     if parameter.multiple:
-        return [_placed(parameter, text, folder) for text in texts]
+        return [_resolved(parameter, text, folder) for text in texts]
     if len(texts) != 1 and parameter.name != "target_modules":
         raise click.BadParameter("expected one value, not a list.")
-    return _placed(parameter, ",".join(texts), folder)
+    return _resolved(parameter, ",".join(texts), folder)
 
 
-def _placed(parameter: click.Parameter, text: str, folder: Path) -> str:
-    """A path is relative to the file. A name that is no path there may be the Hub's."""
+def _resolved(parameter: click.Parameter, text: str, folder: Path) -> str:
+    """Resolve a path against the file's folder. A name that is no path there may be the Hub's."""
     beside = folder / user_path(text)
     is_path = isinstance(parameter.type, click.Path) or (
         parameter.name in _MAY_BE_NAMES and os.path.exists(beside)  # noqa: PTH110  # Never raises.

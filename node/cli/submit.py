@@ -1,6 +1,7 @@
 """The command `submit`: quote a job, ask for consent, post it, and perhaps wait for it."""
 
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,20 @@ from node.cli.options import PATH, home_option, job_options, json_option
 from node.cli.output import say, show, show_json
 from node.cli.quote import say_quote
 from node.cli.report import show_outcome
-from node.cli.settings_file import with_settings_file
+from node.cli.settings_file import CommandWithSettingsFile
 from node.common.files import user_path
 from protocol.errors import UserError
 
 
-@click.command()
+def _job_file(given: Mapping[str, Any]) -> Path | None:
+    """Find the file of settings: --config, or else a FILE that ends in .toml."""
+    named: Path | None = given["config_file"]
+    if named is None and (given["data"] or "").lower().endswith(".toml"):
+        return user_path(given["data"])
+    return named
+
+
+@click.command(cls=CommandWithSettingsFile, find_file=_job_file)
 @click.argument("data", metavar="FILE", required=False)
 @click.option("--model", help="A Hugging Face name, or a folder. [required without --from]")
 @click.option(
@@ -51,12 +60,11 @@ def submit(context: click.Context, /, config_file: Path | None, **given: Any) ->
 
     FILE is a data file, a folder of them, a Hub dataset's name, or a TOML file of settings.
     """
-    if config_file is None and (given["data"] or "").lower().endswith(".toml"):
-        config_file, given["data"] = user_path(given["data"]), None
+    if config_file is None and context.default_map is not None:  # FILE held the settings.
+        given["data"] = context.default_map.get("data")
     # With no terminal to ask at, a typed budget is the consent to spend it. A file's is not.
-    given["yes"] |= given["budget_wei"] is not None and not sys.stdin.isatty()
-    if config_file is not None:
-        given = with_settings_file(context, config_file, given)
+    typed = context.get_parameter_source("budget_wei") == click.core.ParameterSource.COMMANDLINE
+    given["yes"] |= typed and not sys.stdin.isatty()
     if given["start_adapter"] is not None:
         given["model"] = given["model"] or ""
     for name, flag in (("data", "FILE"), ("model", "--model")):

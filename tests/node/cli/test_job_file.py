@@ -62,12 +62,24 @@ def test_flags_override_the_file(request_for, tmp_path):
     assert (request["data_file"], "epochs" in request) == (str(tmp_path / "other.csv"), False)
 
 
+def test_a_value_that_a_flag_overrides_need_not_be_valid(request_for, tmp_path):
+    request = request_for(JOB + "rank = [0, 1]", "--config", tmp_path / "job.toml", "--rank", 4)
+    assert (request["rank"], request["data_file"]) == (4, str(tmp_path / "train.csv"))
+
+
+def test_a_file_of_settings_is_never_taken_for_the_data(tmp_path):
+    (tmp_path / "job.toml").write_text("")
+    result = CliRunner().invoke(peertune, ["submit", str(tmp_path / "job.toml"), "--model", "m"])
+    assert "Give FILE, or set `data`" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("line", "complaint"),
     [
         ("ranks = 8", "Did you mean rank"),
         ("yes = true", "not a setting"),
         ("rank = 0", "rank: 0 is not in the range"),
+        ("Max-Length = 1", "job.toml: Max-Length: 1 is not in the range"),
         ("rank = 1.5", "not a valid integer"),
         ("rank = [1, 2]", "expected one value"),
         ("recheck = 'no'", "expected true or false"),

@@ -71,6 +71,13 @@ def test_a_bad_setting_is_named(config_for, text, cause):
         config_for(text)
 
 
+def test_a_bad_flag_is_not_blamed_on_the_file_and_a_bad_file_does_not_hide_the_help(config_for):
+    with pytest.raises(click.BadParameter, match="0 is not in the range"):
+        config_for("threads = 1", "--threads", 0)
+    with pytest.raises(click.exceptions.Exit):
+        config_for("threads = ", "--help")
+
+
 def test_a_named_file_must_exist_and_a_typed_price_needs_a_trainer(config_for, tmp_path):
     with pytest.raises(UserError, match="Cannot read"):
         config_for(None, "--config", tmp_path / "absent.toml")
