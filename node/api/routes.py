@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
-from node.api.bodies import read_body
+from node.api.body_limit import LIMIT_BODY
 from node.client.http import PREFIX
 from node.common.concurrency import in_thread
 from node.common.summaries import Json, amount
@@ -53,7 +53,7 @@ class Routes:
             Route(f"{PREFIX}/node", self._node),
             Route(f"{PREFIX}/peers", self._peers),
             Route(f"{PREFIX}/jobs", self._jobs),
-            Route(f"{PREFIX}/jobs", self._quote, methods=["POST"]),
+            Route(f"{PREFIX}/jobs", self._quote, methods=["POST"], middleware=LIMIT_BODY),
             Route(f"{PREFIX}/jobs/{{job}}", self._job),
             Route(f"{PREFIX}/jobs/{{job}}/lines", self._lines),
             Route(f"{PREFIX}/jobs/{{job}}/receipt", self._receipt),
@@ -65,7 +65,12 @@ class Routes:
             Route(f"{PREFIX}/jobs/{{job}}/try", self._try, methods=["POST"]),
             Route(f"{PREFIX}/reputation", self._reputation),
             Route(f"{PREFIX}/wallet", self._money),
-            Route(f"{PREFIX}/wallet/{{action}}", self._move_money, methods=["POST"]),
+            Route(
+                f"{PREFIX}/wallet/{{action}}",
+                self._move_money,
+                methods=["POST"],
+                middleware=LIMIT_BODY,
+            ),
         ]
 
     async def _node(self, _request: Request) -> JSONResponse:
@@ -193,7 +198,7 @@ class Routes:
 
 
 async def _read(request: Request, kind: type[R]) -> R:
-    body = await read_body(request)
+    body = await request.body()
     try:
         return from_json(parse_json(body or b"{}"), kind)
     except ValueError as error:

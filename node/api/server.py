@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+import tempfile
 from collections.abc import Sequence
 from typing import Any, Protocol
 from urllib.parse import urlsplit
@@ -53,7 +54,7 @@ def remember_api_port(url: str, database: Database) -> None:
 async def start_api(
     routes: RouteTable, home: Home, nursery: trio.Nursery, *others: RouteTable, port: int = 0
 ) -> str:
-    """Returns its URL, once it is listening."""
+    """Start the server in `nursery`, and return its URL once it is listening."""
     expected = (PeertuneError, HTTPException, ClientDisconnect, Exception)
     app = Starlette(
         routes=[route for each in (routes, *others) for route in each.table()],
@@ -63,8 +64,17 @@ async def start_api(
     config.bind = [f"127.0.0.1:{port}"]
     config.errorlog = logging.getLogger("hypercorn")
     guarded: Any = Draining(AuthMiddleware(app, _token(home)))
-    urls: Any = await nursery.start(serve, guarded, config)
+    urls: Any = await nursery.start(_serve, guarded, config, home)
     return str(urls[0])
+
+
+async def _serve(app: Any, config: Config, home: Home, task_status: trio.TaskStatus[Any]) -> None:
+    # Starlette spools an upload to a temporary file, and the system's folder may be in memory.
+    tempfile.tempdir = str(home.path)
+    try:
+        await serve(app, config, task_status=task_status)
+    finally:
+        tempfile.tempdir = None
 
 
 def _token(home: Home) -> bytes:

@@ -6,7 +6,7 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Route
 
-from node.api.bodies import read_body
+from node.api.body_limit import LIMIT_BODY
 from node.api.errors import RefusalError
 from node.api.openai.checkpoints import checkpoint_file, checkpoint_prefix, checkpoints_of
 from node.api.openai.events import Events, event_object, event_prefix
@@ -45,14 +45,18 @@ class OpenAiRoutes:
             ("POST", _JOBS + "/{job}/resume", _refuse_to_pause),
         ]
         return [
-            Route(base + path, handler, methods=[method])
+            Route(
+                base + path,
+                handler,
+                methods=[method],
+                middleware=LIMIT_BODY if handler == self._create else (),
+            )
             for base in ("/v1", "")
             for method, path, handler in routes
         ]
 
     async def _upload(self, request: Request) -> JSONResponse:
-        content_type = request.headers.get("content-type", "")
-        upload = await self._desk.uploads.receive(content_type, request.stream())
+        upload = await self._desk.uploads.receive(request)
         return JSONResponse(uploaded_file(self._desk, upload).to_json())
 
     async def _files(self, request: Request) -> JSONResponse:
@@ -83,7 +87,7 @@ class OpenAiRoutes:
         return JSONResponse({"object": "file", "id": file.id, "deleted": True})
 
     async def _create(self, request: Request) -> JSONResponse:
-        this, body = Try.beginning(request.headers), await read_body(request)
+        this, body = Try.beginning(request.headers), await request.body()
         return JSONResponse(job_object(self._desk, self._desk.accept(read_params(body), this)))
 
     async def _jobs(self, request: Request) -> JSONResponse:

@@ -1,4 +1,6 @@
 import random
+from contextlib import suppress
+from pathlib import Path
 
 import openai
 import pytest
@@ -14,6 +16,16 @@ END = b"--B--\r\n"
 
 def on_disk(api):
     return sorted(path for path in api.home.uploads.rglob("*") if path.is_file())
+
+
+def spooled(api):
+    """The state of each file in the home that is open, and has no name."""
+    found = []
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if link.readlink().is_relative_to(api.home.path) and link.stat().st_nlink == 0:
+                found.append(link.stat())
+    return found
 
 
 @pytest.mark.parametrize("base", ["/v1", "/v1/", ""])
@@ -77,9 +89,15 @@ async def test_a_bad_form_is_refused_and_leaves_nothing(api):
         reply = await api.http.post("/v1/files", headers=api.auth | headers, content=body)
         assert reply.status_code == status
         assert cause in reply.json()["error"]["message"]
-    assert list(api.home.uploads.iterdir()) == []
+    assert list(api.home.uploads.glob("*")) == []
     reply = await api.http.post("/v1/files", headers=api.auth | FORM, content=FILE + PURPOSE + END)
     assert reply.json()["bytes"] == len(b"rows")
+
+
+async def test_the_purpose_may_come_with_a_filename(api):
+    parts = {"file": ("a.jsonl", ROWS), "purpose": ("purpose", b"fine-tune")}
+    reply = await api.http.post("/v1/files", headers=api.auth, files=parts)
+    assert (reply.json()["filename"], reply.json()["bytes"]) == ("a.jsonl", len(ROWS))
 
 
 async def test_each_limit_is_met_exactly(api, monkeypatch):
@@ -101,12 +119,23 @@ async def test_each_limit_is_met_exactly(api, monkeypatch):
     assert len(on_disk(api)) == 2
 
 
-async def test_an_upload_goes_to_disk_as_it_arrives_and_is_dropped_with_its_connection(api):
-    headers = FORM | {"Content-Length": 10**6}
-    async with await api.raw("POST", "/v1/files", headers, PURPOSE + FILE + b"x" * 200_000):
-        await until(lambda: any(path.stat().st_size > 100_000 for path in on_disk(api)))
+async def test_an_upload_goes_to_a_private_file_in_the_home_and_is_dropped_with_its_connection(api):
+    headers = FORM | {"Content-Length": 10**7}
+    async with await api.raw("POST", "/v1/files", headers, PURPOSE + FILE + b"x" * 3_000_000):
+        await until(lambda: any(each.st_size > 2_000_000 for each in spooled(api)))
+        assert [each.st_mode & 0o077 for each in spooled(api)] == [0]
         assert (await api.files.list()).data == []
-    await until(lambda: not any(api.home.uploads.iterdir()))
+    await until(lambda: not spooled(api))
+    assert on_disk(api) == []
+
+
+async def test_an_upload_that_is_still_arriving_counts_towards_the_total(api, monkeypatch):
+    monkeypatch.setattr(uploads, "MAX_TOTAL_BYTES", 4_000_000)
+    headers = FORM | {"Content-Length": 10**7}
+    async with await api.raw("POST", "/v1/files", headers, PURPOSE + FILE + b"x" * 3_000_000):
+        await until(lambda: any(each.st_size > 2_900_000 for each in spooled(api)))
+        with pytest.raises(openai.APIStatusError, match="4,000,000 bytes of files"):
+            await api.upload(b"x" * 1_200_000)
 
 
 async def test_a_restart_keeps_whole_files_and_sweeps_the_rest(tmp_path):

@@ -125,6 +125,20 @@ async def test_a_bad_body_is_refused(api):
         assert reply.json()["error"].keys() == {"message", "type", "param", "code"}
 
 
+@pytest.mark.parametrize("is_chunked", [False, True])
+async def test_the_limit_on_a_body_is_met_exactly_with_or_without_its_length(api, is_chunked):
+    async def error_for(size):
+        async def chunks():
+            yield b" " * size
+
+        content = chunks() if is_chunked else b" " * size
+        reply = await api.http.post("/v1/fine_tuning/jobs", headers=api.auth, content=content)
+        return reply.status_code, reply.json()["error"]["message"]
+
+    assert (await error_for(65_536))[0] == 400
+    assert await error_for(65_537) == (413, "The request is over 65,536 bytes.")
+
+
 async def test_a_quote_that_fails_says_why_and_spends_nothing(api):
     for failure, code, param, message in [
         (
