@@ -1,1 +1,1 @@
-"""How a network comes to exist: chain, deployment, network file, devnet."""
+"""Starting a network: the embedded chain, deployment, the network file and the devnet."""

@@ -1,4 +1,4 @@
-"""Put the contracts on a chain."""
+"""Deploying the contracts to a chain."""
 
 from dataclasses import dataclass
 
@@ -14,13 +14,18 @@ from protocol.rules import Rules
 
 @dataclass(frozen=True)
 class Deployment:
+    """The market contract's address, and the block in which the deployment began."""
+
     market: str
     block: int
     block_hash: bytes
 
 
 def deploy(sender: Sender, rules: Rules, confirmations: int = 0) -> Deployment:
-    """The contracts name each other by addresses worked out in advance, so none needs an owner."""
+    """Deploy the Registry, the Court and the Market.
+
+    They name each other by addresses worked out in advance, so none needs an owner.
+    """
     nonce = sender.next_nonce()
     registry, court, market = (contract_address(sender.address, nonce + n) for n in range(3))
     receipts = [

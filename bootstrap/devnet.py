@@ -31,6 +31,8 @@ _DEPLOYER_WEI = 10 * COIN
 
 @dataclass(frozen=True)
 class DevnetNode:
+    """A node for a devnet to start: its home, its identity and its command-line arguments."""
+
     home: Path
     address: str
     peer_id: str
@@ -41,6 +43,8 @@ class DevnetNode:
 
 @dataclass(frozen=True)
 class ChainOptions:
+    """Which chain a devnet runs on, where it listens, and how its nodes are funded."""
+
     rpc: str | None = None  # None for the embedded chain.
     funder_key: bytes | None = None  # For a chain with no unlocked account.
     funds_wei: int = 0  # What the funder gives each node.
@@ -52,30 +56,32 @@ class ChainOptions:
 
 @dataclass(frozen=True)
 class Devnet:
+    """A running devnet: its network file, and the processes of its chain and nodes."""
+
     network: NetworkFile
     network_path: Path
     nodes: ChildProcesses
     chain: ChildProcesses  # Empty on another chain.
 
-    def start(self, members: Sequence[DevnetNode]) -> None:
+    def start(self, planned: Sequence[DevnetNode]) -> None:
         """Start more nodes, and wait until they are ready."""
         started = []
-        for member in members:
-            member.ready_file.unlink(missing_ok=True)
-            arguments = ["node", "--home", str(member.home), "--join", str(self.network_path)]
-            arguments += member.arguments
-            log = member.home / "node.log"
-            started.append(self.nodes.start(member.home.name, member.module, arguments, log))
+        for node in planned:
+            node.ready_file.unlink(missing_ok=True)
+            arguments = ["node", "--home", str(node.home), "--join", str(self.network_path)]
+            arguments += node.arguments
+            log = node.home / "node.log"
+            started.append(self.nodes.start(node.home.name, node.module, arguments, log))
         deadline = time.monotonic() + START_TIMEOUT_S
-        while waiting := [member.home for member in members if not member.ready_file.exists()]:
+        while waiting := [node.home for node in planned if not node.ready_file.exists()]:
             for child in started:
                 child.require_running()
             if time.monotonic() > deadline:
                 raise LocalError(f"A node did not get ready. See {waiting[0] / 'node.log'}.")
             time.sleep(0.1)
 
-    def supervise(self, say: Callable[[str], None]) -> NoReturn:
-        """Start again whatever is killed. A node that stops is reported, and the rest carry on."""
+    def supervise(self, report: Callable[[str], None]) -> NoReturn:
+        """Restart any process that is killed. A node that stops is reported, and the rest go on."""
         stopped: set[ChildProcess] = set()
         while stopped != set(self.nodes.all):
             time.sleep(0.5)
@@ -85,18 +91,18 @@ class Devnet:
                         child.require_running()
                     except LocalError as error:
                         if child.was_killed:
-                            say(f"{error} Starting it again.")
+                            report(f"{error} Starting it again.")
                             children.restart(child)
                         elif children is self.chain:
                             raise
                         else:
-                            say(str(error))
+                            report(str(error))
                             stopped.add(child)
         raise LocalError("Every node has stopped.")
 
 
 def fitted_rules(rules: Rules, verifiers: int) -> Rules:
-    """A network too small for whole groups gets smaller ones, and its receipts say so."""
+    """Shrink the rules' groups to what this many verifiers can fill. Receipts show the size."""
     group_size = rules.group_size if verifiers >= rules.group_size else 1
     spare = min(rules.appeal_size, verifiers - group_size)
     # An odd group and an even number more, so that a final count cannot tie.
@@ -106,70 +112,72 @@ def fitted_rules(rules: Rules, verifiers: int) -> Rules:
 @contextmanager
 def run_devnet(
     folder: Path,
-    members: Sequence[DevnetNode],
+    planned: Sequence[DevnetNode],
     rules: Rules,
     tariff: Tariff,
-    choice: ChainOptions,
-    say: Callable[[str], None],
+    options: ChainOptions,
+    report: Callable[[str], None],
 ) -> Iterator[Devnet]:
-    """The first member is the bootstrap peer. A folder that was used before resumes."""
+    """Run a devnet, or resume the one in `folder`. The first node is the bootstrap peer."""
     path = folder / "network.toml"
     network = read_network_file(path) if path.exists() else None
-    embedded = (folder / "chain").exists() if network else choice.rpc is None
+    embedded = (folder / "chain").exists() if network else options.rpc is None
     if network is None:
-        listen = choice.listen or ListenConfig()
-        listen.require_free_ports(len(members), for_chain=embedded)
-        faucet = choice.funder_key is None
+        listen = options.listen or ListenConfig()
+        listen.require_free_ports(len(planned), for_chain=embedded)
+        faucet = options.funder_key is None
         if embedded:
-            faucet = listen.is_local if choice.faucet is None else choice.faucet
-        elif choice.rpc and is_loopback(choice.rpc) and not listen.is_local:
-            raise UserError(f"Other machines cannot reach {choice.rpc}. Give --rpc as they see it.")
+            faucet = listen.is_local if options.faucet is None else options.faucet
+        elif options.rpc and is_loopback(options.rpc) and not listen.is_local:
+            raise UserError(
+                f"Other machines cannot reach {options.rpc}. Give --rpc as they see it."
+            )
     else:
         listen, faucet = listen_config_of(next(iter(network.bootstrap), "")), network.faucet
-        _require_the_same(folder, network, listen, choice, embedded=embedded)
+        _require_same_settings(folder, network, listen, options, embedded=embedded)
 
     with ChildProcesses() as chain, ChildProcesses() as nodes:
-        rpc = network.rpc if network else choice.rpc
+        rpc = network.rpc if network else options.rpc
         if embedded or rpc is None:
             port = urlsplit(rpc).port if rpc else listen.port or free_port()
-            flags = ["--host", listen.host, "--port", str(port), *choice.embedded_flags]
+            flags = ["--host", listen.host, "--port", str(port), *options.embedded_flags]
             rpc = _start_chain(chain, folder, [*flags, "--faucet"] if faucet else flags)
         if network is None:
-            say("Deploying the contracts.")
+            report("Deploying the contracts.")
             if embedded and not faucet:
-                choice = dataclasses.replace(choice, funder_key=_supply_key(folder))
-            network = _create(rpc, listen, members, rules, tariff, choice)
+                options = dataclasses.replace(options, funder_key=_supply_key(folder))
+            network = _deploy_network(rpc, listen, planned, rules, tariff, options)
             path.write_text(network.to_toml())
 
-        say(f"Starting {len(members)} nodes.")
-        locations = {0: network.bootstrap[0].partition("/p2p/")[0]}
-        if choice.listen or not listen.is_local:
-            locations |= {index: listen.multiaddr(index) for index in range(1, len(members))}
+        report(f"Starting {len(planned)} nodes.")
+        multiaddrs = {0: network.bootstrap[0].partition("/p2p/")[0]}
+        if options.listen or not listen.is_local:
+            multiaddrs |= {index: listen.multiaddr(index) for index in range(1, len(planned))}
         devnet = Devnet(network, path, nodes, chain)
-        devnet.start([_at(locations.get(index), each) for index, each in enumerate(members)])
+        devnet.start([_listening_at(multiaddrs.get(n), each) for n, each in enumerate(planned)])
         yield devnet
 
 
-def _at(location: str | None, member: DevnetNode) -> DevnetNode:
-    listen = ("--listen", location) if location else ()
-    return dataclasses.replace(member, arguments=member.arguments + listen)
+def _listening_at(multiaddr: str | None, node: DevnetNode) -> DevnetNode:
+    listen = ("--listen", multiaddr) if multiaddr else ()
+    return dataclasses.replace(node, arguments=node.arguments + listen)
 
 
-def _require_the_same(
+def _require_same_settings(
     folder: Path,
     network: NetworkFile,
     listen: ListenConfig,
-    choice: ChainOptions,
+    options: ChainOptions,
     *,
     embedded: bool,
 ) -> None:
-    """Nodes that have joined hold a copy of the network file, so its facts cannot change."""
-    if choice.rpc and (embedded or choice.rpc != network.rpc):
+    """Refuse flags that contradict the network file, of which joined nodes hold copies."""
+    if options.rpc and (embedded or options.rpc != network.rpc):
         raise UserError(f"{folder} holds a devnet on another chain. Pass a new --dir.")
     for flags, asked, held in (
-        ("--host or --port", choice.listen, listen),
-        ("--faucet", choice.faucet, network.faucet),
-        ("--confirmations", choice.confirmations, network.confirmations),
+        ("--host or --port", options.listen, listen),
+        ("--faucet", options.faucet, network.faucet),
+        ("--confirmations", options.confirmations, network.confirmations),
     ):
         if asked not in (None, held):
             raise UserError(
@@ -195,27 +203,27 @@ def _supply_key(folder: Path) -> bytes:
     return read_faucet_key(folder / "chain").to_bytes()
 
 
-def _create(
+def _deploy_network(
     rpc: str,
     listen: ListenConfig,
-    members: Sequence[DevnetNode],
+    planned: Sequence[DevnetNode],
     rules: Rules,
     tariff: Tariff,
-    choice: ChainOptions,
+    options: ChainOptions,
 ) -> NetworkFile:
-    w3, confirmations = connect(rpc), choice.confirmations or 0
-    deployer = Sender(w3, choice.funder_key or secrets.token_bytes(32))
-    if choice.funder_key is None:
+    w3, confirmations = connect(rpc), options.confirmations or 0
+    deployer = Sender(w3, options.funder_key or secrets.token_bytes(32))
+    if options.funder_key is None:
         with chain_errors(w3):
             if not w3.provider.make_request("eth_accounts", []).get("result"):  # type: ignore[arg-type]
                 raise UserError("That chain has no unlocked account. Pass --funder-key-file.")
         take_from_faucet(w3, deployer.address, _DEPLOYER_WEI)
     deployment = deploy(deployer, rules, confirmations)
-    if choice.funder_key is not None:
-        for member in members:
+    if options.funder_key is not None:
+        for node in planned:
             # With no faucet, the embedded chain's newcomers are funded from the first node.
-            is_treasurer = choice.rpc is None and member == members[0]
-            deployer.send(member.address, value_wei=choice.funds_wei + is_treasurer * TREASURY_WEI)
+            treasury_wei = TREASURY_WEI if options.rpc is None and node == planned[0] else 0
+            deployer.send(node.address, value_wei=options.funds_wei + treasury_wei)
     with chain_errors(w3):
         chain_id = w3.eth.chain_id
     return NetworkFile(
@@ -225,8 +233,8 @@ def _create(
         market=deployment.market,
         deploy_block=deployment.block,
         deploy_block_hash=deployment.block_hash,
-        faucet=choice.funder_key is None,
-        bootstrap=(f"{listen.multiaddr(0)}/p2p/{members[0].peer_id}",),
+        faucet=options.funder_key is None,
+        bootstrap=(f"{listen.multiaddr(0)}/p2p/{planned[0].peer_id}",),
         tariff=tariff,
         confirmations=confirmations,
     )

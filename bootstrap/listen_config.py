@@ -12,6 +12,8 @@ DEFAULT_PORT = 4000
 
 @dataclass(frozen=True)
 class ListenConfig:
+    """The IP address of a devnet, and the first of its ports."""
+
     host: str = LOOPBACK
     port: int | None = None  # The chain's; the nodes take those after it. None for any free ones.
 
@@ -20,15 +22,16 @@ class ListenConfig:
         return ipaddress.ip_address(self.host).is_loopback
 
     def multiaddr(self, node: int) -> str:
-        """The multiaddr that the node with this index listens on."""
+        """Return the multiaddr that the node with this index listens on."""
         port = free_port() if self.port is None else self.port + 1 + node
         return f"/ip{ipaddress.ip_address(self.host).version}/{self.host}/tcp/{port}"
 
     def require_free_ports(self, nodes: int, *, for_chain: bool) -> None:
-        """Before anything is deployed, since the network file will name these places for good."""
+        """Check the ports before anything is deployed, since the network file fixes them."""
         if self.port is None:
             return
-        for port in range(self.port + (not for_chain), self.port + 1 + nodes):
+        first_port = self.port if for_chain else self.port + 1
+        for port in range(first_port, self.port + 1 + nodes):
             if why := bind_error(self.host, port):
                 raise UserError(
                     f"Cannot listen on {self.host} port {port}: {why}. --host must be an address "
@@ -37,6 +40,7 @@ class ListenConfig:
 
 
 def listen_config_from_flags(host: str | None, port: int | None) -> ListenConfig | None:
+    """Check `--host` and `--port`, and return None if neither was given."""
     if host is None and port is None:
         return None
     try:
@@ -52,7 +56,7 @@ def listen_config_from_flags(host: str | None, port: int | None) -> ListenConfig
 
 
 def listen_config_of(bootstrap_address: str) -> ListenConfig:
-    """Where a network that was started before listens."""
+    """Work out where an existing network listens, from its first bootstrap address."""
     try:
         _, _, host, _, port, *_ = bootstrap_address.split("/")
         return ListenConfig(str(ipaddress.ip_address(host)), int(port) - 1)

@@ -24,6 +24,8 @@ _AMOUNTS = {"price_wei": "price", "flat_fee_wei": "flat_fee"}
 
 
 class NetworkFile(Record, frozen=True):
+    """The contents of `network.toml`: a network's chain, contracts, first peers and prices."""
+
     version: int
     rpc: Annotated[str, Meta(max_length=2048)]
     chain_id: Count

@@ -1,4 +1,4 @@
-"""Ports that can be named before anything listens on them."""
+"""Finding TCP ports that are free, before anything listens on them."""
 
 import secrets
 import socket
@@ -7,6 +7,7 @@ from protocol.errors import LocalError
 
 
 def bind_error(host: str, port: int) -> str | None:
+    """Return why the port cannot be bound, or None if it can."""
     try:
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
             # The last run's closed connections linger, and are no obstacle.
@@ -22,7 +23,7 @@ def is_free(port: int) -> bool:
 
 
 def free_port() -> int:
-    """From below the range that the system hands to outgoing connections, so it stays free."""
+    """Pick a free port below the range for outgoing connections, so that it stays free."""
     for _ in range(100):
         if is_free(port := 20_000 + secrets.randbelow(10_000)):
             return port

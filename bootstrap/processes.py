@@ -17,6 +17,8 @@ _STOP_TIMEOUT_S = 15
 
 @dataclass(frozen=True)
 class ChildProcess:
+    """A running Python module, with its log file and the command that starts it."""
+
     name: str
     process: "subprocess.Popen[bytes]"
     log: Path
@@ -24,7 +26,7 @@ class ChildProcess:
 
     @property
     def was_killed(self) -> bool:
-        """As the system does when memory runs out. A child stops by itself on other signals."""
+        """Say whether SIGKILL ended it, as when memory runs out. Other signals ask it to stop."""
         return self.process.poll() == -signal.SIGKILL
 
     def require_running(self) -> None:
@@ -33,12 +35,12 @@ class ChildProcess:
             how = f"was killed by signal {-status}" if status else "has stopped"
             raise LocalError(f"{self.name} {how}. Its log is {self.log}.")
         if status is not None:
-            last_words = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
-            raise LocalError(f"{self.name} has failed: {last_words} (from {self.log})")
+            last_line = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise LocalError(f"{self.name} has failed: {last_line} (from {self.log})")
 
 
-def _without_settings() -> dict[str, str]:
-    """An operator's PEERTUNE_ variables are for their own node, and not for each of these."""
+def _child_environment() -> dict[str, str]:
+    """Leave out the operator's PEERTUNE_ variables, which are meant for their own node."""
     return {
         name: value
         for name, value in os.environ.items()
@@ -47,7 +49,10 @@ def _without_settings() -> dict[str, str]:
 
 
 class ChildProcesses:
-    """Each child is run `--supervised`: it exits when its standard input closes."""
+    """A group of child processes, which are stopped together when its `with` block ends.
+
+    Each is run `--supervised`: it exits when its standard input closes.
+    """
 
     def __init__(self) -> None:
         self.all: list[ChildProcess] = []
@@ -57,12 +62,12 @@ class ChildProcesses:
         return self._spawn(name, command, log)
 
     def restart(self, child: ChildProcess) -> ChildProcess:
-        again = self._spawn(child.name, child.command, child.log)
+        restarted = self._spawn(child.name, child.command, child.log)
         self.all.remove(child)
         for pipe in (child.process.stdin, child.process.stdout):
             assert pipe
             pipe.close()
-        return again
+        return restarted
 
     def _spawn(self, name: str, command: tuple[str, ...], log: Path) -> ChildProcess:
         log.parent.mkdir(parents=True, exist_ok=True)
@@ -73,7 +78,7 @@ class ChildProcesses:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
-                env=_without_settings(),
+                env=_child_environment(),
                 start_new_session=True,
             )
         self.all.append(ChildProcess(name, process, log, command))

@@ -12,6 +12,8 @@ NAMES = ("Registry", "Court", "Market")
 
 @dataclass(frozen=True)
 class Artifact:
+    """One compiled contract: its ABI and its deployment bytecode."""
+
     abi: list[dict[str, Any]]
     bytecode: bytes
 

@@ -28,7 +28,7 @@ from protocol.votes import Ballot
 
 @dataclass(frozen=True)
 class Call:
-    """A transaction, ready for a sender."""
+    """A call to a contract, encoded and ready to be signed and sent."""
 
     name: str
     to: str
@@ -48,7 +48,10 @@ class Log:
 
 
 class Contracts:
-    """One deployment. Reads block on the endpoint; the other methods only build a `Call`."""
+    """The three contracts of one deployment.
+
+    Reads block on the endpoint. The other methods only build a `Call`.
+    """
 
     def __init__(self, w3: Web3, market: str) -> None:
         self.w3 = w3
@@ -61,7 +64,7 @@ class Contracts:
         return self._call("Registry", "register", identity.peer_key, identity.proof)
 
     def join(self, pool: bytes, top_up_wei: int) -> Call:
-        """An account's first seat among the trainers needs the entry fee on top."""
+        """Stake in a pool. An account's first seat as a trainer needs the entry fee on top."""
         return self._call("Registry", "join", pool, value_wei=top_up_wei)
 
     def leave(self, pool: bytes) -> Call:
@@ -183,7 +186,7 @@ def decode_event(log: Log) -> Event:
 
 
 def _checksummed(value: Any) -> Any:
-    """No event holds a string, so every `str` is an address."""
+    """Checksum the addresses in a value. No event holds a string, so every `str` is one."""
     if isinstance(value, tuple):
         return tuple(map(_checksummed, value))
     return to_checksum_address(value) if isinstance(value, str) else value

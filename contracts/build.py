@@ -12,7 +12,7 @@ SOURCES = Path(__file__).parent / "src"
 
 
 def compile_contract(name: str) -> str:
-    """The text of the contract's artifact."""
+    """Compile a contract, and return the text of its artifact."""
     bundle = FilesystemInputBundle([SOURCES])
     output = vyper.compile_from_file_input(
         bundle.load_file(f"{name}.vy"), input_bundle=bundle, output_formats=["abi", "bytecode"]

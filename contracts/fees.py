@@ -1,4 +1,4 @@
-"""What a transaction offers for gas, at first and once it is stuck."""
+"""The gas fees of a transaction, when it is first sent and when it is replaced."""
 
 from web3 import Web3
 from web3.exceptions import MethodUnavailable
@@ -24,6 +24,9 @@ def quote_fees(w3: Web3, head: BlockData) -> Fees:
 
 
 def bumped_fees(offered: Fees, quote: Fees) -> Fees:
-    """A replacement must offer 10% more in every field. At the ceiling, the offer stands."""
+    """Return a replacement's fees, or the same fees once they reach the ceiling.
+
+    Endpoints take a replacement only if it offers 10% more in every field.
+    """
     raised = {name: max(offered.get(name, 0) * 5 // 4 + 1, wei) for name, wei in quote.items()}
     return raised if max(raised.values()) <= MAX_QUOTE_MULTIPLE * max(quote.values()) else offered

@@ -75,7 +75,7 @@ class InsufficientFundsError(UserError):
 
 
 class _Provider(JSONBaseProvider):
-    """One POST for each request: never resent, never redirected, and with a bounded reply."""
+    """A web3 provider that never resends, never follows a redirect, and bounds the reply."""
 
     def __init__(self, url: str) -> None:
         super().__init__()
@@ -122,7 +122,7 @@ class _Provider(JSONBaseProvider):
 
 
 def is_loopback(url: str) -> bool:
-    """Whether the URL names a port of this machine, and nothing else."""
+    """Say whether the URL names a port of this machine, and nothing else."""
     return re.fullmatch(r"http://(127\.0\.0\.1|\[::1\]|localhost):[0-9]{1,5}/?", url) is not None
 
 
@@ -143,7 +143,7 @@ def connect(url: str) -> Web3:
 
 
 def _endpoint(w3: Web3) -> str:
-    """The URL as it may be shown: hosted endpoints carry a secret in the user, path or query."""
+    """Return the URL to show: hosted endpoints carry a secret in the user, path or query."""
     parts = urlsplit(str(getattr(w3.provider, "endpoint_uri", "")))
     hidden = "/..." if parts.path.strip("/") or parts.query else ""
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{hidden}"

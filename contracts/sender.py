@@ -1,4 +1,4 @@
-"""Getting a key's transactions mined, each exactly once. Everything here blocks."""
+"""Signing and sending one key's transactions, so that each is mined once. All calls block."""
 
 import math
 import threading
@@ -47,7 +47,7 @@ class _PendingTransaction:
 
 
 class Sender:
-    """The one sender of a key. Several threads may have transactions in flight through it."""
+    """The only sender of a key's transactions. Several threads may send through it at once."""
 
     def __init__(self, w3: Web3, private_key: bytes) -> None:
         self._w3 = w3
@@ -60,7 +60,7 @@ class Sender:
         self._is_stopped = False
 
     def stop(self) -> None:
-        """Offer nothing more, in any thread: another sender takes the key over."""
+        """Send nothing more, in any thread, so that another sender can take the key over."""
         self._is_stopped = True
 
     def transaction_count(self, block: BlockIdentifier) -> int:
@@ -68,7 +68,7 @@ class Sender:
             return self._w3.eth.get_transaction_count(self.address, block)
 
     def next_nonce(self) -> int:
-        """The nonce that the next transaction gets, unless another thread sends first."""
+        """Return the next transaction's nonce, which holds unless another thread sends first."""
         with self._lock:
             awaited = [each.nonce + 1 for each in self._pending.values() if each.is_awaited]
             return max(self.transaction_count("pending"), self._nonce_floor, *awaited)
@@ -137,7 +137,7 @@ class Sender:
         return pending.nonce < self.transaction_count(block)
 
     def _plan_cancellation(self, nonce: int, head: BlockData) -> None:
-        """It is offered only if nothing else has used the nonce by the time it is overdue."""
+        """Prepare an empty transaction, to be sent if the nonce is still unused when overdue."""
         empty: TxParams = {"from": self.address, "to": self.address, "value": Wei(0)}
         fees = quote_fees(self._w3, head)
         pending = _PendingTransaction(
@@ -189,7 +189,7 @@ class Sender:
         checked_at, checks_without_receipt = time.monotonic(), 0
 
         def new_receipt() -> TxReceipt | None:
-            """The receipt, when there is one and the chain has grown since it was last given."""
+            """Return the receipt, if there is one and the chain has grown since last time."""
             nonlocal height, checked_at, checks_without_receipt
             # The height first: a receipt from before it could be of a block since replaced.
             now = self._w3.eth.block_number if pending.confirmations else math.inf
@@ -225,7 +225,7 @@ class Sender:
                 what = f"a block to confirm transaction {receipt['transactionHash'].to_0x_hex()}"
 
     def _bump_overdue(self, last_nonce: int) -> int:
-        """Offer more for each overdue flight up to `last_nonce`. Returns the mined count."""
+        """Raise the fees of overdue transactions up to `last_nonce`. Return the mined count."""
         with self._lock:
             head, mined = self._w3.eth.get_block("latest"), self.transaction_count("latest")
             # A reorg can drop a transaction that was done with, and all later ones wait for it.
@@ -245,7 +245,7 @@ class Sender:
             return mined
 
     def _replace(self, pending: _PendingTransaction, fees: Fees) -> None:
-        """A refusal is no failure: an earlier version is then waiting, or has just been mined."""
+        """Send again with these fees. A refusal means that an earlier version waits or is mined."""
         with suppress(RpcRefusedError, InsufficientFundsError):
             try:
                 self._broadcast(pending, fees)
@@ -268,4 +268,4 @@ class Sender:
 
 
 class _NonceTakenError(Exception):
-    """Not a ChainError, which `poll` would take for an outage."""
+    """A nonce used by another transaction. It is no `ChainError`, which `poll` would retry."""

@@ -15,7 +15,7 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class TransactionResult:
-    """What one transaction did."""
+    """A transaction that has been executed, with its receipt and the gas that it used."""
 
     transaction: SignedTransactionAPI
     receipt: ReceiptAPI
@@ -26,6 +26,8 @@ class TransactionResult:
 
 @dataclass(frozen=True)
 class ExecutedBlock:
+    """A block that is ready to store: its header, its transactions and the state they wrote."""
+
     header: PragueBlockHeader
     results: list[TransactionResult] = field(default_factory=list)
     new_state: dict[bytes, bytes] = field(default_factory=dict)
@@ -41,7 +43,7 @@ def to_hex(data: bytes) -> str:
 
 
 def header_json(header: PragueBlockHeader, size_bytes: int) -> Json:
-    """A block, but for its transactions."""
+    """Return a block's JSON-RPC form, without its transactions."""
     return {
         "number": hex(header.block_number),
         "hash": to_hex(header.hash),
@@ -72,7 +74,7 @@ def header_json(header: PragueBlockHeader, size_bytes: int) -> Json:
 
 
 def transaction_json(transaction: SignedTransactionAPI) -> Json:
-    """A transaction that is in no block yet."""
+    """Return the JSON-RPC form of a transaction that is in no block yet."""
     chain_id = transaction.chain_id or 0
     view: Json = {
         "hash": to_hex(transaction.hash),
@@ -105,19 +107,19 @@ def transaction_json(transaction: SignedTransactionAPI) -> Json:
 
 
 def mined_json(block: ExecutedBlock) -> list[tuple[Json, Json]]:
-    """Each transaction of a block, with its receipt."""
+    """Return the JSON-RPC form of each transaction in a block, with its receipt."""
     header = block.header
     views = []
     log_count = 0
     for index, result in enumerate(block.results):
         price = hex(gas_price_wei(result.transaction, header.base_fee_per_gas or 0))
-        place = {
+        position = {
             "blockHash": to_hex(header.hash),
             "blockNumber": hex(header.block_number),
             "transactionIndex": hex(index),
         }
-        transaction = transaction_json(result.transaction) | place | {"gasPrice": price}
-        origin = place | {"transactionHash": transaction["hash"]}
+        transaction = transaction_json(result.transaction) | position | {"gasPrice": price}
+        origin = position | {"transactionHash": transaction["hash"]}
         logs = [
             {
                 **origin,

@@ -18,7 +18,10 @@ SUGGESTED_TIP_WEI = 10**6
 
 
 class EmbeddedChain:
-    """Thread-safe. Executing a block or a call holds up neither readers nor senders."""
+    """An EVM chain with one miner: a mempool, a clock and a store of blocks.
+
+    It is thread-safe. Executing a block or a call holds up neither readers nor senders.
+    """
 
     def __init__(
         self, store: ChainStore, block_time_s: int, wall_clock: Callable[[], float] = time.time
@@ -41,7 +44,7 @@ class EmbeddedChain:
                 store.forget_pending(transaction)
 
     def next_header(self) -> PragueBlockHeader:
-        """An empty block on the head, as it would be if mined now."""
+        """Return the header of an empty block on the head, as if it were mined now."""
         head = self.store.head
         return child_header(head, max(int(self._now_s()), head.timestamp + 1))
 

@@ -93,7 +93,7 @@ def next_base_fee_wei(parent: PragueBlockHeader) -> int:
 
 
 def child_header(parent: PragueBlockHeader, timestamp: int) -> PragueBlockHeader:
-    """An empty block on `parent`. Its fresh entropy makes its hash unpredictable."""
+    """Return the header of an empty block on `parent`, with a hash that nobody can predict."""
     return PragueBlockHeader(
         difficulty=0,
         block_number=BlockNumber(parent.block_number + 1),
@@ -106,11 +106,13 @@ def child_header(parent: PragueBlockHeader, timestamp: int) -> PragueBlockHeader
     )
 
 
-def _amend(header: PragueBlockHeader, **fields: object) -> PragueBlockHeader:
+def _with_fields(header: PragueBlockHeader, **fields: object) -> PragueBlockHeader:
     return cast(PragueBlockHeader, header.copy(**fields))
 
 
 class Evm:
+    """The executor of blocks and read-only calls, on top of the stored state."""
+
     def __init__(self, store: ChainStore, chain_id: int) -> None:
         self._store = store
         self._chain_id = chain_id
@@ -149,10 +151,12 @@ class Evm:
             results.append(
                 TransactionResult(transaction, receipt, computation.is_success, gas_used, created)
             )
-            header = _amend(header, gas_used=receipt.gas_used, bloom=header.bloom | receipt.bloom)
+            header = _with_fields(
+                header, gas_used=receipt.gas_used, bloom=header.bloom | receipt.bloom
+            )
 
         state.persist()
-        header = _amend(
+        header = _with_fields(
             header,
             state_root=state.state_root,
             transaction_root=make_trie_root_and_nodes([o.transaction for o in results])[0],
@@ -161,13 +165,13 @@ class Evm:
         return ExecutedBlock(header, results, overlay.written), dropped
 
     def call(self, call: UnsignedCall, header: PragueBlockHeader) -> bytes:
-        return self._succeed(call, header).output
+        return self._run_or_raise(call, header).output
 
     def estimate_gas(self, call: UnsignedCall, header: PragueBlockHeader) -> int:
-        """A gas limit that was seen to work: usually two executions, and a few percent high."""
+        """Find a gas limit that works: usually in two executions, and a few percent high."""
         ceiling = min(call.gas, MAX_CALL_GAS)
         # Before refunds, which are only paid at the end.
-        spent = ceiling - self._succeed(call, header).get_gas_remaining()
+        spent = ceiling - self._run_or_raise(call, header).get_gas_remaining()
         if spent == TRANSFER_GAS:
             return spent
         # Each nested call holds back 1/64 of the gas, and a store needs 2,300 to spare.
@@ -176,7 +180,7 @@ class Evm:
             gas *= 2
         return min(gas, ceiling)
 
-    def _succeed(self, call: UnsignedCall, header: PragueBlockHeader) -> ComputationAPI:
+    def _run_or_raise(self, call: UnsignedCall, header: PragueBlockHeader) -> ComputationAPI:
         computation = self._run(call, header)
         if computation.is_success:
             return computation

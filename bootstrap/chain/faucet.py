@@ -13,6 +13,8 @@ from bootstrap.chain.evm import UnsignedCall
 
 
 class Faucet:
+    """An account whose key the chain holds, so that any caller can spend from it."""
+
     def __init__(self, chain: EmbeddedChain, key: PrivateKey) -> None:
         self._chain = chain
         self._key = key

@@ -52,7 +52,7 @@ def read_faucet_key(folder: Path) -> PrivateKey:
 
 
 def _create_chain(folder: Path, store: ChainStore) -> None:
-    """The genesis block goes last, so an interrupted creation is simply done again."""
+    """Create a chain. The genesis block goes last, so an interrupted creation is done again."""
     key = PrivateKey(secrets.token_bytes(32))
     path = folder / _KEY_FILE
     path.unlink(missing_ok=True)

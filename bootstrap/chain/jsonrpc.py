@@ -25,12 +25,14 @@ logger = logging.getLogger(__name__)
 
 
 class RpcDispatcher:
+    """The JSON-RPC layer: it parses requests, calls their methods and encodes the replies."""
+
     def __init__(self, methods: Methods) -> None:
         self._methods = methods
         self._signatures = {name: inspect.signature(method) for name, method in methods.items()}
 
     def answer(self, body: bytes) -> bytes:
-        """The reply to a request or a batch; empty if it held only notifications."""
+        """Return the reply to a request or a batch, which is empty if all were notifications."""
         try:
             request = parse_json(body)
         except ValueError as error:

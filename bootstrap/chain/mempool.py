@@ -1,4 +1,4 @@
-"""Transactions that wait for a block. Not thread-safe: the chain holds a lock around it."""
+"""The pool of transactions that wait for a block."""
 
 import heapq
 from collections.abc import Iterator
@@ -23,6 +23,8 @@ class _Entry:
 
 
 class Mempool:
+    """Pending transactions, by sender and nonce. Not thread-safe: the chain locks it."""
+
     def __init__(self) -> None:
         self._by_hash: dict[bytes, _Entry] = {}  # In order of arrival.
         self._by_sender: dict[bytes, dict[int, SignedTransactionAPI]] = {}
@@ -84,7 +86,7 @@ class Mempool:
         return [entry.transaction for entry in entries if now_s - entry.arrived_s > LIFETIME_S]
 
     def in_mining_order(self, base_fee_wei: int) -> list[SignedTransactionAPI]:
-        """Each sender's by nonce; between senders the best price first, then the earliest."""
+        """Order each sender's by nonce, and between senders by price and then by arrival."""
         arrival = {transaction_hash: rank for rank, transaction_hash in enumerate(self._by_hash)}
 
         def rank(transaction: SignedTransactionAPI) -> tuple[int, int]:

@@ -17,7 +17,7 @@ _HEAD_TAGS = ("latest", "pending", "safe", "finalized")
 
 
 def method_table(chain: EmbeddedChain, faucet: Faucet | None, *, time_travel: bool) -> Methods:
-    methods = _Standard(chain).table()
+    methods = _StandardMethods(chain).table()
     if faucet is not None:
         methods |= _faucet_methods(faucet)
     if time_travel:
@@ -25,7 +25,7 @@ def method_table(chain: EmbeddedChain, faucet: Faucet | None, *, time_travel: bo
     return methods
 
 
-class _Standard:
+class _StandardMethods:
     def __init__(self, chain: EmbeddedChain) -> None:
         self._chain = chain
         self._store = chain.store
@@ -120,7 +120,7 @@ class _Standard:
         return header
 
     def _call_context(self, block: object) -> PragueBlockHeader:
-        """A call on the tip runs as the next block would; one on a named block, as that block."""
+        """Return the header that a call runs under: the next block's, or the named block's."""
         return self._chain.next_header() if block in ("latest", "pending") else self._header(block)
 
 

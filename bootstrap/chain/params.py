@@ -52,7 +52,7 @@ def address(value: object) -> Address:
 
 
 def fields(value: object) -> dict[str, Any]:
-    """An object, without its null members."""
+    """Parse an object, leaving out its null members."""
     if not isinstance(value, dict):
         raise _invalid(value, "an object")
     return {name: member for name, member in value.items() if member is not None}

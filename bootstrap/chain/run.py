@@ -1,4 +1,4 @@
-"""Putting the parts together: open the folder, listen, and mine until the process ends."""
+"""Running the embedded chain: open its folder, listen, and mine until the process ends."""
 
 import json
 import sqlite3

@@ -17,6 +17,8 @@ IDLE_TIMEOUT_S = 120
 
 
 class RpcServer(ThreadingTCPServer):
+    """An HTTP server that passes each POST's body to `answer`, within limits."""
+
     allow_reuse_address = True
     daemon_threads = True
     request_queue_size = 128

@@ -1,4 +1,4 @@
-"""The chain's SQLite database. Thread-safe; a block is one transaction, so a kill tears nothing."""
+"""The chain's SQLite database."""
 
 import json
 import sqlite3
@@ -50,6 +50,11 @@ COMMIT;
 
 
 class ChainStore:
+    """Stored blocks, receipts, logs, state and pending transactions.
+
+    It is thread-safe. Each block is one SQLite transaction, so a kill leaves none half written.
+    """
+
     def __init__(self, path: Path) -> None:
         self._lock = threading.RLock()
         self._db = sqlite3.connect(path, check_same_thread=False)
@@ -136,7 +141,7 @@ class ChainStore:
         return number
 
     def hashes_before(self, number: int) -> list[Hash32]:
-        """What BLOCKHASH can see from block `number`, newest first."""
+        """Return the hashes that BLOCKHASH can see from block `number`, newest first."""
         query = "SELECT hash FROM blocks WHERE number < ? ORDER BY number DESC LIMIT 256"
         return self._column(query, number)
 
@@ -165,7 +170,7 @@ class ChainStore:
     def logs(
         self, first: int, last: int, addresses: Sequence[bytes], topics: Sequence[Sequence[bytes]]
     ) -> list[Json]:
-        """Logs in a range of blocks. An empty list of addresses or topics matches any."""
+        """Find logs in a range of blocks. An empty list of addresses or topics matches any."""
         conditions = ["block BETWEEN ? AND ?"]
         values: list[object] = [first, last]
         wanted = {"address": addresses} | {f"topic{i}": any_of for i, any_of in enumerate(topics)}

@@ -54,7 +54,7 @@ def decode_transaction(raw: bytes, chain_id: int) -> SignedTransactionAPI:
 
 
 def calldata_floor_gas(data: bytes) -> int:
-    """The least that a transaction carrying `data` is charged (EIP-7623)."""
+    """Return the least gas that a transaction carrying `data` is charged (EIP-7623)."""
     zeros = data.count(0)
     return TRANSFER_GAS + 10 * zeros + 40 * (len(data) - zeros)
 
@@ -68,7 +68,7 @@ def gas_price_wei(transaction: SignedTransactionAPI, base_fee_wei: int) -> int:
 
 
 def _check_nesting(raw: bytes) -> None:
-    """The RLP decoder copies each level, so deep nesting would cost it quadratic memory."""
+    """Refuse deep nesting, which costs the RLP decoder quadratic memory."""
     open_list_ends: list[int] = []
     position = 0
     while position < len(raw):

@@ -24,13 +24,13 @@ def id_of(peer_key: bytes) -> ID:
 
 
 def key_of(peer: ID) -> bytes | None:
-    """None for a peer with another kind of key, which can route but cannot take part."""
+    """Return a peer's Ed25519 key, or None if it has another kind and so can only route."""
     name = peer.to_bytes()
     return name.removeprefix(ED25519_PREFIX) if name.startswith(ED25519_PREFIX) else None
 
 
 def parse_listen_address(text: str) -> tuple[str, int]:
-    """The IP address and port to bind."""
+    """Return the IP address and port to bind."""
     if not _is_tcp(text, _IP_PROTOCOLS):
         raise UserError(
             f"Cannot listen on {excerpt(text)!r}. Give an address such as /ip4/0.0.0.0/tcp/4001."
@@ -40,7 +40,7 @@ def parse_listen_address(text: str) -> tuple[str, int]:
 
 
 def parse_peer_address(text: str) -> tuple[bytes, Multiaddr]:
-    """The peer's key, and where it listens."""
+    """Return the peer's key, and the address at which it listens."""
     location, separator, _ = text.rpartition("/p2p/")
     if not separator or not _is_tcp(location, _HOST_PROTOCOLS):
         raise UserError(
@@ -51,7 +51,7 @@ def parse_peer_address(text: str) -> tuple[bytes, Multiaddr]:
 
 
 def dialable_addresses(ip: str, port: int) -> list[Multiaddr]:
-    """Where others reach a socket bound here. A wildcard stands for each interface."""
+    """Return where others reach a socket bound here. A wildcard stands for each interface."""
     bound = ipaddress.ip_address(ip)
     family = f"/ip{bound.version}/"
     if not bound.is_unspecified:
@@ -62,30 +62,32 @@ def dialable_addresses(ip: str, port: int) -> list[Multiaddr]:
 
 
 def best_addresses(peer: ID, addresses: list[Multiaddr]) -> list[str]:
-    """At most two of what a peer claims, and first those that are right from furthest away."""
-    places = set()
+    """Pick up to two of a peer's TCP addresses: public first, then private, then loopback."""
+    locations = set()
     for address in addresses:
         with suppress(ValueError, LookupError):  # The DHT stores whatever bytes it is given.
-            places.add(str(address).partition("/p2p/")[0])
-    usable = sorted(place for place in places if key_of(peer) and _is_tcp(place, _IP_PROTOCOLS))
-    ips = {place: ipaddress.ip_address(place.split("/")[2]) for place in usable}
-    usable.sort(key=lambda place: (not ips[place].is_global, ips[place].is_loopback))
-    return [f"{place}/p2p/{peer}" for place in usable[:2]]
+            locations.add(str(address).partition("/p2p/")[0])
+    usable = sorted(
+        location for location in locations if key_of(peer) and _is_tcp(location, _IP_PROTOCOLS)
+    )
+    ips = {location: ipaddress.ip_address(location.split("/")[2]) for location in usable}
+    usable.sort(key=lambda location: (not ips[location].is_global, ips[location].is_loopback))
+    return [f"{location}/p2p/{peer}" for location in usable[:2]]
 
 
 def subnet_of(ip: str) -> str:
-    """The /24 or /48 around it, since whoever has one address often has its neighbours."""
+    """Return the address's /24 or /48, since whoever has one often has its neighbours."""
     address = ipaddress.ip_address(ip.partition("%")[0])
     return str(ipaddress.ip_network((address, 24 if address.version == 4 else 48), strict=False))
 
 
 def circuit_address(relay: ID) -> Multiaddr:
-    """It does not say where the relay listens. The DHT does, as for any peer."""
+    """Return the address of a relay's circuits. Where the relay listens comes from the DHT."""
     return Multiaddr(f"/p2p/{relay}/p2p-circuit")
 
 
 def signed_addresses(store: IPeerStore, peer: ID) -> list[Multiaddr]:
-    """Those that the peer itself gave out. Anyone can add to the rest."""
+    """Return the addresses in the peer's own signed record. Anyone can add to the rest."""
     try:
         envelope = store.get_peer_record(peer)
     except PeerStoreError:

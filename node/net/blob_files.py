@@ -1,4 +1,4 @@
-"""Slow work on whole files, done in threads that cancellation does not wait for."""
+"""Hashing and flushing whole files, in threads that cancellation does not wait for."""
 
 import os
 from collections.abc import Callable
@@ -14,12 +14,12 @@ CHUNK_BYTES = 1024 * 1024
 T = TypeVar("T")
 
 
-async def fresh_hash(path: Path) -> bytes:
+async def uncached_hash(path: Path) -> bytes:
     return await _in_thread(lambda: _hash(path))
 
 
-async def remembered_hash(path: Path) -> bytes:
-    """Reads the file only the first time, or after it was replaced."""
+async def cached_hash(path: Path) -> bytes:
+    """Hash a file, reading it only the first time or after it was replaced."""
     status = path.stat()
     version = (status.st_ino, status.st_size, status.st_mtime_ns)
     return await _in_thread(lambda: _hash_of_version(path, version))

@@ -14,12 +14,14 @@ from node.net.wire import BlobOffer, BlobRequest, Channel, RequestHeader
 from protocol.errors import LocalError, PeerError
 
 MAX_RESUMES = 8
-MAX_FRUITLESS_RESUMES = 2
+MAX_RESUMES_WITHOUT_PROGRESS = 2
 RESUME_WAIT_S = 1
 
 
 @dataclass
-class Download:
+class BlobDownload:
+    """One fetch of a blob, which resumes after lost connections and checks the hash."""
+
     open_channel: Callable[[], AbstractAsyncContextManager[Channel]]
     name: bytes
     destination: Path
@@ -30,69 +32,69 @@ class Download:
     async def run(self) -> None:
         try:
             self.destination.parent.mkdir(parents=True, exist_ok=True)
-            inherited = bool(self._partials())
-            if await self._keep_if_whole(await self._receive_with_resumes()):
+            had_partial = bool(self._partials())
+            if await self._finish_if_valid(await self._receive_with_resumes()):
                 return
             # The bad bytes may date from an earlier fetch, for which this peer is not to blame.
-            if inherited and await self._keep_if_whole(await self._receive_with_resumes()):
+            if had_partial and await self._finish_if_valid(await self._receive_with_resumes()):
                 return
         except OSError as error:
             raise LocalError(f"Cannot write {self.destination}: {error.strerror}.") from error
         raise PeerError(f"the bytes sent for {self.destination.name} do not match their hash")
 
     async def _receive_with_resumes(self) -> bytes:
-        patience = 0
+        retries_left = 0
         for _ in range(MAX_RESUMES):
             received_before = self._received_bytes
             try:
                 return await self._receive()
             except UnreachableError:
                 if self._received_bytes > received_before:
-                    patience = MAX_FRUITLESS_RESUMES
-                if patience == 0:
+                    retries_left = MAX_RESUMES_WITHOUT_PROGRESS
+                if retries_left == 0:
                     raise
-                patience -= 1
+                retries_left -= 1
             await trio.sleep(RESUME_WAIT_S)
         return await self._receive()
 
     async def _receive(self) -> bytes:
         """Fill the partial file, and return the hash that the peer announced for it."""
-        wanted = self._wanted()
+        request = self._request()
         async with self.open_channel() as channel:
-            await channel.send_frames(RequestHeader(blob=wanted))
+            await channel.send_frames(RequestHeader(blob=request))
             try:
-                offered = await _await_offer(channel)
-                self._check(offered, wanted)
-                await self._store(channel, offered)
+                offer = await _await_offer(channel)
+                self._check(offer, request)
+                await self._store(channel, offer)
             except trio.TooSlowError:
                 raise UnreachableError(
                     f"peer {channel.peer} stalled while sending {self.destination.name}"
                 ) from None
-        return offered.hash
+        return offer.hash
 
-    def _wanted(self) -> BlobRequest:
+    def _request(self) -> BlobRequest:
         for digest, path in self._partials().items():
             if self.expected_hash in (None, digest):
                 return BlobRequest(self.name, partial_hash=digest, offset=path.stat().st_size)
         return BlobRequest(self.name)
 
-    def _check(self, offered: BlobOffer, wanted: BlobRequest) -> None:
+    def _check(self, offer: BlobOffer, request: BlobRequest) -> None:
         what = f"the peer's {self.destination.name}"
-        if offered.size > self.max_bytes:
-            raise PeerError(f"{what} has {offered.size} bytes, over the limit of {self.max_bytes}")
-        if self.expected_hash is not None and offered.hash != self.expected_hash:
-            raise PeerError(f"{what} has hash {offered.hash.hex()}, not {self.expected_hash.hex()}")
-        held_bytes = wanted.offset if offered.hash == wanted.partial_hash else 0
-        if offered.offset > min(held_bytes, offered.size):
-            raise PeerError(f"{what} starts at byte {offered.offset}, which was not asked for")
+        if offer.size > self.max_bytes:
+            raise PeerError(f"{what} has {offer.size} bytes, over the limit of {self.max_bytes}")
+        if self.expected_hash is not None and offer.hash != self.expected_hash:
+            raise PeerError(f"{what} has hash {offer.hash.hex()}, not {self.expected_hash.hex()}")
+        held_bytes = request.offset if offer.hash == request.partial_hash else 0
+        if offer.offset > min(held_bytes, offer.size):
+            raise PeerError(f"{what} starts at byte {offer.offset}, which was not asked for")
 
-    async def _store(self, channel: Channel, offered: BlobOffer) -> None:
+    async def _store(self, channel: Channel, offer: BlobOffer) -> None:
         for digest, path in self._partials().items():
-            if digest != offered.hash:
+            if digest != offer.hash:
                 path.unlink()
-        with self._partial(offered.hash).open("ab") as file:
-            file.truncate(offered.offset)
-            missing_bytes = offered.size - offered.offset
+        with self._partial(offer.hash).open("ab") as file:
+            file.truncate(offer.offset)
+            missing_bytes = offer.size - offer.offset
             while missing_bytes:
                 with trio.fail_after(wire.STALL_TIMEOUT_S):
                     chunk = await channel.receive_some(min(missing_bytes, blob_files.CHUNK_BYTES))
@@ -100,9 +102,9 @@ class Download:
                 missing_bytes -= len(chunk)
                 self._received_bytes += len(chunk)
 
-    async def _keep_if_whole(self, digest: bytes) -> bool:
+    async def _finish_if_valid(self, digest: bytes) -> bool:
         partial = self._partial(digest)
-        if await blob_files.fresh_hash(partial) != digest:
+        if await blob_files.uncached_hash(partial) != digest:
             partial.unlink()
             return False
         await blob_files.flush_to_disk(partial)
@@ -126,8 +128,8 @@ async def _await_offer(channel: Channel) -> BlobOffer:
     with trio.fail_after(wire.HANDLER_TIMEOUT_S + wire.STALL_TIMEOUT_S / 2):
         while True:
             with trio.fail_after(wire.STALL_TIMEOUT_S):
-                answer = await channel.receive_response_header()
-            if answer.blob is not None:
-                return answer.blob
-            if not answer.waiting:
+                header = await channel.receive_response_header()
+            if header.blob is not None:
+                return header.blob
+            if not header.waiting:
                 raise PeerError(f"peer {channel.peer} answered a fetch without a blob")

@@ -15,14 +15,14 @@ KEEPALIVE_INTERVAL_S = 10
 
 
 async def send_blob(
-    channel: Channel, wanted: BlobRequest, provide: Callable[[], Awaitable[Path]]
+    channel: Channel, request: BlobRequest, provide: Callable[[], Awaitable[Path]]
 ) -> None:
     async def prepare() -> tuple[BinaryIO, BlobOffer]:
         path = await provide()
-        digest = await blob_files.remembered_hash(path)
+        digest = await blob_files.cached_hash(path)
         size = path.stat().st_size
-        resumes = wanted.partial_hash == digest and wanted.offset <= size
-        offset = wanted.offset if resumes else 0
+        resumes = request.partial_hash == digest and request.offset <= size
+        offset = request.offset if resumes else 0
         return path.open("rb"), BlobOffer(hash=digest, size=size, offset=offset)
 
     prepared = trio.Event()
@@ -33,10 +33,10 @@ async def send_blob(
     if isinstance(outcome, ResponseHeader):
         await channel.send_frames(outcome)
         return
-    file, offered = outcome
+    file, offer = outcome
     with file:
-        await channel.send_frames(ResponseHeader(blob=offered))
-        file.seek(offered.offset)
+        await channel.send_frames(ResponseHeader(blob=offer))
+        file.seek(offer.offset)
         while chunk := await trio.to_thread.run_sync(file.read, blob_files.CHUNK_BYTES):
             await channel.send(chunk)
 

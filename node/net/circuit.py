@@ -52,7 +52,7 @@ class Circuit(ReadWriteCloser):
         return RawConnection(self, dialled, ConnectionType.RELAYED, [])
 
     async def read(self, n: int | None = None) -> bytes:
-        """Empty once the circuit has ended, for whatever reason."""
+        """Read some bytes, or none once the circuit has ended, for whatever reason."""
         if n == 0 or self._reading.cancel_called:
             return b""
         self._reading = trio.CancelScope()
@@ -68,7 +68,7 @@ class Circuit(ReadWriteCloser):
         await reset(self._stream)
 
     def get_remote_address(self) -> None:
-        """The relay's address is not the peer's."""
+        """Return no address, since the relay's is not the peer's."""
 
 
 async def send(stream: INetStream, message: HopMessage | StopMessage) -> None:
@@ -85,13 +85,13 @@ async def receive(stream: INetStream, kind: type[M]) -> M:
             raise PeerError(f"peer {stream.muxed_conn.peer_id} sent no {kind.__name__}") from error
 
 
-async def ask(stream: INetStream, message: M) -> M:
-    """The answer, if it is a yes."""
+async def request(stream: INetStream, message: M) -> M:
+    """Send a message and return the response. Raises `PeerError` unless its status is OK."""
     await send(stream, message)
-    answer = await receive(stream, type(message))
-    if answer.type != answer.STATUS or answer.status != OK:
-        raise PeerError(f"peer {stream.muxed_conn.peer_id} answered with status {answer.status}")
-    return answer
+    response = await receive(stream, type(message))
+    if response.type != response.STATUS or response.status != OK:
+        raise PeerError(f"peer {stream.muxed_conn.peer_id} answered with status {response.status}")
+    return response
 
 
 async def reset(stream: INetStream) -> None:
@@ -100,12 +100,12 @@ async def reset(stream: INetStream) -> None:
 
 
 async def open_stream(connection: INetConn, protocol: TProtocol) -> INetStream:
-    """On this very connection. The host would choose among the peer's, or dial a new one."""
+    """Open a stream on this connection. The host would pick any, or dial a new one."""
     with trio.fail_after(ANSWER_TIMEOUT_S):
         stream = await connection.new_stream()
     try:
-        talk = MultiselectCommunicator(stream)
-        await MultiselectClient().select_one_of([protocol], talk, ANSWER_TIMEOUT_S)
+        communicator = MultiselectCommunicator(stream)
+        await MultiselectClient().select_one_of([protocol], communicator, ANSWER_TIMEOUT_S)
     except BaseException:
         await reset(stream)
         raise
@@ -139,7 +139,7 @@ async def dial_through(host: IHost, relay: INetConn, peer: ID) -> None:
     """Connect to `peer`. Noise proves that it is `peer`, whatever the relay says."""
     stream = await open_stream(relay, HOP_PROTOCOL)
     try:
-        await ask(stream, HopMessage(type=HopMessage.CONNECT, peer=PeerId(id=peer.to_bytes())))
+        await request(stream, HopMessage(type=HopMessage.CONNECT, peer=PeerId(id=peer.to_bytes())))
         if not direct_connections(host, peer):  # It dials us first, if it can.
             raw = Circuit(stream).as_connection(dialled=True)
             with trio.fail_after(HANDSHAKE_TIMEOUT_S):

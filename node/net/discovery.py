@@ -16,6 +16,7 @@ from libp2p.peer.id import ID
 from libp2p.peer.peerinfo import PeerInfo
 from multiaddr import Multiaddr
 
+from node.common.backoff import Backoff
 from node.net import circuit
 from node.net.addresses import id_of, parse_peer_address, relays_of
 from node.net.interface import UnreachableError
@@ -24,7 +25,7 @@ from node.net.libp2p_patches import PatchedDHT
 logger = logging.getLogger(__name__)
 
 WANTED_PEERS = 24
-UPKEEP_INTERVAL_S = 1
+MAINTENANCE_INTERVAL_S = 1
 MAX_REDIAL_WAIT_S = 30
 MAX_LOOKUP_WAIT_S = 120
 JOIN_LOOKUP_TIMEOUT_S = 5
@@ -36,25 +37,22 @@ _RECORD_POLL_S = 0.1
 _ADDRESS_TTL_S = 7200
 
 
-class Backoff:
-    """A schedule whose waits grow with each use."""
+class _Schedule:
+    """Times at which to try something: at once, and then after each delay of a backoff."""
 
-    def __init__(self, factor: float, max_wait_s: float) -> None:
-        self._factor = factor
-        self._max_wait_s = max_wait_s
-        self._wait_s: float = UPKEEP_INTERVAL_S
+    def __init__(self, factor: float, max_delay_s: float) -> None:
+        self._backoff = Backoff(factor * MAINTENANCE_INTERVAL_S, max_delay_s, factor)
         self._due = 0.0
 
-    def take_turn(self) -> bool:
+    def claim_if_due(self) -> bool:
         if trio.current_time() < self._due:
             return False
-        self._wait_s = min(self._wait_s * self._factor, self._max_wait_s)
-        self._due = trio.current_time() + self._wait_s
+        self._due = trio.current_time() + self._backoff.next_delay_s()
         return True
 
 
 class _DialableTable(RoutingTable):
-    """A peer behind a relay can be looked up, but is no help in looking up others."""
+    """A routing table without the peers behind relays, which are no help in lookups."""
 
     async def add_peer(self, peer_obj: PeerInfo | ID, **options: Any) -> bool:
         peer = peer_obj.peer_id if isinstance(peer_obj, PeerInfo) else peer_obj
@@ -66,7 +64,7 @@ class _DialableTable(RoutingTable):
 
 class _DialableRouting(PeerRouting):
     async def _query_peer_for_closest(self, peer: ID, target_key: bytes) -> list[ID]:
-        """A NAT drops a dial in silence, which would hold up the whole lookup."""
+        """Skip a peer behind NAT, whose silently dropped dial would hold up the whole lookup."""
         is_connected = circuit.open_connections(self.host, peer)
         if not is_connected and relays_of(self.host.get_peerstore(), peer):
             self.routing_table.remove_peer(peer)
@@ -75,6 +73,8 @@ class _DialableRouting(PeerRouting):
 
 
 class Discovery:
+    """The part of a node that finds peers, dials them, and redials those that it loses."""
+
     def __init__(self, host: IHost) -> None:
         self.always_redial: set[ID] = set()  # However many other peers there are.
         self._host = host
@@ -84,7 +84,7 @@ class Discovery:
         self._dht.peer_routing = _DialableRouting(host, self._dht.routing_table)
         self._circuit_locks: WeakValueDictionary[tuple[ID, ID], trio.Lock] = WeakValueDictionary()
         self._bootstrap: dict[ID, list[Multiaddr]] = {}
-        self._redials: dict[ID, Backoff] = {}
+        self._redials: dict[ID, _Schedule] = {}
         self._lookups = _lookup_schedule()
 
     async def join(self, multiaddrs: list[str]) -> list[bytes]:
@@ -116,54 +116,54 @@ class Discovery:
         if peer == self._host.get_id():
             raise UnreachableError(f"{peer} is this node, which cannot dial itself")
         if not circuit.open_connections(self._host, peer):
-            await self._race_ways_to(peer)
+            await self._race_routes_to(peer)
         if not circuit.open_connections(self._host, peer):
             raise UnreachableError(f"peer {peer} could not be found or did not answer")
 
     def announce(self) -> None:
-        """Our addresses have changed. A lookup of ourselves hands them to those who are asked."""
+        """Spread our changed addresses, by looking ourselves up soon."""
         self._lookups = _lookup_schedule()
 
     async def keep_connected(self) -> NoReturn:
         async with trio.open_nursery() as nursery:
             while True:
-                await trio.sleep(UPKEEP_INTERVAL_S)
+                await trio.sleep(MAINTENANCE_INTERVAL_S)
                 for peer in self._due_redials():
                     nursery.start_soon(self._dial, peer)
                 if not self._host.get_connected_peers():
                     self._lookups = _lookup_schedule()
-                elif self._lookups.take_turn():
+                elif self._lookups.claim_if_due():
                     nursery.start_soon(self._look_up, self._host.get_id(), LOOKUP_TIMEOUT_S)
 
     def _due_redials(self) -> list[ID]:
         connected = self._host.get_connected_peers()
         known = {*self._bootstrap, *self._host.get_peerstore().peers_with_addrs()}
         self._redials = {
-            peer: self._redials.get(peer) or Backoff(2, MAX_REDIAL_WAIT_S)
+            peer: self._redials.get(peer) or _Schedule(2, MAX_REDIAL_WAIT_S)
             for peer in known - {self._host.get_id(), *connected}
         }
         due: list[ID] = []
         for peer, schedule in self._redials.items():
             is_wanted = len(connected) + len(due) < WANTED_PEERS or peer in self.always_redial
-            if is_wanted and schedule.take_turn():
+            if is_wanted and schedule.claim_if_due():
                 due.append(peer)
         return due
 
-    async def _race_ways_to(self, peer: ID) -> None:
-        """Its known addresses, its known relays, and then whatever a lookup turns up.
+    async def _race_routes_to(self, peer: ID) -> None:
+        """Try a peer's known addresses, its known relays, and then whatever a lookup finds.
 
         None is waited for to the end, since a dial that a NAT drops takes long to fail.
         """
         tried: set[ID] = set()
 
-        async def run(way: Callable[[], Awaitable[bool]], failed: trio.Event) -> None:
-            if await way():
+        async def run(route: Callable[[], Awaitable[bool]], failed: trio.Event) -> None:
+            if await route():
                 nursery.cancel_scope.cancel()
             failed.set()
 
-        async def start(way: Callable[[], Awaitable[bool]], head_start_s: float) -> trio.Event:
+        async def start(route: Callable[[], Awaitable[bool]], head_start_s: float) -> trio.Event:
             failed = trio.Event()
-            nursery.start_soon(run, way, failed)
+            nursery.start_soon(run, route, failed)
             with trio.move_on_after(head_start_s):
                 await failed.wait()
             return failed
@@ -214,7 +214,7 @@ class Discovery:
         return True
 
     async def _look_up(self, target: ID, timeout_s: float) -> None:
-        """Dials the peers near `target`, and leaves their addresses in the peer store."""
+        """Dial the peers near `target`, and leave their addresses in the peer store."""
         with trio.move_on_after(timeout_s):
             try:
                 await self._dht.peer_routing.find_closest_peers_network(target.to_bytes())
@@ -222,6 +222,6 @@ class Discovery:
                 logger.debug("Looking up %s failed", target, exc_info=True)
 
 
-def _lookup_schedule() -> Backoff:
+def _lookup_schedule() -> _Schedule:
     # Early at first, because nodes that join together miss each other.
-    return Backoff(5, MAX_LOOKUP_WAIT_S)
+    return _Schedule(5, MAX_LOOKUP_WAIT_S)

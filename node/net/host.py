@@ -24,13 +24,13 @@ from node.net.addresses import (
     key_of,
     parse_listen_address,
 )
-from node.net.blob_receiver import Download
+from node.net.blob_receiver import BlobDownload
 from node.net.discovery import Discovery
 from node.net.gossip.topics import Gossip
 from node.net.interface import BlobProvider, GossipHandler, Network, Reachability, RequestHandler
-from node.net.reachability import AdvertisingHost, Reach
+from node.net.reachability import AdvertisingHost, ReachabilityManager
 from node.net.relay import Relay
-from node.net.request_response import Exchange
+from node.net.request_response import RequestResponse
 from protocol.errors import UserError
 
 HANDSHAKE_TIMEOUT_S = 30
@@ -67,15 +67,19 @@ async def open_network(
 
 
 class Libp2pNetwork:
+    """The `Network` of a running node: a libp2p host and the protocols that it serves."""
+
     def __init__(self, peer_seed: bytes, addresses: list[Multiaddr], *, relay: bool) -> None:
         self.swarm = _new_swarm(peer_seed)
         self.host = AdvertisingHost(self.swarm, addresses)
         self.gossip = Gossip(self.host)
         self.discovery = Discovery(self.host)
-        self.exchange = Exchange(self.host, self.discovery)
+        self.request_response = RequestResponse(self.host, self.discovery)
         self.relay = Relay(self.host) if relay else None
         ports = [int(address.value_for_protocol("tcp")) for address in addresses]
-        self.reach = Reach(self.host, self.discovery, ports, is_relay=relay)
+        self.reachability_manager = ReachabilityManager(
+            self.host, self.discovery, ports, is_relay=relay
+        )
         self._download_locks: WeakValueDictionary[Path, trio.Lock] = WeakValueDictionary()
 
     async def start(self, nursery: trio.Nursery, listeners: list[trio.SocketListener]) -> None:
@@ -87,17 +91,17 @@ class Libp2pNetwork:
         if listeners:
             nursery.start_soon(trio.serve_listeners, self.accept, listeners)
         nursery.start_soon(self.discovery.keep_connected)
-        nursery.start_soon(self.reach.keep)
+        nursery.start_soon(self.reachability_manager.run)
 
     async def accept(self, socket: trio.SocketStream) -> None:
-        self.reach.dialability.arrivals += 1
+        self.reachability_manager.autonat.inbound_sockets += 1
         await self.swarm.accept(socket)
 
     def addresses(self) -> list[str]:
         return [str(address) for address in self.host.listen_addresses()]
 
     def reachability(self) -> Reachability:
-        return self.reach.report()
+        return self.reachability_manager.report()
 
     def connected_peers(self) -> list[bytes]:
         return [key for peer in self.host.get_connected_peers() if (key := key_of(peer))]
@@ -117,15 +121,15 @@ class Libp2pNetwork:
         await self.gossip.publish(topic, data)
 
     def serve(self, service: str, handler: RequestHandler) -> None:
-        self.exchange.handlers[service] = handler
+        self.request_response.handlers[service] = handler
 
     async def request(
         self, peer: bytes, service: str, data: bytes, *, timeout_s: float = 20
     ) -> bytes:
-        return await self.exchange.request(peer, service, data, timeout_s)
+        return await self.request_response.request(peer, service, data, timeout_s)
 
     def serve_blobs(self, provider: BlobProvider) -> None:
-        self.exchange.provider = provider
+        self.request_response.provider = provider
 
     async def fetch(
         self,
@@ -136,10 +140,10 @@ class Libp2pNetwork:
         max_bytes: int,
         expected_hash: bytes | None = None,
     ) -> None:
-        open_channel = partial(self.exchange.blob_channel, peer)
+        open_channel = partial(self.request_response.blob_channel, peer)
         # Two fetches to one destination would share its partial file.
         async with self._download_locks.setdefault(destination, trio.Lock()):
-            await Download(open_channel, name, destination, max_bytes, expected_hash).run()
+            await BlobDownload(open_channel, name, destination, max_bytes, expected_hash).run()
 
 
 def _new_swarm(peer_seed: bytes) -> libp2p_patches.PatchedSwarm:

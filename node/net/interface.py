@@ -1,4 +1,4 @@
-"""What the rest of the node may ask of the network.
+"""The `Network` interface, which is all that the rest of the node sees of the transport.
 
 A peer is named by its 32-byte Ed25519 public key, which the transport authenticates.
 """
@@ -21,19 +21,21 @@ class UnreachableError(PeerError):
 
 
 class RefusedError(PeerError):
-    """The peer answered no. A handler raises this, or any `PeerError`, to say so and why."""
+    """A peer's refusal of a request. A handler refuses by raising this, or any `PeerError`."""
 
 
 class GossipVerdict(Enum):
     """What to do with a gossiped message."""
 
     ACCEPT = auto()  # Forward it.
-    IGNORE = auto()  # Stale or unknown: drop it, and blame nobody.
+    IGNORE = auto()  # Stale or unknown: drop it, and penalise nobody.
     REJECT = auto()  # Invalid: drop it, and count it against the peer that forwarded it.
 
 
 @dataclass(frozen=True)
 class Reachability:
+    """Whether other peers can dial this node, and through which relays they reach it if not."""
+
     dialable: bool | None  # By every peer that was asked to try. None until one has.
     dialled_at: tuple[str, ...] = ()
     relays: tuple[bytes, ...] = ()  # Those through which others can reach this node.
@@ -46,15 +48,17 @@ BlobProvider = Callable[[bytes, bytes], Awaitable[Path]]  # (caller, blob name) 
 
 
 class Network(Protocol):
+    """Peer discovery, gossip, requests and file transfer between nodes."""
+
     def addresses(self) -> list[str]:
-        """Multiaddrs, ending in /p2p/ID, at which others can dial this node."""
+        """Return the multiaddrs, ending in /p2p/ID, at which others can dial this node."""
 
     def reachability(self) -> Reachability: ...
 
     def connected_peers(self) -> list[bytes]: ...
 
     def peer_addresses(self) -> list[str]:
-        """Where the connected peers say that they listen, as `join` takes it. Two for each."""
+        """Return up to two multiaddrs of each connected peer, in the form that `join` takes."""
 
     async def join(self, multiaddrs: list[str]) -> list[bytes]:
         """Dial bootstrap peers and discover others through them. Returns those that answered.
@@ -63,20 +67,20 @@ class Network(Protocol):
         """
 
     async def subscribe(self, topic: str, handler: GossipHandler) -> None:
-        """Have `handler` judge and act on each message that another peer publishes."""
+        """Have `handler` validate and act on each message that another peer publishes."""
 
     async def publish(self, topic: str, data: bytes) -> None:
-        """Best effort. The same bytes can be published again, and are delivered again."""
+        """Gossip a message, with best effort. The same bytes published again arrive again."""
 
     def serve(self, service: str, handler: RequestHandler) -> None: ...
 
     async def request(
         self, peer: bytes, service: str, data: bytes, *, timeout_s: float = 20
     ) -> bytes:
-        """One round trip. Raises `UnreachableError` or `RefusedError`."""
+        """Send a request and return its reply. Raises `UnreachableError` or `RefusedError`."""
 
     def serve_blobs(self, provider: BlobProvider) -> None:
-        """`provider` decides who is entitled to what. A file must not change once served."""
+        """Serve the files that `provider` allows each caller. A served file must not change."""
 
     async def fetch(
         self,

@@ -1,7 +1,7 @@
-"""Departures from py-libp2p 0.8.1, apart from those in `gossip_*`.
+"""Patches to py-libp2p 0.8.1's muxer, swarm, host and DHT. Gossip's are in `gossip/`.
 
-Each override names the fault that it mends. They lean on private parts of that release, which is
-why it is pinned exactly.
+Each override names the fault in the original that it fixes. They use private parts of that release,
+which is why it is pinned exactly.
 """
 
 import logging
@@ -35,11 +35,12 @@ from libp2p.tools.anyio_service import TrioManager
 from libp2p.transport.upgrader import TransportUpgrader
 from multiaddr import Multiaddr
 
+from node.common.backoff import Backoff
 from node.net import libp2p_limits
 from node.net.addresses import signed_addresses
 from node.net.connection_gater import ConnectionGater
 from node.net.peer_store import BoundedPeerStore
-from node.net.rate_limits import Allowances, Rate
+from node.net.rate_limits import Rate, RateLimiter
 from protocol.errors import PeerError
 
 logger = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ _FRAME_DATA_BYTES = 65_507  # With Yamux's header and Noise's tag, exactly one N
 
 
 def silence_libp2p_logs() -> None:
-    """With no handler, its warnings fall through to stderr. LIBP2P_DEBUG still shows them."""
+    """Keep libp2p's warnings off stderr. LIBP2P_DEBUG still shows them."""
     library = logging.getLogger("libp2p")
     if not library.handlers:
         library.addHandler(logging.NullHandler())
@@ -74,6 +75,8 @@ def silence_libp2p_logs() -> None:
 
 
 class PatchedStream(yamux.YamuxStream):
+    """A Yamux stream that waits for slow readers, and sends few window updates."""
+
     _writing: trio.Lock
     _consumed_bytes = 0
     _window_bytes = yamux.DEFAULT_WINDOW_SIZE
@@ -87,25 +90,24 @@ class PatchedStream(yamux.YamuxStream):
         return patched
 
     async def write(self, data: bytes) -> None:
-        """The original fails when the reader pauses for 5 s. Callers set their own limits."""
-        rest, poll_s = memoryview(data), _WINDOW_POLL_S
+        """Write, with no timeout. The original fails when the reader pauses for 5 s."""
+        rest, backoff = memoryview(data), Backoff(_WINDOW_POLL_S, _MAX_WINDOW_POLL_S, 1.1)
         async with self._writing:
             while rest:
                 if self.closed or self.send_closed:
                     raise MuxedStreamError("Stream is closed for sending")
                 size = min(len(rest), self.send_window, _FRAME_DATA_BYTES)
                 if size <= 0:
-                    await trio.sleep(poll_s)
-                    poll_s = min(1.1 * poll_s, _MAX_WINDOW_POLL_S)
+                    await backoff.sleep()
                     continue
-                poll_s = _WINDOW_POLL_S
+                backoff.reset()
                 self.send_window -= size
                 header = _frame_header(yamux.TYPE_DATA, 0, self.stream_id, size)
                 await self.conn._write_frame(header + rest[:size])
                 rest = rest[size:]
 
     async def _auto_tune_and_send_window_update(self, *, bytes_read: int = 0) -> None:
-        """The original sends a frame for every read, even of one byte."""
+        """Send an update for each quarter of a window. The original sends one for every read."""
         self._consumed_bytes += bytes_read
         if self._consumed_bytes >= self._window_bytes // 4:
             increment = self._consumed_bytes + STREAM_WINDOW_BYTES - self._window_bytes
@@ -114,17 +116,22 @@ class PatchedStream(yamux.YamuxStream):
             await self.send_window_update(increment)
 
     async def close(self) -> None:
-        """A cancelled DHT query leaves its stream open, and the 257th stream never opens."""
+        """Close even when cancelled.
+
+        In the original a cancelled DHT query leaves its stream open, and the 257th never opens.
+        """
         with trio.CancelScope(shield=True):
             await super().close()
 
     async def reset(self) -> None:
-        """The original keeps unread bytes for over a minute."""
+        """Reset, and free unread bytes at once. The original keeps them for over a minute."""
         await super().reset()
         self.conn.stream_buffers.get(self.stream_id, bytearray()).clear()
 
 
 class PatchedYamux(yamux.Yamux):
+    """A Yamux connection with one writing task, bounded buffers and a liveness check."""
+
     def __init__(self, conn: ISecureConn, peer_id: ID, siblings: "WeakSet[PatchedYamux]") -> None:
         super().__init__(conn, peer_id)
         self._siblings = siblings
@@ -137,7 +144,7 @@ class PatchedYamux(yamux.Yamux):
         return PatchedStream.adopt(await super().open_stream())
 
     async def accept_stream(self) -> PatchedStream:
-        """The original keeps every stream that the peer leaves half open."""
+        """Accept a stream, or hang up if too many are half open. The original keeps them all."""
         if len(self.streams) > MAX_UNFINISHED_STREAMS:
             await self.secured_conn.close()
         return PatchedStream.adopt(await super().accept_stream())
@@ -183,7 +190,7 @@ class PatchedYamux(yamux.Yamux):
                 return
 
     async def _read_data_body(self, length: int) -> bytes:
-        """The original buffers without limit whatever a peer sends beyond its window."""
+        """Read a frame's data, within limits. The original buffers whatever a peer sends."""
         unread_bytes = length + self._unread_bytes()
         if length > STREAM_WINDOW_BYTES or unread_bytes > MAX_UNREAD_BYTES:
             raise trio.TooSlowError  # The one error on which the read loop hangs up.
@@ -197,7 +204,7 @@ class PatchedYamux(yamux.Yamux):
         return sum(map(len, self.stream_buffers.values()))
 
     async def _measure_rtt_loop(self) -> None:
-        """The original ignores unanswered pings, so a frozen peer stays connected for ever."""
+        """Ping, and hang up on a frozen peer. The original ignores unanswered pings."""
         # Counting pings, not seconds, spares the peer when it is this process that was paused.
         missed = 0
         while missed < MAX_MISSED_PINGS:
@@ -213,23 +220,27 @@ def _frame_header(kind: int, flags: int, stream_id: int, length: int) -> bytes:
 
 
 class PatchedUpgrader(TransportUpgrader):
+    """A transport upgrader whose connections are `PatchedYamux`."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._connections: WeakSet[PatchedYamux] = WeakSet()
 
     async def upgrade_connection(self, conn: ISecureConn, peer_id: ID) -> PatchedYamux:
-        """The original builds its own Yamux, whichever class was registered."""
+        """Negotiate the muxer. The original builds its own, whichever class was registered."""
         await super().upgrade_connection(conn, peer_id)
         return PatchedYamux(conn, peer_id, self._connections)
 
 
-class IdleConnector(AutoConnector):
+class DisabledAutoConnector(AutoConnector):
+    """An auto-connector that dials nobody, since libp2p's cannot be switched off."""
+
     async def maybe_connect(self) -> None:
-        """The original dials up to 200 stored peers whenever one leaves, and has no off switch."""
+        """Do nothing. The original dials up to 200 stored peers whenever one leaves."""
 
 
 def _remote_address(self: TrioTCPStream) -> tuple[str, int] | None:
-    """The original has none for IPv6, whose socket addresses have four parts."""
+    """Return the peer's IP address and port. The original has none for IPv6."""
     try:
         ip, port, *_ = self.stream.socket.getpeername()
     except OSError:
@@ -238,13 +249,15 @@ def _remote_address(self: TrioTCPStream) -> tuple[str, int] | None:
 
 
 class PatchedSwarm(Swarm):
+    """A swarm that gates inbound sockets, and dials several of a peer's addresses at once."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         libp2p_limits.bound_libp2p_reads()
         TrioTCPStream.get_remote_address = _remote_address  # type: ignore[method-assign]
         BoundedPeerStore.adopt(self.peerstore, self)
-        self.auto_connector = IdleConnector(self)
-        self._doorway = ConnectionGater()
+        self.auto_connector = DisabledAutoConnector(self)
+        self._gater = ConnectionGater()
         self._dial_locks: WeakValueDictionary[ID, trio.Lock] = WeakValueDictionary()
 
     async def accept(self, socket: trio.SocketStream) -> None:
@@ -254,7 +267,7 @@ class PatchedSwarm(Swarm):
         away once 250 connections have come and gone.
         """
         try:
-            with self._doorway.admitted(socket.socket.getpeername()[0]):
+            with self._gater.admitted(socket.socket.getpeername()[0]):
                 raw = RawConnection(TrioTCPStream(socket), False)
                 connection = await self.upgrade_inbound_raw_conn(raw, Multiaddr(""))
                 await cast(PatchedYamux, connection).event_closed.wait()
@@ -264,7 +277,10 @@ class PatchedSwarm(Swarm):
             logger.debug("An inbound handshake failed", exc_info=True)
 
     async def dial_peer(self, peer_id: ID) -> list[INetConn]:
-        """The original tries one address, with no timeout, then shuns the peer for a minute."""
+        """Connect to a peer.
+
+        The original tries one address, with no timeout, and then will not redial for a minute.
+        """
         async with self._dial_locks.setdefault(peer_id, trio.Lock()):
             if not self._open_connections(peer_id):
                 await self._race_addresses(peer_id)
@@ -287,29 +303,31 @@ class PatchedSwarm(Swarm):
 
         with trio.move_on_after(DIAL_TIMEOUT_S):
             async with trio.open_nursery() as nursery:
-                for address in self._places(peer_id)[:MAX_DIALLED_ADDRESSES]:
+                for address in self._addresses_to_dial(peer_id)[:MAX_DIALLED_ADDRESSES]:
                     failed = trio.Event()
                     nursery.start_soon(attempt, address, failed)
                     with trio.move_on_after(DIAL_STAGGER_S):
                         await failed.wait()
 
-    def _places(self, peer_id: ID) -> list[str]:
-        """Anyone can add wrong or unreadable ones, so they take turns with the peer's own."""
-        places, signed = [], signed_addresses(self.peerstore, peer_id)
+    def _addresses_to_dial(self, peer_id: ID) -> list[str]:
+        """Alternate stored addresses with signed ones, since anyone can store wrong ones."""
+        addresses, signed = [], signed_addresses(self.peerstore, peer_id)
         with suppress(PeerStoreError):
             for pair in zip_longest(reversed(self.peerstore.addrs(peer_id)), signed):
                 for address in (each for each in pair if each is not None):
                     with suppress(Exception):
-                        places.append(str(address).partition("/p2p/")[0])
-        return [place for place in dict.fromkeys(places) if place]
+                        addresses.append(str(address).partition("/p2p/")[0])
+        return [address for address in dict.fromkeys(addresses) if address]
 
 
 class PatchedHost(BasicHost):
+    """A host that bounds each peer's streams, and survives errors in their handlers."""
+
     def __init__(self, swarm: Swarm, addresses: list[Multiaddr]) -> None:
         self._addresses = [address.encapsulate(f"/p2p/{swarm.self_id}") for address in addresses]
         self._inbound_streams: Counter[ID] = Counter()
-        self._openings: Allowances[ID] = Allowances(STREAM_OPENINGS)
-        self._probes: Allowances[ID] = Allowances(libp2p_limits.PROBES)
+        self._openings: RateLimiter[ID] = RateLimiter(STREAM_OPENINGS)
+        self._probes: RateLimiter[ID] = RateLimiter(libp2p_limits.PROBES)
         # Identify's push is left out: it would store whatever a peer says of itself.
         protocols: OrderedDict[TProtocol, StreamHandlerFn] = OrderedDict()
         protocols[identify.ID] = self._answer_identify
@@ -319,25 +337,25 @@ class PatchedHost(BasicHost):
         )
 
     async def _answer_identify(self, stream: INetStream) -> None:
-        if not self._probes.take(stream.muxed_conn.peer_id):
+        if not self._probes.try_acquire(stream.muxed_conn.peer_id):
             raise PeerError("too many identify requests")
         with trio.fail_after(libp2p_limits.PROBE_TIMEOUT_S):
             await identify.identify_handler_for(self, use_varint_format=True)(stream)
 
     def get_addrs(self) -> list[Multiaddr]:
-        """The original knows only its own listeners, and parses them again for each message."""
+        """Return our addresses. The original knows only its listeners, and reparses them."""
         return list(self._addresses)
 
     def _schedule_identify(self, peer_id: ID, *, reason: str) -> None:
-        """Identify runs as a task that outlives the host. Signed records carry the addresses."""
+        """Do nothing: identify's task outlives the host, and signed records carry addresses."""
 
     async def _swarm_stream_handler(self, net_stream: INetStream) -> None:
-        """In the original, streams are unbounded and an error in any handler ends the process."""
+        """Serve a stream, within limits. In the original a handler's error ends the process."""
         peer = net_stream.muxed_conn.peer_id
         self._inbound_streams[peer] += 1
         try:
             is_one_too_many = self._inbound_streams[peer] > MAX_INBOUND_STREAMS_PER_PEER
-            if is_one_too_many or not self._openings.take(peer):
+            if is_one_too_many or not self._openings.try_acquire(peer):
                 await net_stream.reset()
             else:
                 await super()._swarm_stream_handler(net_stream)
@@ -349,8 +367,10 @@ class PatchedHost(BasicHost):
 
 
 class PatchedManager(TrioManager):
+    """A runner of libp2p's services that survives errors in their tasks."""
+
     def run_task(self, async_fn: Callable[..., Any], *args: Any, **options: Any) -> None:
-        """An error in any task, such as checking a malformed gossip key, ends the process."""
+        """Run a task, and log its error. In the original any error ends the process."""
 
         async def contained() -> None:
             try:
@@ -364,19 +384,21 @@ class PatchedManager(TrioManager):
             super().run_task(contained, **options)
 
     async def _task_spawner(self) -> None:
-        """The original wakes ten times a second to do nothing."""
+        """Do nothing. The original wakes ten times a second, with no work."""
 
 
 class PatchedDHT(KadDHT):
+    """A Kademlia DHT that serves only lookups and pings, within a rate and a time limit."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._queries: Allowances[ID] = Allowances(libp2p_limits.DHT_QUERIES)
+        self._queries: RateLimiter[ID] = RateLimiter(libp2p_limits.DHT_QUERIES)
 
     async def handle_stream(self, stream: INetStream) -> None:
-        # The original waits for ever on a silent stream, and one peer can fill its 12 places.
-        vetted = cast(INetStream, libp2p_limits.VettedQueries(stream, self._queries))
+        # The original waits for ever on a silent stream, and one peer can fill its 12 slots.
+        filtered = cast(INetStream, libp2p_limits.FilteredDhtStream(stream, self._queries))
         with trio.move_on_after(DHT_STREAM_TIMEOUT_S) as waiting:
-            await self._do_handle_stream(vetted)
+            await self._do_handle_stream(filtered)
         if waiting.cancelled_caught:
             await stream.reset()
         # It also files the caller before reading its address, and so forgets a newcomer.

@@ -1,4 +1,4 @@
-"""A peer's key and its libp2p name, converted without the cost of importing libp2p."""
+"""Conversion between a peer's key and its peer ID, without the cost of importing libp2p."""
 
 from protocol.errors import UserError, excerpt
 
@@ -10,7 +10,7 @@ _BASE58 = "123456789ABCDEFGHJKLMNPQRSTUVWXYZabcdefghijkmnopqrstuvwxyz"
 
 
 def peer_id(peer_key: bytes) -> str:
-    """The 12D3Koo… text that names an Ed25519 public key."""
+    """Return the 12D3Koo… text that names an Ed25519 public key."""
     if len(peer_key) != _KEY_BYTES:
         raise ValueError(f"a peer key has {_KEY_BYTES} bytes, not {len(peer_key)}")
     number = int.from_bytes(ED25519_PREFIX + peer_key)
@@ -18,7 +18,7 @@ def peer_id(peer_key: bytes) -> str:
 
 
 def peer_key_of(multiaddr_or_id: str) -> bytes:
-    """The key behind a peer ID, or behind a multiaddr that ends in one. Raises `UserError`."""
+    """Return the key of a peer ID, or of a multiaddr that ends in one. Raises `UserError`."""
     text = multiaddr_or_id.rpartition("/p2p/")[2]
     if len(text) == _ID_CHARACTERS and all(character in _BASE58 for character in text):
         number = sum(_BASE58.index(digit) * 58**place for place, digit in enumerate(reversed(text)))

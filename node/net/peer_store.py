@@ -1,4 +1,4 @@
-"""A peer store that strangers cannot swell, nor use to push out what this node needs."""
+"""Limits on libp2p's peer store, which any peer can add to."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -17,6 +17,8 @@ _MAX_ID_BYTES = 64
 
 
 class BoundedPeerStore(PeerStore):
+    """A peer store of limited size, which never evicts this node or a connected peer."""
+
     _network: INetwork
 
     @classmethod
@@ -26,7 +28,7 @@ class BoundedPeerStore(PeerStore):
         bounded._network, bounded.max_peers = network, MAX_STORED_PEERS
 
     def add_addrs(self, peer_id: ID, addrs: Sequence[Multiaddr], ttl: int = 0) -> None:
-        """The original keeps every address that anyone names for a peer."""
+        """Keep a peer's latest few addresses. The original keeps all that anyone names."""
         if len(peer_id.to_bytes()) > _MAX_ID_BYTES:
             return
         short = [each for each in addrs if len(each.to_bytes()) <= MAX_ADDRESS_BYTES]
@@ -36,14 +38,14 @@ class BoundedPeerStore(PeerStore):
             self.peer_data_map[peer_id] = data  # Last in line to be forgotten.
 
     def consume_peer_record(self, envelope: Envelope, ttl: int) -> bool:
-        """Of a long record only addresses are kept, since records are handed on whole."""
+        """Store a signed record. Of a long one only the addresses stay, so it is not passed on."""
         is_taken = super().consume_peer_record(envelope, ttl)
         if is_taken and len(envelope.marshal_envelope()) > MAX_RECORD_BYTES:
             self.peer_record_map.pop(envelope.record().peer_id, None)
         return is_taken
 
     def _enforce_peer_limit(self) -> None:
-        """The original starts with entries that have no address, such as this node's own keys."""
+        """Evict the stalest peers. The original starts with this node's own keys."""
         own = self._network.get_peer_id()
         while len(self.peer_data_map) > self.max_peers:
             needed = self._network.connections

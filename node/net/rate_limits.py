@@ -1,4 +1,4 @@
-"""Token buckets, and the bounded table that holds anything kept about peers."""
+"""Token buckets, and the bounded map that holds anything kept about peers."""
 
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -13,8 +13,8 @@ K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
 
-class Recent(Generic[K, V]):
-    """A mapping that forgets whichever key was written longest ago."""
+class BoundedMap(Generic[K, V]):
+    """A map of limited size, which evicts the key that was written longest ago."""
 
     def __init__(self, size: int = MAX_TRACKED) -> None:
         self._size = size
@@ -35,40 +35,43 @@ class Recent(Generic[K, V]):
 
 @dataclass(frozen=True)
 class Rate:
+    """A token bucket's refill rate and capacity."""
+
     per_s: float
     burst: float
 
     def with_margin(self) -> "Rate":
-        """What a sender keeps to, since the network can bunch up what was sent evenly."""
+        """Return the rate for a sender, since the network can bunch up what was sent evenly."""
         return Rate(self.per_s, self.burst * 3 / 4)
 
 
-class Allowances(Generic[K]):
-    """A bucket for each key. It outlasts the key's connections, so reconnecting gains nothing."""
+class RateLimiter(Generic[K]):
+    """A token bucket for each key. It outlasts connections, so reconnecting gains nothing."""
 
     def __init__(self, rate: Rate) -> None:
         self.rate = rate
-        self._buckets: Recent[K, tuple[float, float]] = Recent()
+        self._buckets: BoundedMap[K, tuple[float, float]] = BoundedMap()
 
-    def left(self, key: K) -> float:
+    def available(self, key: K) -> float:
         now = trio.current_time()
         tokens, then = self._buckets.get(key, (self.rate.burst, now))
         return min(tokens + (now - then) * self.rate.per_s, self.rate.burst)
 
     def charge(self, key: K, amount: float) -> None:
-        """May leave the key in debt."""
-        self._buckets.put(key, (self.left(key) - amount, trio.current_time()))
+        """Take tokens without waiting, even if that leaves the key in debt."""
+        self._buckets.put(key, (self.available(key) - amount, trio.current_time()))
 
-    def take(self, key: K) -> bool:
-        is_allowed = self.left(key) >= 1
+    def try_acquire(self, key: K) -> bool:
+        """Take one token if there is one, and return whether there was."""
+        is_allowed = self.available(key) >= 1
         # Writing either way keeps a busy key from being forgotten.
         self.charge(key, int(is_allowed))
         return is_allowed
 
-    async def pace(self, key: K, amount: float = 1) -> None:
-        """Wait until the key can afford `amount`. If cancelled, nothing is charged."""
+    async def acquire(self, key: K, amount: float = 1) -> None:
+        """Take `amount` tokens, waiting for them if need be. If cancelled, none is taken."""
         self.charge(key, amount)
-        if (debt := -self.left(key)) > 0:
+        if (debt := -self.available(key)) > 0:
             try:
                 await trio.sleep(debt / self.rate.per_s)
             except trio.Cancelled:

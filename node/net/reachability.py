@@ -9,16 +9,18 @@ from multiaddr import Multiaddr
 
 from node.net import circuit, discovery, wire
 from node.net.addresses import circuit_address, key_of
-from node.net.autonat import Dialability, DialBackService
+from node.net.autonat import AutoNatClient, AutoNatService
 from node.net.discovery import Discovery
 from node.net.interface import Reachability
 from node.net.libp2p_patches import PatchedHost
-from node.net.reservations import Reservations
+from node.net.reservations import RelayClient
 
 UNUSED_CIRCUIT_S = 120
 
 
 class AdvertisingHost(PatchedHost):
+    """A host that also advertises the addresses that it learns from AutoNAT and relays."""
+
     def __init__(self, swarm: Swarm, addresses: list[Multiaddr]) -> None:
         self.learned: list[Multiaddr] = []
         super().__init__(swarm, addresses)
@@ -27,62 +29,67 @@ class AdvertisingHost(PatchedHost):
         return super().get_addrs()
 
     def get_addrs(self) -> list[Multiaddr]:
-        """What goes into the signed record that peers pass around."""
+        """Return the addresses for the signed record that peers pass around."""
         return super().get_addrs() + self.learned
 
 
-class Reach:
+class ReachabilityManager:
+    """The loop that probes whether this node is dialable, and uses relays if it is not."""
+
     def __init__(
-        self, host: AdvertisingHost, finder: Discovery, ports: list[int], *, is_relay: bool
+        self, host: AdvertisingHost, peer_discovery: Discovery, ports: list[int], *, is_relay: bool
     ) -> None:
-        self.dialability = Dialability(host, ports)
-        self.reservations = Reservations(host)
+        self.autonat = AutoNatClient(host, ports)
+        self.relay_client = RelayClient(host)
         self._host = host
-        self._finder = finder
+        self._discovery = peer_discovery
         self._is_relay = is_relay
         self._used_at: dict[INetConn, float] = {}
-        DialBackService(host)
+        AutoNatService(host)
 
     def report(self) -> Reachability:
         peers = {each.muxed_conn.peer_id for each in circuit.open_connections(self._host)}
         peers -= {each.muxed_conn.peer_id for each in circuit.direct_connections(self._host)}
         return Reachability(
-            dialable=self.dialability.verdict(),
-            dialled_at=tuple(map(str, self.dialability.dialled_at())),
-            relays=tuple(key for relay in self.reservations.relays() if (key := key_of(relay))),
+            dialable=self.autonat.is_dialable(),
+            dialled_at=tuple(map(str, self.autonat.dialled_at())),
+            relays=tuple(key for relay in self.relay_client.relays() if (key := key_of(relay))),
             relayed=tuple(key for peer in peers if (key := key_of(peer))),
         )
 
-    async def keep(self) -> NoReturn:
+    async def run(self) -> NoReturn:
         async with trio.open_nursery() as nursery:
             while True:
-                await trio.sleep(discovery.UPKEEP_INTERVAL_S)
-                self.dialability.tend(nursery)
-                self._tend_relays(nursery)
+                await trio.sleep(discovery.MAINTENANCE_INTERVAL_S)
+                self.autonat.send_due_probes(nursery)
+                self._update_reservations(nursery)
                 self._advertise()
                 await self._close_unused_circuits()
 
-    def _tend_relays(self, nursery: trio.Nursery) -> None:
-        reservations = self.reservations
-        if self.dialability.verdict():
-            reservations.give_up()
-        # Relays do not chain, so one that cannot be dialled is its operator's to mend.
-        elif not self._is_relay and (self.dialability.needs_relays() or reservations.relays()):
-            reservations.tend(nursery)
-        self._finder.always_redial = set(reservations.latest_relays)
+    def _update_reservations(self, nursery: trio.Nursery) -> None:
+        relay_client = self.relay_client
+        if self.autonat.is_dialable():
+            relay_client.drop_reservations()
+        # Relays do not chain, so one that cannot be dialled is for its operator to fix.
+        elif not self._is_relay and (self.autonat.needs_relays() or relay_client.relays()):
+            relay_client.refresh(nursery)
+        self._discovery.always_redial = set(relay_client.latest_relays)
 
     def _advertise(self) -> None:
-        """Behind a forwarded port, only those that dialled back know the address that works."""
+        """Announce changes in our addresses.
+
+        Behind a forwarded port, only the peers that dialled back know the address that works.
+        """
         own_id, listening = self._host.get_id(), self._host.listen_addresses()
-        places = [*self.dialability.dialled_at(), *map(circuit_address, self.reservations.relays())]
-        addresses = (place.encapsulate(f"/p2p/{own_id}") for place in places)
+        learned_at = [*self.autonat.dialled_at(), *map(circuit_address, self.relay_client.relays())]
+        addresses = (address.encapsulate(f"/p2p/{own_id}") for address in learned_at)
         learned = [address for address in addresses if address not in listening]
         if set(learned) != set(self._host.learned):
             self._host.learned = learned
-            self._finder.announce()
+            self._discovery.announce()
 
     async def _close_unused_circuits(self) -> None:
-        """Gossip alone would keep each one, and its place at the relay, for ever."""
+        """Close an idle circuit. Gossip alone would hold its slot at the relay for ever."""
         now, every = trio.current_time(), circuit.open_connections(self._host)
         self._used_at = {
             each: now if _is_in_use(each) else self._used_at.get(each, now)

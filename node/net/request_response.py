@@ -1,4 +1,4 @@
-"""Opening streams to peers, answering theirs, and the round trip of a request."""
+"""Requests and blob fetches between two peers, with their rate limits."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -23,7 +23,7 @@ from node.net.interface import (
     RequestHandler,
     UnreachableError,
 )
-from node.net.rate_limits import Allowances, Rate
+from node.net.rate_limits import Rate, RateLimiter
 from node.net.wire import Channel, RequestHeader, ResponseHeader
 from protocol.errors import LocalError, PeerError
 
@@ -35,28 +35,30 @@ REQUEST_BYTES = Rate(per_s=2 * 2**20, burst=64 * 2**20)  # Of requests and their
 FETCHES = Rate(per_s=20, burst=128)
 
 
-class Exchange:
+class RequestResponse:
+    """Both ends of the protocol in `wire`: it opens streams to peers, and serves theirs."""
+
     def __init__(self, host: IHost, discovery: Discovery) -> None:
         self.handlers: dict[str, RequestHandler] = {}
         self.provider: BlobProvider = _no_blobs
         self._host = host
         self._discovery = discovery
-        self._request_turns: WeakValueDictionary[bytes, trio.Semaphore] = WeakValueDictionary()
-        self._fetch_turns: WeakValueDictionary[bytes, trio.Semaphore] = WeakValueDictionary()
-        self._requests: Allowances[bytes] = Allowances(REQUESTS)
-        self._request_bytes: Allowances[bytes] = Allowances(REQUEST_BYTES)
-        self._fetches: Allowances[bytes] = Allowances(FETCHES)
+        self._request_slots: WeakValueDictionary[bytes, trio.Semaphore] = WeakValueDictionary()
+        self._fetch_slots: WeakValueDictionary[bytes, trio.Semaphore] = WeakValueDictionary()
+        self._requests: RateLimiter[bytes] = RateLimiter(REQUESTS)
+        self._request_bytes: RateLimiter[bytes] = RateLimiter(REQUEST_BYTES)
+        self._fetches: RateLimiter[bytes] = RateLimiter(FETCHES)
         # This node waits rather than be refused.
-        self._own_requests: Allowances[bytes] = Allowances(REQUESTS.with_margin())
-        self._own_fetches: Allowances[bytes] = Allowances(FETCHES.with_margin())
-        host.set_stream_handler(wire.PROTOCOL_ID, self._answer)
+        self._outbound_requests: RateLimiter[bytes] = RateLimiter(REQUESTS.with_margin())
+        self._outbound_fetches: RateLimiter[bytes] = RateLimiter(FETCHES.with_margin())
+        host.set_stream_handler(wire.PROTOCOL_ID, self._handle_stream)
 
     async def request(self, peer: bytes, service: str, data: bytes, timeout_s: float) -> bytes:
         _check_size(data, MAX_REQUEST_BYTES, f"a request to {service}")
-        turns = self._request_turns.setdefault(peer, trio.Semaphore(MAX_REQUESTS_PER_PEER))
+        slots = self._request_slots.setdefault(peer, trio.Semaphore(MAX_REQUESTS_PER_PEER))
         with trio.move_on_after(timeout_s):
-            await self._own_requests.pace(peer)
-            async with turns, wire.channel_over(await self._open(id_of(peer))) as channel:
+            await self._outbound_requests.acquire(peer)
+            async with slots, wire.channel_over(await self._open(id_of(peer))) as channel:
                 await channel.send_frames(RequestHeader(service=service), data)
                 await channel.receive_response_header()
                 return await channel.receive_frame()
@@ -64,9 +66,9 @@ class Exchange:
 
     @asynccontextmanager
     async def blob_channel(self, peer: bytes) -> AsyncIterator[Channel]:
-        turns = self._fetch_turns.setdefault(peer, trio.Semaphore(MAX_FETCHES_PER_PEER))
-        await self._own_fetches.pace(peer)
-        async with turns, wire.channel_over(await self._open(id_of(peer))) as channel:
+        slots = self._fetch_slots.setdefault(peer, trio.Semaphore(MAX_FETCHES_PER_PEER))
+        await self._outbound_fetches.acquire(peer)
+        async with slots, wire.channel_over(await self._open(id_of(peer))) as channel:
             yield channel
 
     async def _open(self, peer: ID) -> INetStream:
@@ -79,35 +81,35 @@ class Exchange:
                 failure = error
         raise UnreachableError(f"peer {peer} would not open a stream") from failure
 
-    async def _answer(self, stream: INetStream) -> None:
+    async def _handle_stream(self, stream: INetStream) -> None:
         async with wire.channel_over(stream) as channel:
             caller = key_of(channel.peer)
             if caller is None:
                 raise PeerError(f"peer {channel.peer} has no Ed25519 key")
             with trio.fail_after(wire.STALL_TIMEOUT_S):
-                opening = await channel.receive_header(RequestHeader)
-                request = b"" if opening.blob else await channel.receive_frame(MAX_REQUEST_BYTES)
-            if opening.blob:
-                provide = partial(self._provide, caller, opening.blob.name)
-                await send_blob(channel, opening.blob, provide)
+                header = await channel.receive_header(RequestHeader)
+                request = b"" if header.blob else await channel.receive_frame(MAX_REQUEST_BYTES)
+            if header.blob:
+                provide = partial(self._provide, caller, header.blob.name)
+                await send_blob(channel, header.blob, provide)
                 return
-            handle = partial(self._handle, opening.service, caller, request)
-            reply = await wire.run_handler(opening.service, handle)
+            handle = partial(self._handle, header.service, caller, request)
+            reply = await wire.run_handler(header.service, handle)
             if isinstance(reply, ResponseHeader):
                 await channel.send_frames(reply)
             else:
                 await channel.send_frames(ResponseHeader(), reply)
 
     async def _provide(self, caller: bytes, name: bytes) -> Path:
-        if not self._fetches.take(caller):
-            raise _too_fast(self._fetches.rate, "fetches")
+        if not self._fetches.try_acquire(caller):
+            raise _rate_limit_error(self._fetches.rate, "fetches")
         return await self.provider(caller, name)
 
     async def _handle(self, service: str, caller: bytes, request: bytes) -> bytes:
-        if not self._requests.take(caller):
-            raise _too_fast(self._requests.rate, "requests")
-        if self._request_bytes.left(caller) < len(request):
-            raise _too_fast(self._request_bytes.rate, "bytes of requests and replies")
+        if not self._requests.try_acquire(caller):
+            raise _rate_limit_error(self._requests.rate, "requests")
+        if self._request_bytes.available(caller) < len(request):
+            raise _rate_limit_error(self._request_bytes.rate, "bytes of requests and replies")
         self._request_bytes.charge(caller, len(request))
         if service not in self.handlers:
             raise PeerError(f"the peer does not serve {service}")
@@ -117,7 +119,7 @@ class Exchange:
         return reply
 
 
-def _too_fast(rate: Rate, what: str) -> PeerError:
+def _rate_limit_error(rate: Rate, what: str) -> PeerError:
     return PeerError(
         f"slow down: the peer allows you {rate.per_s:,.0f} {what} a second, "
         f"after a burst of {rate.burst:,.0f}"

@@ -1,4 +1,4 @@
-"""Being reached through relays: keeping reservations, and taking the circuits that they bring."""
+"""Being reached through relays: keeping reservations, and accepting the circuits they bring."""
 
 import logging
 import math
@@ -36,7 +36,9 @@ class _Reservation:
     renew_at: float
 
 
-class Reservations:
+class RelayClient:
+    """This node's reservations at relays, and the handler of circuits that come through them."""
+
     def __init__(self, host: IHost) -> None:
         self.latest_relays: deque[ID] = deque(maxlen=2 * WANTED_RELAYS)
         self._host = host
@@ -45,17 +47,17 @@ class Reservations:
         self._asking: set[ID] = set()
         # By connection, so that a peer that restarts as a relay is asked at once.
         self._refused_at: dict[INetConn, float] = {}
-        host.set_stream_handler(circuit.STOP_PROTOCOL, self._take_circuit)
+        host.set_stream_handler(circuit.STOP_PROTOCOL, self._accept_circuit)
 
     def relays(self) -> list[ID]:
         held = self._held.items()
         return [relay for relay, each in held if not each.connection.muxed_conn.is_closed]
 
-    def give_up(self) -> None:
+    def drop_reservations(self) -> None:
         self._held.clear()
         self.latest_relays.clear()
 
-    def tend(self, nursery: trio.Nursery) -> None:
+    def refresh(self, nursery: trio.Nursery) -> None:
         """Renew what is due, and ask more peers while too few relay for us."""
         now, direct = trio.current_time(), circuit.direct_connections(self._host)
         self._held = {relay: self._held[relay] for relay in self.relays()}
@@ -82,10 +84,10 @@ class Reservations:
         relay = connection.muxed_conn.peer_id
         try:
             async with circuit.stream_on(connection, circuit.HOP_PROTOCOL) as stream:
-                # Only a relay gets this far. It is not asked for a place that we would not use.
+                # Only a relay gets this far. It is not asked for a slot that we would not use.
                 if self._is_wanted(relay):
-                    answer = await circuit.ask(stream, HopMessage(type=HopMessage.RESERVE))
-                    self._keep(connection, answer.reservation.expire - time.time())
+                    answer = await circuit.request(stream, HopMessage(type=HopMessage.RESERVE))
+                    self._store(connection, answer.reservation.expire - time.time())
         except Exception:
             logger.debug("Peer %s gave no reservation", relay, exc_info=True)
             self._held.pop(relay, None)
@@ -96,7 +98,7 @@ class Reservations:
     def _is_wanted(self, relay: ID) -> bool:
         return relay in self._held or len(self._held) < WANTED_RELAYS
 
-    def _keep(self, connection: INetConn, lasts_s: float) -> None:
+    def _store(self, connection: INetConn, lasts_s: float) -> None:
         relay = connection.muxed_conn.peer_id
         # Bounded both ways, since the relay's clock is not ours.
         wait_s = min(max(lasts_s / 2, MIN_RENEWAL_S), MAX_RENEWAL_S)
@@ -105,14 +107,14 @@ class Reservations:
             if relay not in self.latest_relays:
                 self.latest_relays.append(relay)
 
-    async def _take_circuit(self, stream: INetStream) -> None:
-        asked = await circuit.receive(stream, StopMessage)
+    async def _accept_circuit(self, stream: INetStream) -> None:
+        request = await circuit.receive(stream, StopMessage)
         if stream.muxed_conn.peer_id not in self._held or circuit.is_relayed(stream.muxed_conn):
             status = pb.PERMISSION_DENIED
         else:
-            status = pb.OK if asked.type == StopMessage.CONNECT else pb.UNEXPECTED_MESSAGE
+            status = pb.OK if request.type == StopMessage.CONNECT else pb.UNEXPECTED_MESSAGE
         if status == pb.OK:
-            await self._dial_caller(asked.peer)
+            await self._dial_caller(request.peer)
         await circuit.send(stream, StopMessage(type=StopMessage.STATUS, status=status))
         if status != pb.OK:
             await stream.close()
@@ -123,7 +125,7 @@ class Reservations:
         await connection.event_closed.wait()  # type: ignore[attr-defined]
 
     async def _dial_caller(self, caller: pb.PeerId) -> None:
-        """A caller that can be dialled gets a direct connection, and then drops the circuit."""
+        """Try to dial the caller. If that works, it drops the circuit for the direct connection."""
         peer = ID(caller.id)
 
         async def attempt(address: str) -> None:

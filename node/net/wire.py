@@ -1,11 +1,13 @@
-"""The one protocol that carries requests and blobs, a stream for each.
+"""The frames of the protocol that carries requests and blobs, each on a stream of its own.
 
 A frame is a 4-byte big-endian length, then that many bytes.
 
-    request:  → Opening(service), body     ← Answer(), body
-    blob:     → Opening(blob)              ← Answer(waiting)…, Answer(blob), unframed bytes
+    request:  → RequestHeader(service), body
+              ← ResponseHeader(), body
+    blob:     → RequestHeader(blob)
+              ← ResponseHeader(waiting)…, ResponseHeader(blob), unframed bytes
 
-In place of the last answer, either may get Answer(refusal).
+In place of the last header, either may get ResponseHeader(refusal).
 """
 
 import logging
@@ -34,6 +36,8 @@ T = TypeVar("T")
 
 
 class BlobRequest(Record, frozen=True):
+    """The blob that a caller wants, and how much of it the caller already has."""
+
     name: bytes
     # What the caller already holds: the first `offset` bytes of the blob with this hash.
     partial_hash: Hash | None = None
@@ -41,24 +45,33 @@ class BlobRequest(Record, frozen=True):
 
 
 class BlobOffer(Record, frozen=True):
+    """The hash and size of the blob that follows, and the byte at which it starts."""
+
     hash: Hash
     size: Count
     offset: Count
 
 
 class RequestHeader(Record, frozen=True):
+    """The first frame on a stream, which names either a service or a blob."""
+
     service: str = ""
     blob: BlobRequest | None = None
 
 
 class ResponseHeader(Record, frozen=True):
+    """The frame before a reply or a blob. It can also be a refusal, or a keep-alive."""
+
     waiting: bool = False
     refusal: str | None = None
     blob: BlobOffer | None = None
 
 
 class Channel:
-    """A stream whose every failure is a `PeerError`. Reads wait as long as the caller lets them."""
+    """A libp2p stream that carries frames, and whose every failure is a `PeerError`.
+
+    A read waits as long as the caller lets it.
+    """
 
     def __init__(self, stream: INetStream) -> None:
         self._stream = stream
@@ -98,10 +111,10 @@ class Channel:
             raise PeerError(f"peer {self.peer} sent a {_printable(str(error))}") from error
 
     async def receive_response_header(self) -> ResponseHeader:
-        answer = await self.receive_header(ResponseHeader)
-        if answer.refusal is not None:
-            raise RefusedError(_printable(answer.refusal).strip() or "the peer gave no reason")
-        return answer
+        header = await self.receive_header(ResponseHeader)
+        if header.refusal is not None:
+            raise RefusedError(_printable(header.refusal).strip() or "the peer gave no reason")
+        return header
 
     async def _receive_exactly(self, size: int) -> bytes:
         data = bytearray()
@@ -112,7 +125,7 @@ class Channel:
 
 @asynccontextmanager
 async def channel_over(stream: INetStream) -> AsyncIterator[Channel]:
-    """Closes the stream after a whole exchange, and resets it after an error or cancellation."""
+    """Wrap a stream. It is closed at the end, or reset after an error or a cancellation."""
     finish = stream.reset
     try:
         yield Channel(stream)
@@ -124,7 +137,7 @@ async def channel_over(stream: INetStream) -> AsyncIterator[Channel]:
 
 
 async def run_handler(what: str, handler: Callable[[], Awaitable[T]]) -> T | ResponseHeader:
-    """The handler's result, or else the refusal to send. Only a `PeerError` gives its reason."""
+    """Return the handler's result, or a refusal to send. Only a `PeerError` gives its reason."""
     with trio.move_on_after(HANDLER_TIMEOUT_S):
         try:
             return await handler()
@@ -142,5 +155,5 @@ async def run_handler(what: str, handler: Callable[[], Awaitable[T]]) -> T | Res
 
 
 def _printable(text: str) -> str:
-    """Text from a peer, made safe for a terminal or a log."""
+    """Make text from a peer safe for a terminal or a log."""
     return "".join(each if each.isprintable() else " " for each in text[:MAX_REFUSAL_CHARACTERS])

@@ -1,4 +1,4 @@
-"""py-libp2p 0.8.1's `Pubsub`, mended. It keeps the streams out, and who subscribes to what."""
+"""Patches to py-libp2p 0.8.1's `Pubsub`."""
 
 import time
 from typing import cast
@@ -21,19 +21,21 @@ MAX_TOPICS_PER_PEER = 32
 
 
 class PatchedPubsub(Pubsub):
+    """The outbound gossip streams, and the table of which peer subscribes to which topic."""
+
     def __init__(self, host: IHost, router: GossipSub) -> None:
         super().__init__(host, router, max_subscriptions_per_peer=MAX_TOPICS_PER_PEER)
         # Counting from the time in seconds reuses numbers after a restart, which peers drop.
         self.counter = time.time_ns()
-        # `Intake` remembers messages in its place, and its thread would outlive the node.
+        # `GossipValidator` remembers messages in its place, and its thread would outlive the node.
         self.seen_messages.stop()
 
     async def push_msg(self, msg_forwarder: ID, msg: rpc_pb2.Message) -> None:
-        """Only this node's own messages come here. The original has the handlers judge them."""
+        """Publish one of this node's own messages. The original has the handlers validate it."""
         await self.router.publish(msg_forwarder, msg)
 
     async def write_msg(self, stream: INetStream, rpc_msg: rpc_pb2.RPC) -> bool:
-        """The original waits for ever on a peer that does not read."""
+        """Write, or drop a peer that does not read. The original waits for ever."""
         with trio.move_on_after(wire.STALL_TIMEOUT_S):
             return await super().write_msg(stream, rpc_msg)
         await stream.reset()
@@ -41,7 +43,7 @@ class PatchedPubsub(Pubsub):
         return False
 
     async def _handle_new_peer(self, peer_id: ID) -> None:
-        """The original gives up for good on a peer that once fails to negotiate the stream."""
+        """Open a stream to a peer. The original never retries after a failed negotiation."""
         try:
             await super()._handle_new_peer(peer_id)
         except StreamFailure as error:
@@ -52,7 +54,7 @@ class PatchedPubsub(Pubsub):
     ) -> None:
         # The original holds 32 messages, and drops the rest of a burst.
         queue._queue.max_size = MAX_GOSSIP_BACKLOG
-        # It never announces a topic that was joined while its greeting was being written.
+        # It never announces a topic that was joined while its hello packet was being written.
         queue.push(self.get_hello_packet())
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._replace_when_dead, peer_id, stream, queue)
@@ -60,14 +62,17 @@ class PatchedPubsub(Pubsub):
             nursery.cancel_scope.cancel()
 
     async def _replace_when_dead(self, peer_id: ID, stream: INetStream, queue: RpcQueue) -> None:
-        """The original keeps a dead stream if the peer has already connected again."""
+        """Drop a closed connection's stream. The original keeps it if the peer has redialled."""
         await cast(PatchedYamux, stream.muxed_conn).event_closed.wait()
         queue.close()
         if self.peers.get(peer_id) is stream:
             self._handle_dead_peer(peer_id)
 
     def _forget_all_subscriptions(self, peer_id: ID) -> None:
-        """The original forgets them with one lost stream, though they are never sent again."""
+        """Forget a peer's topics only once it has disconnected.
+
+        The original forgets them with one lost stream, though they are never sent again.
+        """
         if self._peer_is_connected(peer_id):
             # The next stream then starts with the recent messages, which this one may have lost.
             self._replayed_recent_topics.pop(peer_id, None)

@@ -1,53 +1,59 @@
-"""What each gossip peer is allowed: its score, its handlers, and its share as an author."""
+"""Limits on each gossip peer: its score, its running handlers, and its rate as an author."""
 
 from dataclasses import dataclass, field
 
 import trio
 
-from node.net.rate_limits import Allowances, Rate, Recent
+from node.net.rate_limits import BoundedMap, Rate, RateLimiter
 
 PENALTY_HALF_LIFE_S = 120
-SHUN_ABOVE = 8
-PARDON_BELOW = 1
+GRAYLIST_ABOVE = 8
+READMIT_BELOW = 1
 MAX_HANDLERS_PER_PEER = 8
 MAX_SHARED_HANDLERS = 64
-AUTHORED = Rate(per_s=5, burst=256)
-AUTHORED_LONG_AGO = Rate(per_s=1, burst=32)
-LONG_AGO_MESSAGES = 256
+AUTHOR_MESSAGES = Rate(per_s=5, burst=256)
+AUTHOR_OLD_MESSAGES = Rate(per_s=1, burst=32)
+OLD_SEQNO_GAP = 256
 
 
-class Scores:
-    """Each rejected message costs its forwarder a point. Good messages buy nothing back."""
+class PeerScores:
+    """Each peer's decaying penalty, and whether it is graylisted.
+
+    A rejected message costs its forwarder a point. Valid messages earn nothing back.
+    """
 
     def __init__(self) -> None:
-        self._records: Recent[bytes, tuple[float, float, bool]] = Recent()
+        self._records: BoundedMap[bytes, tuple[float, float, bool]] = BoundedMap()
 
-    def blame(self, peer: bytes) -> None:
+    def penalise(self, peer: bytes) -> None:
         penalty = self.penalty(peer) + 1
-        is_shunned = penalty > SHUN_ABOVE or self.is_shunned(peer)
-        self._records.put(peer, (penalty, trio.current_time(), is_shunned))
+        is_graylisted = penalty > GRAYLIST_ABOVE or self.is_graylisted(peer)
+        self._records.put(peer, (penalty, trio.current_time(), is_graylisted))
 
     def penalty(self, peer: bytes) -> float:
         now = trio.current_time()
         penalty, then, _ = self._records.get(peer, (0, now, False))
         return float(penalty * 0.5 ** ((now - then) / PENALTY_HALF_LIFE_S))
 
-    def is_shunned(self, peer: bytes) -> bool:
-        *_, was_shunned = self._records.get(peer, (0, 0, False))
-        return was_shunned and self.penalty(peer) >= PARDON_BELOW
+    def is_graylisted(self, peer: bytes) -> bool:
+        *_, was_graylisted = self._records.get(peer, (0, 0, False))
+        return was_graylisted and self.penalty(peer) >= READMIT_BELOW
 
 
 @dataclass
-class _Held:
+class _PeerSlots:
     count: int = 0
     released: trio.Event = field(default_factory=trio.Event)
 
 
 class HandlerSlots:
-    """Every forwarder has one slot of its own, so no number of others can keep it waiting."""
+    """A limit on the handlers that run at once for each forwarder.
+
+    Every forwarder has one slot of its own, so no number of others can keep it waiting.
+    """
 
     def __init__(self) -> None:
-        self._held: dict[bytes, _Held] = {}
+        self._held: dict[bytes, _PeerSlots] = {}
         self._shared = 0
 
     async def acquire(self, peer: bytes) -> None:
@@ -57,7 +63,7 @@ class HandlerSlots:
                 self._shared += 1
                 return
             await held.released.wait()
-        self._held[peer] = _Held(1)
+        self._held[peer] = _PeerSlots(1)
 
     def release(self, peer: bytes) -> None:
         held = self._held[peer]
@@ -70,25 +76,25 @@ class HandlerSlots:
             del self._held[peer]
 
 
-class Authors:
-    """What is taken from one author by all routes, and so the most that it can have relayed.
+class AuthorRateLimiter:
+    """A limit on one author's messages by all routes, and so on what it can have forwarded.
 
-    Anyone can replay an author's old messages, so those have an allowance apart from its news.
+    Anyone can replay an author's old messages, so those are counted apart from its recent ones.
     """
 
     def __init__(self) -> None:
-        self._news: Allowances[bytes] = Allowances(AUTHORED)
-        self._old: Allowances[bytes] = Allowances(AUTHORED_LONG_AGO)
-        self._latest: Recent[bytes, int] = Recent()
+        self._recent: RateLimiter[bytes] = RateLimiter(AUTHOR_MESSAGES)
+        self._old: RateLimiter[bytes] = RateLimiter(AUTHOR_OLD_MESSAGES)
+        self._latest: BoundedMap[bytes, int] = BoundedMap()
 
-    def has_room(self, author: bytes, number: int) -> bool:
-        return self._allowances(author, number).left(author) >= 1
+    def has_room(self, author: bytes, seqno: int) -> bool:
+        return self._limiter(author, seqno).available(author) >= 1
 
-    def count(self, author: bytes, number: int) -> None:
-        """Only once the signature is checked, or anyone could use up an author's share."""
-        self._allowances(author, number).charge(author, 1)
-        self._latest.put(author, max(number, self._latest.get(author, 0)))
+    def count(self, author: bytes, seqno: int) -> None:
+        """Charge an author. Check the signature first, or anyone could use up its rate."""
+        self._limiter(author, seqno).charge(author, 1)
+        self._latest.put(author, max(seqno, self._latest.get(author, 0)))
 
-    def _allowances(self, author: bytes, number: int) -> Allowances[bytes]:
-        is_old = self._latest.get(author, 0) - number > LONG_AGO_MESSAGES
-        return self._old if is_old else self._news
+    def _limiter(self, author: bytes, seqno: int) -> RateLimiter[bytes]:
+        is_old = self._latest.get(author, 0) - seqno > OLD_SEQNO_GAP
+        return self._old if is_old else self._recent

@@ -7,31 +7,33 @@ from libp2p.pubsub.gossipsub import PROTOCOL_ID_V11
 from node.net.gossip import scoring
 from node.net.gossip.pubsub import PatchedPubsub
 from node.net.gossip.router import PatchedRouter
-from node.net.gossip.validation import Intake
+from node.net.gossip.validation import GossipValidator
 from node.net.interface import MAX_GOSSIP_BYTES, GossipHandler
-from node.net.rate_limits import Allowances
+from node.net.rate_limits import RateLimiter
 from protocol.errors import LocalError
 
 
 class Gossip:
+    """Publishing and subscribing: the router, its streams and the validator, put together."""
+
     def __init__(self, host: IHost) -> None:
         self.router = PatchedRouter()
         self.pubsub = PatchedPubsub(host, self.router)
-        self.intake = Intake(self.pubsub, self.router)
-        self._own_share: Allowances[None] = Allowances(scoring.AUTHORED.with_margin())
-        host.set_stream_handler(PROTOCOL_ID_V11, self.intake.read)
+        self.validator = GossipValidator(self.pubsub, self.router)
+        self._outbound: RateLimiter[None] = RateLimiter(scoring.AUTHOR_MESSAGES.with_margin())
+        host.set_stream_handler(PROTOCOL_ID_V11, self.validator.handle_stream)
 
     async def subscribe(self, topic: str, handler: GossipHandler) -> None:
-        self.intake.handlers[topic] = handler
+        self.validator.handlers[topic] = handler
         await self.pubsub.subscribe(topic)
 
     async def publish(self, topic: str, data: bytes) -> None:
-        """Waits, if need be, rather than exceed what peers take from one author."""
+        """Publish a message, waiting if need be to stay within what peers take from one author."""
         if len(data) > MAX_GOSSIP_BYTES:
             raise LocalError(
                 f"a message on {topic} has {len(data)} bytes, over the limit of {MAX_GOSSIP_BYTES}"
             )
-        await self._own_share.pace(None)
+        await self._outbound.acquire(None)
         await self.pubsub.publish(topic, data)
         # Publishing only queues the message: let the senders run.
         await trio.lowlevel.checkpoint()

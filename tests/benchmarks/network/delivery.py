@@ -11,12 +11,12 @@ ARRIVAL_LIMIT_S = 30
 TASKS_PER_S = 4
 COST_MESSAGES_PER_S = 20
 COST_WINDOW_S = 15
-_POSTING_PATIENCE_S = 300
+_POSTING_TIMEOUT_S = 300
 _seeds = itertools.count()
 
 
-def order(peers, name, arguments=lambda _: {}):
-    """Give every peer an order at once, and gather the answers."""
+def command(peers, name, arguments=lambda _: {}):
+    """Send every peer a command at once, and gather the answers."""
     for index, peer in enumerate(peers):
         peer.process.stdin.write(json.dumps([name, arguments(index)]).encode() + b"\n")
         peer.process.stdin.flush()
@@ -30,27 +30,27 @@ def order(peers, name, arguments=lambda _: {}):
 
 
 def total(peers, count):
-    return sum(counts[count] for counts in order(peers, "counts"))
+    return sum(counts[count] for counts in command(peers, "counts"))
 
 
 def scenario(name, peers, tasks, *, gossip=True):
-    """The peers take turns to post a task and announce it once. Every other one should hear."""
+    """The peers take turns to post a task and announce it once. All others should get it."""
     say(f"{name}: {tasks} tasks among {len(peers)} peers")
-    earlier = {task for times in order(peers, "times") for task in times["announced"]}
+    earlier = {task for times in command(peers, "times") for task in times["announced"]}
 
     def share(index):
         delays_s = [turn / TASKS_PER_S for turn in range(index, tasks, len(peers))]
         return {"seeds": [next(_seeds) for _ in delays_s], "delays_s": delays_s, "gossip": gossip}
 
     started = time.monotonic()
-    order(peers, "post", share)
+    command(peers, "post", share)
     time.sleep(tasks / TASKS_PER_S)
-    wait_until(lambda: total(peers, "announced") == len(earlier) + tasks, _POSTING_PATIENCE_S, 1)
+    wait_until(lambda: total(peers, "announced") == len(earlier) + tasks, _POSTING_TIMEOUT_S, 1)
     posted = time.monotonic()
     while True:
         time.sleep(3)
         is_late = time.monotonic() > posted + ARRIVAL_LIMIT_S
-        times = order(peers, "times")
+        times = command(peers, "times")
         heard, gossiped = (_delays(times, earlier, route) for route in ("heard", "gossiped"))
         pairs = tasks * (len(peers) - 1)
         if is_late or len(gossiped if gossip else heard) == pairs:
@@ -85,8 +85,8 @@ def gossip_cost(peers):
     messages = COST_MESSAGES_PER_S * COST_WINDOW_S
 
     def spent(count):
-        before, started = order(peers, "counts"), time.monotonic()
-        sizes = order(
+        before, started = command(peers, "counts"), time.monotonic()
+        sizes = command(
             peers,
             "repeat",
             lambda index: {
@@ -94,7 +94,7 @@ def gossip_cost(peers):
             },
         )
         time.sleep(max(started + COST_WINDOW_S + 4 - time.monotonic(), 0))  # Until IHAVEs end.
-        after = order(peers, "counts")
+        after = command(peers, "counts")
         used = [
             sum(new[name] - old[name] for old, new in zip(before, after, strict=True))
             for name in ("cpu_s", "sent_bytes", "accepted")
@@ -117,18 +117,18 @@ def gossip_cost(peers):
 
 def measure(peers, tasks):
     """The first of `peers` is the bootstrap peer, and the last one floods."""
-    order(peers[1:4], "sit")
+    command(peers[1:4], "join_pool")
     scenarios = {"healthy": scenario("healthy", peers, tasks)}
     cost = gossip_cost(peers)
     pull_alone = scenario("no gossip", peers, tasks, gossip=False)
     peers[0].process.kill()
     scenarios["bootstrap_dead"] = scenario("bootstrap peer dead", peers[1:], tasks)
     honest = peers[1:-1]
-    order(peers[-1:], "flood")
+    command(peers[-1:], "flood")
     flooded = scenario("bootstrap peer dead, one peer flooding", honest, tasks)
     scenarios["bootstrap_dead_and_flooding"] = flooded | {
-        "flood": order(peers[-1:], "flooded")[0],
-        "peers_shunned": total(honest, "shunned"),
+        "flood": command(peers[-1:], "flooded")[0],
+        "peers_graylisted": total(honest, "graylisted"),
     }
     return {
         "delivery": min(each["delivery"] for each in scenarios.values()),

@@ -1,6 +1,6 @@
 """What the flooding peer sends to the benchmark's other peers, past its own node's pacing.
 
-None of it is invalid: that would get it shunned, and end the flood.
+None of it is invalid: that would get it graylisted, and end the flood.
 """
 
 import itertools
@@ -12,7 +12,7 @@ from libp2p.pubsub.pb import rpc_pb2
 from nacl.signing import SigningKey
 
 from node.net.addresses import id_of
-from node.net.rate_limits import Allowances, Rate
+from node.net.rate_limits import Rate, RateLimiter
 from node.peer.announcements import SERVICE
 from protocol.errors import PeerError
 from protocol.hashing import digest
@@ -38,7 +38,9 @@ class Flood:
         with trio.move_on_after(MAX_S):
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._gossip)
-                self._peer.network.exchange._own_requests = Allowances(Rate(REQUESTS_PER_S, 1))
+                self._peer.network.request_response._outbound_requests = RateLimiter(
+                    Rate(REQUESTS_PER_S, 1)
+                )
                 for _ in range(4):
                     nursery.start_soon(self._ask, min(self._peer.network.connected_peers()))
 
@@ -67,9 +69,9 @@ class Flood:
         wrapped.signature = SigningKey(keys.peer_seed).sign(content).signature
         return wrapped
 
-    async def _ask(self, victim):
+    async def _ask(self, target):
         while True:
             self.sent["requests"] += 1
             with suppress(PeerError):
-                await self._peer.network.request(victim, SERVICE, self._announcement.task)
+                await self._peer.network.request(target, SERVICE, self._announcement.task)
                 self.sent["requests answered"] += 1

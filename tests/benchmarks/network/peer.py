@@ -1,6 +1,6 @@
 """One peer of the benchmark: the product's network, chain and announcements, with no roles.
 
-It takes orders as JSON lines on standard input, and answers each with a line.
+It takes commands as JSON lines on standard input, and answers each with a line.
 """
 
 import argparse
@@ -38,33 +38,33 @@ from tests.protocol.samples import SPEC, with_recipe
 NICENESS = 10
 
 
-class Noting(Announcements):
-    """Notes when each task was first heard of, and when first by gossip."""
+class TimedAnnouncements(Announcements):
+    """Records when each task's announcement first arrived, and when first by gossip."""
 
     def __init__(self, peer):
-        super().__init__(peer, lambda task, *_: _note(self.heard, task.id))
+        super().__init__(peer, lambda task, *_: _record_time(self.heard, task.id))
         self.heard, self.gossiped, self.accepted = {}, {}, 0
 
     async def _judge(self, sender, message, sealed):
-        judgement = await super()._judge(sender, message, sealed)
-        if judgement is GossipVerdict.ACCEPT:
-            _note(self.gossiped, message.task)
+        verdict = await super()._judge(sender, message, sealed)
+        if verdict is GossipVerdict.ACCEPT:
+            _record_time(self.gossiped, message.task)
             self.accepted += 1
-        return judgement
+        return verdict
 
 
-def _note(times, task):
+def _record_time(times, task):
     times.setdefault(task.hex(), time.monotonic())  # One clock for all of a machine's processes.
 
 
-class Orders:
+class Commands:
     def __init__(self, peer, nursery):
         self._peer, self._nursery = peer, nursery
-        self._noting = Noting(peer)
+        self._announcements = TimedAnnouncements(peer)
         self._own, self._announced = [], {}
         self._sent_bytes = 0
         self._flood = None
-        nursery.start_soon(self._noting.run)
+        nursery.start_soon(self._announcements.run)
         write = TrioTCPStream.write
 
         async def counted(stream, data):
@@ -73,8 +73,8 @@ class Orders:
 
         TrioTCPStream.write = counted
 
-    async def sit(self):
-        """A task can be posted only for a model that has a pool."""
+    async def join_pool(self):
+        """Stake as a verifier, since a task can be posted only for a model that has a pool."""
         chain = self._peer.chain
         await chain.send(chain.contracts.join(SPEC.model.id, self._peer.rules.stake_wei))
 
@@ -95,7 +95,7 @@ class Orders:
         )
         await peer.chain.send(peer.chain.contracts.post(terms))
         self._own.append(message)
-        _note(self._announced, message.task)
+        _record_time(self._announced, message.task)
         if gossip:
             await peer.gossip(message)
 
@@ -114,19 +114,23 @@ class Orders:
         return self._flood.sent
 
     async def times(self):
-        noting = self._noting
-        return {"announced": self._announced, "heard": noting.heard, "gossiped": noting.gossiped}
+        announcements = self._announcements
+        return {
+            "announced": self._announced,
+            "heard": announcements.heard,
+            "gossiped": announcements.gossiped,
+        }
 
     async def counts(self):
         network = self._peer.network
-        shunned = filter(network.gossip.router.is_shunned, network.gossip.pubsub.peers)
+        graylisted = filter(network.gossip.router.is_graylisted, network.gossip.pubsub.peers)
         return {
             "cpu_s": time.process_time(),
             "sent_bytes": self._sent_bytes,
-            "accepted": self._noting.accepted,
+            "accepted": self._announcements.accepted,
             "announced": len(self._announced),
             "connections": len(network.connected_peers()),
-            "shunned": len(list(shunned)),
+            "graylisted": len(list(graylisted)),
         }
 
 
@@ -139,21 +143,23 @@ async def serve(home, file, listen):
             await fund_and_register(chain, file, keys)
             blob_store = BlobStore(home.blobs, chain, network, keys.address)
             peer = Peer(keys, file, network, chain, blob_store, home, database)
-            orders = Orders(peer, nursery)
+            commands = Commands(peer, nursery)
             nursery.start_soon(AttestationExchange(peer).run)
             await dial_first_peers(network, file, keys)
             home.runtime_file.touch()
             while line := await in_thread(sys.stdin.readline):
                 name, arguments = json.loads(line)
-                print(json.dumps(await getattr(orders, name)(**arguments)), flush=True)
+                print(json.dumps(await getattr(commands, name)(**arguments)), flush=True)
 
 
 def yield_to_the_chain():
-    """With an equal share of busy cores, the one process that all the peers poll stops mining."""
+    """Lower this process's priority, or on busy cores the chain that all poll stops mining."""
     os.nice(NICENESS)
     # Linux weighs sessions against each other first. It takes one such change in 0.1 s.
     group = Path("/proc/self/autogroup")
-    for _ in range(100 * group.exists()):
+    if not group.exists():
+        return
+    for _ in range(100):
         with suppress(OSError):
             group.write_text(str(NICENESS))
             return

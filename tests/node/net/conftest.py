@@ -13,16 +13,16 @@ async def peers(nursery):
 
 
 @pytest.fixture
-def no_upkeep(monkeypatch):
+def no_maintenance(monkeypatch):
     """Peers keep only the connections that the test makes."""
-    monkeypatch.setattr(discovery, "UPKEEP_INTERVAL_S", 3600)
+    monkeypatch.setattr(discovery, "MAINTENANCE_INTERVAL_S", 3600)
 
 
 @pytest.fixture
-def no_lookup_on_joining(monkeypatch, no_upkeep):
+def no_lookup_on_joining(monkeypatch, no_maintenance):
     monkeypatch.setattr(discovery, "JOIN_LOOKUP_TIMEOUT_S", 0)
 
 
 @pytest.fixture
-def quick_upkeep(monkeypatch):
-    monkeypatch.setattr(discovery, "UPKEEP_INTERVAL_S", 0.1)
+def quick_maintenance(monkeypatch):
+    monkeypatch.setattr(discovery, "MAINTENANCE_INTERVAL_S", 0.1)

@@ -11,7 +11,7 @@ from node.net.host import open_network
 from node.net.interface import GossipVerdict
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
-PATIENCE_S = 20
+TIMEOUT_S = 20
 
 
 def seed(number):
@@ -44,7 +44,7 @@ def connection(network, number):
 
 
 async def until(condition):
-    with trio.fail_after(PATIENCE_S):
+    with trio.fail_after(TIMEOUT_S):
         while not condition():
             await trio.sleep(0.01)
 
@@ -57,13 +57,13 @@ async def hang(*arguments):
     await trio.sleep_forever()
 
 
-async def inbox(network, topic="news", judgement=GossipVerdict.ACCEPT):
+async def inbox(network, topic="news", verdict=GossipVerdict.ACCEPT):
     """Subscribe, and return the list in which messages arrive."""
     received = []
 
     async def handler(data):
         received.append(data)
-        return judgement
+        return verdict
 
     await network.subscribe(topic, handler)
     return received
@@ -73,8 +73,8 @@ async def until_meshed(network, number, topic="news"):
     await until(lambda: libp2p_id(number) in network.gossip.router.mesh[topic])
 
 
-def answer_by_hand(network, script):
-    """Replace a peer's side of the wire protocol with `script(channel, opening)`."""
+def override_responses(network, script):
+    """Replace a peer's side of the wire protocol with `script(channel, header)`."""
 
     async def handler(stream):
         async with wire.channel_over(stream) as channel:

@@ -1,11 +1,11 @@
-"""Real sockets under a clock that a test stops, so that no allowance refills unless it says so."""
+"""Real sockets under a clock that a test stops, so that no rate limit refills by itself."""
 
 import time
 
 import pytest
 import trio.testing
 
-from tests.node.net.peers import PATIENCE_S
+from tests.node.net.peers import TIMEOUT_S
 
 
 class OnAStoppableClock:
@@ -14,9 +14,9 @@ class OnAStoppableClock:
         return trio.testing.MockClock(rate=1)
 
 
-async def settled(condition):
+async def until_idle(condition):
     """Wait, in real time, until `condition` holds and nothing more happens."""
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + TIMEOUT_S
     while True:
         await trio.testing.wait_all_tasks_blocked(0.02)
         if condition():

@@ -10,7 +10,7 @@ from multiaddr import Multiaddr
 from node.common.concurrency import background_tasks
 from node.net import autonat, circuit, wire
 from node.net.addresses import signed_addresses
-from node.net.autonat import DialBack, DialledBack
+from node.net.autonat import DialRequest, DialResponse
 from node.net.interface import Reachability, UnreachableError
 from node.net.rate_limits import Rate
 from tests.node.net.peers import key, libp2p_id, listen_address, port_of, until
@@ -21,11 +21,11 @@ only_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs all of 12
 async def ask(network, *ports):
     stream = await network.host.new_stream(libp2p_id(0), [autonat.PROTOCOL_ID])
     async with wire.channel_over(stream) as channel:
-        await channel.send_frames(DialBack(ports))
-        return await channel.receive_header(DialledBack)
+        await channel.send_frames(DialRequest(ports))
+        return await channel.receive_header(DialResponse)
 
 
-async def test_a_node_knows_nothing_until_a_peer_has_dialled_it(peers, quick_upkeep):
+async def test_a_node_knows_nothing_until_a_peer_has_dialled_it(peers, quick_maintenance):
     first = await peers.start(0)
     assert first.reachability() == Reachability(dialable=None)
     await peers.start(1, join=first)
@@ -33,7 +33,7 @@ async def test_a_node_knows_nothing_until_a_peer_has_dialled_it(peers, quick_upk
 
 
 @only_linux
-async def test_a_node_that_peers_fail_to_dial_takes_a_relay(peers, quick_upkeep):
+async def test_a_node_that_peers_fail_to_dial_takes_a_relay(peers, quick_maintenance):
     first = await peers.start(0, relay=True)
     node = await peers.start(1, join=first, listen="/ip4/127.0.0.2/tcp/0")
     await until(lambda: node.reachability() == Reachability(False, (), (key(0),)))
@@ -41,10 +41,10 @@ async def test_a_node_that_peers_fail_to_dial_takes_a_relay(peers, quick_upkeep)
 
 @only_linux
 async def test_a_port_that_is_forwarded_later_is_advertised_in_place_of_the_relay(
-    peers, quick_upkeep, nursery, monkeypatch
+    peers, quick_maintenance, nursery, monkeypatch
 ):
     monkeypatch.setattr(autonat, "REQUESTS_PER_SUBNET", Rate(per_s=100, burst=100))
-    monkeypatch.setattr(autonat, "ASK_AGAIN_S", 0.3)
+    monkeypatch.setattr(autonat, "PROBE_INTERVAL_S", 0.3)
     first = await peers.start(0, relay=True)
     node = await peers.start(1, join=first, listen="/ip4/127.0.0.2/tcp/0")
     await until(lambda: node.reachability().relays)
@@ -56,15 +56,15 @@ async def test_a_port_that_is_forwarded_later_is_advertised_in_place_of_the_rela
     await until(lambda: set(signed_addresses(first.host.get_peerstore(), libp2p_id(1))) == expected)
 
 
-@pytest.mark.parametrize(("flatters", "dialable"), [(True, False), (False, None)])
+@pytest.mark.parametrize(("claims_success", "dialable"), [(True, False), (False, None)])
 async def test_neither_an_empty_yes_nor_silence_keeps_a_node_from_relays(
-    peers, quick_upkeep, flatters, dialable
+    peers, quick_maintenance, claims_success, dialable
 ):
     async def answer(stream):
         async with wire.channel_over(stream) as channel:
-            asked = await channel.receive_header(DialBack)
-            if flatters:
-                await channel.send_frames(DialledBack("127.0.0.1", asked.ports[0]))
+            asked = await channel.receive_header(DialRequest)
+            if claims_success:
+                await channel.send_frames(DialResponse("127.0.0.1", asked.ports[0]))
 
     first = await peers.start(0, relay=True)
     first.host.set_stream_handler(autonat.PROTOCOL_ID, answer)
@@ -72,17 +72,19 @@ async def test_neither_an_empty_yes_nor_silence_keeps_a_node_from_relays(
     await until(lambda: node.reachability() == Reachability(dialable, (), (key(0),)))
 
 
-async def test_only_a_port_at_which_the_asking_key_answers_counts(peers, no_upkeep):
+async def test_only_a_port_at_which_the_asking_key_answers_counts(peers, no_maintenance):
     first, node = await peers.pair()
     other = await peers.start(2, join=first)
-    assert await ask(node, port_of(other)) == DialledBack("127.0.0.1")
-    assert await ask(node, port_of(other), port_of(node)) == DialledBack("127.0.0.1", port_of(node))
+    assert await ask(node, port_of(other)) == DialResponse("127.0.0.1")
+    assert await ask(node, port_of(other), port_of(node)) == DialResponse(
+        "127.0.0.1", port_of(node)
+    )
 
 
 @pytest.mark.parametrize(
     ("limit", "value"), [("MAX_DIALS", 1), ("REQUESTS_PER_SUBNET", Rate(per_s=0, burst=1))]
 )
-async def test_requests_are_bounded(peers, no_upkeep, monkeypatch, limit, value):
+async def test_requests_are_bounded(peers, no_maintenance, monkeypatch, limit, value):
     monkeypatch.setattr(autonat, limit, value)
     _, node = await peers.pair()
     with pytest.raises(UnreachableError):
@@ -94,7 +96,7 @@ async def test_requests_are_bounded(peers, no_upkeep, monkeypatch, limit, value)
             await ask(node, port_of(node))
 
 
-async def test_nobody_is_dialled_for_a_request_that_came_through_a_relay(peers, quick_upkeep):
+async def test_nobody_is_dialled_for_a_request_that_came_through_a_relay(peers, quick_maintenance):
     first = await peers.start(1, relay=True)
     helper, node = [await peers.start(number, join=first, listen=None) for number in (0, 2)]
     await until(lambda: helper.reachability().relays)

@@ -6,7 +6,7 @@ from node.net.interface import RefusedError, UnreachableError
 from node.net.wire import BlobOffer, ResponseHeader
 from protocol.errors import LocalError, PeerError
 from protocol.hashing import content_hash
-from tests.node.net.peers import answer_by_hand, connection, hang, key, noise, until
+from tests.node.net.peers import connection, hang, key, noise, override_responses, until
 
 DATA = noise(3_000_000)
 HASH = content_hash(DATA)
@@ -42,18 +42,18 @@ class Transfer:
     def leave_partial(self, data, digest=HASH):
         self.destination.with_name(f"blob.{digest.hex()}.part").write_bytes(data)
 
-    def send_pieces(self, piece_bytes, afterwards):
-        async def script(channel, opening):
-            offset = opening.blob.offset
+    def send_chunks(self, chunk_bytes, afterwards):
+        async def script(channel, header):
+            offset = header.blob.offset
             self.offsets.append(offset)
             offer = ResponseHeader(blob=BlobOffer(HASH, len(DATA), offset))
             await channel.send_frames(offer)
-            await channel.send(DATA[offset : offset + piece_bytes])
-            if offset + piece_bytes < len(DATA):
-                await until(lambda: self.stored_bytes() > offset + piece_bytes - 10_000)
+            await channel.send(DATA[offset : offset + chunk_bytes])
+            if offset + chunk_bytes < len(DATA):
+                await until(lambda: self.stored_bytes() > offset + chunk_bytes - 10_000)
                 await afterwards()
 
-        answer_by_hand(self.sender, script)
+        override_responses(self.sender, script)
 
 
 @pytest.fixture
@@ -96,14 +96,16 @@ async def test_nothing_is_stored_of_a_blob_too_large_or_of_another_hash(transfer
     ],
 )
 async def test_a_wrong_answer_leaves_nothing(transfer, answer, message):
-    answer_by_hand(transfer.sender, lambda channel, _: channel.send_frames(answer, b"wrong bytes"))
+    override_responses(
+        transfer.sender, lambda channel, _: channel.send_frames(answer, b"wrong bytes")
+    )
     with pytest.raises(PeerError, match=message):
         await transfer.fetch()
     assert transfer.files() == []
 
 
 async def test_a_cancelled_fetch_is_resumed_by_a_restarted_node(transfer, peers):
-    transfer.send_pieces(1_000_000, trio.sleep_forever)
+    transfer.send_chunks(1_000_000, trio.sleep_forever)
     async with trio.open_nursery() as nursery:
         nursery.start_soon(transfer.fetch)
         await until(transfer.stored_bytes)
@@ -112,7 +114,7 @@ async def test_a_cancelled_fetch_is_resumed_by_a_restarted_node(transfer, peers)
     held_bytes = transfer.stored_bytes()
     await peers.stop(1)
     transfer.receiver = await peers.start(1, join=transfer.sender)
-    transfer.send_pieces(len(DATA), None)
+    transfer.send_chunks(len(DATA), None)
     assert await transfer.fetch() == DATA
     assert transfer.offsets == [0, held_bytes]
 
@@ -131,31 +133,31 @@ async def test_only_what_the_partial_file_lacks_is_sent(
     transfer, monkeypatch, partial, digest, sent_bytes
 ):
     expected = []
-    store = blob_receiver.Download._store
+    store = blob_receiver.BlobDownload._store
 
     async def spy(self, channel, offered):
         expected.append(offered.size - offered.offset)
         await store(self, channel, offered)
 
-    monkeypatch.setattr(blob_receiver.Download, "_store", spy)
+    monkeypatch.setattr(blob_receiver.BlobDownload, "_store", spy)
     transfer.leave_partial(partial, digest)
     assert await transfer.fetch() == DATA
     assert sum(expected) == sent_bytes
 
 
 async def test_a_fetch_resumes_by_itself_after_lost_connections(transfer):
-    transfer.send_pieces(1_200_000, lambda: connection(transfer.sender, 1).close())
+    transfer.send_chunks(1_200_000, lambda: connection(transfer.sender, 1).close())
     assert await transfer.fetch() == DATA
     assert len(set(transfer.offsets)) == 3
 
 
 async def test_a_stalled_fetch_gives_up(transfer, monkeypatch):
-    async def stall(channel, opening):
+    async def stall(channel, header):
         await channel.send_frames(ResponseHeader(blob=BlobOffer(HASH, len(DATA), 0)))
         await trio.sleep_forever()
 
     monkeypatch.setattr(wire, "STALL_TIMEOUT_S", 0.2)
-    answer_by_hand(transfer.sender, stall)
+    override_responses(transfer.sender, stall)
     with pytest.raises(UnreachableError):
         await transfer.fetch()
 
@@ -191,7 +193,7 @@ async def test_a_served_file_is_hashed_once(transfer, monkeypatch):
     assert hashed.count(transfer.source) == 1
 
 
-async def test_fetches_to_one_destination_take_turns(transfer):
+async def test_fetches_to_one_destination_claim_if_dues(transfer):
     async with trio.open_nursery() as nursery:
         for _ in range(3):
             nursery.start_soon(transfer.fetch)

@@ -72,7 +72,7 @@ async def test_the_network_outlives_its_bootstrap_peer(peers):
     assert await latecomer.request(key(1), "echo", b"hello") == b"hello"
 
 
-async def test_peers_that_missed_each_other_meet_later(peers, quick_upkeep, monkeypatch):
+async def test_peers_that_missed_each_other_meet_later(peers, quick_maintenance, monkeypatch):
     monkeypatch.setattr("node.net.discovery.JOIN_LOOKUP_TIMEOUT_S", 0)
     first, second = await peers.pair()
     await peers.start(2, join=first)
@@ -91,7 +91,7 @@ async def test_a_peer_that_moves_to_a_new_port_is_found_again(peers, no_lookup_o
     assert await third.request(key(1), "echo", b"back") == b"back"
 
 
-async def test_a_restarted_bootstrap_peer_is_redialled(peers, quick_upkeep):
+async def test_a_restarted_bootstrap_peer_is_redialled(peers, quick_maintenance):
     first, _ = await peers.pair()
     await peers.stop(0)
     restarted = await peers.start(0, listen=listen_address(first))
@@ -99,7 +99,7 @@ async def test_a_restarted_bootstrap_peer_is_redialled(peers, quick_upkeep):
 
 
 async def test_a_restarted_node_finds_its_peers_with_no_bootstrap_peer(
-    peers, no_upkeep, tmp_path, monkeypatch
+    peers, no_maintenance, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(joining, "NOTE_PEERS_EVERY_S", 0.01)
     database = Database(tmp_path / "state.sqlite")

@@ -25,18 +25,18 @@ async def test_subscribing_before_joining_works_and_topics_stay_apart(peers):
 async def test_only_accepted_messages_are_forwarded(peers, no_lookup_on_joining, caplog):
     middle, sender = await peers.pair()
     receiver = await peers.start(2, join=middle)
-    judged = []
+    validated = []
 
-    async def judge(data):
-        judged.append(data)
+    async def validate(data):
+        validated.append(data)
         return GossipVerdict[data.decode()]
 
-    await middle.subscribe("news", judge)
+    await middle.subscribe("news", validate)
     received = await inbox(receiver)
     await until_meshed(middle, 2)
     for data in (b"IGNORE", b"REJECT", b"raises"):
         await sender.publish("news", data)
-    await until(lambda: len(judged) == 3)
+    await until(lambda: len(validated) == 3)
     await sender.publish("news", b"ACCEPT")
     await until(lambda: received)
     assert received == [b"ACCEPT"]

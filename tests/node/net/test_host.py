@@ -86,7 +86,7 @@ async def test_only_noise_is_negotiated(peers, security, accepted):
     greeting = line("/multistream/1.0.0")
     async with await trio.open_tcp_stream("127.0.0.1", port_of(await peers.start(0))) as socket:
         await socket.send_all(greeting + line(security))
-        heard = b""
-        while heard.count(b"\n") < 2:
-            heard += await socket.receive_some()
-    assert heard == greeting + line(security if accepted else "na")
+        received_bytes = b""
+        while received_bytes.count(b"\n") < 2:
+            received_bytes += await socket.receive_some()
+    assert received_bytes == greeting + line(security if accepted else "na")

@@ -1,4 +1,4 @@
-"""Each of these fails if the workaround that it names is taken out."""
+"""Each of these fails if the patch that it names is taken out."""
 
 import subprocess
 import sys
@@ -19,7 +19,7 @@ from multiaddr import Multiaddr
 from node.net import libp2p_patches
 from node.net.interface import GossipVerdict, UnreachableError
 from tests.node.net.peers import (
-    PATIENCE_S,
+    TIMEOUT_S,
     connection,
     hang,
     inbox,
@@ -32,7 +32,7 @@ from tests.node.net.peers import (
     until_meshed,
 )
 
-pytestmark = pytest.mark.usefixtures("no_upkeep")
+pytestmark = pytest.mark.usefixtures("no_maintenance")
 
 
 @pytest.fixture
@@ -116,7 +116,7 @@ class TestYamux:
         with trio.CancelScope() as scope:
             scope.cancel()
             await writer.close()
-        with trio.fail_after(PATIENCE_S), pytest.raises(StreamEOF):
+        with trio.fail_after(TIMEOUT_S), pytest.raises(StreamEOF):
             await reader.read(1)
 
     async def test_a_reset_frees_unread_bytes(self, peers):
@@ -234,7 +234,7 @@ class TestHost:
         muxed = connection(second, 0)
         stream = await second.host.new_stream(libp2p_id(0), [GOSSIP_PROTOCOL])
         await stream.write(encode_varint_prefixed(b"\xff\xff\xff"))
-        with trio.fail_after(PATIENCE_S), pytest.raises((StreamReset, StreamEOF)):
+        with trio.fail_after(TIMEOUT_S), pytest.raises((StreamReset, StreamEOF)):
             await stream.read(1)
         assert await second.request(key(0), "echo", b"fine") == b"fine"
         assert connection(second, 0) is muxed
@@ -255,7 +255,7 @@ class TestDHT:
         _, second = await peers.pair()
         monkeypatch.setattr(libp2p_patches, "DHT_STREAM_TIMEOUT_S", 0.05)
         stream = await second.host.new_stream(libp2p_id(0), [DHT_PROTOCOL])
-        with trio.fail_after(PATIENCE_S), pytest.raises((StreamReset, StreamEOF)):
+        with trio.fail_after(TIMEOUT_S), pytest.raises((StreamReset, StreamEOF)):
             await stream.read(1)
 
     async def test_a_newcomer_enters_the_routing_table(self, peers):
@@ -308,7 +308,7 @@ class TestPubsub:
         await first.publish("news", b"fine")
         await until(lambda: received == [b"fine"])
 
-    async def test_a_restarted_publisher_is_heard(self, peers):
+    async def test_a_restarted_publisher_is_received(self, peers):
         first, second, received = await gossiping_pair(peers)
         for _ in range(30):
             await first.publish("news", b"before")
@@ -323,26 +323,26 @@ class TestPubsub:
         await peers.stop(0)
         assert not [each for each in set(threading.enumerate()) - before if "cleanup" in each.name]
 
-    async def test_copies_are_not_judged_while_the_first_is(self, peers):
+    async def test_copies_are_not_validated_while_the_first_is(self, peers):
         first, second, _ = await gossiping_pair(peers)
-        judged = []
+        validated = []
 
         async def slow(data):
-            judged.append(data)
+            validated.append(data)
             await trio.sleep_forever()
 
         await second.subscribe("news", slow)
         await first.publish("news", b"twice")
         copy = rpc_pb2.RPC(publish=first.gossip.router.mcache.msgs.values())
         first.gossip.router.send_rpc(libp2p_id(1), copy)
-        await until(lambda: judged)
+        await until(lambda: validated)
         await first.publish("news", b"last")
-        await until(lambda: b"last" in judged)
-        assert judged == [b"twice", b"last"]
+        await until(lambda: b"last" in validated)
+        assert validated == [b"twice", b"last"]
 
-    async def test_a_publisher_does_not_judge_its_own_messages(self, peers):
+    async def test_a_publisher_does_not_validate_its_own_messages(self, peers):
         first, second = await peers.pair()
-        own, received = await inbox(first, judgement=GossipVerdict.REJECT), await inbox(second)
+        own, received = await inbox(first, verdict=GossipVerdict.REJECT), await inbox(second)
         await first.publish("news", b"mine")
         await until(lambda: received)
         assert own == []
@@ -380,7 +380,7 @@ class TestPubsub:
         second.host.new_stream = spy
         await second.join(first.addresses())
         await until(lambda: GOSSIP_PROTOCOL in attempts)
-        first.host.set_stream_handler(GOSSIP_PROTOCOL, first.gossip.intake.read)
+        first.host.set_stream_handler(GOSSIP_PROTOCOL, first.gossip.validator.handle_stream)
         await second.publish("news", b"at last")
         await until(lambda: received)
 

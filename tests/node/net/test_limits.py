@@ -18,9 +18,9 @@ from multiaddr import Multiaddr
 
 from node.net import connection_gater, libp2p_limits, libp2p_patches, peer_store, request_response
 from node.net.interface import RefusedError, UnreachableError
-from node.net.rate_limits import Allowances, Rate
-from tests.node.net.peers import PATIENCE_S, connection, key, libp2p_id, port_of, seed, until
-from tests.node.net.stopped_clock import OnAStoppableClock, settled
+from node.net.rate_limits import Rate, RateLimiter
+from tests.node.net.peers import TIMEOUT_S, connection, key, libp2p_id, port_of, seed, until
+from tests.node.net.stopped_clock import OnAStoppableClock, until_idle
 from tests.node.net.test_libp2p_patches import stream_pair
 
 pytestmark = pytest.mark.usefixtures("no_lookup_on_joining")
@@ -35,12 +35,12 @@ async def is_answered(stream, question):
     return False
 
 
-class TestExchange(OnAStoppableClock):
+class TestRequestResponse(OnAStoppableClock):
     async def test_requests_are_refused_before_their_handler(self, peers, mock_clock, monkeypatch):
         monkeypatch.setattr(request_response, "REQUESTS", FEW)
         first, second = await peers.pair()
         third, handled = await peers.start(2, join=first), []
-        second.exchange._own_requests = Allowances(UNLIMITED)
+        second.request_response._outbound_requests = RateLimiter(UNLIMITED)
 
         async def note(caller, request):
             handled.append(caller)
@@ -80,7 +80,7 @@ class TestExchange(OnAStoppableClock):
     async def test_fetches(self, peers, mock_clock, monkeypatch, tmp_path):
         monkeypatch.setattr(request_response, "FETCHES", FEW)
         _, second = await peers.pair()
-        second.exchange._own_fetches = Allowances(UNLIMITED)
+        second.request_response._outbound_fetches = RateLimiter(UNLIMITED)
         mock_clock.rate = 0
         for reason in ["serves no blobs"] * 4 + ["allows you 1 fetches a second"]:
             with pytest.raises(RefusedError, match=reason):
@@ -92,7 +92,7 @@ class TestStreams(OnAStoppableClock):
         first, second = await peers.pair()
         await until(lambda: first.gossip.pubsub.peers and second.gossip.pubsub.peers)
         mock_clock.rate = 0
-        first.host._openings = Allowances(FEW)
+        first.host._openings = RateLimiter(FEW)
         for _ in range(4):
             await second.request(key(0), "echo", b"")
         with pytest.raises(UnreachableError, match="would not open a stream"):
@@ -114,12 +114,12 @@ class TestStreams(OnAStoppableClock):
         monkeypatch.setattr(libp2p_patches, "MAX_UNREAD_BYTES_IN_ALL", 1_000_000)
         first, second = await peers.pair()
         third = await peers.start(2, join=first)
-        (_, hoard), (_, other) = await stream_pair(first, second), await stream_pair(first, third)
-        hoard.muxed_stream.send_window = other.muxed_stream.send_window = 10**9
-        await hoard.write(bytes(700_000))
+        (_, unread), (_, other) = await stream_pair(first, second), await stream_pair(first, third)
+        unread.muxed_stream.send_window = other.muxed_stream.send_window = 10**9
+        await unread.write(bytes(700_000))
         await other.write(bytes(300_000))
         await third.request(key(0), "echo", b"")
-        await settled(lambda: connection(first, 1)._unread_bytes() == 700_000)
+        await until_idle(lambda: connection(first, 1)._unread_bytes() == 700_000)
         await other.write(bytes(100_000))
         await until(lambda: first.connected_peers() == [key(2)])
 
@@ -164,14 +164,14 @@ class TestHandshakes:
         ],
     )
     async def test_negotiation_is_short(self, peers, proposals, refusals):
-        first, heard = await peers.start(0), b""
+        first, received_bytes = await peers.start(0), b""
         async with await trio.open_tcp_stream("127.0.0.1", port_of(first)) as socket:
-            with trio.fail_after(PATIENCE_S), suppress(trio.BrokenResourceError):
+            with trio.fail_after(TIMEOUT_S), suppress(trio.BrokenResourceError):
                 for line in (b"/multistream/1.0.0", *proposals):
                     await socket.send_all(encode_varint_prefixed(line + b"\n"))
-                    heard += await socket.receive_some()
+                    received_bytes += await socket.receive_some()
                 assert await socket.receive_some() == b""
-        assert heard.count(b"na\n") == refusals
+        assert received_bytes.count(b"na\n") == refusals
 
 
 class TestDHT(OnAStoppableClock):
@@ -184,7 +184,7 @@ class TestDHT(OnAStoppableClock):
     async def test_queries_on_one_stream(self, peers, mock_clock):
         first, second = await peers.pair()
         mock_clock.rate = 0
-        first.discovery._dht._queries = Allowances(FEW)
+        first.discovery._dht._queries = RateLimiter(FEW)
         stream = await second.host.new_stream(libp2p_id(0), [DHT_PROTOCOL])
         answers = [await self.ask(stream, type=Message.FIND_NODE, key=key(5)) for _ in range(5)]
         assert answers == [True] * 4 + [False]

@@ -8,13 +8,13 @@ import trio
 from node.net import connection_gater
 from node.net.connection_gater import ConnectionGater
 from node.net.gossip import scoring
-from node.net.gossip.scoring import Authors, HandlerSlots, Scores
-from node.net.rate_limits import MAX_TRACKED, Allowances, Rate, Recent
+from node.net.gossip.scoring import AuthorRateLimiter, HandlerSlots, PeerScores
+from node.net.rate_limits import MAX_TRACKED, BoundedMap, Rate, RateLimiter
 from protocol.errors import PeerError
 
 
 def test_a_table_forgets_the_key_written_longest_ago():
-    table = Recent()
+    table = BoundedMap()
     for key in (*range(MAX_TRACKED), 0):
         table.put(key, None)
     assert 1 in table
@@ -22,31 +22,31 @@ def test_a_table_forgets_the_key_written_longest_ago():
     assert (0 in table, 1 in table, 2 in table) == (True, False, True)
 
 
-class TestAllowances:
+class TestRateLimiter:
     async def test_a_burst_then_the_rate_for_each_key(self, mock_clock):
-        allowances = Allowances(Rate(per_s=2, burst=5))
-        assert [allowances.take("a") for _ in range(7)] == [True] * 5 + [False] * 2
-        assert allowances.take("b")
+        limiter = RateLimiter(Rate(per_s=2, burst=5))
+        assert [limiter.try_acquire("a") for _ in range(7)] == [True] * 5 + [False] * 2
+        assert limiter.try_acquire("b")
         mock_clock.jump(1)
-        assert [allowances.take("a") for _ in range(3)] == [True, True, False]
+        assert [limiter.try_acquire("a") for _ in range(3)] == [True, True, False]
         mock_clock.jump(1000)
-        assert allowances.left("a") == 5
+        assert limiter.available("a") == 5
 
     async def test_pacing_waits_only_beyond_the_burst(self, autojump_clock):
-        allowances, times = Allowances(Rate(per_s=2, burst=5)), []
+        limiter, times = RateLimiter(Rate(per_s=2, burst=5)), []
         for amount in (5, 1, 4):
-            await allowances.pace("a", amount)
+            await limiter.acquire("a", amount)
             times.append(trio.current_time())
         assert times == [0, 0.5, 2.5]
 
     async def test_a_cancelled_wait_leaves_no_debt(self, autojump_clock):
-        allowances = Allowances(Rate(per_s=1, burst=1))
+        limiter = RateLimiter(Rate(per_s=1, burst=1))
         with trio.move_on_after(1):
-            await allowances.pace("a", 100)
-        assert allowances.left("a") == 1
+            await limiter.acquire("a", 100)
+        assert limiter.available("a") == 1
 
 
-class TestDoorway:
+class TestConnectionGater:
     @pytest.mark.parametrize(
         ("crowd", "same", "other"),
         [
@@ -55,56 +55,56 @@ class TestDoorway:
         ],
     )
     async def test_connections_from_one_address(self, mock_clock, crowd, same, other):
-        door = ConnectionGater()
+        gater = ConnectionGater()
         with ExitStack() as inside:
             for _ in range(connection_gater.MAX_INBOUND_PER_ADDRESS):
-                inside.enter_context(door.admitted(crowd))
-            with pytest.raises(PeerError, match="has 64 connections"), door.admitted(same):
+                inside.enter_context(gater.admitted(crowd))
+            with pytest.raises(PeerError, match="has 64 connections"), gater.admitted(same):
                 pass
-            inside.enter_context(door.admitted(other))
-        with door.admitted(same):
+            inside.enter_context(gater.admitted(other))
+        with gater.admitted(same):
             pass
 
     async def test_handshakes_from_one_address(self, mock_clock):
-        door, rate = ConnectionGater(), connection_gater.HANDSHAKES_PER_ADDRESS
+        gater, rate = ConnectionGater(), connection_gater.HANDSHAKES_PER_ADDRESS
         for allowed in (rate.burst, rate.per_s):
             for _ in range(allowed):
-                with door.admitted("192.0.2.7"):
+                with gater.admitted("192.0.2.7"):
                     pass
-            with pytest.raises(PeerError, match="too often"), door.admitted("192.0.2.7"):
+            with pytest.raises(PeerError, match="too often"), gater.admitted("192.0.2.7"):
                 pass
             mock_clock.jump(1)
 
     @pytest.mark.parametrize("loopback", ["127.0.0.1", "::1"])
     async def test_loopback_is_held_only_to_the_total(self, mock_clock, loopback):
-        door = ConnectionGater()
+        gater = ConnectionGater()
         with ExitStack() as inside:
             for _ in range(connection_gater.MAX_INBOUND):
-                inside.enter_context(door.admitted(loopback))
-            with pytest.raises(PeerError, match="inbound connections"), door.admitted(loopback):
+                inside.enter_context(gater.admitted(loopback))
+            with pytest.raises(PeerError, match="inbound connections"), gater.admitted(loopback):
                 pass
 
 
 class TestScores:
-    async def test_a_peer_is_shunned_until_its_penalty_has_decayed(self, mock_clock):
-        scores = Scores()
-        for _ in range(scoring.SHUN_ABOVE):
-            scores.blame(b"a")
-        assert not scores.is_shunned(b"a")
-        scores.blame(b"a")
-        assert (scores.is_shunned(b"a"), scores.is_shunned(b"b")) == (True, False)
+    async def test_a_peer_is_graylisted_until_its_penalty_has_decayed(self, mock_clock):
+        scores = PeerScores()
+        for _ in range(scoring.GRAYLIST_ABOVE):
+            scores.penalise(b"a")
+        assert not scores.is_graylisted(b"a")
+        scores.penalise(b"a")
+        assert (scores.is_graylisted(b"a"), scores.is_graylisted(b"b")) == (True, False)
         mock_clock.jump(3 * scoring.PENALTY_HALF_LIFE_S)
-        assert (scores.penalty(b"a"), scores.is_shunned(b"a")) == (9 / 8, True)
+        assert (scores.penalty(b"a"), scores.is_graylisted(b"a")) == (9 / 8, True)
         mock_clock.jump(scoring.PENALTY_HALF_LIFE_S)
-        assert not scores.is_shunned(b"a")
-        scores.blame(b"a")
-        assert not scores.is_shunned(b"a")
+        assert not scores.is_graylisted(b"a")
+        scores.penalise(b"a")
+        assert not scores.is_graylisted(b"a")
 
     async def test_a_fault_every_half_minute_never_adds_up(self, mock_clock):
-        scores = Scores()
+        scores = PeerScores()
         for _ in range(1000):
-            scores.blame(b"a")
-            assert not scores.is_shunned(b"a")
+            scores.penalise(b"a")
+            assert not scores.is_graylisted(b"a")
             mock_clock.jump(30)
 
 
@@ -126,7 +126,7 @@ async def test_crowded_handler_slots_keep_no_newcomer_waiting(autojump_clock):
 
 
 async def test_replays_do_not_use_up_an_authors_share(mock_clock):
-    authors = Authors()
+    authors = AuthorRateLimiter()
 
     def taken(numbers):
         count = 0
@@ -137,7 +137,7 @@ async def test_replays_do_not_use_up_an_authors_share(mock_clock):
         return count
 
     assert taken([10_000]) == 1
-    assert taken(range(1000)) == scoring.AUTHORED_LONG_AGO.burst
-    assert taken(range(10_001, 11_000)) == scoring.AUTHORED.burst - 1
+    assert taken(range(1000)) == scoring.AUTHOR_OLD_MESSAGES.burst
+    assert taken(range(10_001, 11_000)) == scoring.AUTHOR_MESSAGES.burst - 1
     mock_clock.jump(1)
-    assert taken(range(11_000, 12_000)) == scoring.AUTHORED.per_s
+    assert taken(range(11_000, 12_000)) == scoring.AUTHOR_MESSAGES.per_s

@@ -14,7 +14,7 @@ from node.net.rate_limits import Rate
 from protocol.errors import PeerError
 from tests.node.net.peers import key, libp2p_id, listen_address, noise, until
 
-pytestmark = pytest.mark.usefixtures("quick_upkeep")
+pytestmark = pytest.mark.usefixtures("quick_maintenance")
 RESERVE = HopMessage(type=HopMessage.RESERVE)
 
 
@@ -38,7 +38,7 @@ def connections(network, number):
     return circuit.open_connections(network.host, libp2p_id(number))
 
 
-async def tell(network, number, message, protocol=circuit.HOP_PROTOCOL):
+async def status_of(network, number, message, protocol=circuit.HOP_PROTOCOL):
     """The status with which peer `number` answers. The stream stays open."""
     stream = await circuit.open_stream(connections(network, number)[0], protocol)
     await circuit.send(stream, message)
@@ -92,7 +92,7 @@ async def test_a_caller_that_can_be_dialled_gets_a_direct_connection(peers, monk
     monkeypatch.setattr(discovery, "WANTED_PEERS", 1)
     first = await peers.start(0, relay=True)
     node = await hidden(peers, 1, first)
-    monkeypatch.setattr(node.discovery._lookups, "take_turn", lambda: False)
+    monkeypatch.setattr(node.discovery._lookups, "claim_if_due", lambda: False)
     caller = await peers.start(2, join=first)
     assert not connections(caller, 1)
     assert await caller.request(key(1), "echo", b"hello") == b"hello"
@@ -132,8 +132,8 @@ async def test_a_reservation_lapses_unless_it_is_renewed(peers, monkeypatch):
     earlier = first.relay._reservations[libp2p_id(1)].expires_at
     await until(lambda: first.relay._reservations[libp2p_id(1)].expires_at > earlier)
     monkeypatch.setattr(relay, "RESERVATION_S", 0)
-    await until(lambda: libp2p_id(1) not in first.relay._standing())
-    assert await tell(other, 0, connect_to(1)) == pb.NO_RESERVATION
+    await until(lambda: libp2p_id(1) not in first.relay._active_reservations())
+    assert await status_of(other, 0, connect_to(1)) == pb.NO_RESERVATION
 
 
 async def test_a_restarted_relay_is_asked_again_by_a_node_that_has_peers_enough(peers, monkeypatch):
@@ -143,7 +143,7 @@ async def test_a_restarted_relay_is_asked_again_by_a_node_that_has_peers_enough(
     await peers.stop(0)
     await until(lambda: not node.reachability().relays)
     restarted = await peers.start(0, listen=listen_address(first), relay=True)
-    await until(lambda: libp2p_id(1) in restarted.relay._standing())
+    await until(lambda: libp2p_id(1) in restarted.relay._active_reservations())
 
 
 async def test_an_unused_circuit_is_closed_and_one_in_use_is_not(peers, monkeypatch):
@@ -151,7 +151,7 @@ async def test_an_unused_circuit_is_closed_and_one_in_use_is_not(peers, monkeypa
 
     async def slow(caller, request):
         monkeypatch.setattr(reachability, "UNUSED_CIRCUIT_S", 0)
-        await trio.sleep(5 * discovery.UPKEEP_INTERVAL_S)
+        await trio.sleep(5 * discovery.MAINTENANCE_INTERVAL_S)
         return request
 
     other.serve("slow", slow)
@@ -164,11 +164,11 @@ async def test_reservations_are_limited_and_end_with_their_connection(peers, mon
     monkeypatch.setattr(relay, limit, 1)
     first = await peers.start(0, relay=True)
     one, other = await peers.start(1, join=first), await peers.start(2, join=first)
-    answers = [await tell(each, 0, RESERVE) for each in (one, other, one)]
+    answers = [await status_of(each, 0, RESERVE) for each in (one, other, one)]
     assert answers == [pb.OK, pb.RESERVATION_REFUSED, pb.OK]
     await peers.stop(1)
     await until(lambda: not connections(first, 1))
-    assert await tell(other, 0, RESERVE) == pb.OK
+    assert await status_of(other, 0, RESERVE) == pb.OK
 
 
 async def test_circuits_are_limited_and_silent_ones_end(peers, monkeypatch):
@@ -179,13 +179,13 @@ async def test_circuits_are_limited_and_silent_ones_end(peers, monkeypatch):
     for held, limit in enumerate([*limits, "SUBNET_TO_ONE_PEER"], start=1):
         with monkeypatch.context() as patch:
             patch.setattr(relay, f"MAX_{limit}", held)
-            answers = [await tell(one, 0, connect_to(2)) for _ in range(2)]
+            answers = [await status_of(one, 0, connect_to(2)) for _ in range(2)]
         assert answers == [pb.OK, pb.RESOURCE_LIMIT_EXCEEDED]
     monkeypatch.setattr(relay, "IDLE_TIMEOUT_S", 0.3)
-    assert await tell(one, 0, connect_to(2)) == pb.OK
+    assert await status_of(one, 0, connect_to(2)) == pb.OK
     assert len(first.relay.circuits) == 6
     await until(lambda: len(first.relay.circuits) == 5)
-    assert await tell(one, 0, connect_to(2)) == pb.RESOURCE_LIMIT_EXCEEDED
+    assert await status_of(one, 0, connect_to(2)) == pb.RESOURCE_LIMIT_EXCEEDED
 
 
 async def test_the_rate_is_shared_by_all_circuits(autojump_clock):
@@ -206,8 +206,8 @@ async def test_the_rate_is_shared_by_all_circuits(autojump_clock):
     server, ends = relay.Relay(Endless()), [Endless() for _ in range(4)]
     with trio.move_on_after(2):
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(server._join, *ends[:2])
-            nursery.start_soon(server._join, *ends[2:])
+            nursery.start_soon(server._bridge, *ends[:2])
+            nursery.start_soon(server._bridge, *ends[2:])
     shares = [each.written_bytes / (2 * relay.MAX_BYTES_PER_S) for each in ends]
     assert shares == pytest.approx([0.25] * 4, rel=0.06)
 
@@ -218,17 +218,17 @@ async def test_only_what_the_protocol_allows_is_served(peers):
     await node.join(stranger.addresses())
     await until(lambda: connections(stranger, 1))
     offer = StopMessage(type=StopMessage.CONNECT, peer=connect_to(0).peer)
-    assert await tell(stranger, 1, offer, circuit.STOP_PROTOCOL) == pb.PERMISSION_DENIED
-    assert await tell(node, 0, connect_to(2)) == pb.NO_RESERVATION
-    assert await tell(node, 0, HopMessage(type=HopMessage.STATUS)) == pb.UNEXPECTED_MESSAGE
+    assert await status_of(stranger, 1, offer, circuit.STOP_PROTOCOL) == pb.PERMISSION_DENIED
+    assert await status_of(node, 0, connect_to(2)) == pb.NO_RESERVATION
+    assert await status_of(node, 0, HopMessage(type=HopMessage.STATUS)) == pb.UNEXPECTED_MESSAGE
     with pytest.raises(Exception, match="not supported"):
-        await tell(node, 2, RESERVE)
+        await status_of(node, 2, RESERVE)
     for junk in (b"\x03\xff\xff\xff", b"\xff\xff\xff\x7f"):
         async with circuit.stream_on(connections(node, 0)[0], circuit.HOP_PROTOCOL) as stream:
             await stream.write(junk)
             with trio.fail_after(circuit.ANSWER_TIMEOUT_S / 2):
                 assert await circuit.Circuit(stream).read() == b""
-    assert await tell(node, 0, RESERVE) == pb.OK
+    assert await status_of(node, 0, RESERVE) == pb.OK
 
 
 async def test_relays_do_not_chain(peers):
@@ -237,7 +237,7 @@ async def test_relays_do_not_chain(peers):
     await one.request(key(2), "echo", b"")
     async with circuit.stream_on(connections(one, 2)[0], circuit.HOP_PROTOCOL) as stream:
         with pytest.raises(PeerError, match=str(pb.PERMISSION_DENIED)):
-            await circuit.ask(stream, RESERVE)
+            await circuit.request(stream, RESERVE)
 
 
 async def test_a_relay_serves_over_ipv6(peers):
@@ -247,4 +247,4 @@ async def test_a_relay_serves_over_ipv6(peers):
         pytest.skip("this machine has no IPv6 loopback")
     first = await peers.start(0, relay=True, listen="/ip6/::1/tcp/0")
     one = await peers.start(1, join=first, listen=None)
-    assert await tell(one, 0, RESERVE) == pb.OK
+    assert await status_of(one, 0, RESERVE) == pb.OK

@@ -5,7 +5,7 @@ from multiaddr import Multiaddr
 from node.net import request_response, wire
 from node.net.interface import MAX_MESSAGE_BYTES, MAX_REQUEST_BYTES, RefusedError, UnreachableError
 from protocol.errors import LocalError, PeerError
-from tests.node.net.peers import answer_by_hand, connection, hang, key, libp2p_id, noise, until
+from tests.node.net.peers import connection, hang, key, libp2p_id, noise, override_responses, until
 
 
 def raising(error):
@@ -58,7 +58,7 @@ async def test_addresses_that_others_add_cannot_hide_a_peer(peers):
     planted = [Multiaddr(f"/ip4/127.0.0.1/udp/{port}") for port in range(1, 16)]
     first.host.get_peerstore().add_addrs(libp2p_id(1), [*planted, Multiaddr(b"\xff\xff\x03")], 60)
 
-    assert own in first.swarm._places(libp2p_id(1))[:2]
+    assert own in first.swarm._addresses_to_dial(libp2p_id(1))[:2]
 
 
 async def test_oneself_and_strangers_are_unreachable(peers):
@@ -99,10 +99,10 @@ async def test_a_blank_refusal_still_says_something(peers):
 async def test_a_refusal_is_cut_short_and_made_printable(peers):
     first, second = await peers.pair()
 
-    async def refuse(channel, opening):
+    async def refuse(channel, header):
         await channel.send_frames(wire.ResponseHeader(refusal="a\x1b[2J\n\u202eb" + "c" * 5000))
 
-    answer_by_hand(first, refuse)
+    override_responses(first, refuse)
     with pytest.raises(RefusedError) as refusal:
         await second.request(key(0), "echo", b"")
     assert str(refusal.value) == "a [2J  b".ljust(wire.MAX_REFUSAL_CHARACTERS, "c")
@@ -124,7 +124,7 @@ MALFORMED = [b"\xff\xff\xff\xff", b"\0\0\0\1\xc1", b"\0\0\0\1\x80\0\x10\0\1", b"
 @pytest.mark.parametrize("data", MALFORMED)
 async def test_a_malformed_reply_is_a_peer_error(peers, data):
     first, second = await peers.pair()
-    answer_by_hand(first, lambda channel, opening: channel.send(data))
+    override_responses(first, lambda channel, header: channel.send(data))
     with pytest.raises(PeerError):
         await second.request(key(0), "echo", b"")
 
@@ -141,7 +141,7 @@ async def test_malformed_and_unfinished_requests_are_dropped(peers, monkeypatch)
     assert await second.request(key(0), "echo", b"fine") == b"fine"
 
 
-async def test_many_requests_queue_and_leave_no_stream_open(peers, no_upkeep):
+async def test_many_requests_queue_and_leave_no_stream_open(peers, no_maintenance):
     first, second = await peers.pair()
     replies = []
 
