@@ -118,7 +118,8 @@ def seal(message: TaggedRecord, keys: Keys, network_id: bytes) -> bytes:
 
 def unseal(data: bytes, kind: type[M], network_id: bytes) -> tuple[bytes, M]:
     """The sender's peer key and its message, if that is a valid `kind` for this network."""
-    _refuse_later_version(data)
+    if version := later_version(data):
+        raise LaterVersionError(f"message version {version} is later than this node's; upgrade it")
     envelope = decode(data, Envelope)
     if envelope.version != VERSION:
         raise PeerError(f"message version {envelope.version} is not supported")
@@ -132,13 +133,13 @@ def unseal(data: bytes, kind: type[M], network_id: bytes) -> tuple[bytes, M]:
     return envelope.sender, decode(envelope.body, kind)
 
 
-def _refuse_later_version(data: bytes) -> None:
+def later_version(data: bytes) -> int | None:
+    """Return the version that an envelope states, if it is later than this node's."""
     try:
         version = msgspec.msgpack.decode(data, type=_Versioned).version
     except (msgspec.DecodeError, UnicodeError, RecursionError):
-        return  # The strict decoder says what is wrong.
-    if version > VERSION:
-        raise LaterVersionError(f"message version {version} is later than this node's; upgrade it")
+        return None  # The strict decoder says what is wrong.
+    return version if version > VERSION else None
 
 
 def _statement(kind: str, network_id: bytes, sender: bytes, body: bytes) -> bytes:

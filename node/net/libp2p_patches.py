@@ -124,9 +124,14 @@ class PatchedStream(yamux.YamuxStream):
             await super().close()
 
     async def reset(self) -> None:
-        """Reset, and free unread bytes at once. The original keeps them for over a minute."""
+        """Reset, and free the stream at once.
+
+        The original keeps one with unread bytes for over a minute, during which it counts as
+        unfinished: a peer whose streams were declined often enough would lose its connection.
+        """
         await super().reset()
         self.conn.stream_buffers.get(self.stream_id, bytearray()).clear()
+        await self.conn._finalize_stream(self, fully_closed=True)
 
 
 class PatchedYamux(yamux.Yamux):

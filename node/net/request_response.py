@@ -87,7 +87,10 @@ class RequestResponse:
             if caller is None:
                 raise PeerError(f"peer {channel.peer} has no Ed25519 key")
             with trio.fail_after(wire.STALL_TIMEOUT_S):
-                header = await channel.receive_header(RequestHeader)
+                try:
+                    header = await channel.receive_header(RequestHeader)
+                except wire.UnreadableHeaderError:
+                    await self._refuse_unreadable(channel, caller)
                 request = b"" if header.blob else await channel.receive_frame(MAX_REQUEST_BYTES)
             if header.blob:
                 provide = partial(self._provide, caller, header.blob.name)
@@ -99,6 +102,16 @@ class RequestResponse:
                 await channel.send_frames(reply)
             else:
                 await channel.send_frames(ResponseHeader(), reply)
+
+    async def _refuse_unreadable(self, channel: Channel, caller: bytes) -> NoReturn:
+        """Say why, and discard what follows until the caller hangs up, which raises."""
+        if self._requests.try_acquire(caller):
+            reason = "the peer cannot read this request, and may run an earlier release"
+        else:
+            reason = str(_rate_limit_error(self._requests.rate, "requests"))
+        await channel.send_frames(ResponseHeader(refusal=reason))
+        while True:  # After a reset, the caller might drop the refusal unread.
+            await channel.receive_some(MAX_REQUEST_BYTES)
 
     async def _provide(self, caller: bytes, name: bytes) -> Path:
         if not self._fetches.try_acquire(caller):

@@ -35,6 +35,10 @@ _LENGTH_BYTES = 4
 T = TypeVar("T")
 
 
+class UnreadableHeaderError(PeerError):
+    """A header that arrived whole, but is malformed or has a later release's fields."""
+
+
 class BlobRequest(Record, frozen=True):
     """The blob that a caller wants, and how much of it the caller already has."""
 
@@ -108,7 +112,9 @@ class Channel:
         try:
             return decode(frame, kind)
         except PeerError as error:
-            raise PeerError(f"peer {self.peer} sent a {_printable(str(error))}") from error
+            raise UnreadableHeaderError(
+                f"peer {self.peer} sent a {_printable(str(error))}"
+            ) from error
 
     async def receive_response_header(self) -> ResponseHeader:
         header = await self.receive_header(ResponseHeader)

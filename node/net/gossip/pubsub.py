@@ -1,5 +1,6 @@
 """Patches to py-libp2p 0.8.1's `Pubsub`."""
 
+import sys
 import time
 from typing import cast
 
@@ -24,11 +25,20 @@ class PatchedPubsub(Pubsub):
     """The outbound gossip streams, and the table of which peer subscribes to which topic."""
 
     def __init__(self, host: IHost, router: GossipSub) -> None:
-        super().__init__(host, router, max_subscriptions_per_peer=MAX_TOPICS_PER_PEER)
+        super().__init__(host, router, max_subscriptions_per_peer=sys.maxsize)
         # Counting from the time in seconds reuses numbers after a restart, which peers drop.
         self.counter = time.time_ns()
         # `GossipValidator` remembers messages in its place, and its thread would outlive the node.
         self.seen_messages.stop()
+
+    def handle_subscription(self, origin_id: ID, sub_message: rpc_pb2.RPC.SubOpts) -> None:
+        """Record a peer's topics up to a limit, and beyond it those that this node has joined.
+
+        With the original's limit, a later release's new topics could crowd out ours.
+        """
+        has_room = self._peer_subscription_count.get(origin_id, 0) < MAX_TOPICS_PER_PEER
+        if has_room or not sub_message.subscribe or sub_message.topicid in self.topic_ids:
+            super().handle_subscription(origin_id, sub_message)
 
     async def push_msg(self, msg_forwarder: ID, msg: rpc_pb2.Message) -> None:
         """Publish one of this node's own messages. The original has the handlers validate it."""

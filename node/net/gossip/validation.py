@@ -26,7 +26,7 @@ from node.net.peer_id import ED25519_PREFIX
 from node.net.rate_limits import BoundedMap, Rate, RateLimiter
 from protocol.codec import decode
 from protocol.errors import PeerError
-from protocol.messages import Envelope
+from protocol.messages import Envelope, later_version
 
 logger = logging.getLogger(__name__)
 
@@ -100,14 +100,17 @@ class GossipValidator:
     ) -> None:
         if self._router.is_graylisted(peer):
             return
+        # An unknown topic may be a later release's, with rules of its own.
+        if message.topicIDs and self.handlers.keys().isdisjoint(message.topicIDs):
+            return
         if error := _format_error(message):
-            await self._router.penalise(peer, error)
+            await self._reject(peer, message, error)
             return
         message_id = message.from_id + message.seqno
-        if message.topicIDs[0] not in self.handlers or not self._wants(message_id):
+        if not self._wants(message_id):
             return
         if error := _authorship_error(message):
-            await self._router.penalise(peer, error)
+            await self._reject(peer, message, error)
             return
         await self._slots.acquire(peer.to_bytes())
         # Only now does it count as seen, or a busy forwarder could hold it back from the others.
@@ -145,6 +148,11 @@ class GossipValidator:
         if verdict is GossipVerdict.ACCEPT:
             await self._router.publish(peer, message)
         elif verdict is GossipVerdict.REJECT:
+            await self._reject(peer, message, reason)
+
+    async def _reject(self, peer: ID, message: rpc_pb2.Message, reason: str) -> None:
+        """Penalise the forwarder, unless the message is of a version with rules unknown here."""
+        if later_version(message.data) is None:
             await self._router.penalise(peer, reason)
 
     async def _handle_controls(self, stream: INetStream, rpc: rpc_pb2.RPC) -> None:

@@ -4,12 +4,18 @@ import pytest
 
 from node.net import discovery
 from tests.node.net.peers import Peers
+from tests.node.net.three_peers import ThreePeers
 
 
 @pytest.fixture
 async def peers(nursery):
     random.seed(0)  # GossipSub picks its mesh with the global generator.
     return Peers(nursery)
+
+
+@pytest.fixture
+async def net(peers, mock_clock):
+    return await ThreePeers().start(peers, mock_clock)
 
 
 @pytest.fixture

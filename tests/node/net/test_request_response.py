@@ -133,10 +133,11 @@ async def test_malformed_and_unfinished_requests_are_dropped(peers, monkeypatch)
     _, second = await peers.pair()
     with monkeypatch.context() as patch:
         patch.setattr(wire, "STALL_TIMEOUT_S", 0.2)
-        for data in MALFORMED:
+        errors = (UnreachableError, RefusedError, UnreachableError, UnreachableError)
+        for data, error in zip(MALFORMED, errors, strict=True):
             stream = await second.host.new_stream(libp2p_id(0), [wire.PROTOCOL_ID])
             await stream.write(data)
-            with pytest.raises(UnreachableError):
+            with pytest.raises(error):
                 await wire.Channel(stream).receive_response_header()
     assert await second.request(key(0), "echo", b"fine") == b"fine"
 
