@@ -62,4 +62,4 @@ def test_a_used_folder_with_no_bootstrap_address_is_explained(gpt2, tmp_path):
 
 
 def test_another_chain_has_no_faucet_to_switch(gpt2, tmp_path):
-    assert "embedded chain" in refusal(tmp_path, gpt2, "--rpc", NETWORK.rpc, "--faucet")
+    assert "not for --rpc" in refusal(tmp_path, gpt2, "--rpc", NETWORK.rpc, "--faucet")
