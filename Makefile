@@ -4,10 +4,13 @@ PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 ANVIL_VERSION := 1.7.1
 ANVIL_STAMP := .tools/anvil-$(ANVIL_VERSION).installed
 
+# Without cached bytecode, every test process compiles the tests and pytest's plugins again.
+unexport PYTHONDONTWRITEBYTECODE
+
 # A benchmark's JSON must stay the last line of output.
 MAKEFLAGS += --no-print-directory
 
-.PHONY: help setup demo test test-full fuzz contracts anvil chromium nftables lock
+.PHONY: help setup demo test types default-tests test-full fuzz contracts anvil chromium nftables lock
 
 help:
 	@echo 'make demo [ARGS="..."]       run one job on a private network on this machine'
@@ -28,8 +31,13 @@ demo: setup
 test: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports
+	@$(MAKE) -j 2 types default-tests
+
+types:
+	$(BIN)/mypy
+
+default-tests:
 	$(PYTEST) $(ARGS)
 
 test-full: setup anvil chromium nftables
