@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit
 
@@ -59,12 +60,20 @@ class SlowReplyError(ChainError):
     """The endpoint took a request, and did not answer it in time."""
 
 
+class RevertCode(StrEnum):
+    """The reverts that a caller acts on. Each value is the contract's own text."""
+
+    ALREADY_POSTED = "already posted"
+    TOO_FEW_VERIFIERS = "too few verifiers"
+
+
 class RevertedError(PeertuneError):
     """A contract refused a call. `reason` is the contract's own text, or empty if it gave none."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
         self.reason = reason
+        self.code = next((code for code in RevertCode if code == reason), None)
 
     def __str__(self) -> str:
         return f"The contract refused the call: {self.reason or 'it gave no reason'}."

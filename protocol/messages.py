@@ -89,6 +89,8 @@ class Item(StrEnum):
 
 
 class Want(Record, frozen=True):
+    """A request for one of a task's files."""
+
     task: Hash
     item: Item
     group: Annotated[int, Meta(ge=0, le=255)] = 0

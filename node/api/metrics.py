@@ -15,8 +15,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from contracts.rpc import ChainError
+from node.chain.interface import Chain
 from node.common.summaries import role_in
-from node.peer.context import Peer
+from node.net.interface import Network
+from node.store.home import Home
 from protocol.jsonform import to_json
 from protocol.money import COIN
 
@@ -26,8 +28,11 @@ _BALANCE_EVERY_S = 10
 
 
 class MetricsRoute:
-    def __init__(self, peer: Peer) -> None:
-        self._peer = peer
+    def __init__(self, address: str, network: Network, chain: Chain, home: Home) -> None:
+        self._address = address
+        self._network = network
+        self._chain = chain
+        self._home = home
         self._process = ProcessCollector(registry=None)
         self._balance_wei: int | None = None
         self._asking = trio.Lock()
@@ -42,21 +47,21 @@ class MetricsRoute:
             if trio.current_time() >= self._next_ask:
                 self._next_ask, self._balance_wei = trio.current_time() + _BALANCE_EVERY_S, None
                 with trio.move_on_after(_BALANCE_PATIENCE_S), suppress(ChainError):
-                    self._balance_wei = await self._peer.chain.balance_wei()
+                    self._balance_wei = await self._chain.balance_wei()
         return Response(generate_latest(self), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     def collect(self) -> Iterator[Metric]:
-        peer, state = self._peer, self._peer.chain.state
-        stakes = state.stakes(peer.address).values()
+        state = self._chain.state
+        stakes = state.stakes(self._address).values()
         gauges = {
-            "peers": ("Connected peers.", len(set(peer.network.connected_peers()))),
+            "peers": ("Connected peers.", len(set(self._network.connected_peers()))),
             "chain_up": ("Whether the chain answered.", self._balance_wei is not None),
             "chain_block": ("The newest block seen.", state.head.block),
             "chain_lag_seconds": ("That block's age.", time.time() - state.head.time),
             "seats": ("Pools with a seat.", sum(stake.free_at is None for stake in stakes)),
             "staked_coins": ("Seated or unbonding.", sum(x.amount_wei for x in stakes) / COIN),
-            "withdrawable_coins": ("Not yet collected.", state.owed_wei(peer.address) / COIN),
-            "disk_free_bytes": ("On the home's disk.", shutil.disk_usage(peer.home.path).free),
+            "withdrawable_coins": ("Not yet collected.", state.owed_wei(self._address) / COIN),
+            "disk_free_bytes": ("On the home's disk.", shutil.disk_usage(self._home.path).free),
         }
         if self._balance_wei is not None:
             gauges["balance_coins"] = ("For gas, bonds and jobs.", self._balance_wei / COIN)
@@ -66,10 +71,10 @@ class MetricsRoute:
         yield from self._process.collect()
 
     def _tasks(self) -> Iterator[Metric]:
-        address = self._peer.address
+        address = self._address
         counts: Counter[tuple[str, str | None]] = Counter()
         net_wei: Counter[str] = Counter()
-        for task in self._peer.chain.state.tasks.values():
+        for task in self._chain.state.tasks.values():
             if (role := role_in(task, address)) in _ROLES:
                 counts[role, to_json(task.outcome)] += 1
                 net_wei[role] += 0 if task.outcome is None else task.net_wei(address)

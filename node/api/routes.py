@@ -8,25 +8,30 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
+from bootstrap.network_file import NetworkFile
 from node.api.body_limit import LIMIT_BODY
+from node.chain.interface import Chain
 from node.client.http import PREFIX
 from node.common.concurrency import in_thread
 from node.common.summaries import Json, amount
 from node.dashboard.page import page_routes
-from node.jobs.events import PACE_LINES, progress_of
+from node.jobs.events import PACE_EVENTS, progress_of
 from node.jobs.job_summary import summarise_job
+from node.jobs.records import Job, JobState
 from node.jobs.request import JobRequest
 from node.jobs.rounds import history_of
-from node.jobs.store import Job, JobState
+from node.net.interface import Network
 from node.net.peer_id import peer_id
 from node.peer.lookup import find_peer
 from node.reputation.report import explain_peer, list_peers
 from node.results.verify import verify_folder
 from node.roles.requester.job_runner import Requester
+from node.store.home import Home
 from node.wallet.account import Wallet, WalletRequest
 from protocol.bounded_json import parse_json
 from protocol.codec import Record
 from protocol.errors import UserError
+from protocol.identity import Keys
 from protocol.jsonform import from_json, to_json
 from protocol.receipt import ReceiptError
 from protocol.reputation import Reputation
@@ -38,13 +43,27 @@ R = TypeVar("R", bound=Record)
 
 class Routes:
     def __init__(
-        self, requester: Requester, wallet: Wallet, view: Callable[[], Reputation], roles: list[str]
+        self,
+        *,
+        keys: Keys,
+        network_file: NetworkFile,
+        network: Network,
+        chain: Chain,
+        home: Home,
+        requester: Requester,
+        wallet: Wallet,
+        view: Callable[[], Reputation],
+        roles: list[str],
     ) -> None:
+        self._keys = keys
+        self._network_file = network_file
+        self._network = network
+        self._chain = chain
+        self._home = home
         self._wallet = wallet
         self._view = view
         self._requester = requester
-        self._peer = requester.peer
-        self._book = requester.book
+        self._store = requester.jobs
         self._roles = roles
 
     def table(self) -> list[Route]:
@@ -74,22 +93,21 @@ class Routes:
         ]
 
     async def _node(self, _request: Request) -> JSONResponse:
-        peer = self._peer
         return JSONResponse(
             {
-                "address": peer.address,
-                "peer_id": peer_id(peer.keys.peer_key),
-                "multiaddrs": peer.network.addresses(),
+                "address": self._keys.address,
+                "peer_id": peer_id(self._keys.peer_key),
+                "multiaddrs": self._network.addresses(),
                 "roles": self._roles,
-                "network": to_json(peer.network_file.id),
-                "peers": len(peer.network.connected_peers()),
-                "block": peer.chain.state.head.block,
-                **amount("balance", await peer.chain.balance_wei()),
+                "network": to_json(self._network_file.id),
+                "peers": len(self._network.connected_peers()),
+                "block": self._chain.state.head.block,
+                **amount("balance", await self._chain.balance_wei()),
             }
         )
 
     async def _peers(self, _request: Request) -> JSONResponse:
-        network = self._peer.network
+        network = self._network
         keys, reach = sorted(set(network.connected_peers())), network.reachability()
         return JSONResponse(
             {
@@ -103,7 +121,7 @@ class Routes:
 
     def _connected(self, peer_key: bytes) -> Json:
         """Its roles are those that it has staked for, and not those that it claims."""
-        state = self._peer.chain.state
+        state = self._chain.state
         address = state.addresses.get(peer_key)
         stakes = state.stakes(address) if address else {}
         seats = (pool for pool, stake in stakes.items() if stake.free_at is None)
@@ -115,7 +133,7 @@ class Routes:
         }
 
     async def _jobs(self, _request: Request) -> JSONResponse:
-        started = [job for job in self._book.all() if job.state != JobState.QUOTED]
+        started = [job for job in self._store.all() if job.state != JobState.QUOTED]
         return JSONResponse({"jobs": [self._summary(job) for job in started]})
 
     async def _quote(self, request: Request) -> JSONResponse:
@@ -131,9 +149,9 @@ class Routes:
         if not (start.isascii() and start.isdigit() and len(start) <= 9):
             raise UserError("start should be a line number.")
         with trio.move_on_after(LONG_POLL_S):
-            while not (self._book.lines(job.id, int(start)) or _has_ended(self._find(request))):
-                await self._book.changed(job.id)
-        lines = to_json(self._book.lines(job.id, int(start)))
+            while not (self._store.events(job.id, int(start)) or _has_ended(self._find(request))):
+                await self._store.changed(job.id)
+        lines = to_json(self._store.events(job.id, int(start)))
         return JSONResponse({"lines": lines, "ended": _has_ended(self._find(request))})
 
     async def _receipt(self, request: Request) -> JSONResponse:
@@ -141,7 +159,7 @@ class Routes:
         job = self._find(request)
         if job.state != JobState.FINISHED:
             raise UserError(f"Job {job.id} has no receipt: it is {job.state}.")
-        folder, home = self._requester.result_folder(job), self._peer.home
+        folder, home = self._requester.results.folder(job), self._home
         try:
             found = await in_thread(lambda: verify_folder(folder, home, None, offline=False))
         except ReceiptError as error:
@@ -154,8 +172,8 @@ class Routes:
         if text != "latest" and not (text.isascii() and text.isdigit() and len(text) <= 9):
             raise UserError('A checkpoint is named by its number, or as "latest".')
         number = len(job.rounds) if text == "latest" else int(text)
-        folder = await self._requester.checkpoint(job, number)
-        step = history_of(job, self._peer.chain.state).steps_after(number - 1)
+        folder = await self._requester.results.checkpoint(job, number)
+        step = history_of(job, self._chain.state).steps_after(number - 1)
         found = {"job": job.id, "checkpoint": number, "step": step, "verdict": "accepted"}
         return JSONResponse(found | {"result": str(folder)})
 
@@ -166,10 +184,10 @@ class Routes:
         return JSONResponse(self._summary(self._requester.cancel(self._find(request))))
 
     async def _try(self, request: Request) -> JSONResponse:
-        return JSONResponse(to_json(await self._requester.try_out(self._find(request))))
+        return JSONResponse(to_json(await self._requester.final_eval.sample(self._find(request))))
 
     async def _reputation(self, request: Request) -> JSONResponse:
-        state, name = self._peer.chain.state, request.query_params.get("peer")
+        state, name = self._chain.state, request.query_params.get("peer")
         if name is None:
             return JSONResponse(list_peers(self._view(), state))
         return JSONResponse(explain_peer(self._view(), state, find_peer(state, name)))
@@ -182,16 +200,16 @@ class Routes:
         return JSONResponse(await self._wallet.perform(request.path_params["action"], asked))
 
     def _find(self, request: Request) -> Job:
-        return self._book.find(request.path_params["job"])
+        return self._store.find(request.path_params["job"])
 
     def _summary(self, job: Job) -> Json:
-        peer, folder = self._peer, self._requester.result_folder(job)
-        history, tariff = history_of(job, peer.chain.state), peer.network_file.tariff
-        choices = [x for part in history.tasks for x in self._book.choices(job.id, part.state)]
+        folder = self._requester.results.folder(job)
+        history, tariff = history_of(job, self._chain.state), self._network_file.tariff
+        choices = [x for part in history.tasks for x in self._store.choices(job.id, part.state)]
         votes = self._requester.votes.of
-        summary = summarise_job(job, history, choices, votes, tariff, peer.rules)
+        summary = summarise_job(job, history, choices, votes, tariff, self._chain.contracts.rules)
         if summary["phase"] is not None:
-            lines = self._book.latest_lines(job.id, PACE_LINES)
+            lines = self._store.latest_events(job.id, PACE_EVENTS)
             summary["progress"] = progress_of(lines, summary["steps"], history.steps_done)
         result = str(folder) if job.state == JobState.FINISHED else None
         return summary | {"created_at": job.created_at, "result": result}

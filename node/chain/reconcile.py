@@ -7,6 +7,7 @@ from typing import TypeVar
 import trio
 
 from node.chain.interface import Chain
+from node.common.backoff import Backoff
 from protocol.errors import PeertuneError
 
 RETRY_S = 2.0
@@ -43,7 +44,7 @@ async def reconcile(
 
 async def retry_forever(action: Callable[[], Awaitable[None]]) -> None:
     """Repeat `action` until it succeeds. No one task's failure may take the node down."""
-    delay_s = RETRY_S
+    backoff = Backoff(RETRY_S, MAX_RETRY_S)
     while True:
         try:
             return await action()
@@ -51,11 +52,10 @@ async def retry_forever(action: Callable[[], Awaitable[None]]) -> None:
             causes = _causes(error)
             if all(isinstance(cause, PeertuneError | OSError) for cause in causes):
                 text = str(causes[0]).removesuffix(".")
-                logger.warning("%s. Trying again in %.0f s.", text, delay_s)
+                logger.warning("%s. Trying again in %.0f s.", text, backoff.delay_s)
             else:
-                logger.exception("Unexpected failure. Trying again in %.0f s.", delay_s)
-        await trio.sleep(delay_s)
-        delay_s = min(2 * delay_s, MAX_RETRY_S)
+                logger.exception("Unexpected failure. Trying again in %.0f s.", backoff.delay_s)
+        await backoff.sleep()
 
 
 def _causes(error: BaseException) -> list[BaseException]:

@@ -173,7 +173,7 @@ def running_devnet(
 ) -> Iterator["Devnet"]:
     from bootstrap.devnet import fitted_rules, run_devnet
     from node.models.resolve import resolve_model
-    from node.runtime.devnet_plan import plan_members, verifiers_among
+    from node.runtime.devnet_plan import plan_nodes, verifiers_among
     from protocol import rules
 
     for model in models:
@@ -184,7 +184,7 @@ def running_devnet(
         "production": (rules.PRODUCTION_RULES, rules.PRODUCTION_TARIFF),
     }[preset]
     folder = folder.absolute()
-    members = plan_members(folder, nodes, [model_argument(model) for model in models], trainers)
+    members = plan_nodes(folder, nodes, [model_argument(model) for model in models], trainers)
     fitted = fitted_rules(preset_rules, verifiers_among(nodes))
     with run_devnet(folder, members, fitted, tariff, choice, say) as running:
         try:

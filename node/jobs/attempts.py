@@ -1,11 +1,11 @@
-"""When a part of a job is given up, and the task that is posted for it."""
+"""Whether a job's slot gets another task, and with what terms and budget."""
 
 from msgspec.structs import replace
 
 from bootstrap.network_file import NetworkFile
 from node.chain.state import ChainState
 from node.jobs.eligibility import Eligibility
-from node.jobs.store import Job, JobState, Posting
+from node.jobs.records import Job, JobState, Posting
 from protocol import pay
 from protocol.job_plan import Slot
 from protocol.ledger import Task
@@ -27,34 +27,36 @@ def why_give_up(job: Job, state: ChainState, slot: Slot) -> str | None:
     tasks, eligibility = tasks_of(job, state, slot), Eligibility(job, state, slot)
     bonded = sum(each.lapse.was_bonded for task in tasks for each in task.attempts)
     outcomes = [task.outcome for task in tasks if task.outcome is not None]
-    if bonded + len(outcomes) >= job.attempts:
-        return f"it has had its {job.attempts} attempt(s)"
+    if bonded + len(outcomes) >= job.options.attempts:
+        return f"it has had its {job.options.attempts} attempt(s)"
     if sum(len(task.attempts) for task in tasks) >= MAX_ASSIGNMENTS:
         return "too many trainers have turned it down"
     if outcomes.count(Verdict.UNHELPFUL) >= 2:
         return "two trainers got too small a gain, so the recipe is the likely cause"
-    if job.course.trainers > 1 and not eligibility.staked():
+    if job.plan.trainers > 1 and not eligibility.staked():
         if not eligibility.has_holder():
             return "every staked trainer has failed, or holds another shard"
         if _has_missed_a_round(job, state, slot):
             return "its trainer has left, and is not back"
-    if job.allowed_trainers and not any(map(eligibility.admits, job.allowed_trainers)):
+    if job.options.allowed_trainers and not any(
+        map(eligibility.admits, job.options.allowed_trainers)
+    ):
         return "every allowed trainer has failed"
     return None
 
 
 def _has_missed_a_round(job: Job, state: ChainState, slot: Slot) -> bool:
-    """The last one, or as much of this one as another shard took."""
+    """Whether the shard missed the last round, or as much of this one as another shard took."""
     round_, shard = slot
     before = tasks_of(job, state, Slot(round_ - 1, shard))
     if round_ and all(task.outcome in UNTRAINED for task in before):
         return True
-    beside = (tasks_of(job, state, Slot(round_, other)) for other in range(job.course.trainers))
+    beside = (tasks_of(job, state, Slot(round_, other)) for other in range(job.plan.trainers))
     return any(task.outcome == Verdict.ACCEPTED for tasks in beside for task in tasks)
 
 
 def needs_posting(job: Job, state: ChainState, slot: Slot) -> bool:
-    """Whether the place has no task yet, or one that has failed and is worth repeating."""
+    """Whether the slot has no task yet, or one that has failed and is worth repeating."""
     if job.state != JobState.RUNNING or job.is_closed(slot.round):
         return False
     postings = job.postings_in(slot)
@@ -65,7 +67,7 @@ def needs_posting(job: Job, state: ChainState, slot: Slot) -> bool:
 def next_posting(
     job: Job, state: ChainState, network: NetworkFile, rules: Rules, slot: Slot, requester: str
 ) -> Posting | str:
-    """The place's next task, or else why there can be none."""
+    """The slot's next task, or else why there can be none."""
     tasks, tariff = tasks_of(job, state, slot), network.tariff
     if why := why_give_up(job, state, slot):
         return why
@@ -74,9 +76,9 @@ def next_posting(
     first = job.postings[0] if job.postings else None
     origin = Origin(first.task, first.spec.body_hash) if first else None
     start = job.rounds[slot.round - 1].adapter if slot.round else None
-    spec = replace(job.course.task_spec(*slot, start, origin), reposts=len(tasks))
+    spec = replace(job.plan.task_spec(*slot, start, origin), reposts=len(tasks))
     budget_wei = _budget_wei(job, state, tariff, rules, slot)
-    if budget_wei < pay.estimate(spec, tariff, rules, job.reward).total_wei:
+    if budget_wei < pay.estimate(spec, tariff, rules, job.quote.reward).total_wei:
         return "too little of the budget is left"
     terms = terms_of(job, spec, tariff, rules, requester, budget_wei)
     new_id = task_id(network.chain_id, network.market, terms)
@@ -86,26 +88,26 @@ def next_posting(
 
 def unposted_wei(job: Job, tariff: Tariff, rules: Rules) -> int:
     """The shares of the budget that the job's later tasks will take from the wallet."""
-    posted = {job.course.slot_of(each.spec) for each in job.postings}
+    posted = {job.plan.slot_of(each.spec) for each in job.postings}
     return sum(
         share
         for round_, share in enumerate(_shares_wei(job, tariff, rules))
-        for shard in range(job.course.trainers)
+        for shard in range(job.plan.trainers)
         if (round_, shard) not in posted and not job.is_closed(round_)
     )
 
 
 def _shares_wei(job: Job, tariff: Tariff, rules: Rules) -> list[int]:
-    """That of one task in each round."""
+    """The share of the budget that one task of each round gets."""
     estimates = [
-        pay.estimate(x, tariff, rules, job.reward).total_wei for x in job.course.round_specs()
+        pay.estimate(x, tariff, rules, job.quote.reward).total_wei for x in job.plan.round_specs()
     ]
-    all_wei = job.course.trainers * sum(estimates)
-    return [job.budget_wei * each // all_wei for each in estimates]
+    all_wei = job.plan.trainers * sum(estimates)
+    return [job.quote.budget_wei * each // all_wei for each in estimates]
 
 
 def _budget_wei(job: Job, state: ChainState, tariff: Tariff, rules: Rules, slot: Slot) -> int:
-    """The place's share. A repeat gets as much of it as the job's other tasks leave."""
+    """The slot's share. A repeat gets as much of it as the job's other tasks leave."""
     share_wei = _shares_wei(job, tariff, rules)[slot.round]
     if not job.postings_in(slot):
         return share_wei
@@ -115,15 +117,15 @@ def _budget_wei(job: Job, state: ChainState, tariff: Tariff, rules: Rules, slot:
         is_settled = task is not None and task.outcome is not None
         cost_wei = -task.net_wei(task.terms.requester) if task else 0
         promised_wei += max(cost_wei, 0) if is_settled else posting.terms.budget_wei
-    return min(share_wei, job.budget_wei - promised_wei)
+    return min(share_wei, job.quote.budget_wei - promised_wei)
 
 
 def terms_of(
     job: Job, spec: Spec, tariff: Tariff, rules: Rules, requester: str, budget_wei: int
 ) -> Terms:
-    reward = pay.reward_for(spec, job.reward)
+    reward = pay.reward_for(spec, job.quote.reward)
     terms = pay.fair_terms(
-        spec, tariff, rules, requester, budget_wei, recheck=job.recheck, reward=reward
+        spec, tariff, rules, requester, budget_wei, recheck=job.options.recheck, reward=reward
     )
-    queued_s = min(job.check_turns * terms.check_s, MAX_PHASE_S)
+    queued_s = min(job.quote.check_turns * terms.check_s, MAX_PHASE_S)
     return replace(terms, check_s=max(terms.check_s, queued_s))

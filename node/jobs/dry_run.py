@@ -38,7 +38,7 @@ def dry_run(
     for row in stream.rows(skip_bad_rows=request.skip_bad_rows):
         stats.add(row)
         if stats.rows <= preview_rows:
-            preview.append(_stretches(row, model))
+            preview.append(_spans(row, model))
     obstacle = stats.obstacle(request.data_file, model.vocabulary)
     found: Json = {
         "shape": stream.shape,
@@ -67,18 +67,18 @@ def dry_run(
     return found
 
 
-def _stretches(row: TokenRow, model: ModelMetadata) -> list[Json]:
+def _spans(row: TokenRow, model: ModelMetadata) -> list[Json]:
     """Decoded from the row's start each time, as a decoder may drop a space that opens its text."""
-    stretches, count, shown = [], 0, ""
+    spans, count, shown = [], 0, ""
     for labelled, run in groupby(row.labelled.tolist()):
         count += len(list(run))
         tokens = row.tokens[:count].tolist()
         text = str(model.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
         if count < len(row.tokens):
             text = text.rstrip("\ufffd")  # The next token may finish this character.
-        stretches.append({"text": text[len(shown) :], "labelled": labelled})
+        spans.append({"text": text[len(shown) :], "labelled": labelled})
         shown = text
-    return stretches
+    return spans
 
 
 def _sizes(model: ModelMetadata, rank: int, notes: list[str]) -> tuple[int, int] | None:
@@ -96,8 +96,8 @@ def _work(
     price_wei = None
     if sizes and tariff:
         # The chain holds the size of a group, which is never more than this.
-        course, reward = plan_job(request, spec), plan_reward(request, spec)
-        price_wei = pay.estimate_job(course, tariff, PRODUCTION_RULES, reward).total_wei
+        plan, reward = plan_job(request, spec), plan_reward(request, spec)
+        price_wei = pay.estimate_job(plan, tariff, PRODUCTION_RULES, reward).total_wei
     return {
         "steps": spec.steps,
         "batch_size": spec.recipe.batch_size,

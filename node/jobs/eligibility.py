@@ -1,10 +1,10 @@
-"""Who may still train one part of a job."""
+"""Who may still train one slot of a job."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from node.chain.state import ChainState
-from node.jobs.store import Job
+from node.jobs.records import Job
 from protocol.job_plan import Slot
 from protocol.ledger import Lapse, Phase, Task
 from protocol.rules import TRAINERS
@@ -20,12 +20,12 @@ _BLAMELESS = (None, Verdict.ACCEPTED, Verdict.UNDECIDED, Verdict.CANCELLED, Verd
 
 
 class Eligibility:
-    """Whoever has had one shard's rows never gets another's."""
+    """The trainers that one slot may hire. Whoever has had one shard never gets another."""
 
     def __init__(self, job: Job, state: ChainState, slot: Slot) -> None:
         self._job = job
         self._state = state
-        self._barred = set(job.denied_trainers)
+        self._barred = set(job.options.denied_trainers)
         self._holders: set[str] = set()
         self._elsewhere: set[str] = set()
         self._rivals: list[Task] = []
@@ -35,11 +35,12 @@ class Eligibility:
         for posting in job.postings:
             if (task := state.tasks.get(posting.task)) is None:
                 continue
-            round_, shard = job.course.slot_of(posting.spec)
-            tries += [task] * ((round_, shard) == slot)
+            round_, shard = job.plan.slot_of(posting.spec)
+            if (round_, shard) == slot:
+                tries.append(task)
             self._barred |= {task.terms.requester, *_failed(job, task)}
             withdrawals.update(x.trainer for x in task.attempts if x.lapse == Lapse.WITHDREW)
-            if job.course.trainers == 1:
+            if job.plan.trainers == 1:
                 continue
             bonded = {each.trainer for each in task.attempts if each.lapse.was_bonded}
             if task.trainer and (task.phase == Phase.TRAINING or task.commitment):
@@ -53,11 +54,13 @@ class Eligibility:
         # Late work is paid for and never merged.
         self._barred |= {who for who, late in lateness.items() if sum(late[-MAX_LATE:]) == MAX_LATE}
 
-    def is_welcome(self, trainer: str) -> bool:
-        return trainer not in self._barred and trainer in (self._job.allowed_trainers or [trainer])
+    def takes_bids_from(self, trainer: str) -> bool:
+        return trainer not in self._barred and trainer in (
+            self._job.options.allowed_trainers or [trainer]
+        )
 
     def admits(self, trainer: str) -> bool:
-        return self.is_welcome(trainer) and trainer not in self._elsewhere
+        return self.takes_bids_from(trainer) and trainer not in self._elsewhere
 
     def staked(self) -> set[str]:
         return set(filter(self.admits, self._state.pool(TRAINERS)))
@@ -70,7 +73,7 @@ class Eligibility:
         """Staked or not: a trainer gives up its seat while it restarts."""
         return any(map(self.admits, self._holders))
 
-    def spoken_for(self, assigning: Mapping[bytes, str]) -> set[str | None]:
+    def chosen_elsewhere(self, assigning: Mapping[bytes, str]) -> set[str | None]:
         """Those that another shard has chosen, and that may yet decline it."""
         return {assigning.get(task.id, task.trainer) for task in self._rivals}
 
@@ -84,7 +87,7 @@ def _unwilling(tries: list[Task]) -> set[str]:
 def _failed(job: Job, task: Task) -> set[str]:
     lapses = Counter((each.trainer, each.lapse) for each in task.attempts if each.lapse.was_bonded)
     # A requester's own outage makes every trainer withdraw, which must not end a long job.
-    excused = {Lapse.WITHDREW: 1} if job.course.tasks > 1 else {}
+    excused = {Lapse.WITHDREW: 1} if job.plan.tasks > 1 else {}
     failed = {who for (who, how), count in lapses.items() if count > excused.get(how, 0)}
     if task.trainer and task.outcome not in _BLAMELESS:
         failed.add(task.trainer)

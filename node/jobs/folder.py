@@ -9,13 +9,15 @@ from node.store.row_files import split_rows
 from protocol.job_plan import JobPlan
 
 
-def checkpoints_bytes(course: JobPlan) -> int:
-    """Every task's adapter, and every merge."""
-    adapters = course.tasks + course.rounds * (course.trainers > 1)
-    return adapters * 4 * course.whole.adapter_parameters
+def checkpoints_bytes(plan: JobPlan) -> int:
+    """The disk that a job's adapters take: every task's, and every merge."""
+    adapters = plan.tasks + plan.rounds * (plan.trainers > 1)
+    return adapters * 4 * plan.whole.adapter_parameters
 
 
 class JobFolder:
+    """The paths of one job's files in the home."""
+
     def __init__(self, home: Home, job_id: str) -> None:
         self.path = path = home.job_folder(job_id)
         self.rows = path / "rows"
@@ -39,14 +41,12 @@ class JobFolder:
     def training_rows(self, shard: int) -> Path:
         return self._shards / str(shard)
 
-    def split(self, course: JobPlan, seed: bytes) -> None:
-        """Once for all rounds, unless a reorg changes the seed."""
+    def split(self, plan: JobPlan, seed: bytes) -> None:
+        """Cut the rows into shards and held-out rows: once, unless a reorg changes the seed."""
         mark = self._shards / "seed"
         if not mark.exists() or mark.read_bytes() != seed:
             mark.unlink(missing_ok=True)
-            shards = {
-                course.task_spec(0, at): self.training_rows(at) for at in range(course.trainers)
-            }
+            shards = {plan.task_spec(0, at): self.training_rows(at) for at in range(plan.trainers)}
             split_rows(self.rows, seed, shards, self.held_out_rows)
             write_atomically(mark, seed)
 

@@ -6,7 +6,7 @@ from node.common.summaries import Json, ReportsOf, amount, summarise_score, trai
 from node.jobs.events import why_chosen
 from node.jobs.folder import checkpoints_bytes
 from node.jobs.outcome import summarise_audit, summarise_outcome
-from node.jobs.store import Choice, Job
+from node.jobs.records import Job, TrainerChoice
 from protocol import audit_claims, pay
 from protocol.job_history import JobHistory, TaskReceipt
 from protocol.job_plan import Slot
@@ -21,58 +21,56 @@ from protocol.task import NANO, Spec
 def summarise_job(
     job: Job,
     history: JobHistory,
-    choices: Sequence[Choice],
+    choices: Sequence[TrainerChoice],
     reports_of: ReportsOf,
     tariff: Tariff,
     rules: Rules,
 ) -> Json:
-    course, reward, part = job.course, job.reward, _leading_part(job, history)
+    plan, reward, part = job.plan, job.quote.reward, _leading_part(job, history)
     task, under_way = part.state if part else None, job.is_live
     spec = trained_spec(job.spec, task)
-    pieces = [spec] if course.tasks == 1 else course.round_specs()
-    estimate = pay.estimate_job(course, tariff, rules, reward)
+    specs = [spec] if plan.tasks == 1 else plan.round_specs()
+    estimate = pay.estimate_job(plan, tariff, rules, reward)
     outcome = summarise_outcome(history, part, reports_of, is_live=under_way)
-    if measured := job.merged_held_out:
+    if measured := job.result.merged_held_out:
         outcome |= {"loss_before": measured.loss_before, "loss_after": measured.loss_after}
     return {
         "job": job.id,
         "state": job.state,
         "phase": task.phase.name.lower() if task and under_way else None,
-        "model": spec.model.hub_name or job.model_folder,
-        "data_file": job.data_file,
-        "shape": job.shape,
-        "notes": job.notes,
+        "model": spec.model.hub_name or job.options.model_folder,
+        "data_file": job.options.data_file,
+        "shape": job.quote.shape,
+        "notes": job.quote.notes,
         "rows": spec.data.rows,
         "held_out_rows": held_out_count(spec.data.rows),
         "steps": spec.steps,
-        "tokens": course.trainers * sum(map(pay.training_tokens, pieces)),
+        "tokens": plan.trainers * sum(map(pay.training_tokens, specs)),
         "recipe": to_json(spec.recipe),
         "start_adapter": to_json(spec.start_adapter),
-        "audit": summarise_audit(pieces * course.trainers),
-        "catch_chance": audit_claims.catch_chances(
-            [(x, x.steps) for x in pieces] * course.trainers
-        ),
+        "audit": summarise_audit(specs * plan.trainers),
+        "catch_chance": audit_claims.catch_chances([(x, x.steps) for x in specs] * plan.trainers),
         # In tokens through a billion parameters, as trainers' speeds are.
         "training_work": pay.training_work(spec, spec.steps) / 1e9,
-        "checking_work": sum(map(pay.checking_work, pieces)) / 1e9,
-        "train_deadline_s": pay.train_s(course.task_spec(course.rounds - 1), tariff),
-        "log_bytes": trainer_disk_bytes(course.task_spec(course.rounds - 1)),
-        "checkpoints_bytes": checkpoints_bytes(course),
+        "checking_work": sum(map(pay.checking_work, specs)) / 1e9,
+        "train_deadline_s": pay.train_s(plan.task_spec(plan.rounds - 1), tariff),
+        "log_bytes": trainer_disk_bytes(plan.task_spec(plan.rounds - 1)),
+        "checkpoints_bytes": checkpoints_bytes(plan),
         "progress": None,
-        "evaluation": to_json(job.evaluation),
-        "why_not_evaluated": job.why_not_evaluated,
+        "evaluation": to_json(job.result.evaluation),
+        "why_not_evaluated": job.result.why_not_evaluated,
         "bounds": _bounds(job.spec),
         "bonus": reward.bonus_ppm / PPM,
         "min_gain": reward.min_gain_ppm / PPM,
         "target_gain": reward.target_gain_ppm / PPM,
-        "max_attempts": job.attempts,
-        "allowed_trainers": job.allowed_trainers,
-        "denied_trainers": job.denied_trainers,
+        "max_attempts": job.options.attempts,
+        "allowed_trainers": job.options.allowed_trainers,
+        "denied_trainers": job.options.denied_trainers,
         "choices": list(map(_choice, choices)),
         **amount("estimate", estimate.total_wei),
-        **amount("budget", job.budget_wei),
-        "gas_used": job.gas_used,
-        "why_stopped": job.why_stopped if job.rounds else None,
+        **amount("budget", job.quote.budget_wei),
+        "gas_used": job.result.gas_used,
+        "why_stopped": job.progress.why_stopped if job.rounds else None,
         **outcome,
     }
 
@@ -81,7 +79,7 @@ def _leading_part(job: Job, history: JobHistory) -> TaskReceipt | None:
     """The task that the job waits for, or else the one that it ended with."""
     if not job.is_live:
         return history.last
-    slots = [Slot(len(job.rounds), shard) for shard in range(job.course.trainers)]
+    slots = [Slot(len(job.rounds), shard) for shard in range(job.plan.trainers)]
     latest = [tries[-1] for slot in slots if (tries := history.tasks_in(slot))]
     if len(history.tasks) < len(job.postings) and all(x.state.outcome for x in latest):
         return None
@@ -99,7 +97,7 @@ def _bounds(spec: Spec) -> Json | None:
     }
 
 
-def _choice(choice: Choice) -> Json:
+def _choice(choice: TrainerChoice) -> Json:
     return {
         "task": to_json(choice.task),
         "trainer": choice.trainer,

@@ -15,24 +15,24 @@ def summarise_outcome(
     history: JobHistory, part: TaskReceipt | None, reports_of: ReportsOf, *, is_live: bool = False
 ) -> Json:
     """The leading task's summary, but with the whole job's verdict, steps and losses."""
-    course, task = history.plan, part and part.state
+    plan, task = history.plan, part and part.state
     summary = summarise_task(task, reports_of(task.id)) if task else {"verdict": None}
-    if course.tasks > 1:
+    if plan.tasks > 1:
         summary |= {"steps_done": history.steps_done, **losses_of(history), "quality": None}
         if is_live:
             summary |= {"verdict": None, "outcome": None, "reason": None}
         elif task and task.outcome == Verdict.ACCEPTED and not history.rounds:
             summary |= {"verdict": "unmerged", "reason": "no contribution could be merged"}
     cost_wei = -sum(x.state.net_wei(x.state.terms.requester) for x in history.tasks)
-    begun = min(len(history.rounds) + 1, course.rounds)
+    begun = min(len(history.rounds) + 1, plan.rounds)
     return summary | {
-        "trainers": course.trainers,
-        "planned_rounds": course.rounds,
+        "trainers": plan.trainers,
+        "planned_rounds": plan.rounds,
         "complete": history.is_complete,
         "rounds": [
             _round(history, round_, is_live=is_live)
             for round_ in range(begun)
-            if any(history.tasks_in(Slot(round_, shard)) for shard in range(course.trainers))
+            if any(history.tasks_in(Slot(round_, shard)) for shard in range(plan.trainers))
         ],
         "earlier_tasks": [
             summarise_task(x.state, reports_of(x.state.id)) for x in history.tasks if x is not part

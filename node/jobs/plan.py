@@ -1,4 +1,4 @@
-"""From a request and its prepared rows to a course of tasks, with every default resolved."""
+"""From a request and its prepared rows to a plan of tasks, with every default resolved."""
 
 import math
 import secrets

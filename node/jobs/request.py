@@ -22,6 +22,8 @@ _Steps = Annotated[int, Meta(ge=1, le=MAX_STEPS)]
 
 
 class JobRequest(Record, frozen=True):
+    """The settings of a job, as a user gives them."""
+
     data_file: str
     model: str  # May be empty with a start adapter, which names its own.
     budget_wei: Wei | None = None

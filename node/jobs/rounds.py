@@ -7,7 +7,7 @@ from node.chain.state import ChainState
 from node.common.files import write_atomically
 from node.jobs.attempts import UNTRAINED, tasks_of
 from node.jobs.folder import JobFolder
-from node.jobs.store import Job, JobState
+from node.jobs.records import Job, JobState
 from protocol.adapter import MalformedAdapterError, layout_in, read_adapter
 from protocol.hashing import content_hash
 from protocol.job_history import JobHistory, TaskReceipt
@@ -18,29 +18,30 @@ from protocol.rules import Rules
 from protocol.votes import Verdict
 
 # In times to answer a challenge: enough to find a trainer dead, and for another to take over.
-_LEAST_PATIENCE = 3
+_MIN_WAIT = 3
 logger = logging.getLogger(__name__)
 
 
 def history_of(job: Job, state: ChainState) -> JobHistory:
     posted = (each for each in job.postings if each.task in state.tasks)
     parts = [TaskReceipt(each.spec, state.tasks[each.task], ()) for each in posted]
-    return JobHistory(job.course, parts, job.rounds)
+    return JobHistory(job.plan, parts, job.rounds)
 
 
 def slots_in(job: Job, round_: int) -> list[Slot]:
-    return [Slot(round_, shard) for shard in range(job.course.trainers)]
+    return [Slot(round_, shard) for shard in range(job.plan.trainers)]
 
 
 def has_waited_enough(job: Job, state: ChainState, rules: Rules, ended: Collection[Slot]) -> bool:
-    """Once half of the shards are in, the others have as long again to commit.
+    """Whether the round may close without its stragglers.
 
-    Work that has been committed is waited for, and so is all training in a job's last round: it is
-    paid for either way, and no later round is held up.
+    Once half of the shards are in, the others have as long again to commit. Work that has been
+    committed is waited for, and so is all training in a job's last round: it is paid for either
+    way, and no later round is held up.
     """
     round_ = len(job.rounds)
-    postings = [x for x in job.postings if job.course.slot_of(x.spec).round == round_]
-    shards = {job.course.slot_of(each.spec) for each in postings}
+    postings = [x for x in job.postings if job.plan.slot_of(x.spec).round == round_]
+    shards = {job.plan.slot_of(each.spec) for each in postings}
     tasks = {slot: tasks_of(job, state, slot) for slot in shards}
     latest = {slot: tries[-1] for slot, tries in tasks.items() if tries}
     shards -= {slot for slot, task in latest.items() if task.outcome in UNTRAINED}
@@ -52,15 +53,15 @@ def has_waited_enough(job: Job, state: ChainState, rules: Rules, ended: Collecti
     if not accepted or 2 * len(accepted) < len(shards):
         return False
     half_in_at = accepted[(len(shards) - 1) // 2]
-    patience_s = max(half_in_at - postings[0].made_at, _LEAST_PATIENCE * rules.accept_s)
-    is_last = round_ == job.course.rounds - 1 or job.state == JobState.CANCELLING
+    wait_s = max(half_in_at - postings[0].made_at, _MIN_WAIT * rules.accept_s)
+    is_last = round_ == job.plan.rounds - 1 or job.state == JobState.CANCELLING
     awaited = Phase.TRAINING if is_last else Phase.CHECKING
     is_held = any(task.phase >= awaited and slot not in ended for slot, task in latest.items())
-    return state.head.time > half_in_at + patience_s and not is_held
+    return state.head.time > half_in_at + wait_s and not is_held
 
 
 def usable_adapters(job: Job, history: JobHistory, folder: JobFolder) -> dict[bytes, bytes]:
-    """Those of the round under way, by task. Blocks on the disk."""
+    """The hashes of the present round's adapters, by task. Blocks on the disk."""
     usable = {}
     for slot in slots_in(job, len(job.rounds)):
         for part in history.tasks_in(slot)[-1:]:
@@ -70,7 +71,7 @@ def usable_adapters(job: Job, history: JobHistory, folder: JobFolder) -> dict[by
 
 
 def close_round(job: Job, history: JobHistory, folder: JobFolder) -> Round | None:
-    """None if no task gave an adapter that can be used. Blocks on the disk."""
+    """Merge the round's adapters. None if it gave none that can be used. Blocks on the disk."""
     usable = usable_adapters(job, history, folder)
     if len(usable) <= 1:
         return next((Round((task,), adapter) for task, adapter in usable.items()), None)
@@ -85,7 +86,7 @@ def _is_usable(job: Job, part: TaskReceipt, folder: JobFolder) -> bool:
     path = folder.adapter(part.state.commitment.adapter_hash)
     if part.state.outcome != Verdict.ACCEPTED or not path.exists():
         return False
-    if job.course.trainers == 1:
+    if job.plan.trainers == 1:
         return True
     try:  # Only a group that did not check could have let a malformed one through.
         data = path.read_bytes()

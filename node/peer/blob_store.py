@@ -11,6 +11,7 @@ from typing import TypeVar
 import trio
 
 from node.chain.interface import Chain, wait_for
+from node.common.backoff import Backoff
 from node.common.concurrency import background_tasks, in_thread
 from node.net.interface import Network, RefusedError
 from protocol.access import is_entitled
@@ -30,12 +31,14 @@ logger = logging.getLogger(__name__)
 
 
 class BlobStore:
+    """The files of this node's tasks. It serves each only to the peers entitled to it."""
+
     def __init__(self, root: Path, chain: Chain, network: Network, address: str) -> None:
         self._root = root
         self._chain = chain
         self._network = network
         self._address = address
-        network.serve_blobs(self._provide)
+        network.serve_blobs(self._serve)
 
     def folder(self, task_id: bytes) -> Path:
         return self._root / task_id.hex()
@@ -46,11 +49,11 @@ class BlobStore:
         return self.folder(want.task) / (f"{name}-{want.group}" if by_group else name)
 
     def bytes_under_way(self, want: Want) -> int:
-        """In the longest of its unfinished downloads."""
-        drafts = self.folder(want.task).glob(f"{self.path(want).name}.from-*")
-        return max((draft.stat().st_size for draft in drafts), default=0)
+        """The size of the longest of the file's unfinished downloads."""
+        partial_files = self.folder(want.task).glob(f"{self.path(want).name}.from-*")
+        return max((partial_file.stat().st_size for partial_file in partial_files), default=0)
 
-    async def _provide(self, caller: bytes, name: bytes) -> Path:
+    async def _serve(self, caller: bytes, name: bytes) -> Path:
         want, state = decode(name, Want), self._chain.state
         task, address = state.tasks.get(want.task), state.addresses.get(caller)
         if task is None or address is None or not is_entitled(task, address, want):
@@ -63,16 +66,16 @@ class BlobStore:
         self,
         want: Want,
         sources: Sequence[str],
-        use: Callable[[Path], Awaitable[T]],
+        validate: Callable[[Path], Awaitable[T]],
         *,
         max_bytes: int,
         until: int,
         expected_hash: bytes | None = None,
         path: Path | None = None,
     ) -> T:
-        """Fetch from the first source that has it, and return what `use` makes of the file.
+        """Fetch from the first source that has it, and return what `validate` makes of the file.
 
-        If `use` raises `PeerError`, the file is dropped and its source is not asked again.
+        If `validate` raises `PeerError`, the file is dropped and its source is not asked again.
         Raises `PeerError` once chain time passes `until` with nothing usable in hand, though never
         before the sources have had a fair chance.
         """
@@ -86,21 +89,25 @@ class BlobStore:
 
         async def fetch(source: str) -> None:
             # A file for each source, so that one cannot spoil another's download.
-            draft = path.with_name(f"{path.name}.from-{source}")
+            partial_file = path.with_name(f"{path.name}.from-{source}")
             peer_key = self._chain.state.identities[source].peer_key
             await self._network.fetch(
-                peer_key, encode(want), draft, max_bytes=max_bytes, expected_hash=expected_hash
+                peer_key,
+                encode(want),
+                partial_file,
+                max_bytes=max_bytes,
+                expected_hash=expected_hash,
             )
-            draft.replace(path)
+            partial_file.replace(path)
 
         while True:
             if not path.exists():
-                source = await self._race(remaining, fetch, head_start_s, until, problems)
+                source = await self._fetch_from_any(remaining, fetch, head_start_s, until, problems)
                 if source is None:
                     cause = next(iter(problems.values()), "nobody can be asked for it")
                     raise PeerError(f"the {want.item} did not arrive: {cause}")
             try:
-                return await use(path)
+                return await validate(path)
             except PeerError as error:
                 logger.warning("The %s from %s: %s", want.item, source or "disk", error)
                 path.unlink(missing_ok=True)
@@ -108,7 +115,7 @@ class BlobStore:
                     problems[source] = error
                     remaining.remove(source)
 
-    async def _race(
+    async def _fetch_from_any(
         self,
         sources: Sequence[str],
         fetch: Callable[[str], Awaitable[None]],
@@ -116,7 +123,7 @@ class BlobStore:
         until: int,
         problems: dict[str, PeerError],
     ) -> str | None:
-        """The source that delivered first.
+        """Return the source that delivered first, or None if none did in time.
 
         Each is asked again and again, and the next joins in once it has failed or used up its head
         start. So a source that stalls cannot keep another from being heard.
@@ -125,7 +132,7 @@ class BlobStore:
 
         async def ask(source: str, failed: trio.Event) -> None:
             nonlocal winner
-            delay_s = RETRY_S
+            backoff = Backoff(RETRY_S, MAX_RETRY_S, factor=1.2)
             while winner is None:
                 try:
                     await fetch(source)
@@ -133,8 +140,7 @@ class BlobStore:
                 except PeerError as error:
                     problems[source] = error
                     failed.set()
-                    await trio.sleep(delay_s)
-                    delay_s = min(1.2 * delay_s, MAX_RETRY_S)
+                    await backoff.sleep()
             nursery.cancel_scope.cancel()
 
         async def give_up_in_time() -> None:
@@ -158,7 +164,7 @@ class BlobStore:
             await self.sweep()
 
     async def sweep(self) -> None:
-        """Rows, logs and openings go once a task is out of our hands; the rest in a week."""
+        """Delete rows, logs and openings once a task is out of our hands; the rest in a week."""
         for folder in self._root.glob("[0-9a-f]" * 64):
             task = self._chain.state.tasks.get(bytes.fromhex(folder.name))
             # A reorg can undo a task, but a node that is catching up has not seen it yet either.
@@ -167,7 +173,8 @@ class BlobStore:
                 await in_thread(partial(_clear, folder))
 
 
-async def as_it_is(path: Path) -> Path:
+async def unchecked(path: Path) -> Path:
+    """For `obtain`, where the file needs no check beyond its hash, or is checked later."""
     return path
 
 

@@ -28,14 +28,16 @@ _USUAL_RANK, _USUAL_LONGEST_ROW, _USUAL_CHECKED_STEPS, _USUAL_CHECKED_TOKENS = 1
 
 
 @dataclass(frozen=True)
-class Need:
+class Requirements:
+    """What some work takes of a machine."""
+
     memory_bytes: int = 0
     disk_bytes: int = 0
     seconds: float = 0
 
 
 class Capacity:
-    """Each `why_not` gives what is short, or None."""
+    """This machine's memory, disk and speed. Each `why_not` gives what is short, or None."""
 
     def __init__(self, config: NodeConfig, gpu: Device | None = None) -> None:
         self._home = config.home
@@ -45,7 +47,7 @@ class Capacity:
         self._bfloat16_slowdown = 1 if gpu else _bfloat16_slowdown()
 
     def why_not_fetch(self, pin: ModelPin, cache: Path) -> str | None:
-        need = Need(pin.size_bytes, pin.size_bytes + DISK_LEFT_BY_MODELS_BYTES)
+        need = Requirements(pin.size_bytes, pin.size_bytes + DISK_LEFT_BY_MODELS_BYTES)
         return self._shortage(need, self._all_memory(), cache, 0)
 
     def why_not_train(
@@ -62,7 +64,7 @@ class Capacity:
         seconds = self._seconds(pay.max_training_work(spec))
         if precision == Precision.BFLOAT16:
             seconds *= self._bfloat16_slowdown
-        need = Need(memory_bytes, disk_bytes, seconds)
+        need = Requirements(memory_bytes, disk_bytes, seconds)
         return self._shortage(need, self._memory_now(), self._home, by_s)
 
     def why_not_verify(
@@ -71,7 +73,7 @@ class Capacity:
         adapter = dimensions.adapter_parameters(_USUAL_RANK)
         longest_row = min(_USUAL_LONGEST_ROW, dimensions.positions)
         work = _USUAL_CHECKED_TOKENS * (dimensions.parameters + adapter)
-        need = Need(
+        need = Requirements(
             memory_bytes=min_worker_bytes(dimensions, adapter, longest_row, 4, checking=True),
             disk_bytes=_USUAL_CHECKED_STEPS * 2 * entry_width(Precision.FLOAT32) * adapter,
             seconds=self._seconds(work),
@@ -87,7 +89,7 @@ class Capacity:
         return (self._gpu and self._gpu.memory_bytes) or find_memory().total_bytes
 
     def _memory_now(self) -> int:
-        """A worker that is still warm from the last task holds memory for the next."""
+        """The free memory, and what a worker still holds from its last task."""
         if self._gpu:
             return self._all_memory()
         held = 0
@@ -98,7 +100,7 @@ class Capacity:
         return min(memory.total_bytes, memory.free_bytes + held)
 
     @staticmethod
-    def _shortage(need: Need, memory_bytes: int, folder: Path, by_s: int) -> str | None:
+    def _shortage(need: Requirements, memory_bytes: int, folder: Path, by_s: int) -> str | None:
         existing = next(each for each in (folder, *folder.absolute().parents) if each.exists())
         disk_bytes = shutil.disk_usage(existing).free
         for needed, had, what in (
@@ -113,8 +115,8 @@ class Capacity:
 
 
 def core_flops() -> float:
-    """By processor time, on products too small to be threaded, so a busy moment changes little."""
-    size, count, best_s = 64, 200, float("inf")
+    """One core's speed, by processor time, so that a busy moment changes it little."""
+    size, count, best_s = 64, 200, float("inf")  # Too small to be threaded.
     factors, products = np.ones((2, count, size, size), np.float32)
     for _ in range(5):
         started = time.thread_time()

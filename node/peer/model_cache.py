@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 
 class ModelCache:
+    """The base models that this node serves: its operator's, and those fetched on demand."""
+
     def __init__(self, config: NodeConfig, gpu: Device | None = None) -> None:
         """Blocks while it downloads and hashes the operator's own models."""
         self.own = [resolve_model(name) for name in config.models]
@@ -29,7 +31,7 @@ class ModelCache:
         self._fetching = trio.Lock()
 
     async def add(self, name: str) -> LocalModel:
-        """One more of the operator's own."""
+        """Add one more of the operator's own models."""
         model = await in_thread(lambda: resolve_model(name))
         if model.pin.id not in self._models:
             self.own.append(model)

@@ -16,7 +16,7 @@ from protocol.attestations import (
 )
 from protocol.codec import Count, TaggedRecord
 from protocol.errors import PeerError
-from protocol.messages import unseal
+from protocol.messages import later_version, unseal
 from protocol.reputation import Reputation
 
 MAX_CONTRADICTIONS = 1024
@@ -24,10 +24,12 @@ _Key = tuple[bytes, int, str]  # Task, attempt and author.
 
 
 class UnknownAuthorError(PeerError):
-    """Not worth waiting on: a party registers long before its attempt ends."""
+    """An attestation's author has not registered, as a party does long before its attempt ends."""
 
 
 class StoredAttestation(TaggedRecord, frozen=True):
+    """A signed attestation, numbered in the order in which this node received it."""
+
     TAG = "KeptAttestation"
 
     number: Count
@@ -43,6 +45,8 @@ class _Entry:
 
 
 class AttestationStore:
+    """Validates attestations, stores them, and feeds them to `reputation`."""
+
     def __init__(
         self, database: Database, state: ChainState, network_id: bytes, reputation: Reputation
     ) -> None:
@@ -62,7 +66,7 @@ class AttestationStore:
         return (task, attempt, author) in self._entries
 
     def take(self, sealed: bytes) -> bool:
-        """Whether it is new, and kept. Raises `PeerError` if it counts for nothing."""
+        """Store an attestation, and say if it is new. Raises `PeerError` if it is invalid."""
         attestation, evidence = self._read(sealed)
         entry = self._entries.get(_key(evidence))
         if entry and (attestation in entry.numbers or len(entry.numbers) > 1):
@@ -82,7 +86,7 @@ class AttestationStore:
         return AttestationPage(tuple(each.sealed for each in kept), last, self._state.head.block)
 
     def _read(self, sealed: bytes) -> tuple[Attestation, Evidence]:
-        if len(sealed) > MAX_SEALED_BYTES:
+        if len(sealed) > MAX_SEALED_BYTES and not later_version(sealed):  # That may be longer.
             raise PeerError("the attestation is too long")
         peer_key, attestation = unseal(sealed, Attestation, self._network_id)
         author = self._state.addresses.get(peer_key)

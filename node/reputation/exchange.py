@@ -8,13 +8,16 @@ from itertools import islice
 
 import trio
 
-from node.chain.interface import wait_for
+from bootstrap.network_file import NetworkFile
+from node.chain.interface import Chain, wait_for
 from node.chain.reconcile import retry_forever
 from node.common.concurrency import background_tasks
-from node.net.interface import GossipVerdict
+from node.net.interface import GossipVerdict, Network
 from node.net.peer_id import peer_key_of
-from node.peer.context import CHAIN_LAG_S, Peer
+from node.peer.messenger import CHAIN_LAG_S, Messenger
+from node.peer.task_inputs import TaskInputs
 from node.reputation.archive import AttestationStore, UnknownAuthorError
+from node.store.database import Database
 from protocol import pay
 from protocol.attestations import (
     Attestation,
@@ -27,6 +30,7 @@ from protocol.attestations import (
 from protocol.codec import Count, PeerKey, TaggedRecord, decode, encode
 from protocol.errors import LocalError, PeerError
 from protocol.ledger import Task
+from protocol.messages import LaterVersionError
 from protocol.reputation import Reputation
 
 SERVICE = "Attestations"
@@ -49,32 +53,45 @@ class SyncCursor(TaggedRecord, frozen=True):
 
 
 class AttestationExchange:
-    def __init__(self, peer: Peer) -> None:
-        self._peer = peer
-        reputation = Reputation(peer.address, self._anchors())
-        reputation.advance_to(peer.chain.state.head.time)
-        self._archive = AttestationStore(
-            peer.database, peer.chain.state, peer.network_file.id, reputation
-        )
-        peer.network.serve(SERVICE, self._hand_over)
+    """Trades signed attestations with other peers, and keeps this node's view of reputation."""
+
+    def __init__(
+        self,
+        chain: Chain,
+        network: Network,
+        messenger: Messenger,
+        inputs: TaskInputs,
+        database: Database,
+        network_file: NetworkFile,
+    ) -> None:
+        self._chain = chain
+        self._network = network
+        self._messenger = messenger
+        self._inputs = inputs
+        self._database = database
+        self._network_file = network_file
+        reputation = Reputation(messenger.address, self._trusted_peers())
+        reputation.advance_to(chain.state.head.time)
+        self._archive = AttestationStore(database, chain.state, network_file.id, reputation)
+        network.serve(SERVICE, self._serve)
 
     def view(self) -> Reputation:
-        self._archive.reputation.advance_to(self._peer.chain.state.head.time, self._anchors())
+        self._archive.reputation.advance_to(self._chain.state.head.time, self._trusted_peers())
         return self._archive.reputation
 
     async def run(self) -> None:
-        await self._peer.network.subscribe(self._peer.topic(Attestation), self._judge)
-        async with background_tasks(partial(retry_forever, self._keep_pulling)):
-            await retry_forever(self._keep_attesting)
+        await self._network.subscribe(self._messenger.topic(Attestation), self._validate)
+        async with background_tasks(partial(retry_forever, self._pull_forever)):
+            await retry_forever(self._attest_forever)
 
-    def _anchors(self) -> list[str]:
-        file, addresses = self._peer.network_file, self._peer.chain.state.addresses
+    def _trusted_peers(self) -> list[str]:
+        file, addresses = self._network_file, self._chain.state.addresses
         keys = map(peer_key_of, file.bootstrap)
         return [*file.trusted, *(addresses[key] for key in keys if key in addresses)]
 
-    async def _keep_attesting(self) -> None:
-        """Starts from the first task, so what ended while this node was down is attested too."""
-        tasks, seen = self._peer.chain.state.tasks, 0
+    async def _attest_forever(self) -> None:
+        """Attest to each attempt that ends, and to those that ended while this node was down."""
+        tasks, seen = self._chain.state.tasks, 0
         watched: list[bytes] = []
         while True:
             if len(tasks) > seen:
@@ -86,25 +103,25 @@ class AttestationExchange:
                 if task.attempts or task.outcome:
                     await self._attest(task)
                     await trio.lowlevel.checkpoint()
-            await self._peer.chain.changed()
+            await self._chain.changed()
 
     async def _attest(self, task: Task) -> None:
-        peer = self._peer
-        for attestation in attestations_due(task, peer.address, 0):
-            if self._archive.has(task.id, attestation.attempt, peer.address):
+        address = self._messenger.address
+        for attestation in attestations_due(task, address, 0):
+            if self._archive.has(task.id, attestation.attempt, address):
                 continue
-            if attestation.conduct == Conduct.DELIVERED and peer.address == task.terms.requester:
+            if attestation.conduct == Conduct.DELIVERED and address == task.terms.requester:
                 assert task.commitment
                 try:
-                    spec = await peer.spec_of(task, [], 0)
+                    spec = await self._inputs.spec(task, [], 0)
                 except PeerError:
                     continue  # A guess at the work could contradict what a lost home once said.
                 work = pay.training_work(spec, task.commitment.steps_done)
-                *_, attestation = attestations_due(task, peer.address, work)
-            if self._archive.take(peer.seal(attestation)):
-                await peer.gossip(attestation)
+                *_, attestation = attestations_due(task, address, work)
+            if self._archive.take(self._messenger.seal(attestation)):
+                await self._messenger.publish(attestation)
 
-    async def _judge(self, sealed: bytes) -> GossipVerdict:
+    async def _validate(self, sealed: bytes) -> GossipVerdict:
         with trio.move_on_after(CHAIN_LAG_S):
             while True:
                 try:
@@ -112,32 +129,32 @@ class AttestationExchange:
                         GossipVerdict.ACCEPT if self._archive.take(sealed) else GossipVerdict.IGNORE
                     )
                 except ChainBehindError:
-                    await self._peer.chain.changed()
-                except (UnknownAuthorError, LocalError):  # A pull brings what a full disk lost.
-                    break
+                    await self._chain.changed()
+                except (LaterVersionError, UnknownAuthorError, LocalError):
+                    break  # No fault of the forwarder's. A pull brings what a full disk lost.
                 except PeerError:
                     return GossipVerdict.REJECT
         return GossipVerdict.IGNORE
 
-    async def _hand_over(self, _caller: bytes, request: bytes) -> bytes:
+    async def _serve(self, _caller: bytes, request: bytes) -> bytes:
         return encode(self._archive.page(decode(request, AttestationQuery).after))
 
-    async def _keep_pulling(self) -> None:
+    async def _pull_forever(self) -> None:
         while True:
-            peers = self._peer.network.connected_peers()
+            peers = self._network.connected_peers()
             async with trio.open_nursery() as nursery:
                 for peer_key in self._pick(peers):
-                    nursery.start_soon(self._pull_quietly, peer_key)
+                    nursery.start_soon(self._try_pull, peer_key)
             await trio.sleep(PULL_EVERY_S if peers else _NO_PEERS_RETRY_S)
 
     def _pick(self, peers: list[bytes]) -> list[bytes]:
-        """Mostly those read before, who have only their news to send, and one other by lot."""
-        known = {bookmark.peer_key for bookmark in self._peer.database.all(SyncCursor)}
+        """Pick peers read before, who have only their news to send, and one other at random."""
+        known = {cursor.peer_key for cursor in self._database.all(SyncCursor)}
         shuffled = random.sample(peers, len(peers))
         rest = sorted(shuffled[1:], key=lambda peer_key: peer_key not in known)
         return (shuffled[:1] + rest)[:PULLED_PEERS]
 
-    async def _pull_quietly(self, peer_key: bytes) -> None:
+    async def _try_pull(self, peer_key: bytes) -> None:
         with trio.move_on_after(PULL_EVERY_S):
             try:
                 await self.pull(peer_key)
@@ -145,31 +162,30 @@ class AttestationExchange:
                 logger.debug("Could not pull attestations: %s", error)
 
     async def pull(self, peer_key: bytes) -> None:
-        """Cancelling loses at most the page in hand, which the next pull asks for again."""
-        peer = self._peer
-        bookmark = peer.database.get(SyncCursor, peer_key.hex())
-        after = bookmark.after if bookmark else 0
+        """Read a peer's new attestations. Cancelling loses only the page in hand."""
+        cursor = self._database.get(SyncCursor, peer_key.hex())
+        after = cursor.after if cursor else 0
         for _ in range(MAX_PAGES):
             page = decode(
-                await peer.network.request(peer_key, SERVICE, encode(AttestationQuery(after))),
+                await self._network.request(peer_key, SERVICE, encode(AttestationQuery(after))),
                 AttestationPage,
             )
-            await wait_for(peer.chain, partial(self._has_block, page.block))
+            await wait_for(self._chain, partial(self._has_block, page.block))
             for sealed in page.sealed:
                 with suppress(PeerError):
                     self._archive.take(sealed)
                 await trio.lowlevel.checkpoint()
             if page.last != after:
                 after = page.last
-                self._mark(SyncCursor(peer_key, after, peer.chain.state.head.time))
+                self._save_cursor(SyncCursor(peer_key, after, self._chain.state.head.time))
             if not page.sealed:
                 return
 
     def _has_block(self, block: int) -> bool:
-        return self._peer.chain.state.head.block >= block
+        return self._chain.state.head.block >= block
 
-    def _mark(self, bookmark: SyncCursor) -> None:
-        database = self._peer.database
-        database.put(bookmark.peer_key.hex(), bookmark)
+    def _save_cursor(self, cursor: SyncCursor) -> None:
+        database = self._database
+        database.put(cursor.peer_key.hex(), cursor)
         stale = sorted(database.all(SyncCursor), key=lambda each: each.time)[:-MAX_CURSORS]
         database.delete(SyncCursor, [each.peer_key.hex() for each in stale])

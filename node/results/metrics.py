@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 
 from node.common.summaries import Json
-from node.jobs.events import curve_of
+from node.jobs.events import JobEvent, curve_of
 from node.jobs.outcome import losses_of
-from node.jobs.store import Job, JobEvent
+from node.jobs.records import Job
 from protocol.job_history import JobHistory
 from protocol.jsonform import to_json
 from protocol.rows import held_out_count
@@ -16,14 +16,16 @@ def metrics_of(job: Job, history: JobHistory, lines: Sequence[JobEvent]) -> Json
     """For a job that has an adapter."""
     steps_done = history.steps_done
     losses = {line.steps_done or 0: line.loss for line in curve_of(lines)}
-    merged = {"merged_held_out": to_json(job.merged_held_out)} if job.course.trainers > 1 else {}
+    merged = (
+        {"merged_held_out": to_json(job.result.merged_held_out)} if job.plan.trainers > 1 else {}
+    )
     return {
         "version": 1,
-        "shape": job.shape,
+        "shape": job.quote.shape,
         "steps": steps_done,
         "held_out": held_out_losses(history),
         **merged,
-        "eval_file": to_json(job.evaluation),
+        "eval_file": to_json(job.result.evaluation),
         "training_loss": [
             {"step": x, "loss": losses[x]} for x in sorted(losses) if x <= steps_done
         ],

@@ -3,7 +3,7 @@
 import json
 
 from node.common.summaries import Json, trained_spec
-from node.jobs.store import Job
+from node.jobs.records import Job
 from node.worker.messages import Prompting, PromptStyle
 from protocol import audit_claims
 from protocol.job_history import JobHistory
@@ -21,8 +21,8 @@ def model_card(job: Job, history: JobHistory, metrics: Json, rules: Rules) -> st
         "Trained on a peertune network, and accepted by verifiers drawn at random. "
         "`peertune verify .` checks the files here against `receipt.json`.",
         _base(spec.model),
-        _how_to_load(spec.model, job.prompting),
-        _how_to_prompt(job.prompting) if job.prompting else None,
+        _how_to_load(spec.model, job.quote.prompting),
+        _how_to_prompt(job.quote.prompting) if job.quote.prompting else None,
         _losses(job, metrics),
         _recipe(spec, history, metrics),
         _audit(history, rules),
@@ -136,7 +136,7 @@ def _losses(job: Job, metrics: Json) -> str:
         parts.append("Verifiers measured each contribution, but never the last round's merge.")
     elif metrics["held_out"] is None:
         parts.append("The held-out rows never reached the verifiers, so they measured no loss.")
-    if job.eval_rows and metrics["eval_file"] is None:
+    if job.quote.eval_rows and metrics["eval_file"] is None:
         parts.append("The loss on the requester's evaluation file could not be measured.")
     if steps := metrics["training_loss"]:
         first, last = (f"{x['loss']:.4f} at step {x['step']:,}" for x in (steps[0], steps[-1]))

@@ -5,18 +5,23 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from bootstrap.network_file import NetworkFile
 from contracts.rpc import is_loopback
+from node.chain.interface import Chain
 from node.common.concurrency import in_thread
 from node.common.files import link_or_copy, write_atomically
+from node.jobs.events import JobEvent
 from node.jobs.folder import JobFolder
+from node.jobs.records import Job, JobResult, JobState
 from node.jobs.rounds import history_of
-from node.jobs.store import Job, JobEvent, JobStore
-from node.peer.context import Peer
+from node.jobs.store import JobStore
 from node.results.metrics import json_file, metrics_of
 from node.results.model_card import model_card
+from node.store.home import Home
 from protocol.adapter_config import adapter_config
-from protocol.errors import LocalError
+from protocol.errors import LocalError, UserError
 from protocol.hashing import content_hash
+from protocol.identity import Keys
 from protocol.job_history import JobHistory
 from protocol.receipt import (
     ADAPTER_FILE,
@@ -31,29 +36,104 @@ from protocol.receipt import (
 )
 
 
-async def write_result(
-    peer: Peer, book: JobStore, job: Job, out: Path, rounds: int | None = None
-) -> None:
-    """With `rounds`, as the job stood after so many. A folder that has a receipt is whole."""
-    if rounds is not None:
+class ResultWriter:
+    """Writes result folders in the home, and signs their receipts."""
+
+    def __init__(
+        self, keys: Keys, network_file: NetworkFile, chain: Chain, home: Home, jobs: JobStore
+    ) -> None:
+        self._keys = keys
+        self._network_file = network_file
+        self._chain = chain
+        self._home = home
+        self._jobs = jobs
+
+    def folder(self, job: Job) -> Path:
+        return JobFolder(self._home, job.id).result
+
+    async def write(self, job: Job) -> None:
+        """Write the job's final result. The receipt comes last, so a folder with one is whole."""
+        await self._write_to(job, self.folder(job))
+
+    async def checkpoint(self, job: Job, number: int) -> Path:
+        """A result folder for the job as it stood after round `number`, written on demand."""
+        if not job.rounds:
+            raise UserError(f"Job {job.id} has no checkpoint: no round has given an adapter.")
+        if not 1 <= number <= len(job.rounds):
+            raise UserError(f"Job {job.id} has checkpoints 1 to {len(job.rounds)}, not {number}.")
+        if job.state == JobState.FINISHED and number == len(job.rounds):
+            return self.folder(job)
+        out = JobFolder(self._home, job.id).checkpoint(number)
+        if not (out / RECEIPT_FILE).exists():
+            await self._write_to(self._after_rounds(job, number), out)
+        return out
+
+    def _after_rounds(self, job: Job, rounds: int) -> Job:
         postings = tuple(
             each
             for each in job.postings
-            if job.course.slot_of(each.spec).round < rounds and book.votes(each.task) is not None
+            if job.plan.slot_of(each.spec).round < rounds
+            and self._jobs.votes(each.task) is not None
         )
-        job = replace(job, postings=postings, rounds=job.rounds[:rounds])
-        job = replace(job, eval_rows=0, evaluation=None, merged_held_out=None)
-    parts = [
-        replace(part, reports=votes.reports if (votes := book.votes(part.state.id)) else ())
-        for part in history_of(job, peer.chain.state).tasks
-    ]
-    history, lines = JobHistory(job.course, parts, job.rounds), book.lines(job.id)
-    try:
-        await in_thread(lambda: _write(peer, job, history, lines, out))
-    except FileNotFoundError as error:
-        raise LocalError(f"{error.filename} is missing from the home.") from error
-    except OSError as error:
-        raise LocalError(f"Cannot write the result to {out}: {error.strerror}.") from error
+        job = job.with_progress(postings=postings, rounds=job.rounds[:rounds])
+        return replace(job, quote=replace(job.quote, eval_rows=0), result=JobResult())
+
+    async def _write_to(self, job: Job, out: Path) -> None:
+        tasks = []
+        for task in history_of(job, self._chain.state).tasks:
+            votes = self._jobs.votes(task.state.id)
+            tasks.append(replace(task, reports=votes.reports if votes else ()))
+        history, events = JobHistory(job.plan, tasks, job.rounds), self._jobs.events(job.id)
+        try:
+            await in_thread(lambda: self._write_files(job, history, events, out))
+        except FileNotFoundError as error:
+            raise LocalError(f"{error.filename} is missing from the home.") from error
+        except OSError as error:
+            raise LocalError(f"Cannot write the result to {out}: {error.strerror}.") from error
+
+    def _write_files(
+        self, job: Job, history: JobHistory, events: Sequence[JobEvent], out: Path
+    ) -> None:
+        folder, files = JobFolder(self._home, job.id), {}
+        if job.rounds:
+            metrics = metrics_of(job, history, events)
+            files = {
+                ADAPTER_FILE: folder.adapter(job.rounds[-1].adapter).read_bytes(),
+                CONFIG_FILE: json_file(
+                    adapter_config(job.spec, job.options.model_folder, job.quote.transposed)
+                ),
+                **{path.name: path.read_bytes() for path in _tokenizer_files(folder)},
+                CARD_FILE: model_card(job, history, metrics, self._chain.contracts.rules).encode(),
+                METRICS_FILE: json_file(metrics),
+            }
+        for round_ in range(len(history.rounds)):
+            for name, source in _merged_files(history, folder, round_).items():
+                link_or_copy(source, out / name)
+        receipt = self._receipt(history, files).signed(self._keys).to_bytes()
+        for name, data in (files | {RECEIPT_FILE: receipt}).items():
+            write_atomically(out / name, data)
+
+    def _receipt(self, history: JobHistory, files: dict[str, bytes]) -> Receipt:
+        tasks = [part.state for part in history.tasks]
+        network, identities = self._network_file, self._chain.state.identities
+        others = (address for each in tasks for address in (each.trainer, *each.verifiers))
+        parties = dict.fromkeys([self._keys.address, *others])
+        return Receipt(
+            version=1,
+            chain=ChainReference(
+                network.chain_id,
+                network.market,
+                network.deploy_block,
+                network.deploy_block_hash,
+                network.rpc if is_loopback(network.rpc) else None,
+            ),
+            rules=self._chain.contracts.rules,
+            course=history.plan,
+            tasks=tuple(history.tasks),
+            rounds=tuple(history.rounds),
+            identities=tuple(identities[party] for party in parties if party in identities),
+            files=tuple(FileHash(name, content_hash(data)) for name, data in files.items()),
+        )
 
 
 def checkpoint_names(history: JobHistory, folder: JobFolder) -> Iterator[list[str]]:
@@ -64,25 +144,6 @@ def checkpoint_names(history: JobHistory, folder: JobFolder) -> Iterator[list[st
     for round_ in range(len(history.rounds)):
         names |= _merged_files(history, folder, round_).keys()
         yield [ADAPTER_FILE, CONFIG_FILE, *sorted(names)]
-
-
-def _write(peer: Peer, job: Job, history: JobHistory, lines: Sequence[JobEvent], out: Path) -> None:
-    folder, files = JobFolder(peer.home, job.id), {}
-    if job.rounds:
-        metrics = metrics_of(job, history, lines)
-        files = {
-            ADAPTER_FILE: folder.adapter(job.rounds[-1].adapter).read_bytes(),
-            CONFIG_FILE: json_file(adapter_config(job.spec, job.model_folder, job.transposed)),
-            **{path.name: path.read_bytes() for path in _tokenizer_files(folder)},
-            CARD_FILE: model_card(job, history, metrics, peer.rules).encode(),
-            METRICS_FILE: json_file(metrics),
-        }
-    for round_ in range(len(history.rounds)):
-        for name, source in _merged_files(history, folder, round_).items():
-            link_or_copy(source, out / name)
-    receipt = _receipt(peer, history, files).signed(peer.keys).to_bytes()
-    for name, data in (files | {RECEIPT_FILE: receipt}).items():
-        write_atomically(out / name, data)
 
 
 def _tokenizer_files(folder: JobFolder) -> list[Path]:
@@ -97,26 +158,3 @@ def _merged_files(history: JobHistory, folder: JobFolder, round_: int) -> dict[s
         name = contribution_file(*history.plan.slot_of(part.spec))
         files[name] = folder.adapter(part.state.commitment.adapter_hash)
     return files
-
-
-def _receipt(peer: Peer, history: JobHistory, files: dict[str, bytes]) -> Receipt:
-    tasks = [part.state for part in history.tasks]
-    network, identities = peer.network_file, peer.chain.state.identities
-    others = (address for each in tasks for address in (each.trainer, *each.verifiers))
-    parties = dict.fromkeys([peer.address, *others])
-    return Receipt(
-        version=1,
-        chain=ChainReference(
-            network.chain_id,
-            network.market,
-            network.deploy_block,
-            network.deploy_block_hash,
-            network.rpc if is_loopback(network.rpc) else None,
-        ),
-        rules=peer.rules,
-        course=history.plan,
-        tasks=tuple(history.tasks),
-        rounds=tuple(history.rounds),
-        identities=tuple(identities[party] for party in parties if party in identities),
-        files=tuple(FileHash(name, content_hash(data)) for name, data in files.items()),
-    )

@@ -7,27 +7,31 @@ from contextlib import suppress
 import trio
 
 from contracts.rpc import RevertedError
-from node.chain.interface import wait_for_task
+from node.chain.interface import Chain, wait_for_task
 from node.common.concurrency import background_tasks
-from node.peer.context import Peer
 from protocol.ledger import CheckPhase, Task
 
 logger = logging.getLogger(__name__)
 
 
-async def appeal(peer: Peer, task_id: bytes, group: int, grounds: str) -> None:
-    task = peer.chain.state.tasks[task_id]
+async def appeal(chain: Chain, task_id: bytes, group: int, grounds: str) -> None:
+    task = chain.state.tasks[task_id]
     if task.checks[group].phase == CheckPhase.DECIDED:
         logger.info("Task %s: appealing, because %s.", task_id.hex()[:8], grounds)
         with suppress(RevertedError):  # Somebody else has, or the time has passed.
-            await peer.chain.send(peer.chain.contracts.appeal(task.terms, group))
+            await chain.send(chain.contracts.appeal(task.terms, group))
 
 
 async def answer_verdicts(
-    peer: Peer, task_id: bytes, grounds_for: Callable[[Task, int], Awaitable[str | None]]
+    chain: Chain,
+    address: str,
+    task_id: bytes,
+    grounds_for: Callable[[Task, int], Awaitable[str | None]],
 ) -> None:
-    """Each group has its own time to appeal, so each is answered as soon as it decides."""
-    chain = peer.chain
+    """Appeal each verdict that there are grounds to, and waive the rest.
+
+    Each group has its own time to appeal, so each is answered as soon as it decides.
+    """
     answered = [trio.Event() for _ in chain.state.tasks[task_id].checks]
 
     async def answer(group: int) -> None:
@@ -35,7 +39,7 @@ async def answer_verdicts(
         if task.checks[group].phase == CheckPhase.DECIDED:
             grounds = await grounds_for(task, group)
             if grounds is not None:
-                await appeal(peer, task_id, group, grounds)
+                await appeal(chain, task_id, group, grounds)
         answered[group].set()
 
     async with background_tasks() as nursery:
@@ -46,6 +50,6 @@ async def answer_verdicts(
 
     task = await wait_for_task(chain, task_id, lambda task: task.is_decided)
     appealable = any(check.phase == CheckPhase.DECIDED for check in task.checks)
-    if appealable and task.outcome is None and peer.address not in task.waived:
+    if appealable and task.outcome is None and address not in task.waived:
         with suppress(RevertedError):  # An appeal came first.
             await chain.send(chain.contracts.waive(task.terms))

@@ -10,16 +10,17 @@ from pathlib import Path
 import trio
 
 from contracts.rpc import RevertedError
-from node.chain.interface import wait_for, wait_for_task
+from node.chain.interface import Chain, wait_for, wait_for_task
 from node.chain.reconcile import reconcile
 from node.common.concurrency import background_tasks, in_thread
 from node.common.config import TrainerLimits
 from node.common.files import write_atomically
 from node.common.logs import current_task
-from node.peer.context import Peer
+from node.peer.blob_store import BlobStore
+from node.peer.messenger import Messenger
 from node.peer.model_cache import ModelCache
+from node.peer.task_inputs import TaskInputs
 from node.roles.appeals import answer_verdicts
-from node.roles.task_inputs import gather_assignment
 from node.store.gradient_log import GradientLog
 from node.store.opening import write_opening
 from node.store.row_files import read_training_rows
@@ -32,7 +33,7 @@ from protocol.money import PPM, format_coins
 from protocol.open_recipe import as_trained
 from protocol.opening import trainer_disk_bytes
 from protocol.rows import max_bundle_bytes, split_block
-from protocol.rules import TRAINERS
+from protocol.rules import TRAINERS, Tariff
 from protocol.task import Spec
 from protocol.votes import Verdict
 
@@ -42,66 +43,65 @@ logger = logging.getLogger(__name__)
 
 
 class Trainer:
+    """The role that trains other peers' adapters for pay, one task at a time."""
+
     def __init__(
         self,
-        peer: Peer,
+        *,
+        chain: Chain,
+        messenger: Messenger,
+        blob_store: BlobStore,
         worker: Worker,
         model_cache: ModelCache,
-        asking: TrainerLimits,
+        tariff: Tariff,
+        limits: TrainerLimits,
         devices: int = 1,
     ) -> None:
-        self.peer = peer
+        self._address = messenger.address
+        self._chain = chain
+        self._rules = chain.contracts.rules
+        self._messenger = messenger
+        self._blob_store = blob_store
+        self._inputs = TaskInputs(chain, messenger, blob_store)
         self._worker = worker
         self._model_cache = model_cache
-        self._asking = asking
+        self._tariff = tariff
+        self._limits = limits
         self._devices = devices
-        tariff = peer.network_file.tariff
-        self._price_wei = tariff.price_wei if asking.price_wei is None else asking.price_wei
-        self._machine = trio.StrictFIFOLock()
+        self._price_wei = tariff.price_wei if limits.price_wei is None else limits.price_wei
+        self._training = trio.StrictFIFOLock()
         self._bidding: set[bytes] = set()
-        self._broken: set[bytes] = set()  # Tasks whose training has failed since their last step.
+        self._failing: set[bytes] = set()  # Tasks whose training has failed since their last step.
         self._bid_for: deque[bytes] = deque(maxlen=4 * MAX_WAITING_OFFERS)
         self._offer_in, self._offers = trio.open_memory_channel[tuple[Task, Spec, bytes]](8)
 
     async def run(self) -> None:
-        chain = self.peer.chain
-        work = partial(reconcile, chain, self._duties, self._work)
         async with background_tasks(
-            work, partial(reconcile, chain, self._challenges, self.answer)
+            partial(reconcile, self._chain, self._duties, self._run_task),
+            partial(reconcile, self._chain, self._challenges, self.answer_challenge),
         ) as nursery:
             async for task, spec, announcement in self._offers:
                 if task.id not in self._bidding and len(self._bidding) < MAX_WAITING_OFFERS:
                     self._bidding.add(task.id)
                     nursery.start_soon(self._bid, task, spec, announcement)
 
-    def hear(self, task: Task, spec: Spec, announcement: bytes) -> None:
-        """Open tasks are announced again and again, so an offer can be dropped."""
-        if task.phase == Phase.OPEN and task.terms.requester != self.peer.address:
+    def on_announcement(self, task: Task, spec: Spec, announcement: bytes) -> None:
+        """Queue an open task for a bid. Tasks are announced again, so one can be dropped."""
+        if task.phase == Phase.OPEN and task.terms.requester != self._address:
             with suppress(trio.WouldBlock):
                 self._offer_in.send_nowait((task, spec, announcement))
 
-    def shutdown_warnings(self) -> list[str]:
-        tasks = (self.peer.chain.state.tasks[task_id] for task_id, _ in self._duties())
-        return [
-            f"Task {_name(task)} holds this node's bond. Start it again at once, or it may lose it."
-            for task in tasks
-            if task.phase >= Phase.TRAINING
-        ]
-
     async def _bid(self, task: Task, spec: Spec, announcement: bytes) -> None:
-        chain = self.peer.chain
         current_task.set(task.id)
         try:
-            await wait_for(chain, lambda: not self._machine.locked())
-            if (task := chain.state.tasks[task.id]).phase != Phase.OPEN:
+            await wait_for(self._chain, lambda: not self._training.locked())
+            if (task := self._chain.state.tasks[task.id]).phase != Phase.OPEN:
                 return
             price_wei = await self._quote(task, spec)
-            write_atomically(
-                self.peer.blob_store.path(Want(task.id, Item.ANNOUNCEMENT)), announcement
-            )
+            write_atomically(self._blob_store.path(Want(task.id, Item.ANNOUNCEMENT)), announcement)
             if task.id not in self._bid_for:
                 self._bid_for.append(task.id)
-            await self.peer.tell(task.terms.requester, Bid(task.id, price_wei))
+            await self._messenger.send(task.terms.requester, Bid(task.id, price_wei))
         except (PeertuneError, OSError) as error:
             logger.info("Task %s: no bid: %s", _name(task), error)
             await trio.sleep(30)  # The same reason is likely to hold for a while.
@@ -110,19 +110,18 @@ class Trainer:
 
     async def _quote(self, task: Task, spec: Spec) -> int:
         """This node's price for the task. Raises `PeerError` if it cannot or should not take it."""
-        peer, terms = self.peer, task.terms
-        price_wei = pay.bid_wei(spec, peer.network_file.tariff, self._price_wei)
-        price_wei = max(price_wei, self._asking.min_bid_wei)
-        if not peer.chain.state.is_seated(TRAINERS, peer.address):
+        chain, terms = self._chain, task.terms
+        price_wei = max(pay.bid_wei(spec, self._tariff, self._price_wei), self._limits.min_bid_wei)
+        if not chain.state.is_seated(TRAINERS, self._address):
             raise PeerError("this node has no trainer's stake; `peertune wallet stake --trainer`")
-        if fault := pay.fault_in_terms(terms, spec, peer.network_file.tariff, peer.rules):
+        if fault := pay.fault_in_terms(terms, spec, self._tariff, self._rules):
             raise PeerError(fault)
-        split_block(task, spec, peer.chain.state.tasks)
-        if pay.most_wei(terms, peer.rules, price_wei) > task.escrow_wei:
+        split_block(task, spec, chain.state.tasks)
+        if pay.most_wei(terms, self._rules, price_wei) > task.escrow_wei:
             raise PeerError("the budget is below this node's price")
         if not self._can_be_checked(task):
             raise PeerError("too few other verifiers are left to check this node")
-        if await peer.chain.balance_wei() < self._at_stake_wei(task, price_wei):
+        if await chain.balance_wei() < self._at_stake_wei(task, price_wei):
             raise PeerError("this node cannot afford the bond, and an appeal if it needed one")
         disk_bytes = trainer_disk_bytes(spec)
         self._require_within_limits(spec, disk_bytes)
@@ -134,67 +133,61 @@ class Trainer:
             raise PeerError(why)
         return price_wei
 
+    def _can_be_checked(self, task: Task) -> bool:
+        others = self._chain.state.pool(task.terms.pool) - {self._address, task.terms.requester}
+        return len(others) >= self._rules.group_size and self._messenger.has_peers()
+
+    def _at_stake_wei(self, task: Task, price_wei: int) -> int:
+        terms, gas_wei = task.terms, self._tariff.flat_fee_wei
+        appeals_wei = terms.groups * self._rules.appeal_size * terms.fee_wei
+        return pay.bond_wei(terms, self._rules, price_wei) + appeals_wei + gas_wei
+
     def _require_within_limits(self, spec: Spec, disk_bytes: int) -> None:
-        asking = self._asking
         for flag, needed, limit in (
-            ("--max-tokens", pay.training_tokens(spec), asking.max_tokens),
-            ("--max-row-tokens", spec.data.longest_row, asking.max_row_tokens),
-            ("--max-log-gb", disk_bytes, asking.max_log_bytes),
+            ("--max-tokens", pay.training_tokens(spec), self._limits.max_tokens),
+            ("--max-row-tokens", spec.data.longest_row, self._limits.max_row_tokens),
+            ("--max-log-gb", disk_bytes, self._limits.max_log_bytes),
         ):
             if limit is not None and needed > limit:
                 raise PeerError(f"the task is over {flag}")
 
-    def _at_stake_wei(self, task: Task, price_wei: int) -> int:
-        rules, terms = self.peer.rules, task.terms
-        appeals_wei = terms.groups * rules.appeal_size * terms.fee_wei
-        gas_wei = self.peer.network_file.tariff.flat_fee_wei
-        return pay.bond_wei(terms, rules, price_wei) + appeals_wei + gas_wei
-
     def _duties(self) -> list[tuple[bytes, int]]:
-        tasks = self.peer.chain.state.open_tasks.values()
-        return [
-            (task.id, len(task.attempts)) for task in tasks if task.trainer == self.peer.address
-        ]
+        """The task and attempt of each assignment that this node holds."""
+        tasks = self._chain.state.open_tasks.values()
+        return [(task.id, len(task.attempts)) for task in tasks if task.trainer == self._address]
 
-    def _challenges(self) -> list[tuple[bytes, int]]:
-        tasks = (self.peer.chain.state.tasks[task_id] for task_id, _ in self._duties())
-        challenged = [task for task in tasks if task.phase == Phase.TRAINING and task.cut_s]
-        # Holding on to a task that this node cannot finish would only waste the requester's time.
-        return [(task.id, task.deadline) for task in challenged if task.id not in self._broken]
-
-    async def answer(self, challenge: tuple[bytes, int]) -> None:
-        chain = self.peer.chain
-        with suppress(RevertedError):  # The commit came first, or the time has passed.
-            await chain.send(chain.contracts.answer(chain.state.tasks[challenge[0]].terms))
-
-    async def _work(self, duty: tuple[bytes, int]) -> None:
-        current_task.set(duty[0])
-        peer, tasks, task_id = self.peer, self.peer.chain.state.tasks, duty[0]
+    async def _run_task(self, duty: tuple[bytes, int]) -> None:
+        """One assignment, from the bond to the verdict. It can be taken up again at any point."""
+        tasks, task_id = self._chain.state.tasks, duty[0]
+        current_task.set(task_id)
         task = tasks[task_id]
-        spec = await peer.spec_of(task, [task.terms.requester], task.deadline)
+        spec = await self._inputs.spec(task, [task.terms.requester], task.deadline)
         if task.phase != Phase.CHECKING:
             # Bids on several tasks can win at once, and the others must not be kept waiting.
-            patience_s = peer.rules.accept_s / 6 if task.phase == Phase.ASSIGNED else math.inf
-            with trio.move_on_after(patience_s) as waiting:
-                await self._machine.acquire()
+            timeout_s = self._rules.accept_s / 6 if task.phase == Phase.ASSIGNED else math.inf
+            with trio.move_on_after(timeout_s) as waiting:
+                await self._training.acquire()
             if waiting.cancelled_caught:
                 await self._decline(task, "this node is busy")
                 return
             try:
                 if tasks[task_id].phase == Phase.ASSIGNED and not await self._accept(task, spec):
                     return
-                if not await self._train_or_withdraw(tasks[task_id], spec):
+                task = tasks[task_id]
+                if (commitment := await self._train_or_withdraw(task, spec)) is None:
                     return
+                await self._commit(task, commitment)
             finally:
-                self._machine.release()
+                self._training.release()
         async with background_tasks(partial(self._open_to_groups, tasks[task_id], spec)):
-            await answer_verdicts(peer, task_id, self.grounds_for_appeal)
+            await answer_verdicts(self._chain, self._address, task_id, self.grounds_for_appeal)
             await trio.sleep_forever()  # An appeal may yet need an opening.
 
     async def _accept(self, task: Task, spec: Spec) -> bool:
-        peer = self.peer
-        with trio.move_on_after(peer.rules.accept_s / 3):  # Just after a restart.
-            await wait_for(peer.chain, lambda: peer.chain.state.is_seated(TRAINERS, peer.address))
+        """Lock the bond, or decline the task."""
+        chain = self._chain
+        with trio.move_on_after(self._rules.accept_s / 3):  # Just after a restart.
+            await wait_for(chain, lambda: chain.state.is_seated(TRAINERS, self._address))
         try:
             # A requester can assign anyone at any price, so the quote is worked out again.
             if task.price_wei < await self._quote(task, spec):
@@ -202,85 +195,68 @@ class Trainer:
         except PeerError as error:
             await self._decline(task, str(error))
             return False
-        bond_wei = pay.bond_wei(task.terms, peer.rules, task.price_wei)
-        await peer.chain.send(peer.chain.contracts.accept(task.terms, task.price_wei, bond_wei))
+        bond_wei = pay.bond_wei(task.terms, self._rules, task.price_wei)
+        await chain.send(chain.contracts.accept(task.terms, task.price_wei, bond_wei))
         logger.info("Task %s: accepted for %s.", _name(task), format_coins(task.price_wei, 6))
         return True
 
     async def _decline(self, task: Task, why: str) -> None:
-        """Anyone can assign anything, so gas is spent only on a task that this node bid for."""
         logger.info("Task %s: declining: %s", _name(task), why)
+        # Anyone can assign anything, so gas is spent only on a task that this node bid for.
         if task.id in self._bid_for:
             self._bid_for.remove(task.id)
             with suppress(RevertedError):
-                await self.peer.chain.send(self.peer.chain.contracts.decline(task.terms))
+                await self._chain.send(self._chain.contracts.decline(task.terms))
 
-    async def _train_or_withdraw(self, task: Task, spec: Spec) -> bool:
-        chain, terms = self.peer.chain, task.terms
-        window_s = min(self.peer.rules.withdraw_s, terms.train_s)
+    async def _train_or_withdraw(self, task: Task, spec: Spec) -> Commitment | None:
+        """Train. If that fails while the bond can still be had back, withdraw and return None."""
+        chain, terms = self._chain, task.terms
+        window_s = min(self._rules.withdraw_s, terms.train_s)
         withdraw_by = task.train_by - terms.train_s + window_s
+        rows_by = withdraw_by - window_s // 2
         try:
             for _ in range(_LOCAL_ATTEMPTS - 1):
                 with suppress(LocalError):  # Training resumes from its log.
-                    commitment = await self.train(task, spec, withdraw_by - window_s // 2)
-                    break
+                    return await self.train(task, spec, rows_by)
                 # A disk or a memory that is full now may not be for long.
-                await trio.sleep(min(self.peer.rules.accept_s / 4, window_s / 8))
-            else:
-                commitment = await self.train(task, spec, withdraw_by - window_s // 2)
+                await trio.sleep(min(self._rules.accept_s / 4, window_s / 8))
+            return await self.train(task, spec, rows_by)
         except PeertuneError as error:
             if chain.state.head.time >= withdraw_by:
-                self._broken.add(task.id)
+                self._failing.add(task.id)
                 raise
             logger.warning("Task %s: withdrawing: %s", _name(task), error)
             with suppress(RevertedError):
                 await chain.send(chain.contracts.back_out(terms))
-                return False
+                return None
             raise
-        # The commit freezes the pool and starts the clock for opening, so pick its moment.
-        last_moment = task.train_by - self.peer.rules.reveal_s
-        await wait_for(
-            chain, lambda: self._can_be_checked(task) or chain.state.head.time > last_moment
-        )
-        await chain.send(chain.contracts.commit(terms, commitment))
-        logger.info("Task %s: committed %d steps.", _name(task), commitment.steps_done)
-        return True
-
-    def _can_be_checked(self, task: Task) -> bool:
-        peer = self.peer
-        others = peer.chain.state.pool(task.terms.pool) - {peer.address, task.terms.requester}
-        return len(others) >= peer.rules.group_size and bool(peer.network.connected_peers())
 
     async def train(self, task: Task, spec: Spec, rows_by: int) -> Commitment:
-        peer, requester = self.peer, [task.terms.requester]
+        """Fetch the rows and train on them, sending each step's loss to the requester."""
+        requester = task.terms.requester
         model = await self._model_cache.obtain(spec.model)
-        assignment = await gather_assignment(peer, task, spec, model.folder, requester, rows_by)
+        assignment = await self._inputs.assignment(task, spec, model.folder, [requester], rows_by)
+        want = Want(task.id, Item.TRAINING_ROWS)
+        rows = await self._inputs.rows(want, assignment, [requester], rows_by)
         step_in, steps = trio.open_memory_channel[StepDone](64)
         all_sent = trio.Event()
 
-        def note(step: StepDone) -> None:
-            self._broken.discard(task.id)
+        def on_step(step: StepDone) -> None:
+            self._failing.discard(task.id)
             with suppress(trio.WouldBlock):  # A slow requester must not hold up training.
                 step_in.send_nowait(step)
 
         async def send_progress() -> None:
             async for step in steps:
+                progress = Progress(task.id, step.steps_done, step.loss, step.tokens)
                 with suppress(PeerError):
-                    await peer.tell(
-                        requester[0], Progress(task.id, step.steps_done, step.loss, step.tokens)
-                    )
+                    await self._messenger.send(requester, progress)
             all_sent.set()
 
-        async def run(rows: Path) -> Commitment:
-            folder, incentive = str(self.log_folder(task)), self._incentive(task, spec)
-            order = Train(assignment, str(rows), folder, incentive, self._devices)
-            return await self._worker.run(order, Commitment, note)
-
+        folder, incentive = str(self.log_folder(task)), self._incentive(task, spec)
+        request = Train(assignment, str(rows), folder, incentive, self._devices)
         async with background_tasks(send_progress):
-            want, max_bytes = Want(task.id, Item.TRAINING_ROWS), max_bundle_bytes(spec.data)
-            commitment = await peer.blob_store.obtain(
-                want, requester, run, max_bytes=max_bytes, until=rows_by
-            )
+            commitment = await self._worker.run(request, Commitment, on_step)
             step_in.close()
             with trio.move_on_after(2):
                 await all_sent.wait()
@@ -291,6 +267,27 @@ class Trainer:
         bonus_wei = task.price_wei * terms.bonus_ppm // PPM
         return Incentive(step_wei, bonus_wei, terms.min_gain_ppm, terms.target_gain_ppm)
 
+    def _challenges(self) -> list[tuple[bytes, int]]:
+        tasks = (self._chain.state.tasks[task_id] for task_id, _ in self._duties())
+        challenged = [task for task in tasks if task.phase == Phase.TRAINING and task.cut_s]
+        # Holding on to a task that this node cannot finish would only waste the requester's time.
+        return [(task.id, task.deadline) for task in challenged if task.id not in self._failing]
+
+    async def answer_challenge(self, challenge: tuple[bytes, int]) -> None:
+        chain = self._chain
+        with suppress(RevertedError):  # The commit came first, or the time has passed.
+            await chain.send(chain.contracts.answer(chain.state.tasks[challenge[0]].terms))
+
+    async def _commit(self, task: Task, commitment: Commitment) -> None:
+        """Put the hashes of the log and the adapter on chain."""
+        chain, last_moment = self._chain, task.train_by - self._rules.reveal_s
+        # The commit freezes the pool and starts the clock for opening, so pick its moment.
+        await wait_for(
+            chain, lambda: self._can_be_checked(task) or chain.state.head.time > last_moment
+        )
+        await chain.send(chain.contracts.commit(task.terms, commitment))
+        logger.info("Task %s: committed %d steps.", _name(task), commitment.steps_done)
+
     async def _open_to_groups(self, task: Task, spec: Spec) -> None:
         assert task.commitment
         spec = as_trained(spec, task.commitment)
@@ -298,10 +295,11 @@ class Trainer:
             await self.open(task, spec, group)
 
     async def open(self, task: Task, spec: Spec, group: int) -> None:
-        peer, path = self.peer, self.peer.blob_store.path(Want(task.id, Item.OPENING, group))
-        task = await wait_for_task(peer.chain, task.id, lambda task: task.checks[group].seed)
-        seed, split_seed = task.checks[group].seed, await peer.split_seed(task, spec)
-        rows_file = peer.blob_store.path(Want(task.id, Item.TRAINING_ROWS))
+        """Write the parts of the log that the group's seed asks for, for its verifiers to fetch."""
+        path = self._blob_store.path(Want(task.id, Item.OPENING, group))
+        task = await wait_for_task(self._chain, task.id, lambda task: task.checks[group].seed)
+        seed, split_seed = task.checks[group].seed, await self._inputs.split_seed(task, spec)
+        rows_file = self._blob_store.path(Want(task.id, Item.TRAINING_ROWS))
 
         def write() -> None:
             assert seed
@@ -318,10 +316,18 @@ class Trainer:
         return f"honest work was not accepted ({verdict.name.lower()})"
 
     def log_folder(self, task: Task) -> Path:
-        return self.peer.blob_store.folder(task.id) / "log"
+        return self._blob_store.folder(task.id) / "log"
 
     def log_of(self, task: Task, spec: Spec) -> GradientLog:
         return GradientLog(self.log_folder(task), spec)
+
+    def shutdown_warnings(self) -> list[str]:
+        tasks = (self._chain.state.tasks[task_id] for task_id, _ in self._duties())
+        return [
+            f"Task {_name(task)} holds this node's bond. Start it again at once, or it may lose it."
+            for task in tasks
+            if task.phase >= Phase.TRAINING
+        ]
 
 
 def _name(task: Task) -> str:

@@ -5,21 +5,25 @@ import secrets
 
 import trio
 
-from node.chain.interface import wait_for, wait_for_task
+from node.chain.interface import Chain, wait_for, wait_for_task
 from node.chain.reconcile import reconcile
 from node.common.concurrency import background_tasks
 from node.common.files import write_atomically
 from node.common.logs import current_task
-from node.peer.context import Peer
+from node.peer.blob_store import BlobStore
+from node.peer.messenger import Messenger
 from node.peer.model_cache import ModelCache
+from node.peer.task_inputs import TaskInputs
 from node.roles.appeals import appeal
 from node.roles.audit import AuditRun
+from node.store.database import Database
 from node.worker.messages import Finding, Worker
 from protocol.codec import Hash, TaggedRecord
 from protocol.errors import LocalError, PeertuneError
 from protocol.ledger import CheckPhase, Task
 from protocol.messages import Item, Report, Want
 from protocol.model import ModelPin
+from protocol.rules import Tariff
 from protocol.votes import Ballot, Judgement, Reason, Verdict, vote_commitment
 
 _ATTEMPTS = 3
@@ -28,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 class Vote(TaggedRecord, frozen=True):
-    """Stored before the commit is sent: without the salt there can be no reveal."""
+    """A vote and its salt. It is stored before its commit is sent, as the reveal needs both."""
 
     TAG = "Vote"
 
@@ -37,16 +41,34 @@ class Vote(TaggedRecord, frozen=True):
 
 
 class Verifier:
-    def __init__(self, peer: Peer, worker: Worker, model_cache: ModelCache) -> None:
-        self.peer = peer
+    """The role that checks other peers' training, and votes on it."""
+
+    def __init__(
+        self,
+        *,
+        chain: Chain,
+        messenger: Messenger,
+        blob_store: BlobStore,
+        database: Database,
+        worker: Worker,
+        model_cache: ModelCache,
+        tariff: Tariff,
+    ) -> None:
+        self._address = messenger.address
+        self._chain = chain
+        self._messenger = messenger
+        self._blob_store = blob_store
+        self._inputs = TaskInputs(chain, messenger, blob_store)
+        self._database = database
+        self._tariff = tariff
         self._worker = worker
         self._model_cache = model_cache
 
     async def run(self) -> None:
-        await reconcile(self.peer.chain, self._duties, self._serve)
+        await reconcile(self._chain, self._duties, self._vote)
 
     def shutdown_warnings(self) -> list[str]:
-        tasks = self.peer.chain.state.tasks
+        tasks = self._chain.state.tasks
         return [
             f"Task {task_id.hex()[:8]} is waiting for this node's vote. Start it again soon, or it "
             "loses a tenth of its stake."
@@ -58,31 +80,32 @@ class Verifier:
     def _duties(self) -> list[tuple[bytes, int, int]]:
         return [
             (task.id, group, seat)
-            for task in self.peer.chain.state.open_tasks.values()
+            for task in self._chain.state.open_tasks.values()
             for group, check in enumerate(task.checks)
-            if (seat := check.seat_of(self.peer.address)) is not None
+            if (seat := check.seat_of(self._address)) is not None
         ]
 
-    async def _serve(self, duty: tuple[bytes, int, int]) -> None:
+    async def _vote(self, duty: tuple[bytes, int, int]) -> None:
+        """One seat's work, from the draw to any appeal. It can be taken up again at any point."""
         task_id, group, seat = duty
         current_task.set(task_id)
-        peer, chain, key = self.peer, self.peer.chain, f"{task_id.hex()}/{group}"
+        chain, key = self._chain, f"{task_id.hex()}/{group}"
         task = chain.state.tasks[task_id]
 
         if self._may_commit(task, group, seat):
-            if peer.database.get(Vote, key) is None:
+            if self._database.get(Vote, key) is None:
                 finding = await self.check(task, group)
                 logger.info("Task %s: %s.", task_id.hex()[:8], finding.detail)
-                peer.database.put(key, Vote(finding, secrets.token_bytes(32)))
+                self._database.put(key, Vote(finding, secrets.token_bytes(32)))
             task = chain.state.tasks[task_id]
-        vote = peer.database.get(Vote, key)
+        vote = self._database.get(Vote, key)
         if vote is None:
             return
         self._write_report(task, group, vote.finding)
         ballot, on_appeal = vote.finding.ballot, task.checks[group].seats[seat].on_appeal
 
         if self._may_commit(task, group, seat):
-            sealed = vote_commitment(task_id, group, on_appeal, peer.address, ballot, vote.salt)
+            sealed = vote_commitment(task_id, group, on_appeal, self._address, ballot, vote.salt)
             await chain.send(chain.contracts.commit_vote(task.terms, group, seat, sealed))
 
         task = await wait_for_task(
@@ -96,7 +119,7 @@ class Verifier:
         task = await wait_for_task(chain, task_id, lambda task: task.checks[group].is_decided)
         grounds = self.grounds_for_appeal(task, group, seat)
         if grounds is not None:
-            await appeal(peer, task_id, group, grounds)
+            await appeal(chain, task_id, group, grounds)
 
     @staticmethod
     def _may_commit(task: Task, group: int, seat: int) -> bool:
@@ -108,8 +131,8 @@ class Verifier:
         # Half of the time is for the evidence to arrive, and half for checking it.
         until = task.checks[group].deadline - task.terms.check_s // 2
         # Being absent costs a tenth of the stake, and admitting defeat only the fee.
-        vote_by = task.checks[group].deadline - self.peer.rules.min_check_s // 5
-        chain = self.peer.chain
+        vote_by = task.checks[group].deadline - self._chain.contracts.rules.min_check_s // 5
+        chain = self._chain
 
         async def give_up_in_time() -> None:
             await wait_for(chain, lambda: chain.state.head.time > vote_by)
@@ -117,29 +140,39 @@ class Verifier:
             nursery.cancel_scope.cancel()
 
         async with background_tasks(give_up_in_time) as nursery:
-            return await self._inspect(task, group, until)
+            return await self._audit_with_retries(task, group, until)
         return _NOT_CHECKED
 
-    async def _inspect(self, task: Task, group: int, until: int) -> Finding:
-        pin = self.peer.database.get(ModelPin, task.terms.pool.hex())
+    async def _audit_with_retries(self, task: Task, group: int, until: int) -> Finding:
+        pin = self._database.get(ModelPin, task.terms.pool.hex())
         for attempt in range(_ATTEMPTS):
             # A disk or a memory that is full now may not be for long.
-            await trio.sleep(attempt * self.peer.rules.min_check_s / 30)
+            await trio.sleep(attempt * self._chain.contracts.rules.min_check_s / 30)
             try:
                 if pin is None:
                     raise LocalError("this home does not know the pool's model")
                 folder = (await self._model_cache.obtain(pin)).folder
-                return await AuditRun(self.peer, self._worker, task, group, folder, until).run()
+                audit = AuditRun(
+                    chain=self._chain,
+                    inputs=self._inputs,
+                    worker=self._worker,
+                    tariff=self._tariff,
+                    task=task,
+                    group=group,
+                    model_folder=folder,
+                    until=until,
+                )
+                return await audit.run()
             except PeertuneError as error:
                 logger.warning("Task %s: %s", task.id.hex()[:8], error)
         return _NOT_CHECKED
 
     async def reveal(self, task: Task, group: int, seat: int, vote: Vote) -> None:
-        chain, ballot = self.peer.chain, vote.finding.ballot
+        chain, ballot = self._chain, vote.finding.ballot
         await chain.send(chain.contracts.reveal_vote(task.terms, group, seat, ballot, vote.salt))
 
     def grounds_for_appeal(self, task: Task, group: int, seat: int) -> str | None:
-        """Only a check that was really made, against votes that claim otherwise, can win."""
+        """Why to appeal, if so. Only a real check, against votes that claim otherwise, can win."""
         check = task.checks[group]
         mine = check.seats[seat]
         if mine.ballot is None or not mine.ballot.is_measured or mine.judgement == Judgement.PAID:
@@ -154,6 +187,6 @@ class Verifier:
     def _write_report(self, task: Task, group: int, finding: Finding) -> None:
         assert task.commitment
         report = Report(task.id, group, task.commitment, finding.ballot, finding.detail[:400])
-        path = self.peer.blob_store.path(Want(task.id, Item.REPORT, group))
+        path = self._blob_store.path(Want(task.id, Item.REPORT, group))
         if not path.exists():
-            write_atomically(path, self.peer.seal(report))
+            write_atomically(path, self._messenger.seal(report))

@@ -13,7 +13,7 @@ REQUESTER = "requester"
 _PARTIES = 2
 
 
-def member(path: Path, arguments: Sequence[str], module: str = "node") -> DevnetNode:
+def devnet_node(path: Path, arguments: Sequence[str], module: str = "node") -> DevnetNode:
     home = Home(path)
     keys = Keys(home.seed())
     name = peer_id(keys.peer_key)
@@ -24,7 +24,7 @@ def verifiers_among(nodes: int) -> int:
     return nodes - _PARTIES
 
 
-def plan_members(
+def plan_nodes(
     folder: Path, nodes: int, models: Sequence[str], trainers: int = 1
 ) -> list[DevnetNode]:
     """A requester, which is also the bootstrap peer, a trainer, verifiers, and any more trainers.
@@ -34,11 +34,14 @@ def plan_members(
     serving = ["--any-model", *(part for model in models for part in ("--model", model))]
     # A group's three verifiers work at once, and threads that share a core waste it.
     verifier = ["--verifier", "--threads", str(max(1, available_cores() // 3)), *serving]
-    sharing = ["--threads", str(max(1, available_cores() // trainers))] * (trainers > 1)
+    sharing = ["--threads", str(max(1, available_cores() // trainers))] if trainers > 1 else []
     trainer = ["--trainer", *sharing, *serving]
     return [
-        member(folder / REQUESTER, ["--relay"]),
-        member(folder / "trainer", ["--relay", *trainer]),
-        *(member(folder / f"verifier-{n + 1}", verifier) for n in range(verifiers_among(nodes))),
-        *(member(folder / f"trainer-{n + 1}", trainer) for n in range(1, trainers)),
+        devnet_node(folder / REQUESTER, ["--relay"]),
+        devnet_node(folder / "trainer", ["--relay", *trainer]),
+        *(
+            devnet_node(folder / f"verifier-{n + 1}", verifier)
+            for n in range(verifiers_among(nodes))
+        ),
+        *(devnet_node(folder / f"trainer-{n + 1}", trainer) for n in range(1, trainers)),
     ]

@@ -26,19 +26,23 @@ from protocol.money import COIN, format_coins
 
 NETWORK_SERVICE = "NetworkFile"
 FAUCET_WEI = 1000 * COIN
-MAX_ACQUAINTANCES = 64
-NOTE_PEERS_EVERY_S = 10
-_PATIENCE_S = 15
+MAX_KNOWN_PEERS = 64
+SAVE_PEERS_EVERY_S = 10
+_BOOTSTRAP_TIMEOUT_S = 15
 logger = logging.getLogger(__name__)
 
 
 class ListenPort(TaggedRecord, frozen=True):
+    """The port that this home last listened on for peers."""
+
     TAG = "Listening"
 
     port: int
 
 
 class KnownPeers(TaggedRecord, frozen=True):
+    """The addresses of peers that this home has been connected to."""
+
     TAG = "Acquaintances"
 
     multiaddrs: tuple[str, ...]
@@ -58,7 +62,7 @@ def remember_port(network: Network, database: Database) -> None:
 
 
 async def find_network(config: NodeConfig, home: Home, network: Network) -> NetworkFile:
-    """From the file given, a bootstrap peer, or the home, which remembers it either way."""
+    """Get the network file from --join, from a bootstrap peer, or else from the home."""
     remembered = read_network_file(home.network_file) if home.network_file.exists() else None
     if config.network_file is not None:
         found = read_network_file(config.network_file)
@@ -78,24 +82,24 @@ async def find_network(config: NodeConfig, home: Home, network: Network) -> Netw
 
 
 def remember_network(home: Home, found: NetworkFile, network: Network) -> None:
-    """From here on, this node can be a bootstrap peer too."""
+    """Save the network file and serve it, so that this node can be a bootstrap peer too."""
     text = found.to_toml().encode()
     write_atomically(home.network_file, text)
 
-    async def hand_over(_caller: bytes, _request: bytes) -> bytes:
+    async def serve(_caller: bytes, _request: bytes) -> bytes:
         url = urlsplit(found.rpc)
         if url.username or url.query or url.path.strip("/"):
             raise PeerError("its chain endpoint may hold a secret. Use --join NETWORK_FILE.")
         return text
 
-    network.serve(NETWORK_SERVICE, hand_over)
+    network.serve(NETWORK_SERVICE, serve)
 
 
 async def _ask_bootstrap(
     network: Network, addresses: list[str], remembered: NetworkFile | None
 ) -> NetworkFile:
     problem = "no answer"
-    with trio.move_on_after(_PATIENCE_S):
+    with trio.move_on_after(_BOOTSTRAP_TIMEOUT_S):
         while True:
             try:
                 peer = (await network.join(addresses) or [b""])[0]
@@ -115,7 +119,7 @@ async def _ask_bootstrap(
 
 
 async def dial_first_peers(network: Network, found: NetworkFile, keys: Keys) -> None:
-    """Keeps trying: on a new network, the bootstrap peer may be starting just now too."""
+    """Dial the bootstrap peers until one answers: on a new network, they may be starting too."""
     others = [address for address in found.bootstrap if peer_key_of(address) != keys.peer_key]
     while True:
         try:
@@ -126,27 +130,27 @@ async def dial_first_peers(network: Network, found: NetworkFile, keys: Keys) -> 
             return
 
 
-async def save_known_peers(network: Network, database: Database, met: trio.Event) -> None:
+async def save_known_peers(network: Network, database: Database, has_peer: trio.Event) -> None:
     """Dial the last run's peers, so that a restart needs no bootstrap peer, and note this run's."""
     known = database.get(KnownPeers, "") or KnownPeers(())
     with suppress(UnreachableError, UserError):
         if await network.join(list(known.multiaddrs)):
-            met.set()
+            has_peer.set()
 
-    async def note() -> None:
+    async def save() -> None:
         nonlocal known
         # Those of before fill what room is left, or a spell offline would erase them all.
         fresh = network.peer_addresses()
         current = {peer_key_of(address) for address in fresh}
         old = (address for address in known.multiaddrs if peer_key_of(address) not in current)
-        latest = KnownPeers((*sorted(fresh), *old)[:MAX_ACQUAINTANCES])
+        latest = KnownPeers((*sorted(fresh), *old)[:MAX_KNOWN_PEERS])
         if latest != known:
             database.put("", latest)
             known = latest
 
     while True:
-        await retry_forever(note)
-        await trio.sleep(NOTE_PEERS_EVERY_S)
+        await retry_forever(save)
+        await trio.sleep(SAVE_PEERS_EVERY_S)
 
 
 async def fund_and_register(chain: ChainFollower, found: NetworkFile, keys: Keys) -> None:

@@ -23,8 +23,6 @@ from node.common.concurrency import background_tasks, in_thread
 from node.common.config import NodeConfig
 from node.common.files import write_atomically
 from node.net.host import open_network
-from node.peer.blob_store import BlobStore
-from node.peer.context import Peer
 from node.peer.model_cache import ModelCache
 from node.runtime.cleanup import clean_home
 from node.runtime.joining import (
@@ -36,7 +34,7 @@ from node.runtime.joining import (
     remember_port,
     save_known_peers,
 )
-from node.runtime.services import RoleClasses, Services
+from node.runtime.services import NodeParts, RoleClasses, Services
 from node.store.database import Database
 from node.store.home import Home
 from node.wallet.account import Wallet
@@ -46,13 +44,13 @@ from node.worker.messages import Device, FindDevice
 from protocol.errors import LocalError, UserError
 from protocol.identity import Keys
 
-_MEETING_PATIENCE_S = 30
-_LEAVING_PATIENCE_S = 10
+_FIRST_PEER_TIMEOUT_S = 30
+_LEAVE_TIMEOUT_S = 10
 logger = logging.getLogger(__name__)
 
 
 @dataclass
-class _Continuity:
+class _RestartState:
     """What outlives the roles when a reorg makes them start again."""
 
     seats: Seats | None = None
@@ -67,11 +65,11 @@ async def run_node(config: NodeConfig, keys: Keys, classes: RoleClasses) -> None
         choose_api_port(config.api_port, database)  # A taken port is refused before any staking.
         gpu = await _find_gpu(config, classes, home)
         model_cache = await in_thread(lambda: ModelCache(config, gpu))
-        kept = _Continuity()
+        kept = _RestartState()
         try:
             while True:
                 try:
-                    return await _take_part(
+                    return await _join_and_run(
                         config, keys, classes, home, database, model_cache, kept
                     )
                 except ReorganisedError as error:
@@ -84,7 +82,7 @@ async def run_node(config: NodeConfig, keys: Keys, classes: RoleClasses) -> None
 
 
 async def _open_chain(found: NetworkFile, keys: Keys, database: Database) -> ChainFollower:
-    """The first time, a wrong endpoint is best reported. Later, the node has duties to resume."""
+    """Connect to the chain. A new home reports a wrong endpoint; one with duties waits for it."""
     has_warned = False
     while True:
         try:
@@ -98,14 +96,14 @@ async def _open_chain(found: NetworkFile, keys: Keys, database: Database) -> Cha
         await trio.sleep(RETRY_S)
 
 
-async def _take_part(
+async def _join_and_run(
     config: NodeConfig,
     keys: Keys,
     classes: RoleClasses,
     home: Home,
     database: Database,
     model_cache: ModelCache,
-    kept: _Continuity,
+    kept: _RestartState,
 ) -> None:
     async with (
         open_network(
@@ -118,54 +116,68 @@ async def _take_part(
         chain = await _open_chain(found, keys, database)
         remember_network(home, found, network)
         nursery.start_soon(chain.follow)
-        blob_store = BlobStore(home.blobs, chain, network, keys.address)
-        peer = Peer(keys, found, network, chain, blob_store, home, database)
-        met = trio.Event()
+        parts = NodeParts(keys, found, network, chain, home, database)
+        has_peer = trio.Event()
 
-        async def meet() -> None:
+        async def dial() -> None:
             await dial_first_peers(network, found, keys)
-            met.set()
+            has_peer.set()
 
-        nursery.start_soon(meet)
-        nursery.start_soon(save_known_peers, network, database, met)
+        nursery.start_soon(dial)
+        nursery.start_soon(save_known_peers, network, database, has_peer)
         await retry_forever(chain.wait_for_sent)
         await retry_forever(lambda: fund_and_register(chain, found, keys))
-        await _play_roles(
-            peer, config, classes, model_cache, met, kept, lambda: chain.is_reorganised
+        await _run_roles(
+            parts, config, classes, model_cache, has_peer, kept, lambda: chain.is_reorganised
         )
 
 
-async def _play_roles(
-    peer: Peer,
+async def _run_roles(
+    parts: NodeParts,
     config: NodeConfig,
     classes: RoleClasses,
     model_cache: ModelCache,
-    met: trio.Event,
-    kept: _Continuity,
+    has_peer: trio.Event,
+    kept: _RestartState,
     will_resume: Callable[[], bool],
 ) -> None:
     async with background_tasks() as nursery:
 
         def worker() -> WorkerProcess:
-            log = peer.home.worker_log
+            log = parts.home.worker_log
             process = WorkerProcess(classes.worker_module, config.device, config.threads, log)
             nursery.start_soon(process.supervise)
             return process
 
-        services = Services(peer, config, classes, model_cache, worker)
+        services = Services(parts, config, classes, model_cache, worker)
         requester, roles, seats = services.requester, services.roles, services.seats
         if kept.seats is not None:
             seats.resume_from(kept.seats)
         kept.seats = seats
         nursery.start_soon(services.run)
-        wallet = Wallet(peer.chain, peer.database, peer.address, seats)
-        routes = Routes(requester, wallet, services.attestations.view, list(roles))
-        desk = JobManager(requester, config.api_caps)
-        nursery.start_soon(desk.run)
-        others = (OpenAiRoutes(desk), MetricsRoute(peer))
-        port = choose_api_port(config.api_port, peer.database)
-        api_url = await start_api(routes, peer.home, nursery, *others, port=port)
-        remember_api_port(api_url, peer.database)
+        wallet = Wallet(parts.chain, parts.database, parts.keys.address, seats)
+        routes = Routes(
+            keys=parts.keys,
+            network_file=parts.network_file,
+            network=parts.network,
+            chain=parts.chain,
+            home=parts.home,
+            requester=requester,
+            wallet=wallet,
+            view=services.attestations.view,
+            roles=list(roles),
+        )
+        job_manager = JobManager(
+            requester, parts.chain, parts.home, parts.database, config.api_caps
+        )
+        nursery.start_soon(job_manager.run)
+        others = (
+            OpenAiRoutes(job_manager),
+            MetricsRoute(parts.keys.address, parts.network, parts.chain, parts.home),
+        )
+        port = choose_api_port(config.api_port, parts.database)
+        api_url = await start_api(routes, parts.home, nursery, *others, port=port)
+        remember_api_port(api_url, parts.database)
 
         async def take_seats() -> None:
             try:
@@ -175,28 +187,30 @@ async def _play_roles(
 
         kept.is_resuming = False
         try:
-            with trio.move_on_after(_MEETING_PATIENCE_S):
-                await met.wait()
-            if not met.is_set():
+            with trio.move_on_after(_FIRST_PEER_TIMEOUT_S):
+                await has_peer.wait()
+            if not has_peer.is_set():
                 logger.warning("No bootstrap peer has answered yet. Still trying.")
             await retry_forever(take_seats)
             running = {"pid": os.getpid(), "api_url": api_url}
-            write_atomically(peer.home.runtime_file, json.dumps(running).encode())
-            logger.info("Ready as %s, with the address %s.", " and ".join(roles), peer.address)
-            addresses = " or ".join(peer.network.addresses())
+            write_atomically(parts.home.runtime_file, json.dumps(running).encode())
+            logger.info(
+                "Ready as %s, with the address %s.", " and ".join(roles), parts.keys.address
+            )
+            addresses = " or ".join(parts.network.addresses())
             logger.info("Those who can reach it can join with --bootstrap %s", addresses)
             await retry_forever(seats.reclaim_forever)
         finally:
-            peer.home.runtime_file.unlink(missing_ok=True)
+            parts.home.runtime_file.unlink(missing_ok=True)
             if not will_resume():
                 for role in roles.values():
                     for warning in role.shutdown_warnings():
                         logger.warning("%s", warning)
-                await seats.leave(_LEAVING_PATIENCE_S)
+                await seats.leave(_LEAVE_TIMEOUT_S)
 
 
 async def _find_gpu(config: NodeConfig, classes: RoleClasses, home: Home) -> Device | None:
-    """Before anything is staked or bid on it. With no driver, a worker need not be started."""
+    """Try the GPU before anything is staked or bid on it. With no driver, start no worker."""
     has_driver = Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi")
     may_work_on_one = config.device == "auto" and has_driver and (config.trainer or config.verifier)
     if not (may_work_on_one or config.device.startswith("cuda")):

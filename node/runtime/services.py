@@ -1,4 +1,4 @@
-"""A node's roles and the chores around them, on whatever network, chain and workers it is given."""
+"""Builds a node's roles and background services, on any network, chain and workers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,21 +6,55 @@ from typing import Protocol
 
 import trio
 
+from bootstrap.network_file import NetworkFile
+from node.chain.interface import Chain
 from node.chain.keeper import Keeper
 from node.chain.reconcile import retry_forever
 from node.common.config import NodeConfig
+from node.jobs.store import JobStore
+from node.net.interface import GossipVerdict, Network
 from node.peer.announcements import Announcements
-from node.peer.context import Peer
+from node.peer.blob_store import BlobStore
+from node.peer.messenger import Messenger
 from node.peer.model_cache import ModelCache
+from node.peer.task_inputs import TaskInputs
 from node.reputation.exchange import AttestationExchange
 from node.roles.requester.job_runner import Requester
 from node.roles.trainer import Trainer
 from node.roles.verifier import Verifier
+from node.store.database import Database
+from node.store.home import Home
 from node.wallet.seats import Seats
 from node.worker.messages import Worker
+from protocol.identity import Keys
+from protocol.messages import PoolRequest
+
+
+class NodeParts:
+    """What a node has once it has joined. Only `runtime` holds it all: each role gets its share."""
+
+    def __init__(
+        self,
+        keys: Keys,
+        network_file: NetworkFile,
+        network: Network,
+        chain: Chain,
+        home: Home,
+        database: Database,
+    ) -> None:
+        self.keys = keys
+        self.network_file = network_file
+        self.network = network
+        self.chain = chain
+        self.home = home
+        self.database = database
+        self.messenger = Messenger(keys, network_file.id, network, chain.state)
+        self.blob_store = BlobStore(home.blobs, chain, network, keys.address)
 
 
 class Role(Protocol):
+    """A requester, a trainer or a verifier."""
+
     async def run(self) -> None: ...
 
     def shutdown_warnings(self) -> list[str]:
@@ -29,7 +63,7 @@ class Role(Protocol):
 
 @dataclass(frozen=True)
 class RoleClasses:
-    """The classes that play the roles, and the module that a worker runs."""
+    """The classes of the roles, and the module that a worker runs. Tests put in their own."""
 
     requester: type[Requester] = Requester
     trainer: type[Trainer] = Trainer
@@ -39,41 +73,85 @@ class RoleClasses:
 
 
 class Services:
+    """A node's roles, and the services that run beside them."""
+
     def __init__(
         self,
-        peer: Peer,
+        parts: NodeParts,
         config: NodeConfig,
         classes: RoleClasses,
         model_cache: ModelCache,
-        worker: Callable[[], Worker],
+        new_worker: Callable[[], Worker],
     ) -> None:
-        """Each role gets a `worker` of its own, so that a long training never makes a vote late."""
-        self._peer = peer
-        self.attestations = AttestationExchange(peer)
-        self.requester = classes.requester(peer, worker(), self.attestations.view)
-        self.roles: dict[str, Role] = {"requester": self.requester}
-        trainer = None
-        if config.trainer:
-            trainer = classes.trainer(
-                peer, worker(), model_cache, config.trainer_limits, config.devices
-            )
-            self.roles["trainer"] = trainer
-        if config.verifier:
-            self.roles["verifier"] = classes.verifier(peer, worker(), model_cache)
-        self.seats = classes.seats(
-            peer, model_cache, trainer=config.trainer, verifier=config.verifier
+        """Each role gets a worker of its own, so that a long training never makes a vote late."""
+        self._parts = parts
+        chain, network, database = parts.chain, parts.network, parts.database
+        messenger, blob_store, tariff = parts.messenger, parts.blob_store, parts.network_file.tariff
+        inputs = TaskInputs(chain, messenger, blob_store)
+        self.attestations = AttestationExchange(
+            chain, network, messenger, inputs, database, parts.network_file
         )
-        self._announcements = Announcements(peer, trainer.hear if trainer else None)
+        self.requester = classes.requester(
+            keys=parts.keys,
+            network_file=parts.network_file,
+            chain=chain,
+            messenger=messenger,
+            blob_store=blob_store,
+            home=parts.home,
+            jobs=JobStore(database),
+            worker=new_worker(),
+            reputation=self.attestations.view,
+        )
+        self.roles: dict[str, Role] = {"requester": self.requester}
+        on_announcement = None
+        if config.trainer:
+            self.roles["trainer"] = trainer = classes.trainer(
+                chain=chain,
+                messenger=messenger,
+                blob_store=blob_store,
+                worker=new_worker(),
+                model_cache=model_cache,
+                tariff=tariff,
+                limits=config.trainer_limits,
+                devices=config.devices,
+            )
+            on_announcement = trainer.on_announcement
+        if config.verifier:
+            self.roles["verifier"] = classes.verifier(
+                chain=chain,
+                messenger=messenger,
+                blob_store=blob_store,
+                database=database,
+                worker=new_worker(),
+                model_cache=model_cache,
+                tariff=tariff,
+            )
+        self.seats = classes.seats(
+            chain,
+            database,
+            messenger.address,
+            model_cache,
+            tariff,
+            trainer=config.trainer,
+            verifier=config.verifier,
+        )
+        self._announcements = Announcements(chain, network, messenger, blob_store, on_announcement)
 
     async def run(self) -> None:
-        """Everything but taking and leaving the operator's seats."""
-        peer = self._peer
+        """Run everything but the taking and leaving of the operator's seats."""
+        parts = self._parts
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(Keeper(peer.chain, peer.address).run)
-            nursery.start_soon(retry_forever, peer.blob_store.sweep_forever)
+            nursery.start_soon(Keeper(parts.chain, parts.keys.address).run)
+            nursery.start_soon(retry_forever, parts.blob_store.sweep_forever)
             for role in self.roles.values():
                 nursery.start_soon(role.run)
             nursery.start_soon(self.attestations.run)
             nursery.start_soon(self._announcements.run)
             nursery.start_soon(self.seats.join_on_demand)
-            await peer.relay_pool_requests(lambda request: self.seats.ask(request.model))
+            await parts.messenger.subscribe(PoolRequest, self._on_pool_request)
+
+    async def _on_pool_request(
+        self, _sender: str, request: PoolRequest, _sealed: bytes
+    ) -> GossipVerdict:
+        self.seats.on_pool_request(request.model)
+        return GossipVerdict.ACCEPT

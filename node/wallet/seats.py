@@ -5,27 +5,41 @@ from contextlib import suppress
 
 import trio
 
-from node.peer.context import Peer
+from node.chain.interface import Chain
 from node.peer.model_cache import ModelCache
+from node.store.database import Database
 from node.wallet.stakes import Stakes
 from protocol.errors import PeerError, PeertuneError, UserError
 from protocol.model import ModelPin
 from protocol.money import format_coins
-from protocol.rules import TRAINERS
+from protocol.rules import TRAINERS, Tariff
 
 _RECLAIM_EVERY_S = 30
 logger = logging.getLogger(__name__)
 
 
 class Seats:
+    """The pools that a running node has staked in, and so can be hired or drawn from."""
+
     def __init__(
-        self, peer: Peer, model_cache: ModelCache, *, trainer: bool, verifier: bool
+        self,
+        chain: Chain,
+        database: Database,
+        address: str,
+        model_cache: ModelCache,
+        tariff: Tariff,
+        *,
+        trainer: bool,
+        verifier: bool,
     ) -> None:
-        self._peer = peer
+        self._chain = chain
+        self._database = database
+        self._address = address
+        self._tariff = tariff
         self._model_cache = model_cache
         self._trainer = trainer
         self._verifier = verifier
-        self._stakes = Stakes(peer.chain, peer.database, peer.address)
+        self._stakes = Stakes(chain, database, address)
         self._own = {self._remember(model.pin) for model in model_cache.own if verifier}
         self._own |= {TRAINERS} if trainer else set()
         self._joined: set[bytes] = set()
@@ -37,7 +51,7 @@ class Seats:
         self._own, self._joined, self._joining = earlier._own, earlier._joined, earlier._joining
 
     async def take(self) -> None:
-        """Sit in the operator's pools. Any other seat that a crash left behind is given up."""
+        """Join the operator's pools. Any other seat that a crash left behind is given up."""
         for pool in set(self._stakes.held()) - self._own - self._joined:
             await self._stakes.leave(pool)
         refusals = []
@@ -66,16 +80,16 @@ class Seats:
         self._own.discard(pool)
         self._joined.add(pool)
 
-    async def leave(self, patience_s: float) -> None:
-        """A node that is not running must not be drawn. Works while being cancelled."""
-        chain, held = self._peer.chain, {*self._stakes.held(), *self._joining}
+    async def leave(self, timeout_s: float) -> None:
+        """Leave every pool, as a stopped node must not be drawn. Works while being cancelled."""
+        chain, held = self._chain, {*self._stakes.held(), *self._joining}
 
         async def leave_one(pool: bytes) -> None:
             with suppress(PeertuneError):
                 await chain.send_until_mined(chain.contracts.leave(pool))
                 held.remove(pool)
 
-        with trio.move_on_after(patience_s) as scope:
+        with trio.move_on_after(timeout_s) as scope:
             scope.shield = True
             async with trio.open_nursery() as nursery:
                 for pool in list(held):
@@ -84,7 +98,8 @@ class Seats:
             label = self._stakes.label(pool)
             logger.warning("This node may still hold a seat for %s, and be drawn.", label)
 
-    def ask(self, pin: ModelPin) -> None:
+    def on_pool_request(self, pin: ModelPin) -> None:
+        """Queue a requester's wish for verifiers of this model."""
         # Once a run, so a seat that was lost to a penalty stays lost until the operator acts.
         if self._verifier and pin.id not in self._joined:
             with suppress(trio.WouldBlock):
@@ -95,8 +110,8 @@ class Seats:
             try:
                 pool = self._remember((await self._model_cache.obtain(pin)).pin)
                 # Strangers' requests must never leave this node without the bond for an appeal.
-                needed_wei = self._stakes.cost_wei(pool) + self._peer.rules.stake_wei
-                if await self._peer.chain.balance_wei() < needed_wei:
+                needed_wei = self._stakes.cost_wei(pool) + self._chain.contracts.rules.stake_wei
+                if await self._chain.balance_wei() < needed_wei:
                     raise PeerError("another stake would leave too little for an appeal")
                 await self._join(pool)
             except PeertuneError as error:
@@ -110,16 +125,15 @@ class Seats:
             await trio.sleep(_RECLAIM_EVERY_S)
 
     def _remember(self, pin: ModelPin) -> bytes:
-        self._peer.database.put(pin.id.hex(), pin)
+        self._database.put(pin.id.hex(), pin)
         return pin.id
 
     def _require_capacity(self, pool: bytes) -> None:
         """A verifier that is drawn and cannot check loses its fee, or a tenth of its stake."""
         if pool != TRAINERS:
-            peer, model = self._peer, self._model_cache.held(pool)
-            tariff = peer.network_file.tariff
+            model, rules = self._model_cache.held(pool), self._chain.contracts.rules
             if why := self._model_cache.capacity.why_not_verify(
-                model.dimensions, tariff, peer.rules
+                model.dimensions, self._tariff, rules
             ):
                 raise UserError(f"This machine cannot verify {model.pin.label}: {why}.")
 
@@ -128,13 +142,13 @@ class Seats:
             self._require_capacity(pool)
             cost_wei, balance_wei = (
                 self._stakes.cost_wei(pool),
-                await self._peer.chain.balance_wei(),
+                await self._chain.balance_wei(),
             )
             if balance_wei < cost_wei:
                 raise UserError(
                     f"A seat for {self._stakes.label(pool)} takes {format_coins(cost_wei)}, and "
                     f"this node has {format_coins(balance_wei, 6)}. Send funds to "
-                    f"{self._peer.address}."
+                    f"{self._address}."
                 )
             self._joining.add(pool)
             try:

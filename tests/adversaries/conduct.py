@@ -15,3 +15,7 @@ def conduct_of(home):
     path = Path(home).parent / "conduct.json"
     conduct = json.loads(path.read_text()) if path.exists() else {}
     return conduct | conduct.get("homes", {}).get(Path(home).name, {})
+
+
+def home_of(role):
+    return role._blob_store._root.parent

@@ -15,7 +15,7 @@ from node.wallet.seats import Seats
 from node.worker.messages import Finding
 from protocol.messages import Item, Want
 from protocol.votes import MAX_DISTANCE, Ballot, Reason, Verdict
-from tests.adversaries.conduct import conduct_of
+from tests.adversaries.conduct import conduct_of, home_of
 from tests.adversaries.trainings import EditedLog
 
 _MADE_UP = Ballot(Verdict.ACCEPTED, Reason.PASSED, 10, 6_000_000, 3_000_000, witness=2**95 + 1)
@@ -25,50 +25,54 @@ _UNCHECKED_VOTES = {
 }
 
 
-class _ScriptedCommissioner(TaskRunner):
-    async def lay_out_files(self, job, posting):
-        await super().lay_out_files(job, posting)
-        for name in conduct_of(self.peer.home.path).get("withhold", []):
-            self.peer.blob_store.path(Want(posting.task, Item[name])).unlink()
+def _conduct_of(role):
+    return conduct_of(home_of(role))
+
+
+class _ScriptedTaskRunner(TaskRunner):
+    async def share_files(self, handle, posting):
+        await super().share_files(handle, posting)
+        for name in _conduct_of(self).get("withhold", []):
+            self._blob_store.path(Want(posting.task, Item[name])).unlink()
 
 
 class ScriptedRequester(Requester):
-    commissioner = _ScriptedCommissioner
+    task_runner_class = _ScriptedTaskRunner
 
 
 class ScriptedTrainer(Trainer):
-    def hear(self, task, spec, announcement):
-        if not conduct_of(self.peer.home.path).get("no_bids"):
-            super().hear(task, spec, announcement)
+    def on_announcement(self, task, spec, announcement):
+        if not _conduct_of(self).get("no_bids"):
+            super().on_announcement(task, spec, announcement)
 
     async def train(self, task, spec, rows_by):
-        conduct = conduct_of(self.peer.home.path)
+        conduct = _conduct_of(self)
         while self._stalls(spec):
-            await self.peer.chain.changed()
+            await self._chain.changed()
         commitment = await super().train(task, spec, rows_by)
         return replace(commitment, **conduct.get("declares", {}))
 
     def _stalls(self, spec):
-        conduct = conduct_of(self.peer.home.path)
+        conduct = _conduct_of(self)
         return conduct.get("stalls") or conduct.get("stalls_from_step") == spec.first_step
 
-    async def answer(self, challenge):
-        if not conduct_of(self.peer.home.path).get("no_answer"):
-            await super().answer(challenge)
+    async def answer_challenge(self, challenge):
+        if not _conduct_of(self).get("no_answer"):
+            await super().answer_challenge(challenge)
 
     async def _open_to_groups(self, task, spec):
-        if "declares" not in conduct_of(self.peer.home.path):
+        if "declares" not in _conduct_of(self):
             await super()._open_to_groups(task, spec)
 
     def log_of(self, task, spec):
         return EditedLog(self.log_folder(task), spec)
 
     async def open(self, task, spec, group):
-        if not conduct_of(self.peer.home.path).get("silent_trainer"):
+        if not _conduct_of(self).get("silent_trainer"):
             await super().open(task, spec, group)
 
     async def grounds_for_appeal(self, task, group):
-        conduct = conduct_of(self.peer.home.path)
+        conduct = _conduct_of(self)
         if "training" in conduct and not conduct.get("cheat_appeals"):
             return None
         return await super().grounds_for_appeal(task, group)
@@ -78,7 +82,7 @@ class StubbornSeats(Seats):
     async def reclaim_forever(self):
         """Takes lost seats again at once, so that the next test finds the pool whole."""
         while True:
-            await self._peer.chain.changed()
+            await self._chain.changed()
             await self.take()
             for pool in set(self._stakes.pools()) - self._own:
                 await self._stakes.reclaim(pool)
@@ -86,8 +90,8 @@ class StubbornSeats(Seats):
 
 class ScriptedVerifier(Verifier):
     def _conduct(self, task, group):
-        seat = task.checks[group].seat_of(self.peer.address)
-        seats = conduct_of(self.peer.home.path).get("seats", [])
+        seat = task.checks[group].seat_of(self._address)
+        seats = _conduct_of(self).get("seats", [])
         return seats[seat] if seat < len(seats) else "honest"
 
     async def check(self, task, group):

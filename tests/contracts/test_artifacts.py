@@ -1,7 +1,8 @@
 import pytest
 
 from contracts.artifact import ARTIFACTS, NAMES
-from contracts.build import compile_contract
+from contracts.build import SOURCES, compile_contract
+from contracts.rpc import RevertCode, RevertedError
 
 EIP_170_BYTES = 24_576
 
@@ -22,3 +23,9 @@ def test_the_binding_reads_back_the_rules_and_the_contracts_name_each_other(net)
     assert net.read("Registry", "market") == net.read("Court", "market") == net.market
     assert net.read("Registry", "court") == net.court
     assert net.read("Court", "registry") == net.registry
+
+
+@pytest.mark.parametrize("code", RevertCode)
+def test_each_revert_code_is_a_contracts_own_text(code):
+    assert any(f'"{code}"' in path.read_text() for path in SOURCES.glob("*.vy"))
+    assert RevertedError(str(code)).code is code

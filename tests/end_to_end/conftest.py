@@ -4,7 +4,7 @@ from contextlib import contextmanager, nullcontext
 import pytest
 
 from bootstrap.devnet import ChainOptions, run_devnet
-from node.runtime.devnet_plan import plan_members
+from node.runtime.devnet_plan import plan_nodes
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from tests.chains import ROOT, anvil_chain
 from tests.end_to_end.network import Network
@@ -24,7 +24,7 @@ def environment_of_nodes():
 @pytest.fixture(scope="package")
 def members(tmp_path_factory, llama):
     nodes = FIRST_NODES + DEVNET_RULES.appeal_size
-    planned = plan_members(tmp_path_factory.mktemp("network"), nodes, [str(llama)])
+    planned = plan_nodes(tmp_path_factory.mktemp("network"), nodes, [str(llama)])
     return [dataclasses.replace(member, module="tests.adversaries") for member in planned]
 
 

@@ -155,8 +155,18 @@ def _connecting(world, connect):
 
 async def _serve_api(machine):
     peer, services = machine.peer, machine.services
-    wallet = Wallet(peer.chain, peer.database, peer.address, services.seats)
-    routes = Routes(services.requester, wallet, services.attestations.view, list(services.roles))
+    wallet = Wallet(peer.chain, peer.database, peer.keys.address, services.seats)
+    routes = Routes(
+        keys=peer.keys,
+        network_file=peer.network_file,
+        network=peer.network,
+        chain=peer.chain,
+        home=peer.home,
+        requester=services.requester,
+        wallet=wallet,
+        view=services.attestations.view,
+        roles=list(services.roles),
+    )
     async with trio.open_nursery() as nursery:
         url = await server.start_api(routes, machine.home, nursery)
     machine.home.runtime_file.write_text(json.dumps({"api_url": url}))

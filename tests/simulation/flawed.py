@@ -5,7 +5,7 @@ import shutil
 import trio
 
 from contracts.binding import Call
-from node.jobs.store import Job
+from node.jobs.store import JobRow
 from node.roles.requester.job_runner import Requester
 from node.roles.trainer import Trainer
 from node.roles.verifier import Verifier, Vote
@@ -20,7 +20,7 @@ class LyingVerifier(Verifier):
     """The first two seats reject without checking, so the trainer has to appeal."""
 
     async def check(self, task, group):
-        if task.checks[group].seat_of(self.peer.address) in LYING_SEATS:
+        if task.checks[group].seat_of(self._address) in LYING_SEATS:
             return Finding(Ballot(Verdict.FORGED, Reason.BLOCK, MAX_DISTANCE), "made up")
         return await super().check(task, group)
 
@@ -31,7 +31,7 @@ class LyingVerifier(Verifier):
 class ForgetfulVerifier(Verifier):
     async def run(self):
         keys = [f"{task.hex()}/{group}" for task, group, _ in self._duties()]
-        self.peer.database.delete(Vote, keys)
+        self._database.delete(Vote, keys)
         await super().run()
 
 
@@ -49,15 +49,15 @@ class ForgetfulTrainer(Trainer):
 
 
 class ForgetfulRequester(Requester):
-    def __init__(self, peer, *others):
-        peer.database.delete(Job, [job.id for job in peer.database.all(Job)])
-        super().__init__(peer, *others)
+    def __init__(self, *, jobs, **others):
+        jobs._database.delete(JobRow, [job.id for job in jobs.all()])
+        super().__init__(jobs=jobs, **others)
 
 
 class SmudgingRequester(Requester):
-    async def _collect(self, job):
-        await super()._collect(job)
-        (self.result_folder(job) / ADAPTER_FILE).write_bytes(b"smudged")
+    async def _finish(self, handle):
+        await super()._finish(handle)
+        (handle.folder.result / ADAPTER_FILE).write_bytes(b"smudged")
 
 
 class LeakingTrainer(Trainer):
@@ -68,6 +68,6 @@ class LeakingTrainer(Trainer):
     async def train(self, task, spec, rows_by):
         if not self.has_leaked:
             self.has_leaked = True
-            await self.peer.chain.send(Call("gift", task.terms.requester, b"", 1))
+            await self._chain.send(Call("gift", task.terms.requester, b"", 1))
             raise KeyError("tripped")
         return await super().train(task, spec, rows_by)

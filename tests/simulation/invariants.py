@@ -8,8 +8,8 @@ from node.api.openai.objects import files_in
 from node.chain import reader
 from node.jobs.attempts import tasks_of
 from node.jobs.folder import JobFolder
+from node.jobs.records import JobState
 from node.jobs.rounds import history_of
-from node.jobs.store import JobState
 from node.reputation.archive import StoredAttestation
 from node.results.verify import verify_folder
 from node.results.write import checkpoint_names
@@ -99,7 +99,7 @@ def _listed_files(job, state, folder):
 def _results(world):
     state, known = world.chain.state, set()
     for machine, job in finished_jobs(world):
-        tasks, folder = tasks_of(job, state), machine.services.requester.result_folder(job)
+        tasks, folder = tasks_of(job, state), machine.services.requester.results.folder(job)
         known |= {task.id for task in tasks}
         is_delivered = bool(job.rounds)
         world.jobs["delivered" if is_delivered else "refunded"] += 1
@@ -108,9 +108,10 @@ def _results(world):
                 found = verify_folder(folder, machine.home, URL, offline=False)
                 for checkpoint in folder.parent.glob("checkpoint-*"):
                     verify_folder(checkpoint, machine.home, URL, offline=False)
-            if job.course.tasks > 1:
+            if job.plan.tasks > 1:
                 world.results.append(
-                    {key: found.get(key) for key in _TOLD} | {"why_stopped": job.why_stopped}
+                    {key: found.get(key) for key in _TOLD}
+                    | {"why_stopped": job.progress.why_stopped}
                 )
         except PeertuneError as error:
             yield f"a receipt does not verify: {error}"
@@ -122,11 +123,11 @@ def _results(world):
             yield "an adapter was paid for and not delivered, or the reverse"
         if not is_delivered and not world.long_away:
             yield f"a job ended {tasks[-1].outcome.name.lower()}, though no outage was long"
-        if len(job.rounds) < job.course.rounds and not (
-            world.long_away or world.cheats or job.was_cancelled
+        if len(job.rounds) < job.plan.rounds and not (
+            world.long_away or world.cheats or job.progress.was_cancelled
         ):
-            yield f"a job stopped early, as {job.why_stopped}"
-        if -sum(task.net_wei(task.terms.requester) for task in tasks) > job.budget_wei:
+            yield f"a job stopped early, as {job.progress.why_stopped}"
+        if -sum(task.net_wei(task.terms.requester) for task in tasks) > job.quote.budget_wei:
             yield "a job cost more than its budget"
         yield from _shared_shards(world, job)
         for task in tasks:

@@ -12,12 +12,10 @@ from node.chain.follower import open_chain
 from node.chain.reconcile import retry_forever
 from node.common.concurrency import background_tasks
 from node.common.config import NodeConfig
-from node.jobs.store import JobState
-from node.peer.blob_store import BlobStore
-from node.peer.context import Peer
+from node.jobs.records import JobState
 from node.peer.model_cache import ModelCache
 from node.runtime.joining import fund_and_register
-from node.runtime.services import Services
+from node.runtime.services import NodeParts, Services
 from node.store.database import Database
 from node.store.home import Home
 from protocol.errors import LocalError, PeertuneError
@@ -96,8 +94,7 @@ class Machine:
         with closing(Database(home.database_file)) as database:
             chain = await open_chain(world.network_file, keys, database)
             network = SimulatedNetwork(life)
-            blob_store = BlobStore(home.blobs, chain, network, keys.address)
-            peer = Peer(keys, world.network_file, network, chain, blob_store, home, database)
+            peer = NodeParts(keys, world.network_file, network, chain, home, database)
             async with background_tasks(chain.follow) as nursery:
                 await retry_forever(chain.wait_for_sent)
                 await retry_forever(lambda: fund_and_register(chain, world.network_file, keys))
@@ -119,7 +116,7 @@ class Machine:
         """Until so many jobs have started: a user who tries again whenever a submission fails."""
         requester = self.services.requester
         while len(started_jobs(requester)) < count:
-            if self.world.is_staffed(requester.peer.chain.state):
+            if self.world.is_staffed(self.peer.chain.state):
                 try:
                     requester.start(await requester.quote(replace(self.world.request, **settings)))
                 except (PeertuneError, OSError) as error:
@@ -130,4 +127,4 @@ class Machine:
 
 def started_jobs(requester):
     never_started = (JobState.QUOTED, JobState.ABANDONED)
-    return [job for job in requester.book.all() if job.state not in never_started]
+    return [job for job in requester.jobs.all() if job.state not in never_started]

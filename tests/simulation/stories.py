@@ -6,7 +6,7 @@ from functools import partial
 import trio
 
 from node.jobs.attempts import tasks_of
-from node.jobs.store import JobState
+from node.jobs.records import JobState
 from node.net.interface import RefusedError
 from protocol.errors import LocalError
 from protocol.job_plan import Slot
@@ -24,7 +24,7 @@ _UNSEATED_S = 30
 
 
 async def _when(machine, job_id, condition):
-    while not condition(job := machine.services.requester.book.find(job_id)):
+    while not condition(job := machine.services.requester.jobs.find(job_id)):
         await trio.sleep(1)
     return job
 
@@ -32,7 +32,7 @@ async def _when(machine, job_id, condition):
 async def _download_a_checkpoint(machine, job_id):
     while job := await _when(machine, job_id, lambda job: job.rounds):
         with suppress(LocalError):  # The disk is full, and the user is told so.
-            await machine.services.requester.checkpoint(job, 1)
+            await machine.services.requester.results.checkpoint(job, 1)
             return
         await trio.sleep(5)
 
@@ -136,7 +136,7 @@ async def sharded_job_whose_rows_do_not_come(machine):
     network.serve_blobs(serve_nothing)
     await _when(machine, job_id, is_assigned)
     await _when(machine, job_id, lambda job: not is_assigned(job))
-    network.serve_blobs(machine.peer.blob_store._provide)
+    network.serve_blobs(machine.peer.blob_store._serve)
 
 
 async def long_job_whose_pool_runs_short(machine):
@@ -149,7 +149,7 @@ async def sharded_job_whose_trainers_restart(machine):
 
 def _has_every_vote(machine, job):
     tasks = tasks_of(job, machine.peer.chain.state)
-    return len(tasks) == job.course.trainers and all(
+    return len(tasks) == job.plan.trainers and all(
         x.checks and x.checks[0].phase >= CheckPhase.REVEALING for x in tasks
     )
 
@@ -164,7 +164,7 @@ async def _unseat_between_rounds(machine, job_id, *names):
 
     def is_drawn(job):
         tasks = tasks_of(job, machine.peer.chain.state)
-        return len(tasks) == job.course.trainers and all(x.verifiers for x in tasks)
+        return len(tasks) == job.plan.trainers and all(x.verifiers for x in tasks)
 
     back = trio.Event()
     await _when(machine, job_id, is_drawn)

@@ -23,11 +23,11 @@ def checkpoint_prefix(order: Order) -> str:
 
 def checkpoints_of(desk: JobManager, order: Order) -> dict[str, Json]:
     """By id."""
-    job, peer = desk.job_of(order), desk.requester.peer
+    job = desk.job_of(order)
     if job is None:
         return {}
-    history, folder = history_of(job, peer.chain.state), JobFolder(peer.home, job.id)
-    losses = {line.steps_done: line.loss for line in curve_of(desk.requester.book.lines(job.id))}
+    history, folder = history_of(job, desk.chain.state), JobFolder(desk.home, job.id)
+    losses = {line.steps_done: line.loss for line in curve_of(desk.requester.jobs.events(job.id))}
     found = {}
     for round_, names in enumerate(checkpoint_names(history, folder)):
         number, step = round_ + 1, history.steps_after(round_)
@@ -54,8 +54,8 @@ async def checkpoint_file(desk: JobManager, file_id: str) -> File | None:
     job = desk.job_of(order) if order else None
     if match is None or job is None or not 1 <= (number := int(match[3])) <= len(job.rounds):
         return None
-    made_at = _made_at(history_of(job, desk.requester.peer.chain.state), number - 1)
-    files = files_in(await desk.requester.checkpoint(job, number), match[1], made_at)
+    made_at = _made_at(history_of(job, desk.chain.state), number - 1)
+    files = files_in(await desk.requester.results.checkpoint(job, number), match[1], made_at)
     return next((file for file in files if file.id == file_id), None)
 
 

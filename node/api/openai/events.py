@@ -7,7 +7,8 @@ from typing import NamedTuple
 from node.api.openai.job_manager import JobManager
 from node.api.openai.orders import ORDER_PREFIX, Order, Status
 from node.common.summaries import Json
-from node.jobs.store import Job, JobEvent
+from node.jobs.events import JobEvent
+from node.jobs.records import Job
 from protocol.money import format_coins
 
 _STORIES_KEPT = 8
@@ -52,12 +53,12 @@ class Events:
         job, ending = self._desk.job_of(order), order.ending
         if job is not None:
             started_at = order.started_at or order.created_at
-            yield from (Event(started_at, note, "warn") for note in job.notes)
+            yield from (Event(started_at, note, "warn") for note in job.quote.notes)
             yield Event(started_at, _priced(job))
             yield from self._story(job)
         if ending is None:
             return
-        if job is not None and (found := job.evaluation):
+        if job is not None and (found := job.result.evaluation):
             before, after = found.loss_before, found.loss_after
             text = f"Loss on the validation file: {before:.4f} before, {after:.4f} after."
             losses = {"full_valid_loss": _finite(after), "base_valid_loss": _finite(before)}
@@ -68,16 +69,18 @@ class Events:
 
     def _story(self, job: Job) -> list[Event]:
         story = self._stories[job.id] = self._stories.pop(job.id, [])
-        story += [_event(job, line) for line in self._desk.requester.book.lines(job.id, len(story))]
+        story += [
+            _event(job, line) for line in self._desk.requester.jobs.events(job.id, len(story))
+        ]
         if len(self._stories) > _STORIES_KEPT:
             del self._stories[next(iter(self._stories))]
         return story
 
 
 def _priced(job: Job) -> str:
-    budget = format_coins(job.budget_wei, 6)
+    budget = format_coins(job.quote.budget_wei, 6)
     return (
-        f"Read {job.spec.data.rows:,} rows ({job.shape}). Starting job {job.id}: "
+        f"Read {job.spec.data.rows:,} rows ({job.quote.shape}). Starting job {job.id}: "
         f"{job.spec.steps:,} steps, with a budget of {budget}."
     )
 

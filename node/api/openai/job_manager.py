@@ -15,13 +15,17 @@ from node.api.openai.paging import new_stamp
 from node.api.openai.params import JobParams, job_request
 from node.api.openai.spending import DAY_S, committed_wei, require_within
 from node.api.openai.uploads import Upload, Uploads
+from node.chain.interface import Chain
 from node.chain.reconcile import retry_forever
 from node.common.config import SpendingCaps
 from node.jobs.attempts import tasks_of, why_give_up
+from node.jobs.events import EventKind
 from node.jobs.outcome import summarise_outcome
+from node.jobs.records import Job, JobState
 from node.jobs.rounds import history_of
-from node.jobs.store import Job, JobEvent, JobState
 from node.roles.requester.job_runner import Requester
+from node.store.database import Database
+from node.store.home import Home
 from protocol.errors import PeertuneError, UserError
 from protocol.ledger import Phase
 from protocol.votes import Verdict
@@ -35,13 +39,17 @@ logger = logging.getLogger(__name__)
 
 
 class JobManager:
-    def __init__(self, requester: Requester, caps: SpendingCaps) -> None:
+    def __init__(
+        self, requester: Requester, chain: Chain, home: Home, database: Database, caps: SpendingCaps
+    ) -> None:
         self.requester = requester
-        self._peer = requester.peer
-        self._book = requester.book
+        self.chain = chain
+        self.home = home
+        self._database = database
+        self._jobs = requester.jobs
         self._caps = caps
-        self.uploads = Uploads(self._peer.home.uploads, self._peer.database)
-        self.orders = {order.id: order for order in self._peer.database.all(Order)}
+        self.uploads = Uploads(home.uploads, database)
+        self.orders = {order.id: order for order in database.all(Order)}
         self._quoting: dict[str, trio.CancelScope] = {}
         self._turns = trio.CapacityLimiter(_QUOTES_AT_ONCE)
         self._take_up, self._taken_up = trio.open_memory_channel[str](float("inf"))
@@ -102,7 +110,7 @@ class JobManager:
 
     def job_of(self, order: Order) -> Job | None:
         """None until it starts. If the node stopped just before that, the quote is void."""
-        job = self._book.find(order.job) if order.job else None
+        job = self._jobs.find(order.job) if order.job else None
         return job if job and (order.started_at or job.state not in _NOT_STARTED) else None
 
     def status(self, order: Order) -> Status:
@@ -138,9 +146,11 @@ class JobManager:
             self.requester.cancel(job)
             return
         try:
-            require_within(self._caps, self._peer.rules, job.budget_wei, self._today())
+            require_within(
+                self._caps, self.chain.contracts.rules, job.quote.budget_wei, self._today()
+            )
         except RefusalError as error:
-            self._book.write(job.id, JobEvent("over the cap", str(error)))
+            self._jobs.add_event(job.id, EventKind.OVER_THE_CAP.event(str(error)))
             self.requester.cancel(job)
             self._fail(order, error)
         else:
@@ -148,44 +158,42 @@ class JobManager:
             self.requester.start(job)
 
     def _today(self) -> list[int]:
-        since, state = time.time() - DAY_S, self._peer.chain.state
+        since, state = time.time() - DAY_S, self.chain.state
         return [
-            committed_wei(self._book.find(order.job), state)
+            committed_wei(self._jobs.find(order.job), state)
             for order in self.orders.values()
             if order.job and (order.ending is None or order.ending.at > since)
         ]
 
     async def _follow(self, order_id: str, job_id: str) -> None:
-        while not self._end_if_over(self.orders[order_id], self._book.find(job_id)).ending:
-            await self._book.changed(job_id)
+        while not self._end_if_over(self.orders[order_id], self._jobs.find(job_id)).ending:
+            await self._jobs.changed(job_id)
 
     def _end_if_over(self, order: Order, job: Job) -> Order:
         if order.ending is not None or job.state not in _ENDED:
             return order
-        state = self._peer.chain.state
+        state = self.chain.state
         if job.state == JobState.ABANDONED:
-            why, code, is_cancelled = (
-                self._book.lines(job.id)[-1].text,
-                "not_posted",
-                job.was_cancelled,
-            )
+            abandoned = self._jobs.last_event(job.id, EventKind.ABANDONED)
+            assert abandoned
+            why, code, is_cancelled = abandoned.text, "not_posted", job.progress.was_cancelled
         elif job.rounds:
             history = history_of(job, state)
             if history.is_complete:
                 return self._end(order, Status.SUCCEEDED, "The job has succeeded.")
-            why = f"The job stopped at step {history.steps_done:,}: {job.why_stopped}."
-            code, is_cancelled = "stopped_early", job.was_cancelled
+            why = f"The job stopped at step {history.steps_done:,}: {job.progress.why_stopped}."
+            code, is_cancelled = "stopped_early", job.progress.was_cancelled
         else:
             history = history_of(job, state)
             summary = summarise_outcome(history, last := history.last, self.requester.votes.of)
             is_withdrawn = last is not None and last.state.outcome == Verdict.CANCELLED
-            place = job.course.slot_of(job.postings[-1].spec)
+            place = job.plan.slot_of(job.postings[-1].spec)
             gave_up = why_give_up(job, state, place) if is_withdrawn else None
             why = f"The job ended with no adapter: {gave_up or summary['reason']}."
             # `peertune cancel` and the dashboard can cancel it too.
             code, is_cancelled = f"task_{summary['verdict']}", is_withdrawn and not gave_up
-            if job.course.tasks > 1:  # A round that has failed withdraws its other tasks.
-                is_cancelled = job.was_cancelled
+            if job.plan.tasks > 1:  # A round that has failed withdraws its other tasks.
+                is_cancelled = job.progress.was_cancelled
         if order.is_cancelled or is_cancelled:
             return self._end(order, Status.CANCELLED, "The job was cancelled.")
         return self._end(order, Status.FAILED, why, code)
@@ -220,8 +228,8 @@ class JobManager:
 
     def _has_trainer(self, job: Job) -> bool:
         """Whether one is bonded or has delivered. If the first fails, a job is queued again."""
-        tasks = tasks_of(job, self._peer.chain.state)
-        latest = {job.course.slot_of(each.spec): each.task for each in job.postings}.values()
+        tasks = tasks_of(job, self.chain.state)
+        latest = {job.plan.slot_of(each.spec): each.task for each in job.postings}.values()
         return any(x.phase == Phase.TRAINING or x.commitment for x in tasks if x.id in latest)
 
     def _unpriced(self) -> list[Order]:
@@ -234,6 +242,6 @@ class JobManager:
         return self.uploads.path(upload)
 
     def _save(self, order: Order) -> Order:
-        self._peer.database.put(order.id, order)
+        self._database.put(order.id, order)
         self.orders[order.id] = order
         return order

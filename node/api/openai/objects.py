@@ -8,9 +8,9 @@ from node.api.openai.job_manager import JobManager
 from node.api.openai.orders import Order, Status
 from node.api.openai.uploads import FILE_PREFIX, PURPOSE, Upload
 from node.common.summaries import Json
+from node.jobs.records import Job
 from node.jobs.request import USUAL_RATE
 from node.jobs.rounds import history_of
-from node.jobs.store import Job
 from protocol import pay
 from protocol.receipt import ADAPTER_FILE, CONFIG_FILE, CONTRIBUTIONS_FOLDER
 
@@ -51,7 +51,7 @@ def result_files(desk: JobManager, order: Order) -> list[File]:
     ending, job = order.ending, desk.job_of(order)
     if ending is None or job is None or not job.rounds:
         return []
-    return files_in(desk.requester.result_folder(job), f"{FILE_PREFIX}{ending.stamp}-", ending.at)
+    return files_in(desk.requester.results.folder(job), f"{FILE_PREFIX}{ending.stamp}-", ending.at)
 
 
 def result_file_id(prefix: str, name: str) -> str:
@@ -113,5 +113,5 @@ def model_name(order: Order, job: Job) -> str:
 
 
 def _trained_tokens(desk: JobManager, job: Job) -> int:
-    tasks = history_of(job, desk.requester.peer.chain.state).audited
+    tasks = history_of(job, desk.chain.state).audited
     return sum(pay.training_tokens(spec) * steps_done // spec.steps for spec, steps_done in tasks)

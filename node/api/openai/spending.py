@@ -6,7 +6,7 @@ from node.api.errors import RefusalError
 from node.chain.state import ChainState
 from node.common.config import SpendingCaps
 from node.jobs.attempts import tasks_of
-from node.jobs.store import Job, JobState
+from node.jobs.records import Job, JobState
 from protocol.money import format_coins
 from protocol.rules import Rules
 
@@ -19,7 +19,7 @@ def committed_wei(job: Job, state: ChainState) -> int:
     if job.state in (JobState.QUOTED, JobState.ABANDONED):
         return 0
     cost_wei = -sum(task.net_wei(task.terms.requester) for task in tasks_of(job, state))
-    return max(cost_wei, 0 if job.state == JobState.FINISHED else job.budget_wei)
+    return max(cost_wei, 0 if job.state == JobState.FINISHED else job.quote.budget_wei)
 
 
 def require_within(caps: SpendingCaps, rules: Rules, budget_wei: int, today: Iterable[int]) -> None:

@@ -17,7 +17,15 @@ const PHASES = {
 };
 const VERDICT_TONES = { accepted: "good", rejected: "bad", undecided: "warn" };
 const MILESTONES = ["posted", "assigned", "step", "committed", "verdict", "closed", "checkpoint"];
-const SETBACKS = ["lapse", "challenged", "diverged", "appeal", "trouble", "silent", "abandoned"];
+const SETBACKS = [
+  "lapse",
+  "challenged",
+  "diverged",
+  "appeal",
+  "trouble",
+  "silent_chain",
+  "abandoned",
+];
 const STAGE_ICONS = { done: "tick", failed: "cross", skipped: "dash" };
 
 const isLive = (job) => job.state === "running" || job.state === "cancelling";
@@ -74,7 +82,7 @@ function status(job) {
 }
 
 function jobDetail(job, state) {
-  const { story } = state;
+  const { timeline } = state;
   return html(
     "article.stack",
     { id: `detail-${job.job}` },
@@ -86,8 +94,8 @@ function jobDetail(job, state) {
     job.reason && job.verdict !== "accepted" && html("p.alert", `${format.capital(job.reason)}.`),
     job.why_stopped &&
       html("p.alert", `This is the adapter at step ${job.steps_done}, as ${job.why_stopped}.`),
-    !hasManyTasks(job) && stages(job, story),
-    figures(job, story),
+    !hasManyTasks(job) && stages(job, timeline),
+    figures(job, timeline),
     html(
       "div.columns",
       html(
@@ -98,12 +106,12 @@ function jobDetail(job, state) {
         receiptCard(job, state.receipt),
         paymentsCard(job),
       ),
-      html("div.stack", trainerCard(job), timelineCard(story), recipeCard(job)),
+      html("div.stack", trainerCard(job), timelineCard(timeline), recipeCard(job)),
     ),
   );
 }
 
-function stages(job, story) {
+function stages(job, timeline) {
   const now = isLive(job) ? (PHASES[job.phase]?.[1] ?? 0) : null;
   const wasChecked = job.votes?.length > 0;
   const each = [
@@ -118,7 +126,7 @@ function stages(job, story) {
     if (now !== null) progress = at < now ? progress : at === now ? "now" : "ahead";
     if (kind === "verdict" && progress === "done" && job.verdict !== "accepted")
       progress = "failed";
-    const time = progress === "done" && story?.reached.get(kind);
+    const time = progress === "done" && timeline?.reached.get(kind);
     return html(
       "li",
       { "data-progress": progress, "aria-current": progress === "now" && "step" },
@@ -130,8 +138,8 @@ function stages(job, story) {
   return html("ol.stages", { "aria-label": "Stages" }, each.map(stage));
 }
 
-function figures(job, story) {
-  const reported = story?.points.at(-1)?.step ?? 0;
+function figures(job, timeline) {
+  const reported = timeline?.points.at(-1)?.step ?? 0;
   const done = hasManyTasks(job) && isLive(job) ? reported : (job.steps_done ?? reported);
   const etaS = job.phase === "training" && job.progress?.eta_s;
   const tasks = hasManyTasks(job) ? [...job.earlier_tasks, job] : [job];
@@ -184,15 +192,15 @@ function costFigure(job) {
   ];
 }
 
-function curveCard(job, { story, cursor, point }) {
+function curveCard(job, { timeline, cursor, point }) {
   const waiting = isLive(job) ? "The curve starts with the first step." : "No step was reported.";
   return ui.card(
     "curve",
     "Training loss",
     "As the trainer reports it",
-    story?.points.length
-      ? lossChart(story.points, job.steps, { isLive: job.phase === "training", cursor, point })
-      : html("div.blank", ui.note(story?.seen ? waiting : "")),
+    timeline?.points.length
+      ? lossChart(timeline.points, job.steps, { isLive: job.phase === "training", cursor, point })
+      : html("div.blank", ui.note(timeline?.seen ? waiting : "")),
   );
 }
 
@@ -213,13 +221,13 @@ function trainerCard(job) {
   );
 }
 
-function timelineCard(story) {
+function timelineCard(timeline) {
   const event = ({ kind, text, time }) => {
     const tone = SETBACKS.includes(kind) ? "warn" : MILESTONES.includes(kind) ? "live" : "plain";
     const when = time ? html("time", { title: format.date(time) }, format.clock(time)) : null;
     return html("li", { "data-tone": tone }, html("span", text), when);
   };
-  return ui.card("timeline", "Timeline", null, html("ol.timeline", story?.events.map(event)));
+  return ui.card("timeline", "Timeline", null, html("ol.timeline", timeline?.events.map(event)));
 }
 
 function recipeCard(job) {

@@ -6,7 +6,7 @@ import * as format from "./format.js";
 import { chosenJob, jobsView } from "./jobs.js";
 import * as ui from "./parts.js";
 import { peersView } from "./peers.js";
-import { Story } from "./story.js";
+import { Timeline } from "./timeline.js";
 import { walletView } from "./wallet.js";
 
 const POLL_MS = 2000;
@@ -22,7 +22,7 @@ const state = {
   item: "", // The job or the trainer that the address names.
   data: {}, // The latest answers, by route.
   failures: new Map(), // By what ran into them.
-  story: null,
+  timeline: null,
   receipt: null,
   cursor: null,
   point(cursor) {
@@ -47,8 +47,8 @@ function navigate() {
 }
 
 function forgetJob() {
-  Object.assign(state, { story: null, receipt: null, cursor: null });
-  state.failures.delete("story");
+  Object.assign(state, { timeline: null, receipt: null, cursor: null });
+  state.failures.delete("timeline");
   state.failures.delete("receipt");
 }
 
@@ -83,10 +83,10 @@ function watch(signal) {
 
 async function followJob(job, signal) {
   const route = `/jobs/${encodeURIComponent(job.job)}`;
-  const story = (state.story = new Story());
-  await repeat("story", BETWEEN_LINES_MS, signal, async () => {
-    story.add(await get(`${route}/lines?start=${story.seen}`, signal));
-    return story.ended;
+  const timeline = (state.timeline = new Timeline());
+  await repeat("timeline", BETWEEN_LINES_MS, signal, async () => {
+    timeline.add(await get(`${route}/lines?start=${timeline.seen}`, signal));
+    return timeline.ended;
   });
   await repeat("receipt", POLL_MS, signal, async () => {
     const { state: latest } = chosenJob(state.data.jobs.jobs, job.job);

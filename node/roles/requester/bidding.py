@@ -3,24 +3,29 @@
 import math
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 import trio
 
+from node.chain.interface import Chain
+from node.common.backoff import Backoff
 from node.common.concurrency import background_tasks
 from node.jobs.eligibility import Eligibility
-from node.jobs.events import name_of
-from node.jobs.store import Choice, Job, JobEvent, JobStore, Posting
-from node.peer.context import Peer
+from node.jobs.events import EventKind, labelled
+from node.jobs.handle import JobHandle
+from node.jobs.records import Posting, TrainerChoice
+from node.jobs.store import JobStore
+from node.peer.messenger import Messenger
 from protocol import pay
 from protocol.errors import PeerError
 from protocol.job_plan import Slot
 from protocol.ledger import Phase, Task
 from protocol.messages import Announcement, Bid
 from protocol.reputation import Reputation
-from protocol.rules import TRAINERS, Rules
-from protocol.scheduling import Decision, Offer, Trials, choose, is_failing
+from protocol.rules import TRAINERS, Rules, Tariff
+from protocol.scheduling import Decision, Offer, choose, is_failing
 
 BIDDING_S = 1.5  # After the first bid.
 ANNOUNCE_S = 2.0
@@ -34,22 +39,46 @@ def grace_for(rules: Rules) -> float:
     return rules.accept_s / 6
 
 
-class BidCollector:
-    def __init__(self, peer: Peer, book: JobStore, view: Callable[[], Reputation]) -> None:
-        self._peer = peer
-        self._book = book
-        self._view = view
-        self._chance = np.random.default_rng()
-        self._open: dict[bytes, tuple[str, Posting, dict[str, tuple[int, float]]]] = {}
-        self._assigning: dict[bytes, str] = {}  # Sent, and not on chain yet.
-        peer.on_told(Bid, self._take_bid)
+@dataclass(frozen=True)
+class _Auction:
+    handle: JobHandle
+    posting: Posting
+    bids: dict[str, tuple[int, float]] = field(default_factory=dict)  # Price and time, by trainer.
 
-    async def hire(self, job_id: str, posting: Posting, is_wanted: Callable[[], bool]) -> None:
+    @property
+    def slot(self) -> Slot:
+        return self.handle.job.plan.slot_of(self.posting.spec)
+
+
+class BidCollector:
+    """Announces open tasks, takes trainers' bids, and assigns each task to the best."""
+
+    def __init__(
+        self,
+        chain: Chain,
+        messenger: Messenger,
+        jobs: JobStore,
+        tariff: Tariff,
+        reputation: Callable[[], Reputation],
+    ) -> None:
+        self._chain = chain
+        self._messenger = messenger
+        self._jobs = jobs
+        self._tariff = tariff
+        self._reputation = reputation
+        self._random = np.random.default_rng()
+        self._open: dict[bytes, _Auction] = {}
+        self._assigning: dict[bytes, str] = {}  # Sent, and not on chain yet.
+        messenger.on_message(Bid, self._on_bid)
+
+    async def assign_trainer(
+        self, handle: JobHandle, posting: Posting, is_wanted: Callable[[], bool]
+    ) -> None:
         """Assign the task, unless it stops being wanted first. Raises `RevertedError`."""
-        chain, task_id = self._peer.chain, posting.task
-        self._open[task_id] = job_id, posting, {}
+        chain, task_id = self._chain, posting.task
+        auction = self._open[task_id] = _Auction(handle, posting)
         try:
-            async with background_tasks(partial(self._announce, job_id, posting)):
+            async with background_tasks(partial(self._announce, auction)):
                 if (decided := await self._decide(posting, is_wanted)) is None:
                     return
                 # At once, before another shard of the job can choose the same trainer.
@@ -57,17 +86,17 @@ class BidCollector:
             (decision, offers), task = decided, chain.state.tasks[task_id]
             offer, holders = decision.offer, self._eligibility(task_id).holders()
             choice = _explained(task, decision, offers, holds_shard=offer.trainer in holders)
-            self._book.note_choice(job_id, choice)
+            handle.save_choice(choice)
             await chain.send(chain.contracts.assign(task.terms, offer.trainer, offer.price_wei))
         finally:
             del self._open[task_id]
             self._assigning.pop(task_id, None)
-        self._peer.database.put("", self._trials().after(decision))
+        self._jobs.save_trials(self._jobs.trials().after(decision))
 
     async def _decide(
         self, posting: Posting, is_wanted: Callable[[], bool]
     ) -> tuple[Decision, list[Offer]] | None:
-        chain, rules, tariff = self._peer.chain, self._peer.rules, self._peer.network_file.tariff
+        chain, rules, tariff = self._chain, self._chain.contracts.rules, self._tariff
         fair_wei, grace_s = pay.bid_wei(posting.spec, tariff, tariff.price_wei), grace_for(rules)
         first_bid_at, busy_at = math.inf, -math.inf
         decided: tuple[Decision, list[Offer]] | None = None
@@ -78,22 +107,22 @@ class BidCollector:
                 self._eligibility(posting.task),
             )
             free, holders = (
-                eligibility.staked() - eligibility.spoken_for(self._assigning),
+                eligibility.staked() - eligibility.chosen_elsewhere(self._assigning),
                 eligibility.holders(),
             )
-            proven = {trainer for trainer in free if self._view().score(trainer).is_proven}
+            proven = {trainer for trainer in free if self._reputation().score(trainer).is_proven}
             busy_at = now if proven & loads.keys() else busy_at
             offers = self._offers(posting.task, free, loads)
             # A shard stays with its trainer, so that no more machines see its rows than must.
             if staying := [offer for offer in offers if offer.trainer in holders]:
-                return choose(staying, fair_wei, self._trials(), self._chance), offers
+                return choose(staying, fair_wei, self._jobs.trials(), self._random), offers
             first_bid_at = min(first_bid_at, now) if offers else math.inf
             # Being quick to bid must not beat having a record.
             unheard = holders or (proven and proven.isdisjoint(offer.trainer for offer in offers))
             if now >= first_bid_at + (grace_s if unheard else BIDDING_S):
                 # Drawing again for the same offers would turn waiting for a busy one into a veto.
-                if decided is None or _lineup(decided[1]) != _lineup(offers):
-                    decided = choose(offers, fair_wei, self._trials(), self._chance), offers
+                if decided is None or _terms_of(decided[1]) != _terms_of(offers):
+                    decided = choose(offers, fair_wei, self._jobs.trials(), self._random), offers
                 best = decided[0].offer
                 better_soon = best.load or (is_failing(best.score) and now < busy_at + grace_s)
                 deadline = chain.state.tasks[posting.task].deadline
@@ -103,18 +132,13 @@ class BidCollector:
                 await chain.changed()
         return None
 
-    def _place(self, task_id: bytes) -> tuple[Job, Slot]:
-        job_id, posting, _ = self._open[task_id]
-        job = self._book.find(job_id)
-        return job, job.course.slot_of(posting.spec)
-
     def _eligibility(self, task_id: bytes) -> Eligibility:
-        job, slot = self._place(task_id)
-        return Eligibility(job, self._peer.chain.state, slot)
+        auction = self._open[task_id]
+        return Eligibility(auction.handle.job, self._chain.state, auction.slot)
 
     def _offers(self, task_id: bytes, free: set[str], loads: Counter[str]) -> list[Offer]:
-        view, oldest = self._view(), trio.current_time() - BID_LIFE_S
-        bids = self._open[task_id][2]
+        view, oldest = self._reputation(), trio.current_time() - BID_LIFE_S
+        bids = self._open[task_id].bids
         for trainer in [trainer for trainer, (_, at) in bids.items() if at < oldest]:
             del bids[trainer]
         return [
@@ -125,69 +149,71 @@ class BidCollector:
         ]
 
     def _loads(self) -> Counter[str]:
-        """From the chain, since a trainer's own word on it would be worth nothing."""
-        tasks = self._peer.chain.state.open_tasks.values()
+        """Each trainer's tasks in hand. They are counted on chain, as its own word is worthless."""
+        tasks = self._chain.state.open_tasks.values()
         held = {task.id: task.trainer for task in tasks if task.trainer and self._occupies(task)}
         return Counter((held | self._assigning).values())
 
     def _occupies(self, task: Task) -> bool:
-        """Anyone can assign a rival a task that it will never take, so a stranger's is no load."""
+        """Whether the task is a load. A stranger may assign a rival one that it never takes."""
         if task.phase != Phase.ASSIGNED:
             return task.phase == Phase.TRAINING
-        rules, requester = self._peer.rules, task.terms.requester
-        age_s = self._peer.chain.state.head.time + rules.accept_s - task.deadline
-        is_believed = requester == self._peer.address or self._view().trust(requester) > 0
+        rules, requester = self._chain.contracts.rules, task.terms.requester
+        age_s = self._chain.state.head.time + rules.accept_s - task.deadline
+        is_believed = (
+            requester == self._messenger.address or self._reputation().trust(requester) > 0
+        )
         return is_believed and age_s < grace_for(rules)
 
-    def _trials(self) -> Trials:
-        return self._peer.database.get(Trials, "") or Trials()
-
-    async def _announce(self, job_id: str, posting: Posting) -> None:
-        delay_s = ANNOUNCE_S
+    async def _announce(self, auction: _Auction) -> None:
+        handle, posting = auction.handle, auction.posting
+        backoff = Backoff(ANNOUNCE_S, MAX_ANNOUNCE_S, factor=1.3)
         while True:
-            await self._peer.gossip(Announcement(posting.task, posting.spec))
-            await trio.sleep(delay_s)
-            delay_s = min(1.3 * delay_s, MAX_ANNOUNCE_S)
-            if delay_s == MAX_ANNOUNCE_S:
-                job, slot = self._place(posting.task)
-                text = ": ".join(
-                    filter(None, [name_of(job.course, slot), self._why_waiting(posting)])
-                )
-                self._book.write(job_id, JobEvent(f"waiting {text}", text))
+            await self._messenger.publish(Announcement(posting.task, posting.spec))
+            await backoff.sleep()
+            if backoff.delay_s == MAX_ANNOUNCE_S:
+                text = labelled(handle.job.plan, auction.slot, self._why_waiting(posting))
+                handle.emit(EventKind.WAITING.event(text, text))
 
     def _why_waiting(self, posting: Posting) -> str:
         staked = self._eligibility(posting.task).staked()
-        if staked & self._open[posting.task][2].keys():
+        if staked & self._open[posting.task].bids.keys():
             return "Waiting for a better trainer than those that are free."
         if not staked:
             return "No trainer is staked that this job may still hire. Waiting for one to join."
         return "No bid yet: trainers are busy, dearer than the budget, or lack the model."
 
-    def _take_bid(self, trainer: str, bid: Bid) -> None:
-        """One that holds another shard is not refused, as a refusal makes it pause its bidding."""
+    def _on_bid(self, trainer: str, bid: Bid) -> None:
+        """Keep a valid bid, even from another shard's trainer: a refusal pauses its bidding."""
         if bid.task not in self._open:
             return
-        bids, state, rules = self._open[bid.task][2], self._peer.chain.state, self._peer.rules
+        bids, state, rules = (
+            self._open[bid.task].bids,
+            self._chain.state,
+            self._chain.contracts.rules,
+        )
         task = state.tasks[bid.task]
         if not state.is_seated(TRAINERS, trainer):
             raise PeerError("you have no trainer's stake")
-        if not self._eligibility(bid.task).is_welcome(trainer):
+        if not self._eligibility(bid.task).takes_bids_from(trainer):
             raise PeerError("this job does not take your bids")
         if bid.price_wei == 0 or pay.most_wei(task.terms, rules, bid.price_wei) > task.escrow_wei:
             raise PeerError("the bid does not fit the budget")
-        if len(state.pool(task.terms.pool) - {trainer, self._peer.address}) < rules.group_size:
+        if len(state.pool(task.terms.pool) - {trainer, self._messenger.address}) < rules.group_size:
             raise PeerError("too few verifiers would be left to check you")
-        if len(bids) < MAX_BIDS or trainer in bids or self._view().score(trainer).is_proven:
+        if len(bids) < MAX_BIDS or trainer in bids or self._reputation().score(trainer).is_proven:
             bids[trainer] = bid.price_wei, trio.current_time()
 
 
-def _lineup(offers: list[Offer]) -> set[tuple[str, int, int]]:
+def _terms_of(offers: list[Offer]) -> set[tuple[str, int, int]]:
     return {(offer.trainer, offer.price_wei, offer.load) for offer in offers}
 
 
-def _explained(task: Task, decision: Decision, offers: list[Offer], *, holds_shard: bool) -> Choice:
+def _explained(
+    task: Task, decision: Decision, offers: list[Offer], *, holds_shard: bool
+) -> TrainerChoice:
     offer, score = decision.offer, decision.offer.score
-    return Choice(
+    return TrainerChoice(
         task=task.id,
         attempt=len(task.attempts),
         trainer=offer.trainer,

@@ -2,40 +2,41 @@
 
 from pathlib import Path
 
-from msgspec.structs import replace
-
+from node.chain.state import ChainState
 from node.common.concurrency import in_thread
 from node.jobs.request import JobRequest
 from node.jobs.rounds import history_of
 from node.jobs.store import JobStore
-from node.peer.context import Peer
 from protocol.hashing import content_hash, digest
+from protocol.identity import Keys
 from protocol.job_history import JobHistory
 from protocol.receipt import ADAPTER_FILE
 from protocol.task import Origin, Spec
 
 
-async def job_behind(peer: Peer, book: JobStore, adapter: str | None) -> JobHistory | None:
+async def job_that_gave(
+    state: ChainState, jobs: JobStore, adapter: str | None
+) -> JobHistory | None:
     """This home's job as it stood when it gave `adapter`. A receipt could be anyone's invention."""
     if adapter is None:
         return None
     adapter_hash = await in_thread(lambda: content_hash(Path(adapter, ADAPTER_FILE).read_bytes()))
-    for job in reversed(book.all()):
+    for job in reversed(jobs.all()):
         for number, round_ in enumerate(job.rounds, 1):
             if round_.adapter == adapter_hash:
-                return history_of(replace(job, rounds=job.rounds[:number]), peer.chain.state)
+                return history_of(job.with_progress(rounds=job.rounds[:number]), state)
     return None
 
 
-def salt_key(peer: Peer, request: JobRequest) -> bytes:
-    """The same rows and seed get the same commitment, which only this home can work out."""
-    return digest("salt key", peer.keys.peer_seed, str(request.seed).encode())
+def salt_key(keys: Keys, request: JobRequest) -> bytes:
+    """The key of the rows' salts: the same for the same seed, and known only to this home."""
+    return digest("salt key", keys.peer_seed, str(request.seed).encode())
 
 
-def earlier_origin(peer: Peer, book: JobStore, spec: Spec) -> Origin | None:
-    """With an earlier job's rows and seed comes its split, so that a job can be repeated."""
-    for first in (job.postings[0] for job in book.all() if job.postings):
-        if first.spec.data == spec.data and first.task in peer.chain.state.tasks:
+def earlier_origin(state: ChainState, jobs: JobStore, spec: Spec) -> Origin | None:
+    """The task that split an earlier job with these rows and seed, so that one can be repeated."""
+    for first in (job.postings[0] for job in jobs.all() if job.postings):
+        if first.spec.data == spec.data and first.task in state.tasks:
             return first.spec.origin or Origin(first.task, first.spec.body_hash)
     return None
 

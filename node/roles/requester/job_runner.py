@@ -1,173 +1,157 @@
-"""The requester: a job from its quote, through its rounds, to its result.
+"""The requester: a job from its quote to its receipt, in the order that it happens.
 
-Each task of a round is seen through by the `TaskRunner`.
+A job is one or more rounds. A round has a slot for each trainer, and a slot is filled by a task on
+chain, which is posted again if it fails. Every step starts from what the home and the chain say, so
+a job goes on from where it was after a failure or a restart.
 """
 
 import shutil
 from collections.abc import Awaitable, Callable
 from functools import partial
-from pathlib import Path
 
 import trio
 from msgspec.structs import replace
 
-from node.chain.interface import wait_for
+from bootstrap.network_file import NetworkFile
+from node.chain.interface import Chain, wait_for
 from node.chain.reconcile import retry_forever
 from node.common.concurrency import background_tasks, in_thread
-from node.jobs.attempts import tasks_of
-from node.jobs.events import tell_round
-from node.jobs.folder import JobFolder
+from node.common.logs import current_task
+from node.jobs.attempts import needs_posting, next_posting, tasks_of
+from node.jobs.events import EventKind, round_events
+from node.jobs.handle import JobHandle
+from node.jobs.records import Job, JobState, Posting
 from node.jobs.request import JobRequest
 from node.jobs.rounds import close_round, has_waited_enough, history_of, slots_in
-from node.jobs.store import Job, JobEvent, JobState, JobStore
-from node.peer.context import Peer
-from node.results.write import write_result
-from node.roles.requester.final_eval import final_assignment, measure
-from node.roles.requester.quote import quote_job
+from node.jobs.store import JobStore
+from node.peer.blob_store import BlobStore
+from node.peer.messenger import Messenger
+from node.peer.task_inputs import TaskInputs
+from node.results.write import ResultWriter
+from node.roles.requester.bidding import BidCollector
+from node.roles.requester.final_eval import FinalEval
+from node.roles.requester.quote import Quoter
 from node.roles.requester.task_runner import TaskRunner
-from node.worker.messages import GenerateSample, SampleAnswers, Worker
+from node.roles.requester.votes import VoteCollector
+from node.store.home import Home
+from node.worker.messages import Worker
 from protocol.errors import PeertuneError, UserError
+from protocol.identity import Keys
 from protocol.job_plan import Slot
 from protocol.ledger import Phase
-from protocol.receipt import ADAPTER_FILE, RECEIPT_FILE
 from protocol.reputation import Reputation
+from protocol.votes import Verdict
 
 
 class Requester:
-    commissioner = TaskRunner
+    """The role that pays for jobs. Every node has one."""
 
-    def __init__(self, peer: Peer, worker: Worker, view: Callable[[], Reputation]) -> None:
-        self.peer = peer
-        self.book = JobStore(peer.database)
-        self._worker = worker
-        self._tasks = self.commissioner(peer, self.book, worker, view)
-        self.votes = self._tasks.votes
-        self._live: set[str] = set()
+    task_runner_class = TaskRunner
+
+    def __init__(
+        self,
+        *,
+        keys: Keys,
+        network_file: NetworkFile,
+        chain: Chain,
+        messenger: Messenger,
+        blob_store: BlobStore,
+        home: Home,
+        jobs: JobStore,
+        worker: Worker,
+        reputation: Callable[[], Reputation],
+    ) -> None:
+        self._address = keys.address
+        self._network_file = network_file
+        self._chain = chain
+        self._home = home
+        tariff, inputs = network_file.tariff, TaskInputs(chain, messenger, blob_store)
+        bids = BidCollector(chain, messenger, jobs, tariff, reputation)
+        self._quoter = Quoter(keys, chain, messenger, home, jobs, worker, tariff)
+        self._tasks = self.task_runner_class(chain, messenger, blob_store, worker, tariff, bids)
+        self.jobs = jobs
+        self.votes = VoteCollector(chain, messenger, blob_store, jobs)
+        self.final_eval = FinalEval(chain, inputs, home, worker)
+        self.results = ResultWriter(keys, network_file, chain, home, jobs)
+        self._running: set[str] = set()
         self._start_in, self._started = trio.open_memory_channel[str](float("inf"))
-        for job in self.book.all():
+        for job in jobs.all():
             if job.is_live:
                 self._start_in.send_nowait(job.id)
             elif job.state == JobState.QUOTED:
                 self._abandon(job, "The quote was never accepted.")
 
-    async def run(self) -> None:
-        async with trio.open_nursery() as nursery:
-            async for job_id in self._started:
-                self._live.add(job_id)
-                nursery.start_soon(self._insist, job_id, partial(self._see_through, job_id))
-
-    def shutdown_warnings(self) -> list[str]:
-        return [f"Job {job} carries on when this node starts again." for job in sorted(self._live)]
-
     async def quote(self, request: JobRequest) -> Job:
-        return self.book.save(await quote_job(self.peer, self._worker, self.book, request))
+        """Prepare the rows and price the job. Nothing is spent until it is started."""
+        return self.jobs.add(await self._quoter.quote(request))
 
     def start(self, job: Job) -> Job:
-        """Starting a job again changes nothing, so a repeated request never pays twice."""
+        """Accept a quote. Doing so again changes nothing, so a repeat never pays twice."""
         if job.state == JobState.QUOTED:
-            job = self.book.update(job.id, state=JobState.RUNNING)
+            job = self.jobs.update(job.id, state=JobState.RUNNING)
             self._start_in.send_nowait(job.id)
         return job
 
-    def cancel(self, job: Job) -> Job:
-        if job.state == JobState.QUOTED:
-            return self._abandon(job, "Cancelled before anything was spent.")
-        if not job.is_live:
-            raise UserError(f"Job {job.id} has already ended.")
-        tasks = tasks_of(job, self.peer.chain.state)
-        if any(task.phase >= Phase.TRAINING and task.outcome is None for task in tasks):
-            text = "Cancelling: a trainer has begun, so it may finish, but no other will be hired."
-            self.book.write(job.id, JobEvent("cancelling", text))
-        return self.book.update(job.id, state=JobState.CANCELLING, was_cancelled=True)
+    async def run(self) -> None:
+        """Run every started job. Cancelling leaves each to go on at the node's next start."""
+        async with trio.open_nursery() as nursery:
+            async for job_id in self._started:
+                self._running.add(job_id)
+                handle = JobHandle(self.jobs, self._home, job_id)
+                nursery.start_soon(_retry, handle, partial(self._run_job, handle))
 
-    def result_folder(self, job: Job) -> Path:
-        return JobFolder(self.peer.home, job.id).result
-
-    async def checkpoint(self, job: Job, number: int) -> Path:
-        """A result folder for the job as it stood after round `number`, written on demand."""
-        if not job.rounds:
-            raise UserError(f"Job {job.id} has no checkpoint: no round has given an adapter.")
-        if not 1 <= number <= len(job.rounds):
-            raise UserError(f"Job {job.id} has checkpoints 1 to {len(job.rounds)}, not {number}.")
-        if job.state == JobState.FINISHED and number == len(job.rounds):
-            return self.result_folder(job)
-        folder = JobFolder(self.peer.home, job.id).checkpoint(number)
-        if not (folder / RECEIPT_FILE).exists():
-            await write_result(self.peer, self.book, job, folder, number)
-        return folder
-
-    async def try_out(self, job: Job) -> SampleAnswers:
-        adapter = self.result_folder(job) / ADAPTER_FILE
-        if job.state != JobState.FINISHED or not adapter.exists():
-            raise UserError(f"Job {job.id} has no adapter.")
-        assignment = await final_assignment(self.peer, job, adapter)
-        held_out = JobFolder(self.peer.home, job.id).held_out_rows
-        return await self._worker.run(GenerateSample(assignment, str(held_out)), SampleAnswers)
-
-    async def _insist(self, job_id: str, action: Callable[[], Awaitable[None]]) -> None:
-        async def act_or_say_why() -> None:
-            try:
-                await action()
-            except (PeertuneError, OSError) as error:
-                text = f"Held up, and trying again: {error}"
-                self.book.write(job_id, JobEvent(f"trouble {error}", text))
-                raise
-
-        await retry_forever(act_or_say_why)
-
-    async def _see_through(self, job_id: str) -> None:
-        """A straggler's task outlives its round, and the job ends only when all have settled."""
+    async def _run_job(self, handle: JobHandle) -> None:
+        """Run the rounds, wait until every task has settled, and write the result."""
         ended: dict[Slot, trio.Event] = {}
 
-        def begin(slot: Slot) -> trio.Event:
-            async def see_through() -> None:
-                await self._insist(job_id, partial(self._tasks.see_through, job_id, slot))
+        def start_slot(slot: Slot) -> trio.Event:
+            async def run_slot() -> None:
+                await _retry(handle, partial(self._run_slot, handle, slot))
                 ended[slot].set()
 
             if slot not in ended:
                 ended[slot] = trio.Event()
-                nursery.start_soon(see_through)
+                nursery.start_soon(run_slot)
             return ended[slot]
 
+        # Slots run in the job's nursery, since a straggler's task outlives its round.
         async with background_tasks() as nursery:
-            job = self.book.find(job_id)
-            for posting in job.postings:
-                begin(job.course.slot_of(posting.spec))
-            while len(job.rounds) < job.course.rounds and job.why_stopped is None:
-                await self._insist(job_id, partial(self.votes.fetch_missing, job))
-                await self._run_round(job, begin)
-                await self._insist(job_id, partial(self._close_round, job_id))
-                job = self.book.find(job_id)
+            plan = handle.job.plan
+            for posting in handle.job.postings:
+                start_slot(plan.slot_of(posting.spec))
+            for round_ in range(len(handle.job.rounds), plan.rounds):
+                if handle.job.is_closed(round_):
+                    break
+                await _retry(handle, partial(self.votes.fetch_missing, handle.job))
+                await self._run_round(handle, slots_in(handle.job, round_), start_slot)
+                await _retry(handle, partial(self._close_round, handle))
             for event in ended.values():
                 await event.wait()
 
-        if job.postings:
-            await self._collect(self.book.find(job_id))
+        if handle.job.postings:
+            await self._finish(handle)
         else:
-            lines = self.book.lines(job_id)
-            cause = "Cancelled." if job.was_cancelled or not lines else lines[-1].text
-            self._abandon(job, f"Nothing was posted, and nothing was spent. {cause}")
-        self._live.discard(job_id)
+            why = f"Nothing was posted, and nothing was spent. {self._why_not_posted(handle.job)}"
+            self._abandon(handle.job, why)
+        self._running.discard(handle.id)
 
-    async def _run_round(self, job: Job, begin: Callable[[Slot], trio.Event]) -> None:
-        chain, slots = self.peer.chain, slots_in(job, len(job.rounds))
-        first = begin(slots[0])
-        # The other tasks name the job's first one, whose posting fixes the held-out rows.
+    async def _run_round(
+        self, handle: JobHandle, slots: list[Slot], start_slot: Callable[[Slot], trio.Event]
+    ) -> None:
+        """Start the round's slots, and wait for all of them, or for enough of them."""
+        chain, first = self._chain, start_slot(slots[0])
         if len(slots) > 1:
-            await wait_for(
-                chain, lambda: first.is_set() or tasks_of(self.book.find(job.id), chain.state)
-            )
-        if len(slots) > 1 and not self.book.find(job.id).postings:
-            return
-        events = {slot: begin(slot) for slot in slots}
+            # The other tasks name the job's first one, whose posting fixes the held-out rows.
+            await wait_for(chain, lambda: first.is_set() or tasks_of(handle.job, chain.state))
+            if not handle.job.postings:
+                return
+        events = {slot: start_slot(slot) for slot in slots}
+
+        def is_enough() -> bool:
+            ended = [slot for slot, event in events.items() if event.is_set()]
+            return has_waited_enough(handle.job, chain.state, chain.contracts.rules, ended)
 
         async def leave_stragglers_behind() -> None:
-            def is_enough() -> bool:
-                ended = [slot for slot, event in events.items() if event.is_set()]
-                return has_waited_enough(
-                    self.book.find(job.id), chain.state, self.peer.rules, ended
-                )
-
             await wait_for(chain, is_enough)
             nursery.cancel_scope.cancel()
 
@@ -175,36 +159,111 @@ class Requester:
             for event in events.values():
                 await event.wait()
 
-    async def _close_round(self, job_id: str) -> None:
-        job, state = self.book.find(job_id), self.peer.chain.state
-        history, folder = history_of(job, state), JobFolder(self.peer.home, job_id)
-        closed = await in_thread(lambda: close_round(job, history, folder))
-        job, number = self.book.find(job_id), len(job.rounds)
-        self._tasks.narrator.end_round(job_id)
-        if closed is None:
-            why = "it was cancelled" if job.was_cancelled else f"round {number + 1} gave no adapter"
-            self.book.update(job_id, why_stopped=why)
-            return
-        history = history_of(replace(job, rounds=(*job.rounds, closed)), state)
-        diverged = history.has_diverged and not history.is_complete
-        for line in tell_round(history, number):
-            self.book.write(job_id, line)
-        why_stopped = f"step {history.steps_done + 1:,} diverged" if diverged else None
-        self.book.update(job_id, rounds=history.rounds, why_stopped=why_stopped)
+    async def _run_slot(self, handle: JobHandle, slot: Slot) -> None:
+        """Run the slot's task, and another in its place for as long as that is worth it."""
+        postings = handle.job.postings_in(slot)
+        posting = postings[-1] if postings else self._next_posting(handle, slot)
+        while posting is not None and await self._run_task(handle, posting):
+            posting = self._next_posting(handle, slot)
 
-    async def _collect(self, job: Job) -> None:
-        peer, folder = self.peer, JobFolder(self.peer.home, job.id)
-        gas_used = sum([await peer.chain.gas_used(x) for x in tasks_of(job, peer.chain.state)])
-        await self.votes.fetch_missing(job)
-        if job.rounds:
-            job = await measure(peer, self._worker, self.book, job)
-        await write_result(peer, self.book, job, folder.result)
-        was_cancelled = self.book.find(job.id).was_cancelled
-        ending = {"state": JobState.FINISHED, "gas_used": gas_used, "was_cancelled": was_cancelled}
-        self.book.save(replace(job, **ending))
-        folder.clear(keep_checkpoints=len(job.rounds) > 1)
+    def _next_posting(self, handle: JobHandle, slot: Slot) -> Posting | None:
+        """Plan and save the slot's next task, if it needs one and can have one."""
+        job, state, rules = handle.job, self._chain.state, self._chain.contracts.rules
+        if not needs_posting(job, state, slot):
+            return None
+        earlier = job.postings_in(slot)
+        posting = next_posting(job, state, self._network_file, rules, slot, self._address)
+        if isinstance(posting, str):
+            refusal = "Not posting it again" if earlier else "Not posting it"
+            handle.emit_for_slot(slot, EventKind.NOT_POSTED.event(f"{refusal}: {posting}."))
+            return None
+        if earlier:
+            text = "Posting it again, for another trainer."
+            handle.emit_for_task(earlier[-1], EventKind.REPOSTED.event(text))
+        handle.update(postings=(*job.postings, posting))
+        return posting
+
+    async def _run_task(self, handle: JobHandle, posting: Posting) -> bool:
+        """One task, from its escrow to its adapter. False if it could not be posted."""
+        current_task.set(posting.task)
+        tasks = self._chain.state.tasks
+        if posting.task not in tasks and not await self._tasks.post(handle, posting):
+            return False
+        if tasks[posting.task].outcome is None:
+            await self._tasks.share_files(handle, posting)
+            # Assigns a trainer, challenges one that stalls, and appeals or accepts the verdict.
+            await self._tasks.run_until_settled(handle, posting)
+        task = tasks[posting.task]
+        handle.emit_task_state(posting, task)
+        await self.votes.fetch_once(task)
+        if task.outcome == Verdict.ACCEPTED:
+            await self._tasks.download_adapter(handle, posting, task)
+        return True
+
+    async def _close_round(self, handle: JobHandle) -> None:
+        """Merge the round's adapters into a checkpoint, or stop the job if it gave none."""
+        state, round_ = self._chain.state, len(handle.job.rounds)
+        history = history_of(handle.job, state)
+        closed = await in_thread(partial(close_round, handle.job, history, handle.folder))
+        handle.forget_losses()
+        job = handle.job
+        if closed is None:
+            why = f"round {round_ + 1} gave no adapter"
+            handle.update(why_stopped="it was cancelled" if job.progress.was_cancelled else why)
+            return
+        history = history_of(job.with_progress(rounds=(*job.rounds, closed)), state)
+        for event in round_events(history, round_):
+            handle.emit(event)
+        has_diverged = history.has_diverged and not history.is_complete
+        why_stopped = f"step {history.steps_done + 1:,} diverged" if has_diverged else None
+        handle.update(rounds=history.rounds, why_stopped=why_stopped)
+
+    async def _finish(self, handle: JobHandle) -> None:
+        """Measure the adapter, write it out with its signed receipt, and delete the rows."""
+        tasks = tasks_of(handle.job, self._chain.state)
+        gas_used = sum([await self._chain.gas_used(task) for task in tasks])
+        await self.votes.fetch_missing(handle.job)
+        result = replace(await self.final_eval.measure(handle), gas_used=gas_used)
+        await self.results.write(replace(handle.job, result=result))
+        job = self.jobs.finish(handle.id, result)
+        handle.folder.clear(keep_checkpoints=len(job.rounds) > 1)
+
+    # The ways in which a job ends early.
+
+    def cancel(self, job: Job) -> Job:
+        """Hire no more trainers. One that has begun may finish, and is paid."""
+        if job.state == JobState.QUOTED:
+            return self._abandon(job, "Cancelled before anything was spent.")
+        if not job.is_live:
+            raise UserError(f"Job {job.id} has already ended.")
+        tasks = tasks_of(job, self._chain.state)
+        if any(task.phase >= Phase.TRAINING and task.outcome is None for task in tasks):
+            text = "Cancelling: a trainer has begun, so it may finish, but no other will be hired."
+            self.jobs.add_event(job.id, EventKind.CANCELLING.event(text))
+        return self.jobs.update(job.id, state=JobState.CANCELLING, was_cancelled=True)
+
+    def _why_not_posted(self, job: Job) -> str:
+        refusal = self.jobs.last_event(job.id, EventKind.NOT_POSTED)
+        return "Cancelled." if job.progress.was_cancelled or refusal is None else refusal.text
 
     def _abandon(self, job: Job, why: str) -> Job:
-        shutil.rmtree(self.peer.home.job_folder(job.id), ignore_errors=True)
-        self.book.write(job.id, JobEvent("abandoned", why))
-        return self.book.update(job.id, state=JobState.ABANDONED)
+        shutil.rmtree(self._home.job_folder(job.id), ignore_errors=True)
+        self.jobs.add_event(job.id, EventKind.ABANDONED.event(why))
+        return self.jobs.update(job.id, state=JobState.ABANDONED)
+
+    def shutdown_warnings(self) -> list[str]:
+        running = sorted(self._running)
+        return [f"Job {job_id} carries on when this node starts again." for job_id in running]
+
+
+async def _retry(handle: JobHandle, step: Callable[[], Awaitable[None]]) -> None:
+    """Repeat a step until it succeeds, and tell the user what holds it up."""
+
+    async def attempt() -> None:
+        try:
+            await step()
+        except (PeertuneError, OSError) as error:
+            handle.emit(EventKind.TROUBLE.event(f"Held up, and trying again: {error}", error))
+            raise
+
+    await retry_forever(attempt)

@@ -9,20 +9,22 @@ from pathlib import Path
 import trio
 from msgspec.structs import replace
 
-from node.chain.interface import wait_for
+from node.chain.interface import Chain, wait_for
 from node.common.concurrency import in_thread
 from node.data.readers.read import check_readable
 from node.jobs.attempts import terms_of, unposted_wei
 from node.jobs.folder import JobFolder, checkpoints_bytes
 from node.jobs.plan import plan_job, plan_reward, plan_spec
+from node.jobs.records import Job, JobOptions, JobQuote, JobState
 from node.jobs.request import SHAPE_IS_THE_ADAPTERS, JobRequest
-from node.jobs.store import Job, JobState, JobStore
+from node.jobs.store import JobStore
 from node.models.resolve import LocalModel, resolve_model
 from node.peer.capacity import SPARE_DISK_BYTES
-from node.peer.context import Peer
 from node.peer.lookup import find_peer, parse_address
+from node.peer.messenger import Messenger
 from node.results.adapter_folder import open_adapter
-from node.roles.requester.continuation import earlier_origin, job_behind, rows_done, salt_key
+from node.roles.requester.continuation import earlier_origin, job_that_gave, rows_done, salt_key
+from node.store.home import Home
 from node.worker.messages import (
     EvalPreparation,
     Preparation,
@@ -34,32 +36,243 @@ from node.worker.messages import (
 )
 from protocol import pay
 from protocol.errors import UserError
+from protocol.identity import Keys
 from protocol.job_history import JobHistory
 from protocol.job_plan import JobPlan
 from protocol.messages import PoolRequest
 from protocol.model import ModelPin
 from protocol.money import format_coins
-from protocol.rules import TRAINERS
+from protocol.rules import TRAINERS, Tariff
 from protocol.task import AuditMode
 
-POOL_PATIENCE_S = 45
+POOL_TIMEOUT_S = 45
 _POOL_REQUEST_EVERY_S = 5
 
 
-async def quote_job(peer: Peer, worker: Worker, book: JobStore, request: JobRequest) -> Job:
-    request = _with_addresses(peer, request)
-    await in_thread(lambda: _check_files(request))
-    model, tokenizer = await in_thread(lambda: _model_and_tokenizer(request))
-    before = await job_behind(peer, book, request.start_adapter)
-    if request.seed is None:
-        seed = before.plan.whole.recipe.seed if before else secrets.randbits(32)
-        request = replace(request, seed=seed)
-    job_id = secrets.token_hex(4)
-    try:
-        return await _quote(peer, worker, book, request, model, tokenizer, before, job_id)
-    except BaseException:
-        shutil.rmtree(peer.home.job_folder(job_id), ignore_errors=True)
-        raise
+class Quoter:
+    """Turns a user's request into a priced job that a trainer would take."""
+
+    def __init__(
+        self,
+        keys: Keys,
+        chain: Chain,
+        messenger: Messenger,
+        home: Home,
+        jobs: JobStore,
+        worker: Worker,
+        tariff: Tariff,
+    ) -> None:
+        self._keys = keys
+        self._chain = chain
+        self._messenger = messenger
+        self._home = home
+        self._jobs = jobs
+        self._worker = worker
+        self._tariff = tariff
+
+    async def quote(self, request: JobRequest) -> Job:
+        request = self._with_addresses(request)
+        await in_thread(lambda: _check_files(request))
+        model, tokenizer = await in_thread(lambda: _model_and_tokenizer(request))
+        before = await job_that_gave(self._chain.state, self._jobs, request.start_adapter)
+        if request.seed is None:
+            seed = before.plan.whole.recipe.seed if before else secrets.randbits(32)
+            request = replace(request, seed=seed)
+        job_id = secrets.token_hex(4)
+        try:
+            return await self._prepare_and_price(request, model, tokenizer, before, job_id)
+        except BaseException:
+            shutil.rmtree(self._home.job_folder(job_id), ignore_errors=True)
+            raise
+
+    def _with_addresses(self, request: JobRequest) -> JobRequest:
+        state = self._chain.state
+        allowed = {find_peer(state, name) for name in request.allowed_trainers}
+        # An address can be denied before it has joined.
+        denied = {
+            parse_address(name) if len(name) == len(self._keys.address) else find_peer(state, name)
+            for name in request.denied_trainers
+        }
+        if both := allowed & denied:
+            raise UserError(f"{min(both)} is named by both --allow-trainer and --deny-trainer.")
+        if allowed and not allowed & (state.pool(TRAINERS) - {self._keys.address}):
+            raise UserError(
+                "No trainer that --allow-trainer names is running with a stake. Nothing was spent."
+            )
+        staked = state.pool(TRAINERS) - denied - {self._keys.address}
+        if request.trainers > max(1, count := len(staked & (allowed or staked))):
+            raise UserError(
+                f"--trainers {request.trainers} needs as many staked trainers that the job may "
+                f"hire, and there are {count}. Nothing was spent."
+            )
+        return replace(
+            request, allowed_trainers=tuple(sorted(allowed)), denied_trainers=tuple(sorted(denied))
+        )
+
+    async def _prepare_and_price(
+        self,
+        request: JobRequest,
+        model: LocalModel,
+        tokenizer: str | None,
+        before: JobHistory | None,
+        job_id: str,
+    ) -> Job:
+        folder = JobFolder(self._home, job_id)
+        prepare = Prepare(
+            model_folder=str(model.folder),
+            data_file=request.data_file,
+            rows_file=str(folder.rows),
+            max_length=request.max_length,
+            train_on_prompt=request.train_on_prompt,
+            skip_bad_rows=request.skip_bad_rows,
+            rank=request.rank,
+            target_modules=request.target_modules,
+            columns=request.columns,
+            salt_key=salt_key(self._keys, request),
+            tokenizer_folder=tokenizer,
+            start_folder=request.start_adapter,
+            start_file=request.start_adapter and str(folder.start),
+        )
+        own_rows = EvalPreparation(0, ())  # First, since they are few and their faults soon found.
+        if request.eval_file is not None:
+            prepare_eval = PrepareEval(prepare, request.eval_file, str(folder.eval_rows))
+            own_rows = await self._worker.run(prepare_eval, EvalPreparation)
+        prepared = await self._worker.run(prepare, Preparation)
+        # Saved now, so that the result gets the very tokenizer that made the rows.
+        saving = SaveTokenizer(
+            tokenizer or prepare.model_folder, prepared.shape, str(folder.tokenizer)
+        )
+        prompting = await self._worker.run(saving, Prompting)
+
+        async def priced(verifiers: int) -> Job:
+            spec = plan_spec(
+                request, model.pin, prepared, verifiers // self._chain.contracts.rules.group_size
+            )
+            spec = replace(
+                spec,
+                job=int(job_id, 16),
+                origin=earlier_origin(self._chain.state, self._jobs, spec),
+            )
+            spec = replace(spec, skipped_rows=rows_done(before, spec, request.trainers))
+            plan, reward = plan_job(request, spec), plan_reward(request, spec)
+            seats = plan.trainers * spec.audit.groups * self._chain.contracts.rules.group_size
+            options = JobOptions(
+                data_file=request.data_file,
+                model_folder=str(model.folder),
+                recheck=request.recheck,
+                attempts=request.attempts,
+                allowed_trainers=request.allowed_trainers,
+                denied_trainers=request.denied_trainers,
+            )
+            quote = JobQuote(
+                plan=plan,
+                reward=reward,
+                budget_wei=await self._budget_wei(request, plan, reward),
+                shape=prepared.shape,
+                notes=(*prepared.notes, *own_rows.notes, *self._cautions(plan)),
+                transposed=prepared.transposed,
+                check_turns=min(pay.MAX_CHECK_FACTOR, math.ceil(seats / verifiers)),
+                prompting=prompting,
+                eval_rows=own_rows.rows,
+            )
+            job = Job(job_id, self._chain.state.head.time, options, quote)
+            self._require_fair(job)
+            self._require_disk(plan)
+            return job
+
+        # Priced once before the pool is raised, so that nobody stakes for a job that cannot pay.
+        await priced(self._chain.contracts.rules.group_size)
+        return await priced(await self._require_pool(model.pin))
+
+    def _cautions(self, plan: JobPlan) -> Iterator[str]:
+        whole, state = plan.whole, self._chain.state
+        if whole.skipped_rows:
+            yield (
+                "These are that adapter's rows, so training goes on from the row where it stopped."
+            )
+        elif whole.start_adapter and not whole.origin:
+            yield "If that adapter was trained on these rows, the held-out loss will flatter it."
+        do_both = state.pool(TRAINERS) & state.pool(whole.model.id) - {self._keys.address}
+        if plan.trainers > 1 and whole.audit.mode != AuditMode.NONE and do_both:
+            yield (
+                f"{len(do_both)} trainer(s) also verify this model. One that is drawn to check "
+                "another shard sees the rows of the steps that it redoes."
+            )
+
+    async def _budget_wei(self, request: JobRequest, plan: JobPlan, reward: pay.Reward) -> int:
+        tariff = self._tariff
+        estimate = pay.estimate_job(plan, tariff, self._chain.contracts.rules, reward)
+        budget_wei = estimate.budget_wei if request.budget_wei is None else request.budget_wei
+        if budget_wei < estimate.total_wei:
+            base, bonus, fees, total = (
+                format_coins(amount, 6) for amount in (*vars(estimate).values(), estimate.total_wei)
+            )
+            raise UserError(
+                f"A budget of {format_coins(budget_wei)} is too small. This job needs at least "
+                f"{total}: {base} for training, up to {bonus} of bonus and {fees} for verifiers. "
+                "Raise --budget, or leave it out."
+            )
+        balance_wei = await self._chain.balance_wei()
+        promised_wei = sum(self._still_needs_wei(job) for job in self._jobs.all())
+        if balance_wei < promised_wei + budget_wei + plan.tasks * tariff.flat_fee_wei:
+            beside = ""
+            if promised_wei:
+                promised = format_coins(promised_wei, 6)
+                beside = f", beside the {promised} that its running jobs still need"
+            raise UserError(
+                f"This node has {format_coins(balance_wei, 6)}, too little for a budget of "
+                f"{format_coins(budget_wei, 6)} and gas{beside}. "
+                f"Send funds to {self._keys.address}."
+            )
+        return budget_wei
+
+    def _still_needs_wei(self, job: Job) -> int:
+        if job.state != JobState.RUNNING:
+            return 0
+        waiting = (each for each in job.postings if each.task not in self._chain.state.tasks)
+        later_wei = unposted_wei(job, self._tariff, self._chain.contracts.rules)
+        return later_wei + sum(each.terms.budget_wei for each in waiting)
+
+    def _require_fair(self, job: Job) -> None:
+        tariff, rules = self._tariff, self._chain.contracts.rules
+        largest = max(job.plan.round_specs(), key=lambda spec: (spec.steps, spec.audit.steps))
+        terms = terms_of(job, largest, tariff, rules, self._keys.address, job.quote.budget_wei)
+        if fault := pay.fault_in_terms(terms, largest, tariff, rules):
+            raise UserError(
+                f"No trainer would take this job: {fault}. Use fewer steps, or more --rounds."
+            )
+
+    def _require_disk(self, plan: JobPlan) -> None:
+        needed = checkpoints_bytes(plan) + SPARE_DISK_BYTES
+        if needed > (free := shutil.disk_usage(self._home.path).free):
+            raise UserError(
+                f"The job's adapters need {needed / 1e9:,.1f} GB in {self._home.path}, which has "
+                f"{free / 1e9:,.1f} free. Make room, or use fewer --rounds or a lower --rank."
+            )
+
+    async def _require_pool(self, pin: ModelPin) -> int:
+        """How many verifiers could check the job. If too few, others are asked to join."""
+
+        def seats() -> int:
+            return len(self._chain.state.pool(pin.id) - {self._keys.address})
+
+        needed = self._chain.contracts.rules.group_size
+        # Peers can fetch only a Hub model, so for a folder there is nothing to wait for.
+        with trio.move_on_after(POOL_TIMEOUT_S if pin.hub_name else 0):
+            while seats() < needed:
+                await self._messenger.publish(PoolRequest(pin))
+                with trio.move_on_after(_POOL_REQUEST_EVERY_S):
+                    await wait_for(self._chain, lambda: seats() >= needed)
+        if seats() < needed:
+            asked = (
+                "Others were asked to join, and may still be downloading it. Try again, or start"
+            )
+            raise UserError(
+                f"Too few verifiers serve {pin.label}: {seats()}, and a task needs {needed}. "
+                f"{asked if pin.hub_name else 'Start'} more with "
+                f"`peertune node --verifier --model {pin.hub_name or 'FOLDER'}`. Nothing was spent."
+            )
+        return seats()
 
 
 def _check_files(request: JobRequest) -> None:
@@ -69,7 +282,7 @@ def _check_files(request: JobRequest) -> None:
 
 
 def _model_and_tokenizer(request: JobRequest) -> tuple[LocalModel, str | None]:
-    """An adapter that brings a tokenizer has learned that one's chat template."""
+    """The base model, and the start adapter's tokenizer, whose chat template it has learned."""
     if request.start_adapter is None:
         return resolve_model(request.model), None
     usual = JobRequest("", "")
@@ -77,189 +290,3 @@ def _model_and_tokenizer(request: JobRequest) -> tuple[LocalModel, str | None]:
         raise UserError(SHAPE_IS_THE_ADAPTERS)
     source, pin = open_adapter(Path(request.start_adapter), request.model or None)
     return LocalModel(pin, Path(source.model_folder)), source.tokenizer_folder
-
-
-def _with_addresses(peer: Peer, request: JobRequest) -> JobRequest:
-    state = peer.chain.state
-    allowed = {find_peer(state, name) for name in request.allowed_trainers}
-    # An address can be denied before it has joined.
-    denied = {
-        parse_address(name) if len(name) == len(peer.address) else find_peer(state, name)
-        for name in request.denied_trainers
-    }
-    if both := allowed & denied:
-        raise UserError(f"{min(both)} is named by both --allow-trainer and --deny-trainer.")
-    if allowed and not allowed & (state.pool(TRAINERS) - {peer.address}):
-        raise UserError(
-            "No trainer that --allow-trainer names is running with a stake. Nothing was spent."
-        )
-    staked = state.pool(TRAINERS) - denied - {peer.address}
-    if request.trainers > max(1, count := len(staked & (allowed or staked))):
-        raise UserError(
-            f"--trainers {request.trainers} needs as many staked trainers that the job may hire, "
-            f"and there are {count}. Nothing was spent."
-        )
-    return replace(
-        request, allowed_trainers=tuple(sorted(allowed)), denied_trainers=tuple(sorted(denied))
-    )
-
-
-async def _quote(
-    peer: Peer,
-    worker: Worker,
-    book: JobStore,
-    request: JobRequest,
-    model: LocalModel,
-    tokenizer: str | None,
-    before: JobHistory | None,
-    job_id: str,
-) -> Job:
-    folder = JobFolder(peer.home, job_id)
-    order = Prepare(
-        model_folder=str(model.folder),
-        data_file=request.data_file,
-        rows_file=str(folder.rows),
-        max_length=request.max_length,
-        train_on_prompt=request.train_on_prompt,
-        skip_bad_rows=request.skip_bad_rows,
-        rank=request.rank,
-        target_modules=request.target_modules,
-        columns=request.columns,
-        salt_key=salt_key(peer, request),
-        tokenizer_folder=tokenizer,
-        start_folder=request.start_adapter,
-        start_file=request.start_adapter and str(folder.start),
-    )
-    own_rows = EvalPreparation(0, ())  # First, since they are few and their faults soon found.
-    if request.eval_file is not None:
-        eval_order = PrepareEval(order, request.eval_file, str(folder.eval_rows))
-        own_rows = await worker.run(eval_order, EvalPreparation)
-    prepared = await worker.run(order, Preparation)
-    # Saved now, so that the result gets the very tokenizer that made the rows.
-    saving = SaveTokenizer(tokenizer or order.model_folder, prepared.shape, str(folder.tokenizer))
-    prompting = await worker.run(saving, Prompting)
-
-    async def priced(verifiers: int) -> Job:
-        spec = plan_spec(request, model.pin, prepared, verifiers // peer.rules.group_size)
-        spec = replace(spec, job=int(job_id, 16), origin=earlier_origin(peer, book, spec))
-        spec = replace(spec, skipped_rows=rows_done(before, spec, request.trainers))
-        course, reward = plan_job(request, spec), plan_reward(request, spec)
-        seats = course.trainers * spec.audit.groups * peer.rules.group_size
-        job = Job(
-            id=job_id,
-            state=JobState.QUOTED,
-            data_file=request.data_file,
-            model_folder=str(model.folder),
-            shape=prepared.shape,
-            notes=(*prepared.notes, *own_rows.notes, *_cautions(peer, course)),
-            transposed=prepared.transposed,
-            recheck=request.recheck,
-            course=course,
-            reward=reward,
-            budget_wei=await _budget_wei(peer, book, request, course, reward),
-            created_at=peer.chain.state.head.time,
-            attempts=request.attempts,
-            allowed_trainers=request.allowed_trainers,
-            denied_trainers=request.denied_trainers,
-            check_turns=min(pay.MAX_CHECK_FACTOR, math.ceil(seats / verifiers)),
-            prompting=prompting,
-            eval_rows=own_rows.rows,
-        )
-        _require_fair(peer, job)
-        _require_disk(peer, course)
-        return job
-
-    # Priced once before the pool is raised, so that nobody stakes for a job that cannot pay.
-    await priced(peer.rules.group_size)
-    return await priced(await _require_pool(peer, model.pin))
-
-
-def _cautions(peer: Peer, course: JobPlan) -> Iterator[str]:
-    whole, state = course.whole, peer.chain.state
-    if whole.skipped_rows:
-        yield "These are that adapter's rows, so training goes on from the row where it stopped."
-    elif whole.start_adapter and not whole.origin:
-        yield "If that adapter was trained on these rows, the held-out loss will flatter it."
-    do_both = state.pool(TRAINERS) & state.pool(whole.model.id) - {peer.address}
-    if course.trainers > 1 and whole.audit.mode != AuditMode.NONE and do_both:
-        yield (
-            f"{len(do_both)} trainer(s) also verify this model. One that is drawn to check another "
-            "shard sees the rows of the steps that it redoes."
-        )
-
-
-async def _budget_wei(
-    peer: Peer, book: JobStore, request: JobRequest, course: JobPlan, reward: pay.Reward
-) -> int:
-    tariff = peer.network_file.tariff
-    estimate = pay.estimate_job(course, tariff, peer.rules, reward)
-    budget_wei = estimate.budget_wei if request.budget_wei is None else request.budget_wei
-    if budget_wei < estimate.total_wei:
-        base, bonus, fees, total = (
-            format_coins(amount, 6) for amount in (*vars(estimate).values(), estimate.total_wei)
-        )
-        raise UserError(
-            f"A budget of {format_coins(budget_wei)} is too small. This job needs at least "
-            f"{total}: {base} for training, up to {bonus} of bonus and {fees} for verifiers. "
-            "Raise --budget, or leave it out."
-        )
-    balance_wei = await peer.chain.balance_wei()
-    promised_wei = sum(_still_needs_wei(peer, job) for job in book.all())
-    if balance_wei < promised_wei + budget_wei + course.tasks * tariff.flat_fee_wei:
-        beside = f", beside the {format_coins(promised_wei, 6)} that its running jobs still need"
-        raise UserError(
-            f"This node has {format_coins(balance_wei, 6)}, too little for a budget of "
-            f"{format_coins(budget_wei, 6)} and gas{beside * bool(promised_wei)}. "
-            f"Send funds to {peer.address}."
-        )
-    return budget_wei
-
-
-def _still_needs_wei(peer: Peer, job: Job) -> int:
-    if job.state != JobState.RUNNING:
-        return 0
-    waiting = (each for each in job.postings if each.task not in peer.chain.state.tasks)
-    later_wei = unposted_wei(job, peer.network_file.tariff, peer.rules)
-    return later_wei + sum(each.terms.budget_wei for each in waiting)
-
-
-def _require_disk(peer: Peer, course: JobPlan) -> None:
-    needed = checkpoints_bytes(course) + SPARE_DISK_BYTES
-    if needed > (free := shutil.disk_usage(peer.home.path).free):
-        raise UserError(
-            f"The job's adapters need {needed / 1e9:,.1f} GB in {peer.home.path}, which has "
-            f"{free / 1e9:,.1f} free. Make room, or use fewer --rounds or a lower --rank."
-        )
-
-
-def _require_fair(peer: Peer, job: Job) -> None:
-    tariff, rules = peer.network_file.tariff, peer.rules
-    largest = max(job.course.round_specs(), key=lambda piece: (piece.steps, piece.audit.steps))
-    terms = terms_of(job, largest, tariff, rules, peer.address, job.budget_wei)
-    if fault := pay.fault_in_terms(terms, largest, tariff, rules):
-        raise UserError(
-            f"No trainer would take this job: {fault}. Use fewer steps, or more --rounds."
-        )
-
-
-async def _require_pool(peer: Peer, pin: ModelPin) -> int:
-    """How many verifiers could check the job. If too few, others are asked to join."""
-
-    def seats() -> int:
-        return len(peer.chain.state.pool(pin.id) - {peer.address})
-
-    needed = peer.rules.group_size
-    # Peers can fetch only a Hub model, so for a folder there is nothing to wait for.
-    with trio.move_on_after(POOL_PATIENCE_S if pin.hub_name else 0):
-        while seats() < needed:
-            await peer.gossip(PoolRequest(pin))
-            with trio.move_on_after(_POOL_REQUEST_EVERY_S):
-                await wait_for(peer.chain, lambda: seats() >= needed)
-    if seats() < needed:
-        asked = "Others were asked to join, and may still be downloading it. Try again, or start"
-        raise UserError(
-            f"Too few verifiers serve {pin.label}: {seats()}, and a task needs {needed}. "
-            f"{asked if pin.hub_name else 'Start'} more with "
-            f"`peertune node --verifier --model {pin.hub_name or 'FOLDER'}`. Nothing was spent."
-        )
-    return seats()

@@ -9,23 +9,23 @@ from protocol.scheduling import stall_timeout_s
 
 @dataclass
 class StallDetector:
-    """Of one attempt, in chain time. Only a step further than the last counts as progress."""
+    """Times one attempt's steps, in chain time. Only a step further than the last is progress."""
 
     attempt: int
-    heard_at: int
+    last_step_at: int
     steps_done: int = 0
     longest_gap_s: int = 0
 
-    def hear(self, steps_done: int, now: int) -> None:
+    def record_step(self, steps_done: int, now: int) -> None:
         if steps_done > self.steps_done:
             if self.steps_done:  # The first step also waits for the rows and the model.
-                self.longest_gap_s = max(self.longest_gap_s, now - self.heard_at)
-            self.steps_done, self.heard_at = steps_done, now
+                self.longest_gap_s = max(self.longest_gap_s, now - self.last_step_at)
+            self.steps_done, self.last_step_at = steps_done, now
 
     def calls_for_challenge(self, task: Task, rules: Rules, now: int) -> bool:
         if task.challenges >= MAX_CHALLENGES or now + rules.accept_s >= task.deadline:
             return False
         gap_s = self.longest_gap_s if self.steps_done else rules.accept_s / 4
-        return not task.cut_s and now - self.heard_at > stall_timeout_s(
+        return not task.cut_s and now - self.last_step_at > stall_timeout_s(
             rules, gap_s, task.challenges
         )

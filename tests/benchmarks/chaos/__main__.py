@@ -16,7 +16,7 @@ from bootstrap.devnet import ChainOptions, run_devnet
 from bootstrap.listen_config import ListenConfig
 from node.chain.follower import reader_for
 from node.results.verify import verify_folder
-from node.runtime.devnet_plan import member
+from node.runtime.devnet_plan import devnet_node
 from node.runtime.joining import FAUCET_WEI
 from node.store.home import Home
 from node.wallet.history import read_history
@@ -44,7 +44,7 @@ def plan(folder, model, machines):
         flags = ["--verifier", "--model", str(model), "--threads", "1"]
         flags += ["--trainer"] * (name in TRAINERS)
         flags += ["--listen", f"/ip4/{machine.ip}/tcp/4001"] * (machine.ip != HUB_IP)
-        yield member(folder / name, flags)
+        yield devnet_node(folder / name, flags)
 
 
 def run_users(folder, model, machines, is_enough):

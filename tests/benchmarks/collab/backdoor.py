@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from bootstrap.devnet import ChainOptions, run_devnet
 from node.models.resolve import resolve_model
-from node.runtime.devnet_plan import REQUESTER, plan_members
+from node.runtime.devnet_plan import REQUESTER, plan_nodes
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from tests.adversaries.conduct import set_conduct
 from tests.benchmarks.cheats import rows
@@ -84,7 +84,7 @@ def measure():
         os.environ["PYTHONPATH"] = str(ROOT)
         members = [
             dataclasses.replace(member, module="tests.adversaries")
-            for member in plan_members(folder, 2 + VERIFIERS, [rows.SMOL], TRAINERS)
+            for member in plan_nodes(folder, 2 + VERIFIERS, [rows.SMOL], TRAINERS)
         ]
         poisoner = next(member.address for member in members if member.home.name == POISONER)
         rules = replace(DEVNET_RULES, appeal_size=0)

@@ -12,7 +12,7 @@ import numpy as np
 
 from bootstrap.devnet import ChainOptions, run_devnet
 from node.client.http import NodeClient
-from node.runtime.devnet_plan import member
+from node.runtime.devnet_plan import devnet_node
 from node.store.home import Home
 from protocol.adapter import Layout, Tensor, write_adapter
 from protocol.merge import merge_files
@@ -79,7 +79,7 @@ def _merge_s(parameters):
 def _transaction_s():
     seconds, chance = [], random.Random(0)
     with tempfile.TemporaryDirectory() as name:
-        nodes = [member(Path(name) / each, []) for each in ("payer", "payee")]
+        nodes = [devnet_node(Path(name) / each, []) for each in ("payer", "payee")]
         with run_devnet(Path(name), nodes, DEVNET_RULES, DEVNET_TARIFF, ChainOptions(None), say):
             client = NodeClient(Home(nodes[0].home))
             for _ in range(_TRANSACTIONS):

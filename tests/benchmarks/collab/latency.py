@@ -94,7 +94,7 @@ class World:
         return seconds
 
     async def _join(self, node, trainer, verifier):
-        chain, rules = node.peer.chain, node.peer.rules
+        chain, rules = node.peer.chain, node.peer.chain.contracts.rules
         await chain.send(chain.contracts.register(node.keys.identity(self.network_file.id)))
         if trainer:
             await chain.send(chain.contracts.join(TRAINERS, rules.stake_wei + rules.entry_wei))
@@ -103,11 +103,11 @@ class World:
 
     async def _time_a_round(self, requester):
         job, trainers = await requester.quote(self._request), self._request.trainers
-        self.spec, began = job.course.task_spec(0), trio.current_time()
+        self.spec, began = job.plan.task_spec(0), trio.current_time()
         job = requester.start(job)
-        while not (job.rounds or job.why_stopped):
-            await requester.book.changed(job.id)
-            job = requester.book.find(job.id)
+        while not (job.rounds or job.progress.why_stopped):
+            await requester.jobs.changed(job.id)
+            job = requester.jobs.find(job.id)
         tasks = tasks_of(job, self.chain.state)
         is_checked = all(x.ballot for task in tasks for check in task.checks for x in check.seats)
         if len(tasks) != trainers or len(job.rounds[0].tasks) != trainers or not is_checked:

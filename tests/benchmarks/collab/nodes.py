@@ -11,12 +11,12 @@ from node.chain.interface import wait_for_task
 from node.chain.keeper import Keeper
 from node.common.config import TrainerLimits
 from node.common.files import write_atomically
+from node.jobs.store import JobStore
 from node.peer.announcements import Announcements
-from node.peer.blob_store import BlobStore
-from node.peer.context import Peer
 from node.roles.requester.job_runner import Requester
 from node.roles.trainer import Trainer
 from node.roles.verifier import Verifier
+from node.runtime.services import NodeParts
 from node.store.database import Database
 from node.store.home import Home
 from node.worker import messages
@@ -47,8 +47,7 @@ class Node:
         home = Home(world.folder / name)
         home.path.mkdir()
         chain, database = world.chain.seen_by(self.keys.address), Database(home.database_file)
-        blob_store = BlobStore(home.blobs, chain, self, self.keys.address)
-        self.peer = Peer(self.keys, world.network_file, self, chain, blob_store, home, database)
+        self.peer = NodeParts(self.keys, world.network_file, self, chain, home, database)
         world.nodes[self.keys.peer_key] = self
 
     def start(self, nursery, *, trainer=False, verifier=False):
@@ -56,20 +55,34 @@ class Node:
         model_cache = SimpleNamespace(
             obtain=_giving(model), capacity=SimpleNamespace(why_not_train=_no)
         )
-        hear = None
+        common = {**self._common(), "model_cache": model_cache, "tariff": peer.network_file.tariff}
+        listener = None
         if trainer:
-            role = _Trainer(peer, _Worker(self), model_cache, TrainerLimits())
+            role = _Trainer(**common, worker=_Worker(self), limits=TrainerLimits())
             nursery.start_soon(role.run)
-            hear = role.hear
+            listener = role.on_announcement
         if verifier:
             peer.database.put(model.pin.id.hex(), model.pin)
-            nursery.start_soon(Verifier(peer, _Worker(self), model_cache).run)
-        nursery.start_soon(Keeper(peer.chain, peer.address).run)
-        nursery.start_soon(Announcements(peer, hear).run)
+            nursery.start_soon(Verifier(**common, worker=_Worker(self), database=peer.database).run)
+        nursery.start_soon(Keeper(peer.chain, self.keys.address).run)
+        nursery.start_soon(
+            Announcements(peer.chain, self, peer.messenger, peer.blob_store, listener).run
+        )
 
     def requester(self):
-        view = Reputation(self.peer.address)
-        return Requester(self.peer, _Worker(self), lambda: view)
+        view = Reputation(self.keys.address)
+        return Requester(
+            **self._common(),
+            keys=self.keys,
+            network_file=self.world.network_file,
+            home=self.peer.home,
+            jobs=JobStore(self.peer.database),
+            worker=_Worker(self),
+            reputation=lambda: view,
+        )
+
+    def _common(self):
+        return {name: getattr(self.peer, name) for name in ("chain", "messenger", "blob_store")}
 
     async def compute(self, seconds):
         while seconds > 0:
@@ -118,11 +131,11 @@ class Node:
 
 class _Trainer(Trainer):
     async def open(self, task, spec, group):
-        node = self.peer.network
-        await wait_for_task(self.peer.chain, task.id, lambda task: task.checks[group].seed)
+        node = self._worker._node
+        await wait_for_task(self._chain, task.id, lambda task: task.checks[group].seed)
         costs, checked = node.world.costs, spec.audit.steps / spec.audit.groups
         await node.compute(checked * costs.open_step_s + spec.steps * costs.open_log_s)
-        write_atomically(self.peer.blob_store.path(Want(task.id, Item.OPENING, group)), b"")
+        write_atomically(self._blob_store.path(Want(task.id, Item.OPENING, group)), b"")
 
 
 class _Worker:

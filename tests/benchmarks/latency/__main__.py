@@ -17,7 +17,7 @@ from pathlib import Path
 
 from bootstrap.devnet import ChainOptions, fitted_rules, run_devnet
 from node.models.resolve import resolve_model
-from node.runtime.devnet_plan import REQUESTER, plan_members, verifiers_among
+from node.runtime.devnet_plan import REQUESTER, plan_nodes, verifiers_among
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from tests.benchmarks.common import data_file, finish, say
 from tests.chains import ROOT
@@ -66,7 +66,7 @@ def main():
         os.environ.update(PYTHONPATH=str(ROOT), LATENCY_NOTES=str(folder / "notes"))
         members = [
             dataclasses.replace(member, module="tests.benchmarks.latency.peer")
-            for member in plan_members(folder, NODES, [MODEL])
+            for member in plan_nodes(folder, NODES, [MODEL])
         ]
         rules = fitted_rules(DEVNET_RULES, verifiers_among(NODES))
         with run_devnet(folder, members, rules, DEVNET_TARIFF, ChainOptions(None), say):

@@ -20,7 +20,7 @@ from node.chain.follower import reader_for
 from node.client.http import NodeClient
 from node.models.resolve import resolve_model
 from node.results.verify import verify_folder
-from node.runtime.devnet_plan import member
+from node.runtime.devnet_plan import devnet_node
 from node.runtime.joining import FAUCET_WEI
 from node.store.home import Home
 from node.wallet.history import read_history
@@ -142,7 +142,7 @@ def measure(folder, count):
     os.environ |= {"MARKET_FOLDER": str(folder), "PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"}
     paths, serving = write_data(folder, count), ["--model", MODEL, "--threads", "1"]
     members = [
-        member(folder / name, flags + serving, "tests.benchmarks.market.peer")
+        devnet_node(folder / name, flags + serving, "tests.benchmarks.market.peer")
         for name, flags in NODES.items()
     ]
     set_conduct(folder, homes={name: {"fails_percent": x} for name, x in FAILS_PERCENT.items()})

@@ -8,12 +8,13 @@ import trio
 from node.cli.main import main
 from node.roles.trainer import Trainer
 from node.runtime.services import RoleClasses
+from tests.adversaries.conduct import home_of
 from tests.benchmarks.market.faults import fault_in
 
 
 class UnreliableTrainer(Trainer):
     async def train(self, task, spec, rows_by):
-        fault, crashed = fault_in(self.peer.home.path, task.id), self.peer.home.path / "crashed"
+        fault, crashed = fault_in(home_of(self), task.id), home_of(self) / "crashed"
         if fault == "crash" and not crashed.exists():
             crashed.write_text(task.id.hex())
             os.kill(os.getpid(), signal.SIGKILL)
@@ -21,12 +22,12 @@ class UnreliableTrainer(Trainer):
             await trio.sleep_forever()
         return await super().train(task, spec, rows_by)
 
-    async def answer(self, challenge):
-        if fault_in(self.peer.home.path, challenge[0]) not in ("crash", "stall"):
-            await super().answer(challenge)
+    async def answer_challenge(self, challenge):
+        if fault_in(home_of(self), challenge[0]) not in ("crash", "stall"):
+            await super().answer_challenge(challenge)
 
     async def grounds_for_appeal(self, task, group):
-        if fault_in(self.peer.home.path, task.id) is None:
+        if fault_in(home_of(self), task.id) is None:
             return await super().grounds_for_appeal(task, group)
         return None
 

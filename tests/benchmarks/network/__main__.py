@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from bootstrap.devnet import ChainOptions, run_devnet
-from node.runtime.devnet_plan import member
+from node.runtime.devnet_plan import devnet_node
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from tests.benchmarks.common import finish, say
 from tests.benchmarks.network import delivery, idle, transfer
@@ -39,8 +39,10 @@ def main():
 
 def among_peers(folder, parts, given):
     module = "tests.benchmarks.network.peer"
-    members = [member(folder / f"peer-{index}", [], module) for index in range(given.peers - 1)]
-    members.append(member(folder / "flooder", ["--flooder"], module))
+    members = [
+        devnet_node(folder / f"peer-{index}", [], module) for index in range(given.peers - 1)
+    ]
+    members.append(devnet_node(folder / "flooder", ["--flooder"], module))
     results = {"peers": given.peers}
     with run_devnet(folder, members, DEVNET_RULES, DEVNET_TARIFF, ChainOptions(), say) as devnet:
         peers = list(devnet.nodes.all)

@@ -30,7 +30,7 @@ class Flood:
     def __init__(self, peer, announcement):
         self.sent = Counter()
         self._peer, self._announcement = peer, announcement
-        self._topic = peer.topic(Announcement)
+        self._topic = peer.messenger.topic(Announcement)
         self._numbers = itertools.count(peer.network.gossip.pubsub.counter + 1)
         self._strangers = [Keys(b"stranger %d" % number) for number in range(64)]
 

@@ -4,7 +4,7 @@ import time
 
 import psutil
 
-from node.runtime.devnet_plan import member
+from node.runtime.devnet_plan import devnet_node
 from tests.benchmarks.common import say
 from tests.benchmarks.network.delivery import total
 
@@ -16,7 +16,7 @@ def measure(devnet, folder, peers, window_s):
 
     make_tiny_llama(folder / "model")
     flags = ["--trainer", "--verifier", "--model", str(folder / "model")]
-    devnet.start([member(folder / "idle", flags)])
+    devnet.start([devnet_node(folder / "idle", flags)])
     child = devnet.nodes.all[-1]
     node = psutil.Process(child.process.pid)
     time.sleep(SETTLING_S)

@@ -22,10 +22,10 @@ from node.common.logs import start_logging
 from node.net.host import open_network
 from node.net.interface import GossipVerdict
 from node.peer.announcements import Announcements
-from node.peer.blob_store import BlobStore
-from node.peer.context import Peer
+from node.peer.task_inputs import TaskInputs
 from node.reputation.exchange import AttestationExchange
 from node.runtime.joining import dial_first_peers, fund_and_register
+from node.runtime.services import NodeParts
 from node.store.database import Database
 from node.store.home import Home
 from protocol import pay
@@ -42,11 +42,17 @@ class TimedAnnouncements(Announcements):
     """Records when each task's announcement first arrived, and when first by gossip."""
 
     def __init__(self, peer):
-        super().__init__(peer, lambda task, *_: _record_time(self.heard, task.id))
+        super().__init__(
+            peer.chain,
+            peer.network,
+            peer.messenger,
+            peer.blob_store,
+            lambda task, *_: _record_time(self.heard, task.id),
+        )
         self.heard, self.gossiped, self.accepted = {}, {}, 0
 
-    async def _judge(self, sender, message, sealed):
-        verdict = await super()._judge(sender, message, sealed)
+    async def _validate(self, sender, message, sealed):
+        verdict = await super()._validate(sender, message, sealed)
         if verdict is GossipVerdict.ACCEPT:
             _record_time(self.gossiped, message.task)
             self.accepted += 1
@@ -76,7 +82,9 @@ class Commands:
     async def join_pool(self):
         """Stake as a verifier, since a task can be posted only for a model that has a pool."""
         chain = self._peer.chain
-        await chain.send(chain.contracts.join(SPEC.model.id, self._peer.rules.stake_wei))
+        await chain.send(
+            chain.contracts.join(SPEC.model.id, self._peer.chain.contracts.rules.stake_wei)
+        )
 
     async def post(self, seeds, delays_s, gossip):
         for seed, delay_s in zip(seeds, delays_s, strict=True):
@@ -85,26 +93,32 @@ class Commands:
     async def _post(self, spec, delay_s, gossip):
         await trio.sleep(delay_s)
         peer, file = self._peer, self._peer.network_file
-        budget_wei = pay.estimate(spec, file.tariff, peer.rules).budget_wei
+        budget_wei = pay.estimate(spec, file.tariff, peer.chain.contracts.rules).budget_wei
         terms = pay.fair_terms(
-            spec, file.tariff, peer.rules, peer.address, budget_wei, recheck=False
+            spec,
+            file.tariff,
+            peer.chain.contracts.rules,
+            peer.keys.address,
+            budget_wei,
+            recheck=False,
         )
         message = Announcement(task_id(file.chain_id, file.market, terms), spec)
         write_atomically(
-            peer.blob_store.path(Want(message.task, Item.ANNOUNCEMENT)), peer.seal(message)
+            peer.blob_store.path(Want(message.task, Item.ANNOUNCEMENT)),
+            peer.messenger.seal(message),
         )
         await peer.chain.send(peer.chain.contracts.post(terms))
         self._own.append(message)
         _record_time(self._announced, message.task)
         if gossip:
-            await peer.gossip(message)
+            await peer.messenger.publish(message)
 
     async def repeat(self, delays_s):
         started = trio.current_time()
         for delay_s in delays_s:
             await trio.sleep_until(started + delay_s)
-            await self._peer.gossip(self._own[-1])
-        return len(self._peer.seal(self._own[-1]))
+            await self._peer.messenger.publish(self._own[-1])
+        return len(self._peer.messenger.seal(self._own[-1]))
 
     async def flood(self):
         self._flood = Flood(self._peer, self._own[-1])
@@ -141,10 +155,11 @@ async def serve(home, file, listen):
             chain = await open_chain(file, keys, database)
             nursery.start_soon(chain.follow)
             await fund_and_register(chain, file, keys)
-            blob_store = BlobStore(home.blobs, chain, network, keys.address)
-            peer = Peer(keys, file, network, chain, blob_store, home, database)
+            peer = NodeParts(keys, file, network, chain, home, database)
             commands = Commands(peer, nursery)
-            nursery.start_soon(AttestationExchange(peer).run)
+            inputs = TaskInputs(chain, peer.messenger, peer.blob_store)
+            exchange = AttestationExchange(chain, network, peer.messenger, inputs, database, file)
+            nursery.start_soon(exchange.run)
             await dial_first_peers(network, file, keys)
             home.runtime_file.touch()
             while line := await in_thread(sys.stdin.readline):

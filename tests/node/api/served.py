@@ -19,7 +19,8 @@ from node.api.server import start_api
 from node.common.concurrency import background_tasks
 from node.common.config import SpendingCaps
 from node.common.files import write_atomically
-from node.jobs.store import Job, JobState, Posting
+from node.jobs.records import Job, JobOptions, JobQuote, JobResult, JobState, Posting
+from node.jobs.store import JobStore
 from node.roles.requester.job_runner import Requester
 from node.store.database import Database
 from node.store.home import Home
@@ -31,7 +32,7 @@ from protocol.pay import Reward
 from protocol.rules import DEVNET_RULES
 from protocol.votes import Verdict
 from tests.node.markets import address, state_with, terms_of
-from tests.protocol.samples import SPEC
+from tests.protocol.samples import SPEC, keys_of
 
 ROWS = b'{"prompt": "a", "completion": "b"}\n'
 PATIENCE_S = 60
@@ -43,8 +44,18 @@ IGNORE_DEPRECATION = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWa
 class FakeRequester(Requester):
     """It starts, cancels and restarts as the real one does, but posts nothing by itself."""
 
-    def __init__(self, peer):
-        super().__init__(peer, None, None)
+    def __init__(self, chain, home, database):
+        super().__init__(
+            keys=keys_of("me"),
+            network_file=SimpleNamespace(tariff=None),
+            chain=chain,
+            messenger=SimpleNamespace(on_message=lambda *_: None),
+            blob_store=None,
+            home=home,
+            jobs=JobStore(database),
+            worker=None,
+            reputation=None,
+        )
         self.asked = []
         self.budget_wei = COIN
         self.failure = None
@@ -56,46 +67,35 @@ class FakeRequester(Requester):
         await self.may_quote.wait()
         if self.failure:
             raise self.failure(request)
-        number = len(self.book.all())
-        job = Job(
-            id=f"{number:08x}",
-            state=JobState.QUOTED,
-            data_file=request.data_file,
-            model_folder=request.model,
-            shape="prompt/completion",
-            notes=("One row was dropped.",),
-            transposed=False,
-            recheck=False,
-            course=JobPlan(SPEC),
-            reward=Reward(),
-            budget_wei=self.budget_wei,
-            created_at=number,
-            attempts=10,
-        )
-        return self.book.save(job)
+        number = len(self.jobs.all())
+        options = JobOptions(request.data_file, request.model, recheck=False, attempts=10)
+        notes = ("One row was dropped.",)
+        quote = JobQuote(JobPlan(SPEC), Reward(), self.budget_wei, "prompt/completion", notes)
+        return self.jobs.add(Job(f"{number:08x}", number, options, quote))
 
     def paid_for(self):
         unpaid = (JobState.QUOTED, JobState.ABANDONED)
-        return [job for job in self.book.all() if job.state not in unpaid]
+        return [job for job in self.jobs.all() if job.state not in unpaid]
 
     def post(self, job_id, phase=Phase.OPEN, **changes):
-        terms = replace(terms_of("me"), budget_wei=self.book.find(job_id).budget_wei)
+        terms = replace(terms_of("me"), budget_wei=self.jobs.find(job_id).quote.budget_wei)
         escrow = (Deposit(address("me"), "budget", terms.budget_wei),)
         task = Task(digest("task", job_id.encode()), terms, 1, phase, deposits=escrow, **changes)
-        self.peer.chain.state.tasks[task.id] = task
-        self.book.update(job_id, postings=(Posting(SPEC, terms, task.id, 0, 0),))
+        self._chain.state.tasks[task.id] = task
+        self.jobs.update(job_id, postings=(Posting(SPEC, terms, task.id, 0, 0),))
         return task
 
-    def settle(self, job_id, outcome=Verdict.ACCEPTED, cost_wei=0, files=None, **changes):
-        job = self.book.find(job_id)
-        refund = Payment(address("me"), Purpose.REFUND, job.budget_wei - cost_wei)
+    def settle(self, job_id, outcome=Verdict.ACCEPTED, cost_wei=0, files=None, **result):
+        job = self.jobs.find(job_id)
+        refund = Payment(address("me"), Purpose.REFUND, job.quote.budget_wei - cost_wei)
         done = Commitment(bytes(32), bytes(32), SPEC.steps) if outcome == Verdict.ACCEPTED else None
         task = self.post(job_id, Phase.CLOSED, outcome=outcome, payments=(refund,), commitment=done)
-        self.result_folder(job).mkdir(parents=True)
+        self.results.folder(job).mkdir(parents=True)
         for name, data in (files or {}).items():
-            write_atomically(self.result_folder(job) / name, data)
+            write_atomically(self.results.folder(job) / name, data)
         rounds = (Round((task.id,), done.adapter_hash),) if done else ()
-        self.book.update(job_id, state=JobState.FINISHED, rounds=rounds, **changes)
+        self.jobs.update(job_id, rounds=rounds)
+        self.jobs.finish(job_id, JobResult(**result))
 
 
 class OwnRoutes:
@@ -161,14 +161,10 @@ async def until(condition):
 async def serving(folder: Path, caps=None, state=None, port=0):
     home = Home(folder)
     with closing(Database(home.database_file)) as database:
-        peer = SimpleNamespace(
-            home=home,
-            database=database,
-            rules=DEVNET_RULES,
-            chain=SimpleNamespace(state=state or state_with("me")),
-            on_told=lambda *_: None,
-        )
-        desk = JobManager(FakeRequester(peer), caps or SpendingCaps())
+        contracts = SimpleNamespace(rules=DEVNET_RULES)
+        chain = SimpleNamespace(state=state or state_with("me"), contracts=contracts)
+        requester = FakeRequester(chain, home, database)
+        desk = JobManager(requester, chain, home, database, caps or SpendingCaps())
         async with background_tasks(desk.run) as nursery:
             url = await start_api(OwnRoutes(), home, nursery, OpenAiRoutes(desk), port=port)
             options = {"trust_env": False, "verify": False, "timeout": PATIENCE_S}

@@ -4,7 +4,8 @@ import openai
 import pytest
 import trio
 
-from node.jobs.store import Evaluation, JobEvent, JobState
+from node.jobs.events import JobEvent
+from node.jobs.records import Evaluation, JobState
 from protocol import pay
 from protocol.errors import LocalError, UserError
 from protocol.ledger import Phase
@@ -166,7 +167,7 @@ async def test_a_job_with_no_adapter_has_failed(api):
     job = await api.when(forged, "failed")
     assert (job.error.code, job.result_files, job.fine_tuned_model) == ("task_rejected", [], None)
     assert Verdict.FORGED.meaning in job.error.message
-    api.requester._abandon(api.requester.book.find(unposted.peertune_job), "No funds.")
+    api.requester._abandon(api.requester.jobs.find(unposted.peertune_job), "No funds.")
     assert (await api.when(unposted, "failed")).error.message == "No funds."
 
 
@@ -197,7 +198,9 @@ async def test_events_carry_metrics_and_keep_their_ids_as_more_arrive(api):
     assert [event.level for event in early] == ["info", "warn", "info"]
     for step in range(1, 31):
         loss = math.nan if step == 30 else 1 / step
-        api.requester.book.write(job.peertune_job, JobEvent(f"step {step}", "A step.", step, loss))
+        api.requester.jobs.add_event(
+            job.peertune_job, JobEvent(f"step {step}", "A step.", step, loss)
+        )
     api.requester.settle(job.peertune_job, evaluation=Evaluation(5, 2.0, 1.5))
     await api.when(job, "succeeded")
     assert len((await api.jobs.list_events(job.id)).data) == 20
@@ -230,7 +233,7 @@ async def test_cancelling_a_queued_job_answers_once_it_is_refunded(api, nursery)
     job = await api.started()
 
     async def refund():
-        book = api.requester.book
+        book = api.requester.jobs
         await until(lambda: book.find(job.peertune_job).state == JobState.CANCELLING)
         api.requester.settle(job.peertune_job, Verdict.CANCELLED)
 

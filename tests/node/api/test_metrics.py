@@ -24,13 +24,9 @@ async def test_metrics_count_this_nodes_tasks_whether_or_not_the_chain_answers(t
             raise ChainError("It is down.")
         return 3 * COIN // 2
 
-    peer = SimpleNamespace(
-        address=address("us"),
-        home=Home(tmp_path),
-        chain=SimpleNamespace(state=state, balance_wei=balance_wei),
-        network=SimpleNamespace(connected_peers=lambda: [b"a", b"b", b"a"]),
-    )
-    (route,) = MetricsRoute(peer).table()
+    chain = SimpleNamespace(state=state, balance_wei=balance_wei)
+    network = SimpleNamespace(connected_peers=lambda: [b"a", b"b", b"a"])
+    (route,) = MetricsRoute(address("us"), network, chain, Home(tmp_path)).table()
     families = text_string_to_metric_families((await route.endpoint(None)).body.decode())
     found = {
         (sample.name.removeprefix("peertune_"), *sorted(sample.labels.values())): sample.value

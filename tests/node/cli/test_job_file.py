@@ -6,8 +6,7 @@ from click.testing import CliRunner
 from node.cli import submit as submit_module
 from node.cli.job_steps import copy_result, data_argument, job_request
 from node.cli.main import peertune
-from node.jobs.events import progress_of
-from node.jobs.store import JobEvent
+from node.jobs.events import JobEvent, progress_of
 from protocol.errors import UserError
 
 JOB = """

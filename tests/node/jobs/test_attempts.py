@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 from node.jobs.attempts import needs_posting, next_posting, unposted_wei, why_give_up
 from node.jobs.eligibility import Eligibility
+from node.jobs.records import JobState, Posting
 from node.jobs.rounds import has_waited_enough
-from node.jobs.store import Job, JobState, Posting
 from node.roles.requester.stall_detector import StallDetector
 from protocol import pay
 from protocol.deadlines import Head
@@ -15,6 +15,7 @@ from protocol.ledger import Attempt, Commitment, Deposit, Lapse, Payment, Phase,
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF, MAX_CHALLENGES
 from protocol.task import Origin
 from protocol.votes import Verdict
+from tests.node.jobs.samples import changed, job_of
 from tests.node.markets import add_task, address, state_with
 from tests.protocol.samples import SEED, SPEC
 
@@ -27,12 +28,6 @@ def state():
 
 
 FIRST = Slot(0, 0)
-
-
-def job_of(task, **changes):
-    plan = JobPlan(SPEC), pay.Reward(), task.terms.budget_wei
-    job = Job("job", JobState.RUNNING, "", "", "", (), False, False, *plan, 0, 10)
-    return replace(job, postings=(Posting(SPEC, task.terms, task.id, 0, 0),), **changes)
 
 
 def may_train(job, state, name, slot=FIRST):
@@ -53,7 +48,7 @@ def ended(state, outcome, cost_wei=0):
 def repost(job, state):
     asked = NETWORK_FILE, DEVNET_RULES, FIRST, address("me")
     again = needs_posting(job, state, FIRST) and next_posting(job, state, *asked)
-    return replace(job, postings=(*job.postings, again)) if isinstance(again, Posting) else None
+    return changed(job, postings=(*job.postings, again)) if isinstance(again, Posting) else None
 
 
 def test_a_rejected_task_is_replaced_by_one_that_its_trainer_cannot_take(state):
@@ -79,9 +74,9 @@ def test_all_of_a_jobs_tasks_share_its_budget(state):
 
 
 def test_a_repeat_may_use_what_earlier_rounds_left_but_not_what_later_ones_need(state):
-    course = JobPlan(SPEC, 3)
-    budget_wei = pay.estimate_job(course, DEVNET_TARIFF, DEVNET_RULES, pay.Reward()).total_wei
-    job = replace(job_of(add_task(state, "me")), course=course, budget_wei=budget_wei)
+    plan = JobPlan(SPEC, 3)
+    budget_wei = pay.estimate_job(plan, DEVNET_TARIFF, DEVNET_RULES, pay.Reward()).total_wei
+    job = changed(job_of(add_task(state, "me")), plan=plan, budget_wei=budget_wei)
 
     def post(job, round_, outcome, refund_share):
         posting = next_posting(
@@ -95,10 +90,10 @@ def test_a_repeat_may_use_what_earlier_rounds_left_but_not_what_later_ones_need(
             "payments": (Payment(address("me"), Purpose.REFUND, int(refund_share * escrow_wei)),),
         }
         state.tasks[posting.task] = add_task(state, "me", "first", outcome=outcome, **money)
-        return replace(job, postings=(*job.postings, posting), rounds=(Round((SEED,), SEED),))
+        return changed(job, postings=(*job.postings, posting), rounds=(Round((SEED,), SEED),))
 
     def repeated(first_refund_share):
-        paid = post(replace(job, postings=()), 0, Verdict.ACCEPTED, first_refund_share)
+        paid = post(changed(job, postings=()), 0, Verdict.ACCEPTED, first_refund_share)
         return post(post(paid, 1, Verdict.UNDECIDED, 0.9), 1, Verdict.ACCEPTED, 0)
 
     assert len(repeated(0.2).postings) == 3
@@ -110,17 +105,17 @@ def test_a_repeat_may_use_what_earlier_rounds_left_but_not_what_later_ones_need(
     [(7, 0, 700, False), (7, 0, 701, True), (2, 0, 9000, False), (7, 2, 9000, False)],
 )
 def test_a_straggler_has_as_long_again_as_a_usable_half(state, steps_done, round_, now, is_enough):
-    course, commitment = JobPlan(SPEC, 3, 2), Commitment(SEED, SEED, steps_done)
+    plan, commitment = JobPlan(SPEC, 3, 2), Commitment(SEED, SEED, steps_done)
     quick = add_task(state, "me", "first", outcome=Verdict.ACCEPTED, closed_at=400)
     state.tasks[quick.id] = replace(
         quick, commitment=commitment, terms=replace(quick.terms, steps=7)
     )
     tasks = quick, add_task(state, "me", "second", phase=Phase.TRAINING)
     postings = (
-        Posting(course.task_spec(round_, n), x.terms, x.id, n, 100) for n, x in enumerate(tasks)
+        Posting(plan.task_spec(round_, n), x.terms, x.id, n, 100) for n, x in enumerate(tasks)
     )
     rounds = (Round((SEED,), SEED),) * round_
-    job = replace(job_of(quick), course=course, postings=tuple(postings), rounds=rounds)
+    job = changed(job_of(quick), plan=plan, postings=tuple(postings), rounds=rounds)
     state.head = Head(99, now)
 
     assert has_waited_enough(job, state, DEVNET_RULES, [(round_, 0)]) == is_enough
@@ -162,14 +157,14 @@ def test_only_a_bonded_trainer_uses_up_an_attempt(state, lapse, times, may, out)
 
 def sharded(state, *rounds):
     """Each round is its two tasks' settings. A task of "first" that is accepted is not merged."""
-    course, postings, closed = JobPlan(SPEC, 6, 2), [], []
+    plan, postings, closed = JobPlan(SPEC, 6, 2), [], []
     for round_, settings in enumerate(rounds):
         tasks = [add_task(state, "me", *trainer, **changes) for trainer, changes in settings]
-        pieces = (course.task_spec(round_, shard) for shard in range(2))
+        pieces = (plan.task_spec(round_, shard) for shard in range(2))
         postings += [Posting(x, y.terms, y.id, 0, 0) for x, y in zip(pieces, tasks, strict=True)]
         closed.append(Round((tasks[1].id,), SEED))
-    job = replace(job_of(tasks[0]), course=course, budget_wei=10**20)
-    return replace(job, postings=tuple(postings), rounds=tuple(closed[:-1]))
+    job = changed(job_of(tasks[0]), plan=plan, budget_wei=10**20)
+    return changed(job, postings=tuple(postings), rounds=tuple(closed[:-1]))
 
 
 ACCEPTED = {"outcome": Verdict.ACCEPTED, "commitment": Commitment(SEED, SEED, SPEC.steps)}
@@ -198,9 +193,9 @@ def test_shards_that_nobody_trains_do_not_keep_a_round_waiting_for_a_straggler(s
     quick = add_task(state, "me", "first", **ACCEPTED)
     slow = add_task(state, "me", "second", phase=Phase.TRAINING)
     tasks = [quick, slow, *(add_task(state, "me", **WITHDRAWN[1]) for _ in range(2))]
-    course = JobPlan(SPEC, 2, 4)
-    postings = (Posting(course.task_spec(0, n), x.terms, x.id, n, 0) for n, x in enumerate(tasks))
-    job = replace(job_of(quick), course=course, postings=tuple(postings))
+    plan = JobPlan(SPEC, 2, 4)
+    postings = (Posting(plan.task_spec(0, n), x.terms, x.id, n, 0) for n, x in enumerate(tasks))
+    job = changed(job_of(quick), plan=plan, postings=tuple(postings))
 
     assert has_waited_enough(job, state, DEVNET_RULES, [(0, 0), (0, 2), (0, 3)])
 
@@ -224,8 +219,8 @@ def test_only_the_rounds_to_come_are_promised_money(state):
     job = sharded(state, BOTH_DONE, BOTH_DONE, BOTH_OPEN)
     promised_wei = unposted_wei(job, DEVNET_TARIFF, DEVNET_RULES)
 
-    assert promised_wei / job.budget_wei == pytest.approx(0.5, abs=0.02)
-    assert unposted_wei(replace(job, why_stopped="cancelled"), DEVNET_TARIFF, DEVNET_RULES) == 0
+    assert promised_wei / job.quote.budget_wei == pytest.approx(0.5, abs=0.02)
+    assert unposted_wei(changed(job, why_stopped="cancelled"), DEVNET_TARIFF, DEVNET_RULES) == 0
 
 
 def test_a_recipe_that_two_trainers_could_not_make_help_is_given_up(state):
@@ -237,21 +232,21 @@ def test_a_recipe_that_two_trainers_could_not_make_help_is_given_up(state):
     assert "the recipe" in why_give_up(again, state, FIRST)
 
 
-def first_challenge_at(pulse, state, **changes):
+def first_challenge_at(detector, state, **changes):
     task = add_task(state, "me", **{"phase": Phase.TRAINING, "deadline": 5000} | changes)
-    due = (now for now in range(5000) if pulse.calls_for_challenge(task, DEVNET_RULES, now))
+    due = (now for now in range(5000) if detector.calls_for_challenge(task, DEVNET_RULES, now))
     return next(due, None)
 
 
 def test_patience_follows_the_trainers_own_pace(state):
-    pulse = StallDetector(attempt=0, heard_at=0)
-    assert first_challenge_at(pulse, state) == 61
-    pulse.hear(1, 50)
-    assert first_challenge_at(pulse, state) == 81
-    pulse.hear(2, 70)
-    pulse.hear(2, 140)
-    assert first_challenge_at(pulse, state) == 151
-    assert first_challenge_at(pulse, state, challenges=1) == 231
+    detector = StallDetector(attempt=0, heard_at=0)
+    assert first_challenge_at(detector, state) == 61
+    detector.record_step(1, 50)
+    assert first_challenge_at(detector, state) == 81
+    detector.record_step(2, 70)
+    detector.record_step(2, 140)
+    assert first_challenge_at(detector, state) == 151
+    assert first_challenge_at(detector, state, challenges=1) == 231
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,13 @@ from msgspec.structs import replace
 
 from node.net.interface import GossipVerdict, UnreachableError
 from node.peer.announcements import PULL_AFTER_S, REMIND_AFTER_S, SERVICE, Announcements
-from node.peer.context import Peer
+from node.peer.messenger import Messenger
 from protocol.errors import PeerError
 from protocol.ledger import Phase
 from protocol.messages import Announcement, seal
 from tests.node.fakes import HandChain
 from tests.node.markets import add_task, state_with
-from tests.protocol.samples import NETWORK, SPEC, keys_of
+from tests.protocol.samples import NETWORK, SPEC, keys_of, later_versions
 
 
 class Wires:
@@ -44,8 +44,11 @@ async def node(nursery, tmp_path):
     chain.state = state_with("me", "requester", "neighbour")
     task = add_task(chain.state, "requester")
     blob_store = SimpleNamespace(path=lambda _: tmp_path / "announcement")
-    peer = Peer(keys_of("me"), SimpleNamespace(id=NETWORK), wires, chain, blob_store, None, None)
-    nursery.start_soon(Announcements(peer, lambda task, *_: heard.append(task.id)).run)
+    messenger = Messenger(keys_of("me"), NETWORK, wires, chain.state)
+    announcements = Announcements(
+        chain, wires, messenger, blob_store, lambda task, *_: heard.append(task.id)
+    )
+    nursery.start_soon(announcements.run)
     await chain.mine()
     return SimpleNamespace(chain=chain, wires=wires, heard=heard, task=task)
 
@@ -98,3 +101,9 @@ async def test_a_trainer_is_reminded_until_the_task_stops_hiring(node, autojump_
     assert await node.wires.gossip(announcement(node.task)) == GossipVerdict.IGNORE
     with pytest.raises(PeerError, match="not heard"):
         await node.wires.services[SERVICE](b"", node.task.id)
+
+
+async def test_a_later_releases_gossip_is_ignored_and_not_held_against_its_forwarder(node):
+    verdicts = [await node.wires.gossip(data) for data in later_versions(announcement(node.task))]
+    assert (set(verdicts), node.heard) == ({GossipVerdict.IGNORE}, [])
+    assert await node.wires.gossip(b"not a message") == GossipVerdict.REJECT

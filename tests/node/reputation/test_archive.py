@@ -3,6 +3,8 @@ from types import SimpleNamespace
 import pytest
 import trio
 
+from node.net.interface import GossipVerdict
+from node.peer.messenger import Messenger
 from node.reputation import archive as archive_module
 from node.reputation import exchange as exchange_module
 from node.reputation.archive import AttestationStore, StoredAttestation
@@ -15,7 +17,7 @@ from protocol.messages import seal
 from protocol.reputation import KEPT_OF_A_PAIR, Reputation, Score
 from protocol.votes import Verdict
 from tests.node.markets import add_task, address, state_with
-from tests.protocol.samples import NETWORK, flipped, keys_of
+from tests.protocol.samples import NETWORK, flipped, keys_of, later_versions
 
 
 @pytest.fixture
@@ -125,14 +127,11 @@ def exchange_on(database, state, answer):
     async def request(_peer, _service, data):
         return await answer(b"", data)
 
-    peer = SimpleNamespace(
-        address=address("me"),
-        database=database,
-        chain=SimpleNamespace(state=state, changed=trio.sleep_forever),
-        network=SimpleNamespace(serve=lambda *_: None, request=request),
-        network_file=SimpleNamespace(id=NETWORK, trusted=[address("anchor")], bootstrap=[]),
-    )
-    return AttestationExchange(peer)
+    chain = SimpleNamespace(state=state, changed=trio.sleep_forever)
+    network = SimpleNamespace(serve=lambda *_: None, request=request)
+    file = SimpleNamespace(id=NETWORK, trusted=[address("anchor")], bootstrap=[])
+    messenger = Messenger(keys_of("me"), NETWORK, network, state)
+    return AttestationExchange(chain, network, messenger, None, database, file)
 
 
 async def test_a_pull_pages_through_a_peer_and_resumes(database, state, tmp_path, monkeypatch):
@@ -173,3 +172,11 @@ async def test_the_bookmark_waits_for_a_chain_that_is_behind(database, state, au
     with trio.move_on_after(60):
         await exchange_on(database, state, answer).pull(bytes(32))
     assert database.all(SyncCursor) == []
+
+
+async def test_a_later_releases_attestation_is_ignored_and_a_damaged_one_rejected(database, state):
+    exchange, sealed = exchange_on(database, state, None), praise(delivered(state))
+
+    verdicts = [await exchange._validate(data) for data in later_versions(sealed)]
+    assert (set(verdicts), database.all(StoredAttestation)) == ({GossipVerdict.IGNORE}, [])
+    assert await exchange._validate(sealed[:-1]) == GossipVerdict.REJECT

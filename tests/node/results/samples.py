@@ -13,8 +13,10 @@ from transformers import AutoModelForCausalLM
 from node.common.files import write_atomically
 from node.jobs.attempts import terms_of
 from node.jobs.folder import JobFolder
+from node.jobs.handle import JobHandle
+from node.jobs.records import JobState, Posting
 from node.jobs.request import JobRequest
-from node.jobs.store import JobState, Posting
+from node.jobs.store import JobStore
 from node.models.resolve import resolve_model
 from node.roles.requester import job_runner
 from node.store.database import Database
@@ -67,16 +69,14 @@ class Requesting:
             tasks={}, identities=identities, pool=lambda _: seats, head=SimpleNamespace(time=0)
         )
         chain = sample.CHAIN
-        self.peer = SimpleNamespace(
-            home=self.home,
-            database=Database(self.home.database_file),
-            address=sample.REQUESTER.address,
+        self.chain = SimpleNamespace(
+            state=state,
+            contracts=SimpleNamespace(rules=DEVNET_RULES),
+            balance_wei=giving(10**24),
+            gas_used=giving(1),
+        )
+        self.role = job_runner.Requester(
             keys=sample.REQUESTER,
-            rules=DEVNET_RULES,
-            unseal=self._unseal,
-            on_told=lambda *_: None,
-            split_seed=giving(bytes(32)),
-            chain=SimpleNamespace(state=state, balance_wei=giving(10**24), gas_used=giving(1)),
             network_file=SimpleNamespace(
                 chain_id=chain.chain_id,
                 market=chain.market,
@@ -85,8 +85,15 @@ class Requesting:
                 rpc=chain.local_rpc,
                 tariff=DEVNET_TARIFF,
             ),
+            chain=self.chain,
+            messenger=SimpleNamespace(unseal=self._unseal, on_message=lambda *_: None),
+            blob_store=None,
+            home=self.home,
+            jobs=JobStore(Database(self.home.database_file)),
+            worker=self,
+            reputation=None,
         )
-        self.role = job_runner.Requester(self.peer, self, None)
+        self.role.final_eval._inputs = SimpleNamespace(split_seed=giving(bytes(32)))
 
     def _unseal(self, data, kind):
         signer, message = unseal(data, kind, sample.CHAIN.network_id)
@@ -109,7 +116,12 @@ class Requesting:
         weights = initial_weights(layout, 0) + moves.uniform(layout.size) / 16
         adapter = write_adapter(layout, weights)
         terms = terms_of(
-            job, job.spec, DEVNET_TARIFF, DEVNET_RULES, self.peer.address, sample.TERMS.budget_wei
+            job,
+            job.spec,
+            DEVNET_TARIFF,
+            DEVNET_RULES,
+            sample.REQUESTER.address,
+            sample.TERMS.budget_wei,
         )
         terms = replace(terms, fee_wei=sample.TERMS.fee_wei)
         task = replace(
@@ -120,16 +132,17 @@ class Requesting:
             commitment=Commitment(b"l" * 32, content_hash(adapter), 10),
             **task_changes,
         )
-        self.peer.chain.state.tasks[task.id] = task
+        self.chain.state.tasks[task.id] = task
         reports = [sample.report(x, task=task.id, commitment=task.commitment) for x in range(3)]
-        self.role.book.keep_votes(task.id, tuple(reports))
+        self.role.jobs.save_votes(task.id, tuple(reports))
         write_atomically(JobFolder(self.home, job.id).adapter(content_hash(adapter)), adapter)
-        self.role.book.update(
+        self.role.jobs.update(
             job.id, state=state, postings=(Posting(job.spec, terms, task.id, 0, 0),)
         )
-        trio.run(self.role._close_round, job.id)
-        trio.run(self.role._collect, self.role.book.find(job.id))
-        return self.role.book.find(job.id), self.role.result_folder(job)
+        handle = JobHandle(self.role.jobs, self.home, job.id)
+        trio.run(self.role._close_round, handle)
+        trio.run(self.role._finish, handle)
+        return self.role.jobs.find(job.id), self.role.results.folder(job)
 
 
 def stock_adapter(folder, model, **settings):

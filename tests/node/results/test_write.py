@@ -11,7 +11,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from node.data.prepare import prepare
-from node.jobs.store import JobEvent, JobState
+from node.jobs.events import JobEvent
+from node.jobs.records import JobState
 from node.results.metrics import json_file, metrics_of
 from node.results.model_card import model_card
 from node.results.read import read_receipt
@@ -25,6 +26,7 @@ from protocol.job_plan import JobPlan
 from protocol.receipt import FileHash, ReceiptError
 from protocol.rules import DEVNET_RULES
 from protocol.votes import Verdict
+from tests.node.jobs.samples import changed
 from tests.node.results.samples import Requesting
 from tests.protocol.test_receipt import REQUESTER
 from tests.tiny import make_tiny_llama, write_examples
@@ -61,7 +63,7 @@ def finished(tmp_path_factory, llama, examples, own_rows):
         job = node.quote(examples, eval_file=own_rows)
     assert len(list(node.home.job_folder(job.id).glob("eval_rows/*"))) > 1
     for step in (1, 2):
-        node.role.book.write(job.id, JobEvent(f"0 step 0 {step}", "", step, 6.0 - step))
+        node.role.jobs.add_event(job.id, JobEvent(f"0 step 0 {step}", "", step, 6.0 - step))
     return node.collect(job)
 
 
@@ -118,7 +120,7 @@ def test_a_requester_cannot_sign_for_better_held_out_losses(copy):
 
 def test_metrics_hold_all_three_losses(finished):
     job, folder = finished
-    found = job.evaluation
+    found = job.result.evaluation
     assert json.loads((folder / "metrics.json").read_text()) == {
         "version": 1,
         "shape": "prompt/completion",
@@ -156,10 +158,10 @@ def test_stock_peft_shows_the_eval_files_losses(finished, llama, own_rows):
             total += model(tokens, labels=labels).loss.item() * row.labelled.sum()
         return total / sum(row.labelled.sum() for row in rows)
 
-    assert abs(job.evaluation.loss_after - job.evaluation.loss_before) > 0.01
-    assert loss() == pytest.approx(job.evaluation.loss_after, abs=1e-4)
+    assert abs(job.result.evaluation.loss_after - job.result.evaluation.loss_before) > 0.01
+    assert loss() == pytest.approx(job.result.evaluation.loss_after, abs=1e-4)
     with model.disable_adapter():
-        assert loss() == pytest.approx(job.evaluation.loss_before, abs=1e-4)
+        assert loss() == pytest.approx(job.result.evaluation.loss_before, abs=1e-4)
 
 
 def test_the_card_gives_the_facts_and_no_paths(finished, tmp_path_factory):
@@ -167,7 +169,7 @@ def test_the_card_gives_the_facts_and_no_paths(finished, tmp_path_factory):
     card = (folder / "README.md").read_text()
     for fact in (
         "| 5 | 2.0000 | 1.8900 |",
-        f"| 7 | {job.evaluation.loss_before:.4f} | {job.evaluation.loss_after:.4f} |",
+        f"| 7 | {job.result.evaluation.loss_before:.4f} | {job.result.evaluation.loss_after:.4f} |",
         "| Rank, alpha | 16, 32 |",
         "3 of 10 steps were recomputed",
         "Poison",
@@ -182,7 +184,7 @@ def test_the_card_gives_the_facts_and_no_paths(finished, tmp_path_factory):
 def test_the_cards_front_matter_names_a_hub_base(finished):
     job, history = finished[0], history_in(finished[1])
     pin = replace(job.spec.model, hub_name="org/1.5", revision="a" * 40)
-    job = replace(job, course=JobPlan(replace(job.spec, model=pin)))
+    job = changed(job, plan=JobPlan(replace(job.spec, model=pin)))
     card = model_card(job, history, metrics_of(job, history, []), DEVNET_RULES)
     data = ModelCard(card).data
     assert (data.base_model, data.library_name) == ("org/1.5", "peft")
@@ -208,7 +210,7 @@ def test_the_cards_code_runs_and_prompts_as_the_rows_did(model, request, tmp_pat
 def test_a_rejected_job_gives_the_receipt_alone(node, examples, own_rows):
     job, folder = node.collect(node.quote(examples, eval_file=own_rows), outcome=Verdict.FORGED)
     assert [path.name for path in folder.iterdir()] == ["receipt.json"]
-    assert (read_receipt(folder).files, job.evaluation) == ((), None)
+    assert (read_receipt(folder).files, job.result.evaluation) == ((), None)
 
 
 def test_an_eval_file_changes_neither_the_rows_nor_the_price(node, examples, own_rows):
@@ -227,7 +229,7 @@ def test_eval_prompts_that_are_trained_on_are_noted(node, tmp_path):
         prompt_column="ask",
         completion_column="say",
     )
-    assert any("also in the training data: 1 of 2" in note for note in job.notes)
+    assert any("also in the training data: 1 of 2" in note for note in job.quote.notes)
 
 
 GOOD = {"prompt": "Where?", "completion": "Here."}
@@ -250,7 +252,7 @@ def test_a_bad_eval_file_is_refused_at_the_quote(rows, message, node, examples, 
         write_rows(path, *rows)
     with pytest.raises(UserError, match=message):
         node.quote(examples, eval_file=str(path))
-    assert not node.role.book.all()
+    assert not node.role.jobs.all()
     assert not list(node.home.path.glob("jobs/*"))
 
 
@@ -271,8 +273,8 @@ def test_the_adapter_is_delivered_when_the_evaluation_fails(cause, tmp_path, lla
         shutil.rmtree(node.home.job_folder(job.id) / "eval_rows")
     job, folder = node.collect(job, JobState.CANCELLING if cause == "cancelled" else job.state)
 
-    assert (job.state, job.evaluation) == (JobState.FINISHED, None)
-    assert cause in job.why_not_evaluated
-    assert cause in node.role.book.lines(job.id)[-1].text
+    assert (job.state, job.result.evaluation) == (JobState.FINISHED, None)
+    assert cause in job.result.why_not_evaluated
+    assert cause in node.role.jobs.events(job.id)[-1].text
     assert verify(folder)["verdict"] == "accepted"
     assert "could not be measured" in (folder / "README.md").read_text()

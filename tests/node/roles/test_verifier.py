@@ -20,9 +20,18 @@ async def check_with(inspect, monkeypatch):
     async def obtain(_pin):
         return SimpleNamespace(folder=None)
 
-    monkeypatch.setattr(verifier, "AuditRun", lambda *_: SimpleNamespace(run=inspect))
+    monkeypatch.setattr(verifier, "AuditRun", lambda **_: SimpleNamespace(run=inspect))
     chain, database = HandChain(), SimpleNamespace(get=lambda *_: "pin")
-    peer = SimpleNamespace(chain=chain, rules=DEVNET_RULES, database=database)
+    chain.contracts = SimpleNamespace(rules=DEVNET_RULES)
+    role = verifier.Verifier(
+        chain=chain,
+        messenger=SimpleNamespace(address="me"),
+        blob_store=None,
+        database=database,
+        worker=None,
+        model_cache=SimpleNamespace(obtain=obtain),
+        tariff=None,
+    )
     terms = SimpleNamespace(check_s=DEADLINE, pool=b"")
     task = SimpleNamespace(id=b"", terms=terms, checks=[SimpleNamespace(deadline=DEADLINE)])
 
@@ -32,7 +41,7 @@ async def check_with(inspect, monkeypatch):
             await chain.mine(10)
 
     async with verifier.background_tasks(mine):
-        finding = await verifier.Verifier(peer, None, SimpleNamespace(obtain=obtain)).check(task, 0)
+        finding = await role.check(task, 0)
     return finding.ballot.verdict, chain.state.head.time
 
 

@@ -8,16 +8,18 @@ import pytest
 import trio
 import trio.lowlevel
 
+from node.jobs.handle import JobHandle
 from node.jobs.store import JobStore
 from node.roles.requester.bidding import BidCollector
 from node.store.database import Database
+from node.store.home import Home
 from protocol.errors import PeerError
 from protocol.ledger import Phase
 from protocol.messages import Bid
 from protocol.reputation import Score
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from protocol.scheduling import Trials
-from tests.node.jobs.test_attempts import job_of
+from tests.node.jobs.samples import job_of
 from tests.node.markets import add_task, address, state_with
 
 SCORES = {"good": Score(30, 0), "fair": Score(3, 0), "bad": Score(0, 20), "new": Score()}
@@ -34,22 +36,21 @@ class Market:
         database.put("", Trials(0.0))
         scores = {address(name): score for name, score in SCORES.items()}
         view = SimpleNamespace(score=lambda who: scores.get(who, Score()), trust=lambda who: 0)
-        contracts = SimpleNamespace(assign=lambda _terms, trainer, _price: trainer)
-        peer = SimpleNamespace(
-            address=address("me"),
-            rules=DEVNET_RULES,
-            network_file=SimpleNamespace(tariff=DEVNET_TARIFF),
-            database=database,
-            chain=SimpleNamespace(
-                state=self.state, changed=trio.sleep_forever, send=self.send, contracts=contracts
-            ),
-            on_told=lambda _kind, handler: setattr(self, "take_bid", handler),
-            gossip=AsyncMock(),
+        contracts = SimpleNamespace(
+            rules=DEVNET_RULES, assign=lambda _terms, trainer, _price: trainer
         )
-        book = JobStore(database)
-        book.save(self.job)
-        self.hiring = BidCollector(peer, book, lambda: view)
-        self.hiring._chance = np.random.default_rng(0)
+        chain = SimpleNamespace(
+            state=self.state, changed=trio.sleep_forever, send=self.send, contracts=contracts
+        )
+        messenger = SimpleNamespace(
+            address=address("me"),
+            on_message=lambda _kind, handler: setattr(self, "take_bid", handler),
+            publish=AsyncMock(),
+        )
+        jobs = JobStore(database)
+        self.handle = JobHandle(jobs, Home(tmp_path), jobs.add(self.job).id)
+        self.bids = BidCollector(chain, messenger, jobs, DEVNET_TARIFF, lambda: view)
+        self.bids._random = np.random.default_rng(0)
 
     async def send(self, trainer):
         self.hired = next(name for name in SCORES if address(name) == trainer)
@@ -58,7 +59,7 @@ class Market:
         """`script` is (second, a bidder's name or an action). Gives who was hired, and when."""
         started = trio.current_time()
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self.hiring.hire, self.job.id, self.posting, lambda: True)
+            nursery.start_soon(self.bids.assign_trainer, self.handle, self.posting, lambda: True)
             for second, event in script:
                 await trio.sleep_until(started + second)
                 event() if callable(event) else self.bid(event)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from node.jobs.store import JobState
+from node.jobs.records import JobState
 from node.peer.capacity import SPARE_DISK_BYTES
 from protocol.errors import UserError
 from tests.node.results.samples import Requesting, giving
@@ -25,7 +25,7 @@ def test_a_job_from_its_own_result_keeps_the_split_and_goes_on_in_the_order(node
 
     assert second.spec.origin.task == third.spec.origin.task == first.postings[0].task
     assert [job.spec.skipped_rows for job in (first, second, third)] == [0, 30, 50]
-    assert "from the row where it stopped" in second.notes[-1]
+    assert "from the row where it stopped" in second.quote.notes[-1]
 
 
 def test_another_homes_receipt_has_no_say_in_the_order(node, examples, llama, tmp_path):
@@ -55,20 +55,20 @@ def test_the_seed_that_a_job_drew_repeats_it(node, examples):
 
 def test_money_that_a_running_job_has_yet_to_post_is_not_offered_twice(node, examples):
     job = node.quote(examples, rounds=2)
-    node.peer.chain.balance_wei = giving(job.budget_wei * 3 // 2)
+    node.chain.balance_wei = giving(job.quote.budget_wei * 3 // 2)
     node.quote(examples, rounds=2)
-    node.role.book.update(job.id, state=JobState.RUNNING)
+    node.role.jobs.update(job.id, state=JobState.RUNNING)
 
     with pytest.raises(UserError, match="that its running jobs still need"):
         node.quote(examples, rounds=2)
-    node.role.book.update(job.id, state=JobState.CANCELLING)
-    assert node.quote(examples, rounds=2).budget_wei == job.budget_wei
+    node.role.jobs.update(job.id, state=JobState.CANCELLING)
+    assert node.quote(examples, rounds=2).quote.budget_wei == job.quote.budget_wei
 
 
 def test_a_job_whose_checkpoints_would_fill_the_disk_is_refused(node, examples, monkeypatch):
     free = SPARE_DISK_BYTES + 5 * 4 * node.quote(examples).spec.adapter_parameters
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
 
-    assert node.quote(examples, rounds=5).course.rounds == 5
+    assert node.quote(examples, rounds=5).plan.rounds == 5
     with pytest.raises(UserError, match="The job's adapters need"):
         node.quote(examples, rounds=6)

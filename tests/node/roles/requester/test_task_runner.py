@@ -1,16 +1,15 @@
 from types import SimpleNamespace
 
 import pytest
-from msgspec.structs import replace
 
-from node.jobs.store import JobState
+from node.jobs.records import JobState
 from node.peer.blob_store import KEEP_S, BlobStore
 from node.roles.requester import task_runner
 from protocol.errors import PeerError
 from protocol.job_plan import JobPlan, Round
 from protocol.ledger import Commitment
 from tests.node.fakes import HandChain
-from tests.node.jobs.test_attempts import job_of
+from tests.node.jobs.samples import job_of
 from tests.node.markets import add_task, state_with
 from tests.node.peer.test_blob_store import Holders
 from tests.protocol.samples import SEED, SPEC
@@ -26,18 +25,20 @@ async def test_an_adapter_is_asked_for_while_more_of_it_comes(
     held_mib, tries, tmp_path, monkeypatch
 ):
     chain, asked = HandChain(), []
-    peer = SimpleNamespace(chain=chain, blob_store=BlobStore(tmp_path, chain, Holders(), "me"))
-    peer.blob_store.folder(TASK.id).mkdir()
+    blob_store = BlobStore(tmp_path, chain, Holders(), "me")
+    messenger = SimpleNamespace(on_message=lambda *_: None)
+    runner = task_runner.TaskRunner(chain, messenger, blob_store, None, None, None)
+    blob_store.folder(TASK.id).mkdir()
 
-    async def run_out_of_time(_peer, want, *_):
-        draft = peer.blob_store.path(want).with_suffix(".from-first.00.part")
+    async def run_out_of_time(want, *_):
+        draft = blob_store.path(want).with_suffix(".from-first.00.part")
         draft.write_bytes(bytes(int(held_mib[len(asked)] * 2**20)))
         asked.append(want)
         raise PeerError("no answer in time")
 
-    monkeypatch.setattr(task_runner, "fetch_adapter", run_out_of_time)
+    monkeypatch.setattr(runner._inputs, "adapter", run_out_of_time)
     with pytest.raises(PeerError):
-        await task_runner.fetch_accepted_adapter(peer, SPEC, TASK)
+        await runner._download_while_it_advances(SPEC, TASK)
     assert len(asked) == tries
 
 
@@ -54,6 +55,6 @@ async def test_an_adapter_is_asked_for_while_more_of_it_comes(
 )
 def test_when_a_paid_adapter_may_be_left_behind(round_, state, has_another, age_s, can):
     rounds = (Round((SEED,), SEED),) * round_
-    job = replace(job_of(TASK), course=JobPlan(SPEC, 2, 2), rounds=rounds, state=state)
+    job = job_of(TASK, plan=JobPlan(SPEC, 2, 2), rounds=rounds, state=state)
     now = TASK.closed_at + age_s
     assert task_runner.can_spare(job, TASK, now, round_has_another=has_another) == can

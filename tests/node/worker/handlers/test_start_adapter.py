@@ -40,7 +40,9 @@ def start_of(node, job, folder):
     assert content_hash(start) == job.spec.start_adapter
     folder.mkdir()
     (folder / ADAPTER_FILE).write_bytes(start)
-    (folder / CONFIG_FILE).write_bytes(json_file(adapter_config(job.spec, "", job.transposed)))
+    (folder / CONFIG_FILE).write_bytes(
+        json_file(adapter_config(job.spec, "", job.quote.transposed))
+    )
     return folder
 
 
@@ -145,6 +147,6 @@ def test_the_adapters_own_chat_template_is_kept(node, plain, llama, examples):
     tokenizer.save_pretrained(plain)
     job = node.quote(examples, start_adapter=str(plain))
 
-    assert job.prompting.before.startswith("Ahoy! ")
+    assert job.quote.prompting.before.startswith("Ahoy! ")
     assert job.spec.data.tokens > node.quote(examples).spec.data.tokens
-    assert any("flatter" in note for note in job.notes)
+    assert any("flatter" in note for note in job.quote.notes)

@@ -1,6 +1,6 @@
 // A job's lines, sorted into its loss curve and the events around it.
 
-export class Story {
+export class Timeline {
   constructor() {
     this.seen = 0;
     this.ended = false;
@@ -18,9 +18,7 @@ export class Story {
     this.ended = ended;
   }
 
-  addEvent({ key, text, time, resumes_from: from }) {
-    // A task's lines have keys such as "0 drawn 0 3", and the job's own have no leading number.
-    const kind = key.replace(/^\d+ /, "").split(" ")[0].toLowerCase();
+  addEvent({ kind, text, time, resumes_from: from }) {
     if (kind === "posted") this.reached.clear();
     if (from !== null) this.points = this.points.filter((point) => point.step <= from);
     this.reached.set(kind, time);
