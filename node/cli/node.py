@@ -9,6 +9,7 @@ import click
 
 from node.cli.node_options import node_command, read_config
 from node.common.config import NodeConfig
+from node.common.imports import importing_libraries
 from node.common.logs import start_logging
 from node.worker.torchrun import HelperConfig, ProcessRank, helper_command, torchrun_rank
 
@@ -30,13 +31,14 @@ def node(context: click.Context, /, supervised: bool, **given: Any) -> None:
         threading.Thread(target=_stop_at_end_of_input, daemon=True).start()
     start_logging(config.log_format, config.log_level)
 
-    import trio
+    with importing_libraries():
+        import trio
 
-    from node.common.concurrency import background_tasks
-    from node.runtime.run import run_node
-    from node.runtime.services import RoleClasses
-    from node.store.home import Home
-    from protocol.identity import Keys
+        from node.common.concurrency import background_tasks
+        from node.runtime.run import run_node
+        from node.runtime.services import RoleClasses
+        from node.store.home import Home
+        from protocol.identity import Keys
 
     keys = Keys(Home(config.home).seed())  # Here, where Ctrl-C still ends a prompt.
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from node.common.files import frame, read_frame
+from node.common.imports import importing_libraries
 from node.worker.messages import Failure, Packet
 from protocol.codec import Record, encode
 from protocol.errors import LocalError, PeerError, UserError
@@ -48,7 +49,9 @@ def serve(make_dispatcher: Callable[[str, int], "WorkerDispatcher"] = _default_d
     while True:
         request = requests.get()
         try:
-            dispatcher = dispatcher or make_dispatcher(sys.argv[1], int(sys.argv[2]))
+            if dispatcher is None:
+                with importing_libraries():
+                    dispatcher = make_dispatcher(sys.argv[1], int(sys.argv[2]))
             send(dispatcher.handle(request, send))
         except Exception as error:
             traceback.print_exc()

@@ -9,6 +9,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+from node.common.imports import importing_libraries
 from tests.benchmarks.common import say
 
 
@@ -20,7 +21,9 @@ def require_fixed_hashing():
 
 @contextmanager
 def open_workshop():
-    from tests.simulation.worker import Workshop
+    with importing_libraries():
+        import tests.simulation.world  # noqa: F401
+        from tests.simulation.worker import Workshop
 
     with tempfile.TemporaryDirectory(prefix="peertune-workshop-") as folder:
         yield Workshop(Path(folder))
