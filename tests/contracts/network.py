@@ -41,6 +41,11 @@ RULES = Rules(
     min_check_s=300,
     min_appeal_s=45,
 )
+# The bytecode is the same on every EVM. These tests use what an EVM gives it (times, block hashes,
+# the chain's id, transfers, reverts and the limit on code), and between them call every function.
+ON_BOTH_EVMS = pytest.mark.parametrize(
+    "deployment", ["boa", pytest.param("anvil", marks=pytest.mark.full)], indirect=True
+)
 
 
 def refused(reason):

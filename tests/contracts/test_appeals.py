@@ -6,12 +6,13 @@ from protocol.deadlines import DeadlineCall, due_calls
 from protocol.votes import Verdict
 from tests.contracts.ballots import ACCEPT, FORGED, LAZY, UNMEASURED, WITHHELD, at_distance, gaining
 from tests.contracts.job import BUDGET, FEE, FULL_BONUS, PRICE, Job, fees
-from tests.contracts.network import POOL, STAKE, refused
+from tests.contracts.network import ON_BOTH_EVMS, POOL, STAKE, refused
 
 TRAINER_PAID = {"trainer base": PRICE, "trainer bonus": FULL_BONUS, "trainer bond": PRICE}
 REFUND_BEFORE_FEES = BUDGET - PRICE - FULL_BONUS
 
 
+@ON_BOTH_EVMS
 def test_a_majority_that_rejects_honest_work_is_overturned_and_slashed(net):
     job = Job(net).train().vote(FORGED, FORGED, ACCEPT)
     assert job.judgements == "paid paid lied"
@@ -41,6 +42,7 @@ def test_a_majority_that_accepts_forged_work_is_overturned_and_slashed(net):
     assert job.profit(job.holders[2]) == 5 * FEE
 
 
+@ON_BOTH_EVMS
 def test_a_failed_appeal_pays_the_new_seats_from_the_appellants_bond(net):
     job = Job(net).train().vote(ACCEPT, ACCEPT, ACCEPT)
     job.appeal(job.requester).vote(*[ACCEPT] * 4).advance()
@@ -132,6 +134,7 @@ def test_a_borderline_verdict_is_overturned_without_a_slash(net):
     }
 
 
+@ON_BOTH_EVMS
 @pytest.mark.parametrize("why", ["empty pool", "lapsed draw"])
 def test_an_appeal_that_cannot_be_heard_is_refunded_and_slashes_nobody(net, why):
     pool = net.small_pool(net.verifiers[:3])
@@ -156,6 +159,7 @@ def test_the_first_round_slashes_only_if_an_appeal_costs_at_most_a_stake(
     assert job.judgements.split()[2] == "lied"
 
 
+@ON_BOTH_EVMS
 def test_an_appeal_with_half_its_seats_missing_gets_replacements(net):
     job = Job(net).train().vote(FORGED, FORGED, ACCEPT)
     job.appeal(job.trainer).vote(ACCEPT, ACCEPT).vote(ACCEPT, None)
@@ -192,6 +196,7 @@ def test_there_is_one_appeal_and_only_against_a_verdict(net):
         job.appeal(job.requester)
 
 
+@ON_BOTH_EVMS
 def test_an_appeal_is_taken_until_the_deadline_and_the_task_settles_after(net):
     job = Job(net).train().vote(ACCEPT, ACCEPT, ACCEPT)
     assert job.check.deadline == net.chain.head.time + job.terms.appeal_s
@@ -211,6 +216,7 @@ def test_an_appeal_is_taken_until_the_deadline_and_the_task_settles_after(net):
     assert due_calls(job.task, net.chain.head) == [(DeadlineCall.ADVANCE_TASK, 0)]
 
 
+@ON_BOTH_EVMS
 def test_each_group_has_its_own_appeal(net):
     job = Job(net, groups=2).train().vote(ACCEPT, ACCEPT, ACCEPT)
     job.vote(FORGED, FORGED, ACCEPT, group=1).appeal(job.trainer, group=1)

@@ -3,6 +3,7 @@ import pytest
 from contracts.artifact import ARTIFACTS, NAMES
 from contracts.build import SOURCES, compile_contract
 from contracts.rpc import RevertCode, RevertedError
+from tests.contracts.network import ON_BOTH_EVMS
 
 EIP_170_BYTES = 24_576
 
@@ -13,11 +14,13 @@ def test_the_artifact_is_what_the_source_compiles_to(name):
     assert matches, "Run `make contracts`."
 
 
+@ON_BOTH_EVMS
 @pytest.mark.parametrize("name", NAMES)
 def test_the_deployed_code_fits_the_size_limit(net, name):
     assert 0 < len(net.chain.code(getattr(net, name.lower()))) <= EIP_170_BYTES
 
 
+@ON_BOTH_EVMS
 def test_the_binding_reads_back_the_rules_and_the_contracts_name_each_other(net):
     assert net.calls.rules == net.rules
     assert net.read("Registry", "market") == net.read("Court", "market") == net.market

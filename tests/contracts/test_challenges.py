@@ -7,7 +7,7 @@ from protocol.ledger import Attempt, Lapse, Phase
 from protocol.rules import MAX_CHALLENGES, MAX_PHASE_S
 from tests.contracts.ballots import ACCEPT
 from tests.contracts.job import FULL_BONUS, PRICE, Job
-from tests.contracts.network import RULES, refused
+from tests.contracts.network import ON_BOTH_EVMS, RULES, refused
 
 
 def training(net, **terms):
@@ -20,6 +20,7 @@ def after_challenges(job, count):
     return job
 
 
+@ON_BOTH_EVMS
 def test_a_silent_trainer_loses_its_bond_and_another_can_finish(net):
     job = training(net).challenge()
     net.skip_to(job.task.deadline + 1)
@@ -35,6 +36,7 @@ def test_a_silent_trainer_loses_its_bond_and_another_can_finish(net):
     assert job.profit(job.trainer) == PRICE + FULL_BONUS
 
 
+@ON_BOTH_EVMS
 def test_a_trainer_that_answers_keeps_its_deadline_to_the_second(net):
     job = training(net)
     deadline = job.task.deadline
@@ -113,6 +115,7 @@ def test_a_commit_under_a_challenge_is_timed_from_the_bond(net):
     assert job.challenge().commit().task.trained_s == net.chain.head.time - bonded_at == 1001
 
 
+@ON_BOTH_EVMS
 def test_every_field_of_the_packed_word_holds_its_largest_value(net):
     net.skip_to(2**40 - 1 - 2 * MAX_PHASE_S)
     job = training(net, steps=2**24 - 1, train_s=MAX_PHASE_S)

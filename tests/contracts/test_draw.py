@@ -13,10 +13,7 @@ from protocol.deadlines import DeadlineCall, due_calls
 from protocol.votes import Verdict
 from tests.contracts.evm import block_hash
 from tests.contracts.job import Job
-from tests.contracts.network import POOL, RULES, refused
-
-# Only titanoboa lets a test fix a block's hash, and see events before their block is mined.
-SHAPES_BLOCKS = pytest.mark.parametrize("deployment", ["boa"], indirect=True)
+from tests.contracts.network import ON_BOTH_EVMS, POOL, RULES, refused
 
 
 def draw_from(net, pool, number, wanted, excluded=(), frozen_block=None):
@@ -37,13 +34,13 @@ def test_every_ordered_group_is_equally_likely(net):
     assert chi_square < 49.7  # The 99.9th percentile, with 23 degrees of freedom.
 
 
+@ON_BOTH_EVMS
 def test_the_last_eligible_seats_are_found_among_the_most_exclusions(net):
     for number in range(10):
         drawn = draw_from(net, POOL, number, 4, net.verifiers[:12])
         assert sorted(drawn) == sorted(net.verifiers[12:])
 
 
-@SHAPES_BLOCKS
 def test_a_draw_sees_the_pool_as_it_stood_at_any_earlier_block(net):
     choose = random.Random(0).choice
     pool, seated, history = net.small_pool([]), set(), {}
@@ -58,18 +55,19 @@ def test_a_draw_sees_the_pool_as_it_stood_at_any_earlier_block(net):
         assert sorted(draw_from(net, pool, block, 4, frozen_block=block)) == expected
 
 
+@ON_BOTH_EVMS
 def test_the_parties_are_never_drawn(net):
     pool = net.small_pool([net.requester, net.trainer, *net.verifiers[:2]])
     assert sorted(Job(net, pool=pool).train().draw().holders) == sorted(net.verifiers[:2])
 
 
+@ON_BOTH_EVMS
 def test_no_holder_sits_twice_in_a_check_that_uses_every_seat(net):
     job = Job(net).train().vote().vote().appeal(net.trainer).vote().vote()
     assert sorted(job.holders) == sorted(net.verifiers)
     assert job.finish().judgements == " ".join(["absent"] * 14)
 
 
-@SHAPES_BLOCKS
 def test_joining_and_leaving_after_the_freeze_changes_nothing(net):
     job = Job(net).train()
     with net.rewound():
@@ -81,7 +79,6 @@ def test_joining_and_leaving_after_the_freeze_changes_nothing(net):
     assert job.draw().holders == undisturbed
 
 
-@SHAPES_BLOCKS
 def test_the_seed_comes_from_the_block_after_the_commit(net):
     job = Job(net).assign().accept().commit(mine=False)
     for _ in range(2):
@@ -95,6 +92,7 @@ def test_the_seed_comes_from_the_block_after_the_commit(net):
     assert job.draw().check.seed == expected
 
 
+@ON_BOTH_EVMS
 def test_replacements_and_appeals_keep_the_seed_that_picked_the_sample(net):
     job = Job(net).train().vote()
     seed = job.check.seed
@@ -102,6 +100,7 @@ def test_replacements_and_appeals_keep_the_seed_that_picked_the_sample(net):
     assert job.check.seed == seed != job.check.appeal_seed
 
 
+@ON_BOTH_EVMS
 def test_there_is_one_draw(net):
     job = Job(net).train().draw()
     with refused("no draw is due"):
@@ -110,6 +109,7 @@ def test_there_is_one_draw(net):
         net.send(net.outsider, net.calls.draw(job.terms, 1))
 
 
+@ON_BOTH_EVMS
 @pytest.mark.parametrize("limit", ["time", "blocks"])
 def test_a_draw_that_is_left_too_long_is_never_made_again(net, limit):
     job = Job(net).train()

@@ -10,7 +10,7 @@ from protocol.rules import MAX_BONUS_PPM, MAX_GROUPS, MAX_PHASE_S, TRAINERS
 from protocol.votes import Verdict
 from tests.contracts.ballots import ACCEPT, FORGED, LAZY
 from tests.contracts.job import BUDGET, FEE, FULL_BONUS, PRICE, Job, make_terms
-from tests.contracts.network import RULES, refused
+from tests.contracts.network import ON_BOTH_EVMS, RULES, refused
 
 
 @pytest.mark.parametrize(
@@ -39,6 +39,7 @@ def test_terms_are_bounded(net, field, limit, beyond, reason):
     assert Job(net, **{field: limit}).task.phase == Phase.OPEN
 
 
+@ON_BOTH_EVMS
 def test_the_largest_budget_and_step_count_survive_packing(net):
     net.chain.set_balance(net.requester, 2**129)
     net.chain.set_balance(net.trainer, 2**129)
@@ -53,6 +54,7 @@ def with_value(call, value_wei):
     return dataclasses.replace(call, value_wei=value_wei)
 
 
+@ON_BOTH_EVMS
 @pytest.mark.parametrize("error_wei", [-1, 1])
 def test_the_escrow_and_both_bonds_must_be_exact(net, error_wei):
     with refused("wrong escrow"):
@@ -171,6 +173,7 @@ def test_a_commit_cannot_claim_more_steps_than_the_task_has(net):
         Job(net).train(steps_done=101)
 
 
+@ON_BOTH_EVMS
 def test_the_largest_choice_reaches_the_ledger_unchanged(net):
     job = Job(net, base_steps=50).assign().accept().commit(70, choice=(2**32 - 1, 2**40 - 1))
     declared = job.task.commitment
@@ -178,6 +181,7 @@ def test_the_largest_choice_reaches_the_ledger_unchanged(net):
     assert declared.steps_done == net.read("Market", "task_of", job.id).steps_done == 70
 
 
+@ON_BOTH_EVMS
 @pytest.mark.parametrize(("word", "bits"), [(-2, 32), (-1, 40)], ids=["steps", "rate"])
 def test_a_choice_too_large_for_a_receipt_cannot_be_committed(net, word, bits):
     job = Job(net).assign().accept()
@@ -211,6 +215,7 @@ def test_moves_come_in_order_and_once(net):
             repeated()
 
 
+@ON_BOTH_EVMS
 @pytest.mark.parametrize(
     ("before", "move", "window_s", "reason"),
     [
@@ -243,6 +248,7 @@ def test_a_phase_takes_its_move_until_the_deadline_and_lapses_after(
     job.advance()
 
 
+@ON_BOTH_EVMS
 def test_a_trainer_can_back_out_only_early(net):
     job = Job(net).assign().accept()
     net.skip_to(net.chain.head.time + RULES.withdraw_s)
@@ -253,6 +259,7 @@ def test_a_trainer_can_back_out_only_early(net):
         job.back_out()
 
 
+@ON_BOTH_EVMS
 @pytest.mark.parametrize("before", [[], [Job.assign]], ids=["open", "assigned"])
 def test_a_requester_can_cancel_until_a_bond_is_locked(net, before):
     job = Job(net)
@@ -313,6 +320,7 @@ def test_waivers_do_not_wait_for_a_seat_that_never_voted(net):
     assert job.task.phase == Phase.CLOSED
 
 
+@ON_BOTH_EVMS
 def test_the_contracts_take_orders_only_from_each_other(net):
     job = Job(net).train().vote(ACCEPT, ACCEPT, ACCEPT)
     pool = job.terms.pool

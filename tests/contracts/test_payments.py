@@ -18,7 +18,7 @@ from tests.contracts.ballots import (
     gaining,
 )
 from tests.contracts.job import BUDGET, FEE, FULL_BONUS, PRICE, Job, fees
-from tests.contracts.network import NOBODY, POOL, STAKE, refused
+from tests.contracts.network import NOBODY, ON_BOTH_EVMS, POOL, STAKE, refused
 
 
 def accepted(base_wei=PRICE, bonus_wei=FULL_BONUS, paid_seats=(0, 1, 2)):
@@ -57,6 +57,7 @@ def test_the_median_gain_sets_the_quality(net):
     assert job.payments == accepted(bonus_wei=PRICE // 8)
 
 
+@ON_BOTH_EVMS
 @pytest.mark.parametrize("ballot", [WITHHELD, MALFORMED, FORGED], ids=lambda b: b.verdict.name)
 def test_a_rejection_refunds_the_requester_in_full_and_costs_the_bond(net, ballot):
     job = Job(net).train().vote(ballot, ballot, ballot).finish()
@@ -106,6 +107,7 @@ def test_the_largest_bonus_is_twenty_times_the_base(net, gain_ppm, times):
     assert job.profit(job.trainer) == (1 + times) * PRICE
 
 
+@ON_BOTH_EVMS
 def test_backing_out_burns_a_fee_from_each_side(net):
     job = Job(net).assign().accept().back_out()
     assert job.task.attempts == (Attempt(job.trainer, Lapse.WITHDREW, net.chain.head.time),)
@@ -131,6 +133,7 @@ def test_an_assignment_that_is_not_accepted_costs_nobody_anything(net):
     assert job.payments == {}
 
 
+@ON_BOTH_EVMS
 def test_a_declined_task_is_on_offer_again_at_once_and_for_nothing(net):
     job, now = Job(net).assign().decline(), net.chain.head.time
     assert (job.task.phase, job.task.deadline) == (Phase.OPEN, now + net.rules.open_s)
@@ -148,6 +151,7 @@ def test_a_trainer_that_times_out_loses_its_bond_and_another_can_finish(net):
     assert job.payments == accepted() | {"requester compensation": PRICE}
 
 
+@ON_BOTH_EVMS
 def test_a_lapsed_draw_costs_the_bond_and_burns_the_fees(net):
     job = Job(net).train().lapse_check().advance()
     assert job.task.outcome == Verdict.UNDRAWN
@@ -165,6 +169,7 @@ def test_one_no_show_is_not_replaced_and_pays_the_trainer(net):
     assert net.calls.stake_wei(POOL, job.holders[1]) == STAKE - STAKE // 10
 
 
+@ON_BOTH_EVMS
 def test_two_no_shows_are_replaced_before_anything_is_revealed(net):
     job = Job(net).train().vote(ACCEPT, None, None)
     with refused("not taking reveals"):
@@ -232,6 +237,7 @@ def test_a_split_vote_returns_everything(net):
     assert job.payments == {"trainer bond": PRICE, "requester refund": BUDGET}
 
 
+@ON_BOTH_EVMS
 def test_an_outvoted_liar_loses_its_stake_and_most_of_it_is_burned(net):
     job = Job(net).train().vote(ACCEPT, ACCEPT, FORGED)
     assert net.calls.stake_wei(POOL, job.holders[2]) == STAKE
@@ -290,6 +296,7 @@ def test_one_undecided_group_leaves_the_task_undecided(net):
     assert (job.profit(job.trainer), job.profit(job.requester)) == (0, -3 * FEE)
 
 
+@ON_BOTH_EVMS
 def test_each_payee_withdraws_what_it_is_owed_once(net):
     job = Job(net).train().vote(ACCEPT, ACCEPT, FORGED).finish()
     for payee in (job.requester, job.trainer, *job.holders[:2]):

@@ -14,9 +14,6 @@ from tests.contracts.job import FEE, Job
 from tests.contracts.machine import Marketplace
 from tests.contracts.network import POOL, STAKE, Network, refused
 
-# Tens of thousands of calls, which only an EVM in this process makes in time.
-pytestmark = pytest.mark.parametrize("deployment", ["boa"], indirect=True)
-
 
 def explore(net, runs):
     options = settings(

@@ -8,9 +8,19 @@ from protocol.identity import Identity
 from protocol.rules import MAX_PHASE_S, TRAINERS
 from tests.contracts.ballots import ACCEPT, FORGED
 from tests.contracts.job import Job
-from tests.contracts.network import ENTRY, NOBODY, POOL, RULES, STAKE, Network, refused
+from tests.contracts.network import (
+    ENTRY,
+    NOBODY,
+    ON_BOTH_EVMS,
+    POOL,
+    RULES,
+    STAKE,
+    Network,
+    refused,
+)
 
 
+@ON_BOTH_EVMS
 @pytest.mark.parametrize(
     ("contract", "field", "limit", "beyond", "reason"),
     [
@@ -34,6 +44,7 @@ def test_a_networks_rules_are_bounded(net, contract, field, limit, beyond, reaso
         deploy_with(beyond)
 
 
+@ON_BOTH_EVMS
 def test_a_registration_carries_its_proof_and_is_for_good(net):
     (event,) = net.register("outsider")
     identity = Identity(*(event.fields[name] for name in ("account", "peer_key", "proof")))
@@ -65,6 +76,7 @@ def test_a_first_seat_among_the_trainers_costs_exactly_the_stake_and_the_entry_f
         net.send(net.verifiers[0], net.calls.join(TRAINERS, STAKE + ENTRY + error_wei))
 
 
+@ON_BOTH_EVMS
 def test_the_entry_fee_is_burned(net):
     account, expected = net.peer("newcomer"), net.chain.balance(NOBODY) + ENTRY
     joined, entered = net.send(account, net.calls.join(TRAINERS, STAKE + ENTRY))
@@ -97,6 +109,7 @@ def test_only_a_seated_holder_leaves(net):
         net.send(net.trainer, net.calls.leave(POOL))
 
 
+@ON_BOTH_EVMS
 @pytest.mark.parametrize("pool", [POOL, TRAINERS], ids=["verifier", "trainer"])
 def test_a_stake_comes_back_once_after_leaving_and_unbonding(net, pool):
     holder = net.trainer if pool == TRAINERS else net.verifiers[0]
@@ -139,6 +152,7 @@ def test_leaving_and_rejoining_does_not_shed_a_duty(net):
         net.send(holder, net.calls.unstake(POOL))
 
 
+@ON_BOTH_EVMS
 def test_a_penalty_costs_the_seat_until_the_stake_is_topped_up(net):
     job = Job(net).train().vote(ACCEPT, ACCEPT, None).finish()
     assert net.read("Registry", "pool_size", POOL) == len(net.verifiers) - 1

@@ -21,6 +21,7 @@ from tests.contracts.ballots import (
     witness_off_by,
 )
 from tests.contracts.job import Job
+from tests.contracts.network import ON_BOTH_EVMS
 
 BALLOTS = {"A": ACCEPT, "F": FORGED, "M": MALFORMED, "W": WITHHELD, "U": UNDECIDED, "-": None}
 BALLOTS |= {"L": LAZY, "N": UNMEASURED}
@@ -71,6 +72,7 @@ def test_the_verdict_and_judgements(net, votes, verdict, judgements):
     assert (job.check.verdict, job.judgements) == (Verdict[verdict.upper()], judgements)
 
 
+@ON_BOTH_EVMS
 @pytest.mark.parametrize(
     ("distances", "judgement"),
     [
@@ -107,6 +109,7 @@ def test_witnesses_and_gains_agree_up_to_the_tolerance(net, half_precision, exce
         assert job.judgements == f"paid paid {judgement}"
 
 
+@ON_BOTH_EVMS
 @pytest.mark.parametrize("projection", range(PROJECTIONS))
 def test_every_projection_of_a_witness_counts(net, projection):
     gap = tolerance("WITNESS", False) + 1

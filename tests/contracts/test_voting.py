@@ -9,7 +9,7 @@ from protocol.task import task_id
 from protocol.votes import MAX_DISTANCE, Verdict, vote_commitment
 from tests.contracts.ballots import ACCEPT, FORGED
 from tests.contracts.job import FEE, SALT, Job
-from tests.contracts.network import RULES, Network, refused
+from tests.contracts.network import ON_BOTH_EVMS, RULES, Network, refused
 
 
 def sealed(net, ballot=ACCEPT):
@@ -66,6 +66,7 @@ def test_a_commit_left_sealed_cannot_be_opened_on_appeal(net):
         job.reveal(0, ACCEPT)
 
 
+@ON_BOTH_EVMS
 @pytest.mark.parametrize("phase", ["commit", "reveal"])
 def test_votes_are_taken_until_the_deadline_and_the_phase_lapses_after(net, phase):
     if phase == "commit":
@@ -128,6 +129,7 @@ def test_a_ballots_distance_must_fit_its_verdict(net, verdict, distance, coheren
             job.reveal(0, ballot)
 
 
+@ON_BOTH_EVMS
 @pytest.mark.parametrize(
     "other", ["task", "group", "round", "voter", "ballot", "salt", "chain", "market"]
 )
@@ -158,6 +160,7 @@ def test_a_commitment_made_for_something_else_does_not_open(net, other):
         job.reveal(0, ACCEPT)
 
 
+@ON_BOTH_EVMS
 def test_the_same_terms_are_another_task_on_another_network(net):
     job = Job(net)
     elsewhere = Job(Network(net.chain, seats=3))
