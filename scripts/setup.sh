@@ -75,6 +75,9 @@ pip_install() {
         --no-compile "$@" >>"$log" 2>&1 || explain_failure
 }
 
+# pip would do this on one core. Some packages ship their tests, or files not meant to compile.
+compile() { "$venv/bin/python" -m compileall -qq -x '/site-packages/.*/tests/' "$@" || true; }
+
 if venv_is_usable; then
     [ "$(cat "$finished" 2>/dev/null)" != "$(fingerprint)" ] || exit 0
     say "Updating .venv (log: .venv/setup.log)"
@@ -94,12 +97,13 @@ wanted=$(fingerprint)
 
 say "[1/3] torch (several GB where it comes with CUDA)"
 pip_install --constraint requirements.lock torch
+compile "$venv"/lib/*/site-packages/torch "$venv"/lib/*/site-packages/sympy &
 say "[2/3] the other pinned packages"
 pip_install --no-deps --requirement requirements.lock
 say "[3/3] peertune"
 pip_install --no-deps --no-build-isolation --editable .
-# pip would do this on one core. Some packages ship files that are not meant to compile.
-"$venv/bin/python" -m compileall -qq -j 0 "$venv/lib" bootstrap contracts node protocol || true
+wait
+compile -j 0 "$venv/lib" bootstrap contracts node protocol
 
 printf '%s\n' "$wanted" >"$finished"
 rm "$unfinished"
