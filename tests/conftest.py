@@ -1,12 +1,25 @@
+import os
 from pathlib import Path
 
 import pytest
 
+from node.common.imports import importing_libraries
 from tests.tiny import make_tiny_gpt2, make_tiny_llama, write_examples
 
 SHARED_NETWORK = "shared network"
 # These start first, so that the workers end together.
 LONGEST_GROUPS = [SHARED_NETWORK, "end_to_end/test_commands"]
+
+
+def pytest_configure():
+    # Before torch loads: threads that spin while they wait starve the tests beside them.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with importing_libraries():
+        return (yield)
 
 
 def pytest_addoption(parser):

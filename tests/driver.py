@@ -1,8 +1,15 @@
 """Running jobs on a test network through the command line, and watching them on its chain."""
 
+import io
 import json
+import sys
 from abc import ABC, abstractmethod
+from subprocess import CompletedProcess
+from unittest.mock import patch
 
+import pytest
+
+from node.cli.main import main
 from node.client.http import NodeClient
 from node.models.resolve import resolve_model
 from node.store.home import Home
@@ -13,6 +20,22 @@ from tests.adversaries.conduct import set_conduct
 def json_of(finished, status=0):
     assert finished.returncode == status, finished.stderr
     return json.loads(finished.stdout)
+
+
+def call(*arguments):
+    """Run a `peertune` command in this process, which saves a second or more of imports."""
+    command, output, errors = ["peertune", *map(str, arguments)], io.StringIO(), io.StringIO()
+    with (
+        patch.multiple(sys, argv=command, stdin=io.StringIO(), stdout=output, stderr=errors),
+        patch("signal.signal"),
+        pytest.raises(SystemExit) as ended,
+    ):
+        main()
+    return CompletedProcess(command, ended.value.code or 0, output.getvalue(), errors.getvalue())
+
+
+def call_json(*arguments, status=0):
+    return json_of(call(*arguments, "--json"), status)
 
 
 def paid(job, role, *purposes):
@@ -46,10 +69,6 @@ class NetworkDriver(ABC):
         self._pool = resolve_model(str(model)).pin.id
 
     @abstractmethod
-    def run(self, *arguments):
-        """Run a `peertune` command, and return its `CompletedProcess`."""
-
-    @abstractmethod
     def state(self):
         """The chain's state at its newest block."""
 
@@ -57,8 +76,10 @@ class NetworkDriver(ABC):
     def wait_until(self, condition):
         """Poll `condition`, and return its first true value."""
 
+    run = staticmethod(call)
+
     def ask(self, *arguments, status=0):
-        return json_of(self.run(*arguments, "--home", self.home, "--json"), status)
+        return call_json(*arguments, "--home", self.home, status=status)
 
     def wait_for_verifiers(self):
         self.wait_until(lambda: len(self.state().pool(self._pool)) == self.verifiers)
@@ -91,7 +112,7 @@ class NetworkDriver(ABC):
 
     def outcome(self, job):
         """The job's summary, once it has ended."""
-        assert self.run("logs", "-f", job["job"], "--home", self.home).returncode == 0
+        assert call("logs", "-f", job["job"], "--home", self.home).returncode == 0
         summary = self.ask("status", job["job"])
         paid_in = sum(deposit["amount_wei"] for deposit in summary["deposits"])
         assert paid_in == sum(payment["amount_wei"] for payment in summary["payments"])

@@ -10,7 +10,7 @@ from contracts.binding import decode_event
 from node.chain.follower import reader_for
 from node.chain.state import ChainState
 from tests.chains import ROOT, wait_until
-from tests.driver import NetworkDriver, json_of
+from tests.driver import NetworkDriver, call_json, json_of
 
 PEERTUNE = str(Path(sys.executable).with_name("peertune"))
 PATIENCE_S = 300
@@ -39,7 +39,7 @@ def started(*arguments, **streams):
 
 def status_when_ready(home):
     wait_until((home / "running.json").exists, PATIENCE_S)
-    return run_json("status", "--home", home)
+    return call_json("status", "--home", home)
 
 
 class Network(NetworkDriver):
@@ -51,9 +51,6 @@ class Network(NetworkDriver):
         rules = self.reader.contracts.rules
         super().__init__(folder, rules, model, examples, rules.group_size)
         self._state = ChainState(self.file.id)
-
-    def run(self, *arguments):
-        return run(*arguments, timeout=PATIENCE_S)
 
     def state(self):
         head = self.reader.head()

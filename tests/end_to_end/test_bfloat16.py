@@ -2,8 +2,7 @@
 
 import pytest
 
-from tests.driver import judgements, paid
-from tests.end_to_end.network import run, run_json
+from tests.driver import call, call_json, judgements, paid
 
 
 @pytest.fixture(scope="module")
@@ -15,11 +14,11 @@ def test_bfloat16_is_audited_at_its_own_tolerance(network, job, tmp_path):
     network.ask("download", job["job"], "--out", tmp_path)
 
     assert judgements(job) == ["paid"] * 3
-    assert any("In bfloat16" in line for line in run_json("verify", tmp_path)["not_seen"])
+    assert any("In bfloat16" in line for line in call_json("verify", tmp_path)["not_seen"])
 
 
 def test_earnings_are_listed_task_by_task(network, job):
-    trainer = run_json("wallet", "--home", network.folder / "trainer")
+    trainer = call_json("wallet", "--home", network.folder / "trainer")
     requester = network.ask("wallet")
 
     earned, spent = trainer["tasks"][-1], requester["tasks"][-1]
@@ -32,4 +31,4 @@ def test_earnings_are_listed_task_by_task(network, job):
     assert spent["net_wei"] == -paid(job, "trainer", "base", "bonus") - paid(job, "verifier", "fee")
     assert trainer["earned_wei"] == sum(task["net_wei"] for task in trainer["tasks"])
     assert requester["spent_wei"] == -sum(task["net_wei"] for task in requester["tasks"])
-    assert job["task"][2:10] in run("wallet", "--home", network.folder / "trainer").stdout
+    assert job["task"][2:10] in call("wallet", "--home", network.folder / "trainer").stdout

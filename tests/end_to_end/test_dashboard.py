@@ -16,8 +16,8 @@ from node.client.http import NodeClient
 from node.store.home import Home
 from protocol.money import short_address
 from tests.adversaries.conduct import set_conduct
-from tests.driver import paid
-from tests.end_to_end.network import PATIENCE_S, run, run_json
+from tests.driver import call_json, paid
+from tests.end_to_end.network import PATIENCE_S, run
 
 pytestmark = pytest.mark.full
 
@@ -69,7 +69,7 @@ def tab(browser, link, *, expected_errors=(), **options):
 
 
 def link_to(home):
-    return run_json("dashboard", "--home", home)["url"]
+    return call_json("dashboard", "--home", home)["url"]
 
 
 @pytest.fixture(scope="module")

@@ -22,7 +22,7 @@ from protocol.messages import Item, Want
 from protocol.receipt import FileHash, Receipt
 from protocol.rows import RowBundle
 from tests.chains import wait_until
-from tests.driver import judgements, paid
+from tests.driver import call, call_json, judgements, paid
 from tests.end_to_end.network import run, run_json
 from tests.tiny import write_examples
 
@@ -105,11 +105,11 @@ def test_merge_and_chat_need_no_node(job, tmp_path):
 
 @pytest.mark.both_chains
 def test_verify_says_whether_it_reached_the_chain(job):
-    online, offline = (run_json("verify", job["out"], *flags) for flags in ([], ["--offline"]))
+    online, offline = (call_json("verify", job["out"], *flags) for flags in ([], ["--offline"]))
     assert (online["checked_on_chain"], offline["checked_on_chain"]) == (True, False)
     assert online["payments"] == job["payments"]
     assert online["catch_chance"] == pytest.approx({"1%": 2 / 9, "10%": 2 / 9, "50%": 5 / 6})
-    text = " ".join(run("verify", job["out"]).stdout.split())
+    text = " ".join(call("verify", job["out"]).stdout.split())
     assert "3 of 10 steps were recomputed" in text
     assert "Poison" in text
 
@@ -123,7 +123,7 @@ def test_verify_fails_on_any_changed_file(name, job, tmp_path):
     data[len(data) // 2] ^= 1
     (copy / name).write_bytes(data)
 
-    assert "does not verify" in run_json("verify", copy, status=1)["error"]
+    assert "does not verify" in call_json("verify", copy, status=1)["error"]
 
 
 def rewritten_by_its_requester(network, job, tmp_path, rewrite):
@@ -141,8 +141,8 @@ def test_the_chain_exposes_a_rewritten_history(network, job, tmp_path):
         return replace(receipt, tasks=(replace(part, state=state),))
 
     copy = rewritten_by_its_requester(network, job, tmp_path, rewrite)
-    assert run("verify", copy, "--offline").returncode == 0
-    assert "the chain's record" in run_json("verify", copy, status=1)["error"]
+    assert call("verify", copy, "--offline").returncode == 0
+    assert "the chain's record" in call_json("verify", copy, status=1)["error"]
 
 
 def test_a_requester_cannot_sign_for_another_config(network, job, tmp_path):
@@ -153,7 +153,7 @@ def test_a_requester_cannot_sign_for_another_config(network, job, tmp_path):
         return replace(receipt, files=(receipt.files[0], config, *receipt.files[2:]))
 
     copy = rewritten_by_its_requester(network, job, tmp_path, rewrite)
-    assert "does not describe the training" in run_json("verify", copy, status=1)["error"]
+    assert "does not describe the training" in call_json("verify", copy, status=1)["error"]
 
 
 @pytest.mark.both_chains
@@ -163,8 +163,8 @@ def test_unsigned_votes_are_believed_only_from_the_chain(network, job, tmp_path)
         return replace(receipt, tasks=(replace(part, reports=part.reports[:1]),))
 
     copy = rewritten_by_its_requester(network, job, tmp_path, rewrite)
-    assert "too few of its votes" in run_json("verify", copy, "--offline", status=1)["error"]
-    assert run("verify", copy).returncode == 0
+    assert "too few of its votes" in call_json("verify", copy, "--offline", status=1)["error"]
+    assert call("verify", copy).returncode == 0
 
 
 @pytest.mark.both_chains
@@ -178,7 +178,7 @@ def test_the_ledger_needs_nothing_but_the_chain(network, job, tmp_path):
         "--csv",
         export,
     ]
-    (task,) = [task for task in run_json("ledger", *flags)["tasks"] if task["task"] == job["task"]]
+    (task,) = [task for task in call_json("ledger", *flags)["tasks"] if task["task"] == job["task"]]
     rows = [
         row for row in csv.DictReader(export.read_text().splitlines()) if row["task"] == job["task"]
     ]
@@ -190,7 +190,7 @@ def test_the_ledger_needs_nothing_but_the_chain(network, job, tmp_path):
 
 
 async def test_a_stranger_is_served_nothing(network, job, tmp_path):
-    trainer = run_json("status", "--home", network.folder / "trainer")["multiaddrs"]
+    trainer = call_json("status", "--home", network.folder / "trainer")["multiaddrs"]
     want = encode(Want(bytes.fromhex(job["task"][2:]), Item.ADAPTER))
     async with open_network(bytes(32), []) as stranger:
         await stranger.join(trainer)

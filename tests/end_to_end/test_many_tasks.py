@@ -4,7 +4,8 @@ import pytest
 
 from protocol.receipt import ADAPTER_FILE
 from tests.adversaries.conduct import set_conduct
-from tests.end_to_end.network import run, run_json
+from tests.driver import call, call_json
+from tests.end_to_end.network import run
 from tests.node.results.samples import stock_adapter
 
 pytestmark = pytest.mark.full
@@ -31,14 +32,14 @@ def test_a_long_job_from_a_given_adapter_has_the_same_bits_on_another_trainer(
     first = network.outcome(first)
     network.ask("download", first["job"], "--out", tmp_path / "first")
     network.ask("download", first["job"], "--checkpoint", 1, "--out", tmp_path / "half")
-    half = run_json("verify", tmp_path / "half")
+    half = call_json("verify", tmp_path / "half")
 
     assert (first["planned_rounds"], first["recipe"]["rank"]) == (2, 4)
     assert first["loss_after"] < half["loss_after"] < first["loss_before"]
     assert (half["complete"], half["steps_done"]) == (False, 5)
     assert first["trainer"] != again["trainer"]
     assert len({(tmp_path / x / ADAPTER_FILE).read_bytes() for x in ("first", "again")}) == 1
-    assert "the job began with" in run("verify", tmp_path / "first").stdout
+    assert "the job began with" in call("verify", tmp_path / "first").stdout
     missing = run("download", first["job"], "--checkpoint", 3, "--home", network.home)
     assert "checkpoints 1 to 2" in missing.stderr
 
@@ -48,17 +49,17 @@ def test_a_poisoned_shard_is_left_out_and_the_merge_can_be_repeated(network, tmp
     set_conduct(network.folder, homes={"poisoner": {"training": "PoisonedShard"}})
     flags = ("--trainers", 3, "--steps", 4)
     network.wait_for_verifiers()
-    refused = run(
+    refused = call(
         "submit", network.examples, "--model", network.model, *flags, "-y", "--home", network.home
     )
     assert "needs as many staked trainers" in refused.stderr
     with network.another_node("poisoner", "--trainer") as poisoner:
         job = submit(network, tmp_path / "out", *flags)
-    found = run_json("verify", tmp_path / "out")
+    found = call_json("verify", tmp_path / "out")
     (left_out,) = (x for x in found["rounds"][0]["shards"] if x["fate"] != "used")
 
     assert (left_out["fate"], left_out["trainer"]) == ("rejected", poisoner["address"])
     assert (found["merges_repeated"], found["checked_on_chain"]) == (1, True)
     assert len(list((tmp_path / "out" / "contributions").iterdir())) == 2
     assert job["loss_after"] < job["loss_before"]
-    assert "left out: its work was not accepted" in run("verify", tmp_path / "out").stdout
+    assert "left out: its work was not accepted" in call("verify", tmp_path / "out").stdout

@@ -9,7 +9,8 @@ from protocol.money import COIN
 from protocol.receipt import ADAPTER_FILE
 from tests.adversaries.conduct import set_conduct
 from tests.chains import wait_until
-from tests.end_to_end.network import PATIENCE_S, run, run_json
+from tests.driver import call, call_json
+from tests.end_to_end.network import PATIENCE_S
 from tests.node.api.served import IGNORE_DEPRECATION
 from tests.tiny import write_examples
 
@@ -63,7 +64,7 @@ def test_the_result_files_are_an_adapter_that_verifies(network, client, job, tmp
     assert files[0].filename == ADAPTER_FILE
     for file in files:
         client.files.content(file.id).write_to_file(tmp_path / file.filename)
-    assert run("verify", tmp_path).returncode == 0
+    assert call("verify", tmp_path).returncode == 0
     summary = network.ask("status", job.peertune_job)
     assert (summary["recipe"]["batch_size"], summary["tokens"]) == (10, job.trained_tokens)
     assert summary["recipe"]["learning_rate"] == pytest.approx(0.01)
@@ -75,7 +76,7 @@ def test_each_accepted_task_is_a_checkpoint_whose_files_verify(client, job, tmp_
     assert last.metrics.valid_loss < first.metrics.valid_loss
     for file in map(client.files.retrieve, first.result_files):
         client.files.content(file.id).write_to_file(tmp_path / file.filename)
-    assert run_json("verify", tmp_path)["steps_done"] == 5
+    assert call_json("verify", tmp_path)["steps_done"] == 5
     adapters = (client.files.content(x.result_files[0]).read() for x in (last, job))
     assert next(adapters) == next(adapters)
     with pytest.raises(openai.NotFoundError):

@@ -9,6 +9,7 @@ import tomli_w
 from node.models.resolve import resolve_model
 from protocol.ledger import Phase
 from tests.chains import wait_until
+from tests.driver import call_json
 from tests.end_to_end.network import PATIENCE_S, run, run_json, started, status_when_ready
 
 pytestmark = pytest.mark.full
@@ -43,7 +44,7 @@ def test_a_verifier_that_stops_leaves_the_draw_and_can_get_its_stake_back(networ
     network.pass_time(network.reader.head().time + network.rules.unbond_s)
     with started("node", "--home", tmp_path):
         network.wait_until(lambda: not network.state().stakes(address))
-        movements = run_json("ledger", "--home", tmp_path)["movements"]
+        movements = call_json("ledger", "--home", tmp_path)["movements"]
 
     stake_wei = network.rules.stake_wei
     assert [move["amount_wei"] for move in movements] == [-stake_wei, stake_wei]
@@ -54,7 +55,7 @@ def test_a_node_runs_from_its_config_and_a_locked_key_and_can_be_watched(
 ):
     home, log = tmp_path / "home", tmp_path / "log"
     (tmp_path / "phrase").write_text("open sesame\n")
-    address = run_json("wallet", "address", "--home", home)
+    address = call_json("wallet", "address", "--home", home)
     run_json("key", "passphrase", "--from-file", tmp_path / "phrase", "--home", home)
     settings = {"bootstrap": network.file.bootstrap, "verifier": True, "model": str(gpt2)}
     (home / "config.toml").write_text(tomli_w.dumps(settings))

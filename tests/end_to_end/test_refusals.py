@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.driver import paid
+from tests.driver import call_json, paid
 from tests.end_to_end.network import run, run_json
 
 
@@ -75,7 +75,7 @@ def test_a_second_node_in_one_home(network):
 
 def test_a_job_that_nobody_takes_can_be_cancelled_for_a_full_refund(network):
     job = network.submit(no_bids=True)
-    network.ask("cancel", job["job"])
+    run_json("cancel", job["job"], "--home", network.home)
     job = network.outcome(job)
 
     assert job["verdict"] == "cancelled"
@@ -90,7 +90,7 @@ def test_a_missing_gpu_stops_a_node_before_it_joins(network, tmp_path, monkeypat
 
 
 def test_a_list_that_nobody_can_meet_is_refused_before_any_money_moves(network):
-    verifier = run_json("status", "--home", network.folder / "verifier-1")["address"]
+    verifier = call_json("status", "--home", network.folder / "verifier-1")["address"]
     submit = ["submit", network.examples, "--model", network.model, "-y", "--allow-trainer"]
 
     assert "is running with a stake" in network.ask(*submit, verifier, status=1)["error"]

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from protocol.ledger import Phase
-from tests.driver import paid
+from tests.driver import call, call_json, paid
 from tests.end_to_end.network import PEERTUNE, run, run_json, status_when_ready
 
 
@@ -39,12 +39,12 @@ def rival(network):
 
 
 def evidence_on(address, home):
-    found = run_json("reputation", address, "--home", home)["evidence"]
+    found = call_json("reputation", address, "--home", home)["evidence"]
     return {(each["task"], each["conduct"], each["own"], each["weight"] > 0.9) for each in found}
 
 
 def test_a_rejected_job_is_posted_again_and_everyone_learns_of_it(network, rival, tmp_path):
-    stock = run_json("status", "--home", network.folder / "trainer")
+    stock = call_json("status", "--home", network.folder / "trainer")
     first, task = network.hire_only("rival", training="SwappedAdapter")
     job = network.outcome(first)
 
@@ -53,10 +53,10 @@ def test_a_rejected_job_is_posted_again_and_everyone_learns_of_it(network, rival
     assert (earlier["task"], earlier["outcome"]) == (first["task"], "forged")
     assert (job["verdict"], job["budget_wei"]) == ("accepted", first["budget_wei"])
     assert [choice["trainer"] for choice in job["choices"]] == [rival["address"], stock["address"]]
-    assert "It was the only bidder" in run("status", job["job"], "--home", network.home).stdout
+    assert "It was the only bidder" in call("status", job["job"], "--home", network.home).stdout
     network.ask("download", job["job"], "--out", tmp_path)
     for flags in ([], ["--offline"]):
-        assert run_json("verify", tmp_path, *flags)["earlier_tasks"][0]["outcome"] == "forged"
+        assert call_json("verify", tmp_path, *flags)["earlier_tasks"][0]["outcome"] == "forged"
 
     rejected = (first["task"], "rejected")
     assert (*rejected, True, True) in evidence_on(rival["peer_id"], network.home)

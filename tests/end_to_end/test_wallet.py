@@ -3,17 +3,17 @@
 import pytest
 
 from protocol.money import COIN
-from tests.end_to_end.network import run, run_json
+from tests.driver import call, call_json
 
 pytestmark = pytest.mark.full
 
 
 def test_an_operator_stakes_unstakes_and_takes_its_money_away(network, gpt2, tmp_path):
     home, stake_wei = network.folder / "operator", network.rules.stake_wei
-    elsewhere = run_json("wallet", "address", "--home", tmp_path)["address"]
+    elsewhere = call_json("wallet", "address", "--home", tmp_path)["address"]
 
     def wallet(*arguments, status=0):
-        return run_json("wallet", *arguments, "--home", home, status=status)
+        return call_json("wallet", *arguments, "--home", home, status=status)
 
     def seated(summary):
         return [stake["seated"] for stake in summary["stakes"]]
@@ -38,21 +38,21 @@ def test_an_operator_stakes_unstakes_and_takes_its_money_away(network, gpt2, tmp
     after = wallet("withdraw")
     assert after["stakes"] == []
     assert after["balance_wei"] - before["balance_wei"] == pytest.approx(stake_wei, rel=1e-3)
-    assert run("wallet", "--home", home, "send", elsewhere.lower(), 2, "-y").returncode == 0
+    assert call("wallet", "--home", home, "send", elsewhere.lower(), 2, "-y").returncode == 0
     assert network.reader.balance_wei(elsewhere) == 35 * COIN // 10
     wallet("send", elsewhere, "all", "-y")
     assert wallet()["balance_wei"] < COIN // 1000
-    kinds = [move["kind"] for move in run_json("ledger", "--home", home)["movements"]]
+    kinds = [move["kind"] for move in call_json("ledger", "--home", home)["movements"]]
     assert kinds == ["stake", "entry fee", "stake returned"]
 
 
 def test_a_running_verifier_can_stake_for_another_model(network, gpt2):
     def wallet(action):
-        return run_json("wallet", action, "--model", gpt2, "--home", network.folder / "verifier-1")
+        return call_json("wallet", action, "--model", gpt2, "--home", network.folder / "verifier-1")
 
     assert [stake["seated"] for stake in wallet("stake")["stakes"]] == [True, True]
     assert [stake["seated"] for stake in wallet("unstake")["stakes"]] == [True, False]
     network.pass_time(network.reader.head().time + network.rules.unbond_s)
     network.wait_until(
-        lambda: len(run_json("wallet", "--home", network.folder / "verifier-1")["stakes"]) == 1
+        lambda: len(call_json("wallet", "--home", network.folder / "verifier-1")["stakes"]) == 1
     )

@@ -4,10 +4,8 @@ The simulation runs in a greenlet of its own, so virtual time passes only while 
 a condition or for a node's answer.
 """
 
-import io
 import json
-import subprocess
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest.mock import patch
 
@@ -19,7 +17,6 @@ import trio
 from node.api import server
 from node.api.routes import Routes
 from node.chain import reader
-from node.cli.main import main
 from node.wallet.account import Wallet
 from protocol.rules import DEVNET_RULES
 from tests.adversaries.roles import SCRIPTED_ROLES
@@ -68,20 +65,6 @@ class SimulatedDevnet(NetworkDriver):
         super().__init__(world.folder, DEVNET_RULES, world.workshop.model, examples, VERIFIERS)
         self._world = world
         self._loop = loop
-
-    def run(self, *arguments):
-        command, output, errors = ["peertune", *map(str, arguments)], io.StringIO(), io.StringIO()
-        with (
-            patch("sys.argv", command),
-            patch("signal.signal"),
-            redirect_stdout(output),
-            redirect_stderr(errors),
-        ):
-            status = outcome.capture(main).error
-        if not isinstance(status, SystemExit):
-            raise status
-        streams = output.getvalue(), errors.getvalue()
-        return subprocess.CompletedProcess(command, status.code or 0, *streams)
 
     def state(self):
         return self._world.chain.state

@@ -1,6 +1,6 @@
 """The other audits, and runs that go badly through nobody's fault."""
 
-from tests.driver import paid
+from tests.driver import call, paid
 
 
 def test_a_full_audit_is_sharded_over_groups(network, tmp_path):
@@ -42,7 +42,7 @@ def test_audited_work_that_does_not_help_is_paid_its_base_and_the_user_is_told(n
 
     assert (job["verdict"], paid(job, "trainer", "bonus")) == ("accepted", 0)
     assert paid(job, "trainer", "base") > 0
-    assert "without a bonus" in network.run("status", job["job"], "--home", network.home).stdout
+    assert "without a bonus" in call("status", job["job"], "--home", network.home).stdout
 
 
 def test_a_feigned_divergence_is_rejected(network):

@@ -4,7 +4,7 @@ import pytest
 
 from protocol.rules import TRAINERS
 from tests.adversaries.conduct import set_conduct
-from tests.driver import json_of, paid
+from tests.driver import call_json, paid
 from tests.simulation.devnet import simulated_devnet
 
 
@@ -17,12 +17,12 @@ def network(workshop, examples):
 
 @pytest.fixture
 def stock(network):
-    return json_of(network.run("status", "--home", network.folder / "trainer", "--json"))
+    return call_json("status", "--home", network.folder / "trainer")
 
 
 @pytest.fixture
 def rival(network):
-    return json_of(network.run("status", "--home", network.folder / "rival", "--json"))
+    return call_json("status", "--home", network.folder / "rival")
 
 
 def test_a_stalled_trainer_is_replaced_long_before_its_deadline(network, stock, rival):
