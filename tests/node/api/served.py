@@ -19,7 +19,7 @@ from node.api.server import start_api
 from node.common.concurrency import background_tasks
 from node.common.config import SpendingCaps
 from node.common.files import write_atomically
-from node.jobs.records import Job, JobOptions, JobQuote, JobResult, JobState, Posting
+from node.jobs.records import Job, JobOptions, JobQuote, JobState, Posting
 from node.jobs.store import JobStore
 from node.roles.requester.job_runner import Requester
 from node.store.database import Database
@@ -31,6 +31,7 @@ from protocol.money import COIN
 from protocol.pay import Reward
 from protocol.rules import DEVNET_RULES
 from protocol.votes import Verdict
+from tests.node.jobs.samples import changed
 from tests.node.markets import address, state_with, terms_of
 from tests.protocol.samples import SPEC, keys_of
 
@@ -85,7 +86,7 @@ class FakeRequester(Requester):
         self.jobs.update(job_id, postings=(Posting(SPEC, terms, task.id, 0, 0),))
         return task
 
-    def settle(self, job_id, outcome=Verdict.ACCEPTED, cost_wei=0, files=None, **result):
+    def settle(self, job_id, outcome=Verdict.ACCEPTED, cost_wei=0, files=None, **changes):
         job = self.jobs.find(job_id)
         refund = Payment(address("me"), Purpose.REFUND, job.quote.budget_wei - cost_wei)
         done = Commitment(bytes(32), bytes(32), SPEC.steps) if outcome == Verdict.ACCEPTED else None
@@ -94,8 +95,8 @@ class FakeRequester(Requester):
         for name, data in (files or {}).items():
             write_atomically(self.results.folder(job) / name, data)
         rounds = (Round((task.id,), done.adapter_hash),) if done else ()
-        self.jobs.update(job_id, rounds=rounds)
-        self.jobs.finish(job_id, JobResult(**result))
+        job = self.jobs.find(job_id)
+        self.jobs.add(changed(job, state=JobState.FINISHED, rounds=rounds, **changes))
 
 
 class OwnRoutes:

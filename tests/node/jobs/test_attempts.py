@@ -239,7 +239,7 @@ def first_challenge_at(detector, state, **changes):
 
 
 def test_patience_follows_the_trainers_own_pace(state):
-    detector = StallDetector(attempt=0, heard_at=0)
+    detector = StallDetector(attempt=0, last_step_at=0)
     assert first_challenge_at(detector, state) == 61
     detector.record_step(1, 50)
     assert first_challenge_at(detector, state) == 81

@@ -102,19 +102,16 @@ async def test_a_seat_that_does_not_fit_is_refused_and_the_others_taken(machine,
         return 10**21
 
     contracts = SimpleNamespace(rules=DEVNET_RULES, join=lambda pool, _: pool)
-    peer = SimpleNamespace(
-        address=address("me"),
-        rules=DEVNET_RULES,
-        network_file=SimpleNamespace(tariff=DEVNET_TARIFF),
-        database=SimpleNamespace(put=lambda *_: None),
-        chain=SimpleNamespace(
-            state=state_with(), contracts=contracts, send=send, balance_wei=balance_wei
-        ),
+    database = SimpleNamespace(put=lambda *_: None)
+    chain = SimpleNamespace(
+        state=state_with(), contracts=contracts, send=send, balance_wei=balance_wei
     )
     model_cache = ModelCache(NodeConfig(tmp_path, models=(str(llama),)))
 
     with pytest.raises(UserError, match=r"cannot verify model .* of memory, and there is 0\.5"):
-        await Seats(peer, model_cache, trainer=True, verifier=True).take()
+        await Seats(
+            chain, database, address("me"), model_cache, DEVNET_TARIFF, trainer=True, verifier=True
+        ).take()
     assert joined == [TRAINERS]
 
 

@@ -215,9 +215,9 @@ def test_a_rejected_job_gives_the_receipt_alone(node, examples, own_rows):
 
 def test_an_eval_file_changes_neither_the_rows_nor_the_price(node, examples, own_rows):
     plain, with_own = node.quote(examples), node.quote(examples, eval_file=own_rows)
-    assert with_own.budget_wei == plain.budget_wei
+    assert with_own.quote.budget_wei == plain.quote.budget_wei
     assert replace(with_own.spec, job=plain.spec.job) == plain.spec
-    assert not any("also in the training" in note for note in with_own.notes)
+    assert not any("also in the training" in note for note in with_own.quote.notes)
 
 
 def test_eval_prompts_that_are_trained_on_are_noted(node, tmp_path):
