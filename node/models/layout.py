@@ -128,7 +128,7 @@ def _settings(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _needs_remote_code(config: dict[str, Any]) -> bool:
-    """Tell whether the model needs code that transformers does not ship.
+    """Check whether the model needs code that transformers does not ship.
 
     An `auto_map` alone does not decide it: models such as Phi-3 point to their own copy of code
     that transformers also has.

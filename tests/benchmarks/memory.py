@@ -1,4 +1,4 @@
-"""A worker's peak memory at its leanest pace, against what a node estimates before it commits."""
+"""A worker's peak memory under its smallest plan, against a node's estimate before it commits."""
 
 import json
 import resource

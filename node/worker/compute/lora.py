@@ -22,7 +22,7 @@ def linear_layers(model: Any) -> dict[str, torch.nn.Module]:
 
 
 def is_transposed(model: Any, targets: Sequence[str]) -> bool:
-    """Tell whether any target is a `Conv1D`, as in GPT-2, which stores its weight transposed."""
+    """Check whether any target is a `Conv1D`, as in GPT-2, which stores its weight transposed."""
     layers = linear_layers(model)
     return any(isinstance(layers[target], Conv1D) for target in targets)
 
