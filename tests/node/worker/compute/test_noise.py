@@ -121,7 +121,7 @@ def test_an_adapters_strength_is_its_change_over_the_base_weights(
 
     strength = engine.model.adapter_strength(weights)
 
-    layers = [layer for layer in engine.model.modules() if hasattr(layer, "lora_A")]
+    layers = [layer for layer in engine.model.module.modules() if hasattr(layer, "lora_A")]
     ratios = [each.get_delta_weight("default").norm() / each.weight.norm() for each in layers]
     assert strength == pytest.approx(np.mean([ratio.item() for ratio in ratios]), rel=1e-5)
 
