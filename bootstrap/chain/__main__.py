@@ -36,7 +36,7 @@ def main() -> None:
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m bootstrap.chain",
-        description="Run the embedded chain. Prints its URL and chain id as one line of JSON.",
+        description="Run the built-in chain. Prints its URL and chain id as one line of JSON.",
     )
     add = parser.add_argument
     add("--dir", type=Path, required=True, help="folder to create or resume the chain in")

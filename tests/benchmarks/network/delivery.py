@@ -51,19 +51,19 @@ def scenario(name, peers, tasks, *, gossip=True):
         time.sleep(3)
         is_late = time.monotonic() > posted + ARRIVAL_LIMIT_S
         times = command(peers, "times")
-        heard, gossiped = (_delays(times, earlier, route) for route in ("heard", "gossiped"))
+        arrived, gossiped = (_delays(times, earlier, route) for route in ("arrived", "gossiped"))
         pairs = tasks * (len(peers) - 1)
-        if is_late or len(gossiped if gossip else heard) == pairs:
+        if is_late or len(gossiped if gossip else arrived) == pairs:
             break
     result = {
         "pairs": pairs,
         "posting_s": round(posted - started),
-        "delivery": len(heard) / pairs,
-        "delivery_interval": wilson_interval(len(heard), pairs),
+        "delivery": len(arrived) / pairs,
+        "delivery_interval": wilson_interval(len(arrived), pairs),
         "by_gossip": round(len(gossiped) / pairs, 5),
     }
     for key, part in {"median_s": 0.5, "p99_s": 0.99, "slowest_s": 1}.items():
-        result[key] = round(sorted(heard)[int(part * (len(heard) - 1))], 2) if heard else None
+        result[key] = round(sorted(arrived)[int(part * (len(arrived) - 1))], 2) if arrived else None
     say(f"  {result}")
     return result
 

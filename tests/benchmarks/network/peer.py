@@ -47,9 +47,9 @@ class TimedAnnouncements(Announcements):
             peer.network,
             peer.messenger,
             peer.blob_store,
-            lambda task, *_: _record_time(self.heard, task.id),
+            lambda task, *_: _record_time(self.arrived, task.id),
         )
-        self.heard, self.gossiped, self.accepted = {}, {}, 0
+        self.arrived, self.gossiped, self.accepted = {}, {}, 0
 
     async def _validate(self, sender, message, sealed):
         verdict = await super()._validate(sender, message, sealed)
@@ -131,7 +131,7 @@ class Commands:
         announcements = self._announcements
         return {
             "announced": self._announced,
-            "heard": announcements.heard,
+            "arrived": announcements.arrived,
             "gossiped": announcements.gossiped,
         }
 
