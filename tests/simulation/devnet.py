@@ -16,7 +16,7 @@ import trio
 
 from node.api import server
 from node.api.routes import Routes
-from node.chain import reader
+from node.chain import follower, reader
 from node.wallet.account import Wallet
 from protocol.rules import DEVNET_RULES
 from tests.adversaries.roles import SCRIPTED_ROLES
@@ -24,6 +24,7 @@ from tests.adversaries.trainings import scripted_training
 from tests.driver import NetworkDriver
 from tests.simulation import invariants
 from tests.simulation.cases import Case, Plan
+from tests.simulation.chain import BLOCK_S
 from tests.simulation.endpoint import URL, Endpoint
 from tests.simulation.life import current_life
 from tests.simulation.worker import Workshop
@@ -86,7 +87,8 @@ class SimulatedDevnet(NetworkDriver):
 
         async def answer():
             async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
-                replies.append(await client.request(method, url, content=content, headers=headers))
+                send = partial(client.request, method, url, content=content, headers=headers)
+                replies.append(await outcome.acapture(send))
             replied.set()
 
         async def ask():
@@ -94,7 +96,7 @@ class SimulatedDevnet(NetworkDriver):
             await replied.wait()
 
         self._carry_out(ask)
-        return replies[0]
+        return replies[0].unwrap()
 
     def _carry_out(self, action):
         return self._loop.switch(action).unwrap()
@@ -121,6 +123,8 @@ def simulated_devnet(workshop, examples, trainers=("trainer",)):
     with ExitStack() as stack:
         stack.callback(lambda: print(*trace, sep="\n"))
         stack.enter_context(patch.object(server, "serve", serve_in_memory))
+        # Most of the work is nodes asking for the next block, and once for each is enough here.
+        stack.enter_context(patch.object(follower, "POLL_S", BLOCK_S))
         loop.switch()
         stack.callback(loop.switch, None)
         network = SimulatedDevnet(world, loop, examples)

@@ -82,6 +82,9 @@ class SimulatedNetwork:
         self._provider = None
         self._links.networks[self._key] = self
 
+    def addresses(self):
+        return []
+
     def connected_peers(self):
         others = self._links.networks.items()
         return [key for key, x in others if x is not self and self._links.joins(self, x)]
