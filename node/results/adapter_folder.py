@@ -1,4 +1,4 @@
-"""From a folder that a user names to an adapter and its base. Blocks on the disk and the Hub."""
+"""Opening an adapter's folder, and finding its base model. It blocks on the disk and the Hub."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -24,7 +24,10 @@ from protocol.receipt import (
 
 
 def open_adapter(folder: Path, model: str | None) -> tuple[AdapterOnBase, ModelPin]:
-    """`model` names the base, in place of the name that the folder gives."""
+    """Check an adapter's folder, against its receipt if it has one, and find its base model.
+
+    `model` names the base, in place of the name that the folder gives.
+    """
     if not folder.is_dir():
         problem = "is not a folder" if folder.exists() else "does not exist"
         raise UserError(f"{folder} {problem}. Give an adapter's folder, which holds {CONFIG_FILE}.")
@@ -35,12 +38,16 @@ def open_adapter(folder: Path, model: str | None) -> tuple[AdapterOnBase, ModelP
     else:
         base = _pinned_base(receipt.course.whole.model, config, model)
     tokenizer = folder if (folder / "tokenizer_config.json").is_file() else base.folder
-    adapter, weights, words = (str(each.absolute()) for each in (folder, base.folder, tokenizer))
-    return AdapterOnBase(adapter, weights, words, _shape(folder)), base.pin
+    adapter_path, base_path = str(folder.absolute()), str(base.folder.absolute())
+    opened = AdapterOnBase(adapter_path, base_path, str(tokenizer.absolute()), _shape(folder))
+    return opened, base.pin
 
 
 def _checked_receipt(folder: Path) -> Receipt:
-    """People edit a card before they publish it, and it has no bearing on the model."""
+    """Read and check the folder's receipt, allowing for an edited model card.
+
+    People edit a card before they publish it, and it has no bearing on the model.
+    """
     try:
         receipt = read_receipt(folder)
         check_receipt(receipt, read_covered_files(folder, receipt), may_differ=[CARD_FILE])

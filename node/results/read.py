@@ -40,7 +40,7 @@ def read_receipt(folder: Path) -> Receipt:
 
 
 def read_covered_files(folder: Path, receipt: Receipt) -> dict[str, bytes]:
-    """Those that exist."""
+    """Read those of the files named in the receipt that exist."""
     paths = [folder / file.name for file in receipt.files]
     try:
         return {path.name: path.read_bytes() for path in paths if path.is_file()}
@@ -48,9 +48,10 @@ def read_covered_files(folder: Path, receipt: Receipt) -> dict[str, bytes]:
         raise ReceiptError(f"cannot read {error.filename}: {error.strerror}") from error
 
 
-def read_contribution(folder: Path, course: JobPlan, part: TaskReceipt) -> bytes:
+def read_contribution(folder: Path, plan: JobPlan, part: TaskReceipt) -> bytes:
+    """Read one trainer's adapter for a merged round, and check it against its commitment."""
     assert part.state.commitment
-    name = contribution_file(*course.slot_of(part.spec))
+    name = contribution_file(*plan.slot_of(part.spec))
     if not (folder / name).is_file():
         raise ReceiptError(f"{name} is missing, and the merge cannot be repeated without it")
     try:
@@ -64,6 +65,7 @@ def read_contribution(folder: Path, course: JobPlan, part: TaskReceipt) -> bytes
 
 
 def check_nothing_added(folder: Path, receipt: Receipt) -> None:
+    """Refuse a folder with a file that transformers would load and the receipt does not cover."""
     covered = {file.name for file in receipt.files}
     for name in _READ_BY_LOADERS:
         if covered and name not in covered and (folder / name).exists():

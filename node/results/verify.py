@@ -38,7 +38,10 @@ from protocol.task import Spec
 
 
 def verify_folder(folder: Path, home: Home, rpc: str | None, *, offline: bool) -> Json:
-    """Raises `ReceiptError` if anything is amiss, and `ChainError` if `rpc` cannot be used."""
+    """Verify a result folder, and return the report of `peertune verify`.
+
+    Raises `ReceiptError` if anything is amiss, and `ChainError` if `rpc` cannot be used.
+    """
     receipt = read_receipt(folder)
     files = read_covered_files(folder, receipt)
     check_receipt(receipt, files)
@@ -73,7 +76,7 @@ def verify_folder(folder: Path, home: Home, rpc: str | None, *, offline: bool) -
 
 
 def _repeat_merge(folder: Path, history: JobHistory, round_: int) -> bool:
-    """Whether the round had one."""
+    """Check that the round's adapter is the merge of its parts. Return whether it had a merge."""
     used, whole = history.used(round_), history.plan.whole
     if len(used) == 1:
         return False
@@ -88,7 +91,10 @@ def _repeat_merge(folder: Path, history: JobHistory, round_: int) -> bool:
 
 
 def _check_config(data: bytes, spec: Spec) -> None:
-    """The requester signs this file's hash, and could sign another's."""
+    """Check the adapter's config against the spec.
+
+    Its hash is not enough: the requester signs that, and could sign another file's.
+    """
     with suppress(ValueError):
         if fits_spec(parse_json(data), spec):
             return
@@ -107,11 +113,13 @@ def _require_signed_verdicts(receipt: Receipt, signed: Mapping[bytes, Reports]) 
     history, group_size = receipt.history, receipt.rules.group_size
     for task in (part.state for at in range(len(receipt.rounds)) for part in history.used(at)):
         if not has_signed_verdict(task, signed[task.id], group_size):
-            raise ReceiptError("too few of its votes are signed to check it without --rpc")
+            raise ReceiptError(
+                "too few of its votes are signed to check it offline: give its chain's URL as --rpc"
+            )
 
 
 def _compare_with_chain(receipt: Receipt, home: Home, rpc: str | None) -> str | None:
-    """Returns why it could not be done, if it could not."""
+    """Check the receipt against the chain. Return why that could not be done, if it could not."""
     chain = receipt.chain
     endpoint = rpc or _known_endpoint(receipt, home)
     if endpoint is None:

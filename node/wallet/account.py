@@ -30,12 +30,15 @@ from protocol.rules import TRAINERS
 from protocol.settlement import NOBODY
 
 _SEND_GAS = 30_000
-_PATIENCE_S = 900
-_MAY_HAVE_GONE = "may have gone through: look at `peertune wallet` before you repeat it."
+_TIMEOUT_S = 900
+_OUTCOME_UNKNOWN = "may have gone through: look at `peertune wallet` before you repeat it."
 
 
 class WalletRequest(Record, frozen=True):
-    """`send` takes the first three, and `stake` and `unstake` the others."""
+    """The arguments of a wallet action.
+
+    `send` takes the first three, and `stake` and `unstake` the others.
+    """
 
     to: str | None = None
     amount_wei: Wei | None = None
@@ -45,6 +48,8 @@ class WalletRequest(Record, frozen=True):
 
 
 class Wallet:
+    """What `peertune wallet` does: report a node's money, send it, stake it and withdraw it."""
+
     def __init__(self, chain: Chain, database: Database, address: str, seats: Seats | None) -> None:
         """`seats` is None when the node is not running."""
         self._chain = chain
@@ -53,15 +58,16 @@ class Wallet:
         self._stakes = Stakes(chain, database, address)
 
     async def perform(self, action: str, request: WalletRequest) -> Json:
+        """Carry out `send`, `stake`, `unstake` or `withdraw`, and return what to show."""
         # Staking may first have to fetch a model.
-        with trio.move_on_after(math.inf if action == "stake" else _PATIENCE_S):
+        with trio.move_on_after(math.inf if action == "stake" else _TIMEOUT_S):
             return await self._perform(action, request)
         raise ChainError(
-            f"The chain confirmed nothing in {_PATIENCE_S} s. The {action} {_MAY_HAVE_GONE}"
+            f"The chain confirmed nothing in {_TIMEOUT_S} s. The {action} {_OUTCOME_UNKNOWN}"
         )
 
     async def _perform(self, action: str, request: WalletRequest) -> Json:
-        """A payment answers with itself alone, so nothing can fail once it is made."""
+        """Dispatch the action. A payment returns no summary, so nothing fails once it is made."""
         if action == "send":
             return await self._send(request)
         actions = {
@@ -75,12 +81,14 @@ class Wallet:
         return await self.summary()
 
     async def summary(self) -> Json:
+        """Return the balance, the stakes, and what each task earned or cost."""
         state, address = self._chain.state, self._address
         stakes = state.stakes(address)
         tasks = [task for task in state.tasks.values() if self._concerns(task)]
         settled = [task for task in tasks if task.outcome is not None]
         own = [task for task in settled if task.terms.requester == address]
         spent_wei = -sum(task.net_wei(address) for task in own)
+        entry_wei = self._chain.contracts.rules.entry_wei if address in state.entered else 0
         return {
             "address": address,
             **amount("balance", await self._chain.balance_wei()),
@@ -89,9 +97,7 @@ class Wallet:
             **amount("in_open_tasks", sum(map(self._at_stake_wei, tasks))),
             **amount("earned", sum(task.net_wei(address) for task in settled) + spent_wei),
             **amount("spent", spent_wei),
-            **amount(
-                "entry_fee", (address in state.entered) * self._chain.contracts.rules.entry_wei
-            ),
+            **amount("entry_fee", entry_wei),
             "stakes": [
                 {
                     "pool": to_json(pool),
@@ -110,7 +116,7 @@ class Wallet:
         return self._address in payers or role_in(task, self._address) == "verifier"
 
     def _at_stake_wei(self, task: Task) -> int:
-        """A bond that an earlier attempt lost is not coming back."""
+        """Return what this node has in an open task. A bond that it has lost does not count."""
         if task.outcome is not None or not task.involves(self._address):
             return 0
         is_requester = task.terms.requester == self._address
@@ -134,24 +140,27 @@ class Wallet:
         to = parse_address(request.to)
         if to in (NOBODY, self._address):
             raise UserError(f"{to} is {'nobody' if to == NOBODY else 'this node'}'s own address.")
-        balance_wei, kept_wei = await self._chain.balance_wei(), await self._kept_wei()
-        amount_wei = request.amount_wei or balance_wei - kept_wei
-        if not 0 < amount_wei <= balance_wei - kept_wei:
+        balance_wei, reserve_wei = await self._chain.balance_wei(), await self._reserve_wei()
+        amount_wei = request.amount_wei or balance_wei - reserve_wei
+        if not 0 < amount_wei <= balance_wei - reserve_wei:
             raise UserError(
                 f"This node has {format_coins(balance_wei)}, and must keep "
-                f"{format_coins(kept_wei)} for gas and for any stakes and open tasks. "
-                "`wallet send ADDRESS all` sends the rest."
+                f"{format_coins(reserve_wei)} to pay the chain's transaction fees (gas) and to "
+                "look after any stakes and open tasks. `wallet send ADDRESS all` sends the rest."
             )
         try:
             transaction = await self._chain.send(Call("send", to, b"", amount_wei))
         except RevertedError as error:
             raise UserError(f"{to} does not accept payments. Nothing was sent.") from error
         except ChainError as error:
-            raise ChainError(f"{error} The payment {_MAY_HAVE_GONE}") from error
+            raise ChainError(f"{error} The payment {_OUTCOME_UNKNOWN}") from error
         return {"to": to, "transaction": to_json(transaction), **amount("amount", amount_wei)}
 
-    async def _kept_wei(self) -> int:
-        """Without this a node could not vote, answer a challenge, appeal or get its stake back."""
+    async def _reserve_wei(self) -> int:
+        """Return the part of the balance that cannot be sent away.
+
+        Without it a node could not vote, answer a challenge, appeal or get its stake back.
+        """
         rules, address = self._chain.contracts.rules, self._address
         tasks = [task for task in self._chain.state.open_tasks.values() if task.involves(address)]
         gas = _SEND_GAS + DUTY_GAS * (len(tasks) + len(self._stakes.pools()))
@@ -164,13 +173,14 @@ class Wallet:
             raise UserError("Say what to stake for: --trainer, or --model M to verify.")
         if self._seats is None:
             raise UserError(
-                "Only a running node can stake, since a seat that is drawn while its node is down "
-                "is penalised. `peertune node --trainer` and `--verifier` stake by themselves."
+                "Only a running node can stake, since a verifier that is picked for an audit "
+                "while its node is down loses part of its stake. `peertune node --trainer` and "
+                "`--verifier` stake by themselves."
             )
         await self._seats.add(request.model)
 
     async def _unstake(self, request: WalletRequest) -> None:
-        """With neither named, every stake."""
+        """Leave the pools that the request names, or every pool if it names none."""
         pools = [TRAINERS] if request.trainer else []
         if (model := request.model) is not None:
             pools.append((await in_thread(lambda: resolve_model(model))).pin.id)
@@ -200,7 +210,10 @@ class Wallet:
 
 @asynccontextmanager
 async def stopped_wallet(home: Home) -> AsyncIterator[Wallet]:
-    """Holds the home's lock, so that the key still has one sender."""
+    """Open the wallet of a node that is not running.
+
+    It holds the home's lock, so that the key still has one sender.
+    """
     if not home.network_file.exists():
         raise UserError(f"{home.path} has not joined a network. Start `peertune node` in it once.")
     network, keys = read_network_file(home.network_file), Keys(home.seed())
@@ -211,4 +224,4 @@ async def stopped_wallet(home: Home) -> AsyncIterator[Wallet]:
                 await chain.wait_for_sent()
                 yield Wallet(chain, database, keys.address, None)
         except ReorganisedError as error:
-            raise ChainError(f"{error} What you asked for {_MAY_HAVE_GONE}") from error
+            raise ChainError(f"{error} What you asked for {_OUTCOME_UNKNOWN}") from error

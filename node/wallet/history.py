@@ -17,7 +17,10 @@ MOVEMENT_FIELDS = ("block", "transaction", "task", "account", "kind", "amount", 
 
 
 def read_history(home: Home, network_file: Path | None, *, everyone: bool) -> Json:
-    """An amount is negative when the account put it in. Gas is not in the events, so not here."""
+    """Read one account's tasks and movements of money, or everyone's.
+
+    An amount is negative when the account put it in. Gas is not in the events, so not here.
+    """
     if network_file is None and not home.network_file.exists():
         raise UserError(f"{home.path} has not joined a network. Pass --home or --join.")
     network = read_network_file(network_file or home.network_file)

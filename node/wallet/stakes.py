@@ -16,7 +16,10 @@ DUTY_GAS = 1_000_000  # Enough for all that one task or one stake asks of a node
 
 
 class Stakes:
-    """The home keeps the pin of every model's pool that this node has ever staked in."""
+    """One account's stakes: for training, and in the pool of each model that it verifies.
+
+    The home keeps the pin of every model that this node has ever staked for, to name its pool.
+    """
 
     def __init__(self, chain: Chain, database: Database, address: str) -> None:
         self._chain = chain
@@ -24,10 +27,11 @@ class Stakes:
         self._address = address
 
     def pools(self) -> list[bytes]:
-        """Those that hold a stake, seated or unbonding."""
+        """List the pools that hold a stake of this account, seated or unbonding."""
         return list(self._chain.state.stakes(self._address))
 
     def held(self) -> list[bytes]:
+        """List the pools in which this account has a seat."""
         return [pool for pool in self.pools() if self._chain.state.is_seated(pool, self._address)]
 
     def label(self, pool: bytes) -> str:
@@ -37,24 +41,25 @@ class Stakes:
         return f"verifying {pin.label if pin else pool.hex()[:12]}"
 
     def cost_wei(self, pool: bytes) -> int:
-        """Of taking a seat now. Stake that is still unbonding counts towards it."""
+        """Return what it costs to take a seat. Stake that is still unbonding counts towards it."""
         state, rules = self._chain.state, self._chain.contracts.rules
-        entering = pool == TRAINERS and self._address not in state.entered
+        is_entering = pool == TRAINERS and self._address not in state.entered
+        entry_wei = rules.entry_wei if is_entering else 0
         stake = state.stakes(self._address).get(pool)
-        return rules.stake_wei - (stake.amount_wei if stake else 0) + entering * rules.entry_wei
+        return rules.stake_wei - (stake.amount_wei if stake else 0) + entry_wei
 
     async def join(self, pool: bytes) -> None:
         if pool not in self.held():
             cost_wei = self.cost_wei(pool)
             await self._chain.send(self._chain.contracts.join(pool, cost_wei))
-            logger.info("Took a seat for %s, paying %s.", self.label(pool), format_coins(cost_wei))
+            logger.info("Staked for %s, paying %s.", self.label(pool), format_coins(cost_wei))
 
     async def leave(self, pool: bytes) -> None:
         if pool in self.held():
             await self._chain.send(self._chain.contracts.leave(pool))
 
     async def reclaim(self, pool: bytes) -> None:
-        """Does nothing while the stake is seated, unbonding, or backs an open task."""
+        """Take a stake back, unless it is seated, is unbonding, or backs an open task."""
         state = self._chain.state
         stake = state.stakes(self._address).get(pool)
         if stake and stake.free_at is not None and stake.free_at <= state.head.time:

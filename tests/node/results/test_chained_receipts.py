@@ -33,12 +33,12 @@ from protocol.votes import MAX_DISTANCE, Ballot, Reason, Verdict
 from tests.protocol import test_receipt as sample
 from tests.protocol.samples import LAYOUT, SEED, SPEC, with_recipe
 
-COURSE = JobPlan(SPEC, 2, 3)
+PLAN = JobPlan(SPEC, 2, 3)
 FORGED = Ballot(Verdict.FORGED, Reason.BLOCK.value, MAX_DISTANCE)
 
 
-def adapter_of(*place):
-    return write_adapter(LAYOUT, HashStream("adapter", *place).uniform(LAYOUT.size))
+def adapter_of(*slot):
+    return write_adapter(LAYOUT, HashStream("adapter", *slot).uniform(LAYOUT.size))
 
 
 def settled(spec, adapter, is_forged):
@@ -67,12 +67,12 @@ def settled(spec, adapter, is_forged):
 class Job:
     """Two rounds of three shards. In the first, the third shard is forged."""
 
-    def __init__(self, folder, course=COURSE, used=((0, 1), (0, 1, 2)), merge=merge_files, **later):
+    def __init__(self, folder, plan=PLAN, used=((0, 1), (0, 1, 2)), merge=merge_files, **later):
         self.folder, parts, rounds, start, origin = folder, [], [], None, None
         for round_, shards in enumerate(used):
-            for shard in range(course.trainers):
+            for shard in range(plan.trainers):
                 spec = replace(
-                    course.task_spec(round_, shard, start, origin), **later if round_ else {}
+                    plan.task_spec(round_, shard, start, origin), **later if round_ else {}
                 )
                 parts.append(settled(spec, adapter_of(round_, shard), (round_, shard) == (0, 2)))
                 origin = Origin(parts[0].state.id, parts[0].spec.body_hash)
@@ -81,14 +81,14 @@ class Job:
                 )
             adapter = merge(LAYOUT.hash, [adapter_of(round_, shard) for shard in shards])
             start = content_hash(adapter)
-            ids = (parts[course.trainers * round_ + shard].state.id for shard in shards)
+            ids = (parts[plan.trainers * round_ + shard].state.id for shard in shards)
             rounds.append(Round(tuple(ids), start))
         files = {ADAPTER_FILE: adapter, CONFIG_FILE: json_file(adapter_config(SPEC, "", False))}
         for name, data in files.items():
             write_atomically(folder / name, data)
         hashes = tuple(FileHash(name, content_hash(data)) for name, data in files.items())
         self.receipt = replace(
-            sample.RECEIPT, course=course, tasks=tuple(parts), rounds=tuple(rounds), files=hashes
+            sample.RECEIPT, course=plan, tasks=tuple(parts), rounds=tuple(rounds), files=hashes
         )
 
     def verify(self, **changes):
@@ -120,7 +120,7 @@ def test_a_forger_is_named_though_it_withholds_its_opening(outcome, named, tmp_p
     receipt = Job(tmp_path).receipt
     parts = list(receipt.tasks)
     parts[2] = replace(parts[2], state=replace(parts[2].state, outcome=Verdict[outcome]))
-    unseen = what_was_not_seen(JobHistory(COURSE, parts, receipt.rounds), DEVNET_RULES)
+    unseen = what_was_not_seen(JobHistory(PLAN, parts, receipt.rounds), DEVNET_RULES)
     assert ("once rejected" in unseen[0]) == named
 
 
@@ -141,13 +141,13 @@ def test_a_checkpoint_verifies_and_is_not_complete(tmp_path):
 
 
 def test_a_long_job_that_diverges_in_its_last_task_is_not_complete():
-    course = JobPlan(SPEC, 2)
-    first, last = (settled(piece, b"", is_forged=False) for piece in course.round_specs())
+    plan = JobPlan(SPEC, 2)
+    first, last = (settled(spec, b"", is_forged=False) for spec in plan.round_specs())
     stopped = replace(last.state, commitment=replace(last.state.commitment, steps_done=1))
     rounds = [Round((part.state.id,), SEED) for part in (first, last)]
-    history = JobHistory(course, [first, replace(last, state=stopped)], rounds)
+    history = JobHistory(plan, [first, replace(last, state=stopped)], rounds)
 
-    assert JobHistory(course, [first, last], rounds).is_complete
+    assert JobHistory(plan, [first, last], rounds).is_complete
     assert (history.is_complete, history.steps_done) == (False, 11)
 
 
@@ -186,7 +186,7 @@ def test_rounds_cannot_be_dropped_or_swapped(tmp_path):
         {"rounds": (second,), "tasks": job.receipt.tasks[3:]},
         {"rounds": (first, second, second)},
         {"tasks": job.receipt.tasks[:-1]},
-        {"course": replace(COURSE, trainers=2)},
+        {"course": replace(PLAN, trainers=2)},
     ):
         with pytest.raises(ReceiptError, match=r"round|place"):
             job.verify(**changes)
