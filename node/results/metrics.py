@@ -12,10 +12,10 @@ from protocol.jsonform import to_json
 from protocol.rows import held_out_count
 
 
-def metrics_of(job: Job, history: JobHistory, lines: Sequence[JobEvent]) -> Json:
-    """For a job that has an adapter."""
+def metrics_of(job: Job, history: JobHistory, events: Sequence[JobEvent]) -> Json:
+    """Build the content of metrics.json, for a job that has an adapter."""
     steps_done = history.steps_done
-    losses = {line.steps_done or 0: line.loss for line in curve_of(lines)}
+    losses = {event.steps_done or 0: event.loss for event in curve_of(events)}
     merged = (
         {"merged_held_out": to_json(job.result.merged_held_out)} if job.plan.trainers > 1 else {}
     )
@@ -33,7 +33,7 @@ def metrics_of(job: Job, history: JobHistory, lines: Sequence[JobEvent]) -> Json
 
 
 def held_out_losses(history: JobHistory) -> Json | None:
-    """None unless verifiers measured both the job's start and its adapter."""
+    """Return the held-out losses, if verifiers measured both the job's start and its adapter."""
     losses = losses_of(history)
     if losses["loss_before"] is None:
         return None

@@ -1,4 +1,4 @@
-"""A result's README.md. It is made to be published, so it names no path and quotes no row."""
+"""A result's model card, README.md. It is for publishing, so it names no path and quotes no row."""
 
 import json
 
@@ -14,6 +14,7 @@ from protocol.votes import Verdict
 
 
 def model_card(job: Job, history: JobHistory, metrics: Json, rules: Rules) -> str:
+    """Return the card of a job's adapter."""
     spec = trained_spec(job.spec, history.used(-1)[0].state)
     sections = [
         _front_matter(spec.model, "peft", "adapter"),
@@ -31,6 +32,7 @@ def model_card(job: Job, history: JobHistory, metrics: Json, rules: Rules) -> st
 
 
 def merged_card(base: ModelPin, prompting: Prompting | None) -> str:
+    """Return the card of a model that `peertune merge` made."""
     sections = [
         _front_matter(base, "transformers", "finetune"),
         f"# {base.label}, fine-tuned",
@@ -152,13 +154,13 @@ def _recipe(spec: Spec, history: JobHistory, metrics: Json) -> str:
     if metrics["steps"] < spec.steps:
         why = "the next one diverged" if history.has_diverged else "a checkpoint"
         steps += f" of {spec.steps:,} ({why})"
-    course, more = history.plan, []
-    if course.rounds > 1:
+    plan, more = history.plan, []
+    if plan.rounds > 1:
         more.append(("Rounds", f"{len(history.rounds):,}, each with fresh optimiser moments"))
-    if course.trainers > 1:
+    if plan.trainers > 1:
         used = sum(len(each.tasks) for each in history.rounds)
-        possible = course.trainers * len(history.rounds)
-        more.append(("Trainers", f"{course.trainers}, each on its own shard"))
+        possible = plan.trainers * len(history.rounds)
+        more.append(("Trainers", f"{plan.trainers}, each on its own shard"))
         more.append(("Contributions merged", f"{used:,} of {possible:,}"))
     if spec.start_adapter is not None:
         more.append(("Began with", f"the adapter `{spec.start_adapter.hex()}`"))

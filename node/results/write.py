@@ -37,7 +37,7 @@ from protocol.receipt import (
 
 
 class ResultWriter:
-    """Writes result folders in the home, and signs their receipts."""
+    """The writer of result folders in the home, which also signs their receipts."""
 
     def __init__(
         self, keys: Keys, network_file: NetworkFile, chain: Chain, home: Home, jobs: JobStore
@@ -56,7 +56,7 @@ class ResultWriter:
         await self._write_to(job, self.folder(job))
 
     async def checkpoint(self, job: Job, number: int) -> Path:
-        """A result folder for the job as it stood after round `number`, written on demand."""
+        """Return the folder of the job as it stood after round `number`, writing it if need be."""
         if not job.rounds:
             raise UserError(f"Job {job.id} has no checkpoint: no round has given an adapter.")
         if not 1 <= number <= len(job.rounds):
@@ -137,7 +137,7 @@ class ResultWriter:
 
 
 def checkpoint_names(history: JobHistory, folder: JobFolder) -> Iterator[list[str]]:
-    """Each checkpoint's files, whether or not they have been written yet."""
+    """Yield the names of each checkpoint's files, whether or not they have been written yet."""
     paths = [*_tokenizer_files(folder), *folder.result.glob("[!.]*")]
     names = {path.name for path in paths if path.is_file()} - {ADAPTER_FILE, CONFIG_FILE}
     names |= {CARD_FILE, METRICS_FILE, RECEIPT_FILE}
@@ -151,7 +151,7 @@ def _tokenizer_files(folder: JobFolder) -> list[Path]:
 
 
 def _merged_files(history: JobHistory, folder: JobFolder, round_: int) -> dict[str, Path]:
-    """What it takes to repeat the round's merge, if it had one."""
+    """Return the adapters that it takes to repeat the round's merge, if it had one."""
     used, files = history.used(round_), {}
     for part in used if len(used) > 1 else ():
         assert part.state.commitment
