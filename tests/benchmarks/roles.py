@@ -7,7 +7,7 @@ from collections import Counter
 
 from tests.benchmarks.common import finish, say
 from tests.simulation.cases import AT_AN_EFFECT
-from tests.simulation.runs import open_workshop, require_fixed_hashing, run_case, sweep
+from tests.simulation.runs import open_dispatcher, require_fixed_hashing, run_case, sweep
 
 SWEEPS = {
     "requester": ("job", "requester"),
@@ -29,12 +29,12 @@ def main():
     options = parser.parse_args()
     require_fixed_hashing()
     started, first = time.monotonic(), options.first_seed
-    with open_workshop() as workshop:
+    with open_dispatcher() as dispatcher:
         seeds = map(str, range(first, first + options.seeds))
-        parts = {"random": _tally("random", list(seeds), workshop)}
+        parts = {"random": _tally("random", list(seeds), dispatcher)}
         for part in options.sweep:
-            names = sweep(workshop, first, options.faults, *SWEEPS[part])
-            parts[part] = _tally(part, names, workshop)
+            names = sweep(dispatcher, first, options.faults, *SWEEPS[part])
+            parts[part] = _tally(part, names, dispatcher)
     failed = [name for part in parts.values() for name in part.pop("failed")]
     runs = sum(part["runs"] for part in parts.values())
     took = {"seconds": round(time.monotonic() - started), "cpu_s": round(time.process_time())}
@@ -42,11 +42,11 @@ def main():
     sys.exit(bool(failed))
 
 
-def _tally(part, names, workshop):
+def _tally(part, names, dispatcher):
     say(f"{part}: {len(names)} runs")
     totals, faults, messages, failed = Counter(), Counter(), Counter(), []
     for name in names:
-        world = run_case(name, workshop)
+        world = run_case(name, dispatcher)
         failed += [name] * bool(world.faults_found)
         mined = [transaction.name for transaction in world.chain.mined.values()]
         totals.update(world.jobs, virtual_s=round(world.seconds), transactions=len(mined))

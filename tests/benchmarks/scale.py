@@ -34,8 +34,8 @@ from tests.contracts.ballots import ACCEPT
 from tests.contracts.job import Job
 from tests.contracts.network import Network
 from tests.contracts.test_gas import InProcessChain
-from tests.simulation.cases import Case, Plan
-from tests.simulation.runs import open_workshop, require_fixed_hashing
+from tests.simulation.cases import Case, NodePlan
+from tests.simulation.runs import open_dispatcher, require_fixed_hashing
 from tests.simulation.world import World
 
 COPIES = 1000
@@ -47,8 +47,8 @@ _IDLE_S = 120
 class _Watched(World):
     """After its one job, the network idles, and then one node is shown many open tasks."""
 
-    async def _see_out(self):
-        await super()._see_out()
+    async def _run_until_settled(self):
+        await super()._run_until_settled()
         self.sent, self.sent_bytes = self.links.sent.copy(), self.links.sent_bytes.copy()
         machine = self.machines["trainer"]
         before = machine.endpoint.requests.copy()
@@ -76,10 +76,10 @@ def _cpu_s(function):
 
 
 def _one_job():
-    plans = [Plan("requester", jobs=1), Plan("trainer", trainer=True, verifier=True)]
-    plans += [Plan(f"verifier-{number}", verifier=True) for number in range(3)]
-    with open_workshop() as workshop:
-        world = _Watched(Case("scale", 0, tuple(plans)), workshop).run()
+    plans = [NodePlan("requester", jobs=1), NodePlan("trainer", trainer=True, verifier=True)]
+    plans += [NodePlan(f"verifier-{number}", verifier=True) for number in range(3)]
+    with open_dispatcher() as dispatcher:
+        world = _Watched(Case("scale", 0, tuple(plans)), dispatcher).run()
     assert not world.faults_found, world.faults_found
     gc.collect()
     gc.freeze()  # A node has no torch for the collector to walk.

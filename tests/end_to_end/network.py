@@ -13,7 +13,7 @@ from tests.chains import ROOT, wait_until
 from tests.driver import NetworkDriver, call_json, json_of
 
 PEERTUNE = str(Path(sys.executable).with_name("peertune"))
-PATIENCE_S = 300
+TIMEOUT_S = 300
 
 
 def run(*arguments, **options):
@@ -38,7 +38,7 @@ def started(*arguments, **streams):
 
 
 def status_when_ready(home):
-    wait_until((home / "running.json").exists, PATIENCE_S)
+    wait_until((home / "running.json").exists, TIMEOUT_S)
     return call_json("status", "--home", home)
 
 
@@ -60,7 +60,7 @@ class Network(NetworkDriver):
         return self._state
 
     def wait_until(self, condition):
-        return wait_until(condition, PATIENCE_S, poll_s=0.25)
+        return wait_until(condition, TIMEOUT_S, poll_s=0.25)
 
     @contextmanager
     def another_node(self, name, *flags):

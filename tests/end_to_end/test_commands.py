@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from node.cli.demo import SAMPLE
 from tests.chains import anvil_chain, wait_until
 from tests.driver import paid
-from tests.end_to_end.network import PATIENCE_S, run, run_json, started
+from tests.end_to_end.network import TIMEOUT_S, run, run_json, started
 from tests.tiny import make_brittle_llama
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -70,12 +70,12 @@ def test_an_interrupted_demo_leaves_no_process(stop, llama, examples, tmp_path, 
         assert any(line.startswith("Step") for line in demo.stderr)
         children = psutil.Process(demo.pid).children(recursive=True)
         demo.send_signal(stop)
-        last_words = demo.stderr.read()
+        errors = demo.stderr.read()
         demo.wait()
 
     assert len(children) == 6  # The chain, three nodes and two workers.
     if stop == signal.SIGINT:
-        assert (demo.returncode, "Traceback" in last_words) == (130, False)
+        assert (demo.returncode, "Traceback" in errors) == (130, False)
         assert all_gone(children)
         assert not list(tmp_path.glob("peertune-*"))
     wait_until(lambda: all_gone(children))
@@ -91,7 +91,7 @@ def test_by_hand_a_new_node_funds_itself_stakes_and_trains_and_the_devnet_resume
         where = json.loads(first.stdout.readline())
         roles = ["--trainer", "--verifier", "--price", 1, "--model", gpt2]
         with started("node", "--bootstrap", where["bootstrap"], "--home", home, *roles):
-            wait_until((home / "running.json").exists, PATIENCE_S)
+            wait_until((home / "running.json").exists, TIMEOUT_S)
             mine = run_json("status", "--home", home)
             flags = ["--model", gpt2, "--budget", 1, "--wait", "--out", out, *QUICK]
             flags += ["--allow-trainer", mine["address"]]

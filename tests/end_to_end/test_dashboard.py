@@ -17,7 +17,7 @@ from node.store.home import Home
 from protocol.money import short_address
 from tests.adversaries.conduct import set_conduct
 from tests.driver import call_json, paid
-from tests.end_to_end.network import PATIENCE_S, run
+from tests.end_to_end.network import TIMEOUT_S, run
 
 pytestmark = pytest.mark.full
 
@@ -86,7 +86,7 @@ def watched(network, browser, tmp_path_factory):
         expect(page.locator("#curve")).to_contain_text("starts with the first step")
         page.evaluate(NOTE_EACH_CURVE)
         set_conduct(network.folder)
-        expect(page.locator("#receipt")).to_contain_text("Verified", timeout=1000 * PATIENCE_S)
+        expect(page.locator("#receipt")).to_contain_text("Verified", timeout=1000 * TIMEOUT_S)
         curves = [count for count in page.evaluate("curves") if count]
         cards = {x.get_attribute("id"): x.inner_text() for x in page.locator(".card").all()}
         tiles = page.locator(".tiles").inner_text()

@@ -73,8 +73,8 @@ def test_stock_peft_shows_the_losses_that_the_verifiers_reported(network, job):
 
 
 def test_progress_is_told_step_by_step(network, job):
-    story = run("logs", job["job"], "--home", network.home).stdout
-    assert [f"Step {step}/10" in story for step in range(1, 11)] == [True] * 10
+    output = run("logs", job["job"], "--home", network.home).stdout
+    assert [f"Step {step}/10" in output for step in range(1, 11)] == [True] * 10
 
 
 def test_the_result_holds_the_losses_and_the_receipt_covers_every_file(job):

@@ -10,7 +10,7 @@ from protocol.receipt import ADAPTER_FILE
 from tests.adversaries.conduct import set_conduct
 from tests.chains import wait_until
 from tests.driver import call, call_json
-from tests.end_to_end.network import PATIENCE_S
+from tests.end_to_end.network import TIMEOUT_S
 from tests.node.api.served import IGNORE_DEPRECATION
 from tests.tiny import write_examples
 
@@ -34,7 +34,7 @@ def ended(client, job):
         latest = client.fine_tuning.jobs.retrieve(job.id)
         return latest.finished_at and latest
 
-    return wait_until(has_ended, PATIENCE_S, poll_s=0.5)
+    return wait_until(has_ended, TIMEOUT_S, poll_s=0.5)
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from node.models.resolve import resolve_model
 from protocol.ledger import Phase
 from tests.chains import wait_until
 from tests.driver import call_json
-from tests.end_to_end.network import PATIENCE_S, run, run_json, started, status_when_ready
+from tests.end_to_end.network import TIMEOUT_S, run, run_json, started, status_when_ready
 
 pytestmark = pytest.mark.full
 
@@ -21,7 +21,7 @@ def test_a_killed_trainer_comes_back_on_its_port_and_finishes(network, tmp_path)
         before = status_when_ready(tmp_path)
         job = network.submit("--steps", 300, "--allow-trainer", before["address"])
         network.task_when(job, lambda task: task.phase == Phase.TRAINING)
-        wait_until(lambda: list(tmp_path.glob("blobs/*/log/steps")), PATIENCE_S)
+        wait_until(lambda: list(tmp_path.glob("blobs/*/log/steps")), TIMEOUT_S)
         first.kill()
     with started(*node):
         job = network.outcome(job)

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.chains import wait_until
-from tests.end_to_end.network import PATIENCE_S, PEERTUNE
+from tests.end_to_end.network import PEERTUNE, TIMEOUT_S
 from tests.namespaces.machines import machines_around_a_nat
 
 pytestmark = pytest.mark.full
@@ -85,7 +85,7 @@ def test_newcomers_behind_nat_finish_a_job_that_outlives_the_chain_and_a_verifie
             assert not can_dial(founder, newcomer.ip, 4100)
             assert not can_dial(founder, router.ip, 4100)
             assert not can_dial(customer, newcomer.ip, 4100)
-            wait_until(lambda: len(peers_of(newcomer, trainer_home)["relays"]) == 2, PATIENCE_S)
+            wait_until(lambda: len(peers_of(newcomer, trainer_home)["relays"]) == 2, TIMEOUT_S)
             assert peers_of(newcomer, trainer_home)["dialable"] is False
             assert peers_of(founder, where["requester_home"])["dialable"] is True
 
@@ -106,7 +106,7 @@ def test_newcomers_behind_nat_finish_a_job_that_outlives_the_chain_and_a_verifie
                 peers = peers_of(customer, requester_home)["peers"]
                 assert address in [each["address"] for each in peers if each["relayed"]]
                 log = tmp_path / "net/verifier-1/node.log"
-                wait_until(lambda: "all matching" in log.read_text(), PATIENCE_S)
+                wait_until(lambda: "all matching" in log.read_text(), TIMEOUT_S)
                 kill_child(network, "verifier-1")
                 job = json.loads(job.communicate()[0])
 

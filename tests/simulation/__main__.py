@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from tests.simulation.runs import open_workshop, require_fixed_hashing, run_case, summary
+from tests.simulation.runs import open_dispatcher, require_fixed_hashing, run_case, summary
 
 
 def main():
@@ -13,9 +13,9 @@ def main():
     options = parser.parse_args()
     require_fixed_hashing()
     has_failed = False
-    with open_workshop() as workshop:
+    with open_dispatcher() as dispatcher:
         for name in options.cases:
-            world = run_case(name, workshop, print if options.trace else None)
+            world = run_case(name, dispatcher, print if options.trace else None)
             print(json.dumps(summary(world)), flush=True)
             has_failed |= bool(world.faults_found)
     raise SystemExit(has_failed)

@@ -1,7 +1,7 @@
-"""What a run is made of: its machines, its weather and its faults, all from a short name.
+"""What a run is made of: its machines, its links and its faults, all from a short name.
 
 7                            random faults, by seed 7
-7/job                        one job and no faults; the other casts are in `CASTS`
+7/job                        one job and no faults; the other setups are in `SETUPS`
 7/job/trainer/before/12      the same, with a kill before the trainer's twelfth effect
 7/job/trainer/after/commit   a kill after its first effect of that name
 7/job/trainer/full/12        its disk is full for a while from then; see `AT_AN_EFFECT`
@@ -11,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from node.runtime.services import RoleClasses
-from tests.simulation import flawed, stories
-from tests.simulation.life import chance_of
-from tests.simulation.network import Weather
+from tests.simulation import flawed, scenarios
+from tests.simulation.network import LinkFaults
+from tests.simulation.process import chance_of
 
 # Well inside the shortest deadlines: 45 s to appeal, 60 s to accept or answer, 90 s to reveal.
 SHORT_OUTAGE_S = 20
@@ -31,7 +31,9 @@ AT_AN_EFFECT = {
 
 
 @dataclass(frozen=True)
-class Plan:
+class NodePlan:
+    """One node of a case: its roles, its endpoint's faults and what its user does."""
+
     name: str
     jobs: int = 0
     trainer: bool = False
@@ -39,11 +41,13 @@ class Plan:
     classes: RoleClasses = field(default_factory=RoleClasses)
     lag_blocks: int = 0
     lost_replies: float = 0.0
-    story: Callable | None = None  # What its user does, in place of submitting plain jobs.
+    scenario: Callable | None = None  # What its user does, in place of submitting plain jobs.
 
 
 @dataclass(frozen=True)
 class Fault:
+    """A fault to inject, at a time or at one of a machine's effects."""
+
     kind: str
     machines: tuple[str, ...]
     lasts_s: float
@@ -53,56 +57,60 @@ class Fault:
 
 @dataclass(frozen=True)
 class Case:
+    """Everything that decides a run."""
+
     name: str
     seed: int
-    plans: tuple[Plan, ...]
-    weather: Weather = field(default_factory=Weather)
+    plans: tuple[NodePlan, ...]
+    link_faults: LinkFaults = field(default_factory=LinkFaults)
     most_wait_blocks: int = 0
     faults: tuple[Fault, ...] = ()
 
 
-def _team(verifiers=3, **classes):
+def _one_job(verifiers=3, **classes):
     classes = RoleClasses(**classes)
     return (
-        Plan("requester", jobs=1, classes=classes),
-        Plan("trainer", trainer=True, classes=classes),
-        *(Plan(f"verifier-{n}", verifier=True, classes=classes) for n in range(verifiers)),
+        NodePlan("requester", jobs=1, classes=classes),
+        NodePlan("trainer", trainer=True, classes=classes),
+        *(NodePlan(f"verifier-{n}", verifier=True, classes=classes) for n in range(verifiers)),
     )
 
 
-def _telling(story, trainers, jobs=1):
+def _with_scenario(scenario, trainers, jobs=1):
     return (
-        Plan("requester", jobs=jobs, story=story),
-        *(Plan(f"trainer-{n}", trainer=True) for n in range(trainers)),
-        *(Plan(f"verifier-{n}", verifier=True) for n in range(3)),
+        NodePlan("requester", jobs=jobs, scenario=scenario),
+        *(NodePlan(f"trainer-{n}", trainer=True) for n in range(trainers)),
+        *(NodePlan(f"verifier-{n}", verifier=True) for n in range(3)),
     )
 
 
-CASTS = {
-    "long": _telling(stories.long_job, 1),
-    "long-changed": _telling(stories.long_job_twice, 3, jobs=2),
-    "long-cancelled": _telling(stories.cancelled_long_job, 1),
-    "long-stranded": _telling(stories.long_job_whose_only_trainer_cheats, 1),
-    "long-unseated": _telling(stories.long_job_whose_pool_runs_short, 1),
-    "shards": _telling(stories.sharded_job, 2),
-    "shards-replaced": _telling(stories.sharded_job_with_a_cheat, 4),
-    "shards-rejected": _telling(stories.sharded_job_with_a_cheat, 3),
-    "shards-cut-off": _telling(stories.sharded_job_whose_requester_is_cut_off, 2),
-    "shards-half-in": _telling(stories.sharded_job_whose_requester_is_cut_off_with_one_adapter, 2),
-    "shards-withdrawn": _telling(stories.sharded_job_whose_rows_do_not_come, 2),
-    "shards-unseated": _telling(stories.sharded_job_whose_trainers_restart, 2),
-    "shards-late": _telling(stories.sharded_job_with_a_straggler, 3),
-    "shards-dead": _telling(stories.sharded_job_with_a_death, 4),
-    "job": _team(),
-    "appeal": _team(7, verifier=flawed.LyingVerifier),
-    "forgets-salt": _team(verifier=flawed.ForgetfulVerifier),
-    "forgets-log": _team(trainer=flawed.ForgetfulTrainer),
-    "careless": _team(
-        requester=flawed.SmudgingRequester,
+SETUPS = {
+    "long": _with_scenario(scenarios.long_job, 1),
+    "long-changed": _with_scenario(scenarios.long_job_twice, 3, jobs=2),
+    "long-cancelled": _with_scenario(scenarios.cancelled_long_job, 1),
+    "long-stranded": _with_scenario(scenarios.long_job_whose_only_trainer_cheats, 1),
+    "long-unseated": _with_scenario(scenarios.long_job_whose_pool_runs_short, 1),
+    "shards": _with_scenario(scenarios.sharded_job, 2),
+    "shards-replaced": _with_scenario(scenarios.sharded_job_with_a_cheat, 4),
+    "shards-rejected": _with_scenario(scenarios.sharded_job_with_a_cheat, 3),
+    "shards-cut-off": _with_scenario(scenarios.sharded_job_whose_requester_is_cut_off, 2),
+    "shards-half-in": _with_scenario(
+        scenarios.sharded_job_whose_requester_is_cut_off_with_one_adapter, 2
+    ),
+    "shards-withdrawn": _with_scenario(scenarios.sharded_job_whose_rows_do_not_come, 2),
+    "shards-unseated": _with_scenario(scenarios.sharded_job_whose_trainers_restart, 2),
+    "shards-late": _with_scenario(scenarios.sharded_job_with_a_straggler, 3),
+    "shards-dead": _with_scenario(scenarios.sharded_job_with_a_death, 4),
+    "job": _one_job(),
+    "appeal": _one_job(7, verifier=flawed.LyingVerifier),
+    "forgets-salt": _one_job(verifier=flawed.ForgetfulVerifier),
+    "forgets-log": _one_job(trainer=flawed.ForgetfulTrainer),
+    "careless": _one_job(
+        requester=flawed.CorruptingRequester,
         trainer=flawed.LeakingTrainer,
         verifier=flawed.ImpatientVerifier,
     ),
-    "forgets-job": _team(requester=flawed.ForgetfulRequester),
+    "forgets-job": _one_job(requester=flawed.ForgetfulRequester),
 }
 
 
@@ -110,7 +118,7 @@ def parse_case(name):
     seed, *rest = name.split("/")
     if not rest:
         return _random_case(int(seed))
-    case = Case(name, int(seed), CASTS[rest[0]])
+    case = Case(name, int(seed), SETUPS[rest[0]])
     if len(rest) == 1:
         return case
     _, machine, how, effect = rest
@@ -126,24 +134,24 @@ def _random_case(seed):
     chance = chance_of(seed, "case")
     has_liars = chance.random() < 0.2
     classes = RoleClasses(verifier=flawed.LyingVerifier) if has_liars else RoleClasses()
-    plans = [Plan("requester", jobs=1 if has_liars else chance.randint(1, 2))]
+    plans = [NodePlan("requester", jobs=1 if has_liars else chance.randint(1, 2))]
     for number in range(chance.randint(1, 2)):
-        plans.append(Plan(f"trainer-{number}", trainer=True, verifier=chance.random() < 0.3))
+        plans.append(NodePlan(f"trainer-{number}", trainer=True, verifier=chance.random() < 0.3))
     plans += [
-        Plan(f"verifier-{number}", verifier=True)
+        NodePlan(f"verifier-{number}", verifier=True)
         for number in range(7 if has_liars else chance.randint(3, 4))
     ]
     plans = [
         replace(plan, classes=classes, lag_blocks=chance.choice((0, 0, 1, 3)), lost_replies=0.1)
         for plan in plans
     ]
-    weather = Weather(
+    link_faults = LinkFaults(
         loss=chance.choice((0.02, 0.1, 0.2)), repeats=0.05, late=0.1, most_delay_s=0.3
     )
     # With liars about, an honest majority depends on nobody being away for long.
     has_long = not has_liars and chance.random() < 0.25
     faults = _random_faults(chance, [plan.name for plan in plans], has_long)
-    return Case(str(seed), seed, tuple(plans), weather, chance.choice((0, 2, 6)), faults)
+    return Case(str(seed), seed, tuple(plans), link_faults, chance.choice((0, 2, 6)), faults)
 
 
 def _random_faults(chance, names, has_long):

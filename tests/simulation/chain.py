@@ -27,7 +27,7 @@ from protocol.deadlines import Head
 from protocol.identity import network_id
 from protocol.money import COIN
 from protocol.rules import DEVNET_RULES
-from tests.simulation.life import EPOCH_S
+from tests.simulation.process import EPOCH_S
 
 CHAIN_ID = 1337
 BLOCK_S = 1
@@ -42,6 +42,8 @@ REGISTRY, COURT, MARKET = (contract_address(_DEPLOYER, nonce) for nonce in range
 
 @dataclass(frozen=True)
 class Mined:
+    """A transaction that is in a block."""
+
     hash: bytes
     sender: str
     name: str
@@ -56,6 +58,8 @@ class Mined:
 
 
 class Blockchain:
+    """The simulated chain, which mines a block each virtual second."""
+
     def __init__(self, world, most_wait_blocks):
         self._world = world
         self._chance = world.chance("mining")

@@ -23,11 +23,11 @@ from tests.adversaries.roles import SCRIPTED_ROLES
 from tests.adversaries.trainings import scripted_training
 from tests.driver import NetworkDriver
 from tests.simulation import invariants
-from tests.simulation.cases import Case, Plan
+from tests.simulation.cases import Case, NodePlan
 from tests.simulation.chain import BLOCK_S
 from tests.simulation.endpoint import URL, Endpoint
-from tests.simulation.life import current_life
-from tests.simulation.worker import Workshop
+from tests.simulation.process import current_process
+from tests.simulation.worker import SharedDispatcher
 from tests.simulation.world import World
 from tests.workbench import InlineLogWriter
 
@@ -36,7 +36,7 @@ _POLL_S = 0.25
 _TIME_LIMIT_S = 2000
 
 
-class ScriptedWorkshop(Workshop):
+class ScriptedDispatcher(SharedDispatcher):
     """Worker code whose training is the one that the network's conduct names."""
 
     def training_loop(self, *arguments):
@@ -48,13 +48,13 @@ class ScriptedWorkshop(Workshop):
 class _SteppedWorld(World):
     """A world that runs only while it carries out an action for its parent greenlet."""
 
-    async def _see_out(self):
+    async def _run_until_settled(self):
         result = None
         while action := greenlet.getcurrent().parent.switch(result):
-            result = await outcome.acapture(self._carry_out, action)
+            result = await outcome.acapture(self._perform, action)
         self.faults_found += invariants.money(self)
 
-    async def _carry_out(self, action):
+    async def _perform(self, action):
         with trio.fail_at(_TIME_LIMIT_S):
             return await action()
 
@@ -63,7 +63,7 @@ class SimulatedDevnet(NetworkDriver):
     """The real roles, contracts, routes and commands, on simulated links and a virtual clock."""
 
     def __init__(self, world, loop, examples):
-        super().__init__(world.folder, DEVNET_RULES, world.workshop.model, examples, VERIFIERS)
+        super().__init__(world.folder, DEVNET_RULES, world.dispatcher.model, examples, VERIFIERS)
         self._world = world
         self._loop = loop
 
@@ -72,7 +72,7 @@ class SimulatedDevnet(NetworkDriver):
 
     def wait_until(self, condition):
         while not (value := condition()):
-            self._carry_out(partial(trio.sleep, _POLL_S))
+            self._perform(partial(trio.sleep, _POLL_S))
         return value
 
     def verify(self, job, folder, status=0):
@@ -81,8 +81,8 @@ class SimulatedDevnet(NetworkDriver):
         return self.ask("verify", folder, "--rpc", URL, status=status)
 
     def request(self, apps, method, url, *, content, headers, **_options):
-        """Stand in for `httpx.request`. The node that `url` names answers in its own life."""
-        life, app = apps[httpx.URL(url).port]
+        """Stand in for `httpx.request`. The node that `url` names answers in its own process."""
+        process, app = apps[httpx.URL(url).port]
         replies, replied = [], trio.Event()
 
         async def answer():
@@ -92,31 +92,31 @@ class SimulatedDevnet(NetworkDriver):
             replied.set()
 
         async def ask():
-            life.start(answer)
+            process.start(answer)
             await replied.wait()
 
-        self._carry_out(ask)
+        self._perform(ask)
         return replies[0].unwrap()
 
-    def _carry_out(self, action):
+    def _perform(self, action):
         return self._loop.switch(action).unwrap()
 
 
 @contextmanager
-def simulated_devnet(workshop, examples, trainers=("trainer",)):
+def simulated_devnet(dispatcher, examples, trainers=("trainer",)):
     """Yield a `SimulatedDevnet`. It fails if a node logs an error, or the money does not add up."""
-    plan = partial(Plan, classes=SCRIPTED_ROLES, story=_serve_api)
+    plan = partial(NodePlan, classes=SCRIPTED_ROLES, scenario=_serve_api)
     plans = (
         plan("requester"),
         *(plan(name, trainer=True) for name in trainers),
         *(plan(f"verifier-{number + 1}", verifier=True) for number in range(VERIFIERS)),
     )
     trace, apps = [], []
-    world = _SteppedWorld(Case("devnet", 0, plans), workshop, trace.append)
+    world = _SteppedWorld(Case("devnet", 0, plans), dispatcher, trace.append)
     loop = greenlet.greenlet(world.run)
 
     async def serve_in_memory(app, _config, task_status):
-        apps.append((current_life.get(), app))
+        apps.append((current_process.get(), app))
         # A real client refuses the scheme, so no request can leave the process.
         task_status.started([f"simulated://127.0.0.1:{len(apps) - 1}"])
 
@@ -136,8 +136,8 @@ def simulated_devnet(workshop, examples, trainers=("trainer",)):
 
 
 def _connecting(world, connect):
-    """Give commands, which run in no node's life, an endpoint of the simulated chain too."""
-    return lambda url: connect(url) if current_life.get() else Endpoint(world.chain, None)
+    """Give commands, which run in no node's process, an endpoint of the simulated chain too."""
+    return lambda url: connect(url) if current_process.get() else Endpoint(world.chain, None)
 
 
 async def _serve_api(machine):

@@ -12,7 +12,7 @@ from web3.exceptions import BlockNotFound, ContractLogicError, TransactionNotFou
 from bootstrap.chain.errors import ExecutionRevertedError, RpcError
 from bootstrap.chain.transactions import BLOCK_GAS_LIMIT, TRANSFER_GAS
 from tests.simulation.chain import BASE_FEE_WEI, CHAIN_ID, NOBODY, TIP_WEI, name_of, time_of
-from tests.simulation.life import current_life
+from tests.simulation.process import current_process
 
 URL = "simulated://chain"  # The real client refuses it, so nothing can leave the process.
 
@@ -20,8 +20,8 @@ URL = "simulated://chain"  # The real client refuses it, so nothing can leave th
 def _request(method):
     @wraps(method)
     def answer(self, *arguments):
-        if life := current_life.get():
-            life.require_alive()
+        if process := current_process.get():
+            process.require_alive()
         if self.is_down:
             raise requests.ConnectionError
         self.requests[method.__name__] += 1
@@ -36,6 +36,8 @@ def _request(method):
 
 
 class Endpoint:
+    """The part of web3's interface that a node uses, on the simulated chain."""
+
     chain_id = CHAIN_ID
     provider = SimpleNamespace(endpoint_uri=URL)
 
@@ -135,7 +137,7 @@ class Endpoint:
     @_request
     def send_raw_transaction(self, raw):
         transaction = self._chain.decode(bytes(raw))
-        with current_life.get().effect("transaction", name_of(transaction.data)):
+        with current_process.get().effect("transaction", name_of(transaction.data)):
             self._chain.offer(transaction)
         if self._chance.random() < self._lost_replies:
             raise requests.ReadTimeout

@@ -54,7 +54,7 @@ class ForgetfulRequester(Requester):
         super().__init__(jobs=jobs, **others)
 
 
-class SmudgingRequester(Requester):
+class CorruptingRequester(Requester):
     async def _finish(self, handle):
         await super()._finish(handle)
         (handle.folder.result / ADAPTER_FILE).write_bytes(b"smudged")

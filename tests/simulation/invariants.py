@@ -34,11 +34,11 @@ from tests.simulation.machine import started_jobs
 
 # The same bytes can be due again: for another attempt, another round or another debt.
 _RENEWABLE = ("assign", "decline", "challenge", "answer", "draw", "advance", "waive", "withdraw")
-_TOLD = ("verdict", "complete", "steps_done", "rounds", "merges_repeated", "checked", "audit")
-_TOLD += ("not_seen", "votes_cast", "votes_signed")
+_REPORTED = ("verdict", "complete", "steps_done", "rounds", "merges_repeated", "checked", "audit")
+_REPORTED += ("not_seen", "votes_cast", "votes_signed")
 
 
-def loose_ends(world):
+def unfinished(world):
     """What is still to happen. A run ends when nothing is, and fails if that takes too long."""
     chain, machines = world.chain, world.machines.values()
     for task in chain.state.open_tasks.values():
@@ -46,7 +46,7 @@ def loose_ends(world):
     if not chain.is_idle():
         yield "a transaction is still pending"
     for machine in machines:
-        if machine.services is None or machine.life.is_dead:
+        if machine.services is None or machine.process.is_dead:
             yield f"{machine.name} is not running"
             continue
         jobs = started_jobs(machine.services.requester)
@@ -110,7 +110,7 @@ def _results(world):
                     verify_folder(checkpoint, machine.home, URL, offline=False)
             if job.plan.tasks > 1:
                 world.results.append(
-                    {key: found.get(key) for key in _TOLD}
+                    {key: found.get(key) for key in _REPORTED}
                     | {"why_stopped": job.progress.why_stopped}
                 )
         except PeertuneError as error:

@@ -21,8 +21,8 @@ from node.store.home import Home
 from protocol.errors import LocalError, PeertuneError
 from protocol.identity import Keys
 from tests.simulation.endpoint import Endpoint
-from tests.simulation.life import Killed, Life
 from tests.simulation.network import SimulatedNetwork
+from tests.simulation.process import Killed, Process
 from tests.simulation.worker import SimulatedWorker
 
 _RESTART_S = 2.0
@@ -31,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 
 class Machine:
+    """One node's host, whose home and endpoint outlast each of its processes."""
+
     def __init__(self, world, plan):
         self.world, self.plan, self.name = world, plan, plan.name
         self.keys = Keys(plan.name.encode())
@@ -41,9 +43,9 @@ class Machine:
         self.is_disk_full = False
         self.effects = []
         self.starts = 0
-        self.life = self.peer = self.services = None
+        self.process = self.peer = self.services = None
         self._up_at = 0.0
-        self._remains = self.home.path.with_suffix(".remains")
+        self._home_at_kill = self.home.path.with_suffix(".remains")
         self.home.path.mkdir()
 
     async def run(self):
@@ -52,53 +54,53 @@ class Machine:
             self.world.note(self.name, "starts")
             try:
                 async with trio.open_nursery() as nursery:
-                    self.life = Life(self, nursery)
-                    self.life.start(self._be_a_node)
+                    self.process = Process(self, nursery)
+                    self.process.start(self._run_node)
             except* Killed:
                 pass
             except* Exception as errors:
                 # One that cannot start exits with a message, and its supervisor tries again.
                 if self.services is None and errors.split(LocalError)[1] is None:
                     self.world.note(self.name, "cannot start")
-                elif not self.life.is_dead:
+                elif not self.process.is_dead:
                     logger.exception("%s died.", self.name)
-            self.life.end()
+            self.process.end()
             self.peer = self.services = None
-            if self._remains.exists():
+            if self._home_at_kill.exists():
                 shutil.rmtree(self.home.path)
-                self._remains.rename(self.home.path)
+                self._home_at_kill.rename(self.home.path)
             await trio.sleep(_RESTART_S)
             await trio.sleep_until(self._up_at)
 
     def kill(self, down_s):
         """The home is copied as it lies, so whatever the code tidies while it unwinds is undone."""
         self._up_at = max(self._up_at, trio.current_time() + down_s)
-        if not self.life.is_dead:
-            self.life.end()
-            self.world.outside(shutil.copytree, self.home.path, self._remains)
+        if not self.process.is_dead:
+            self.process.end()
+            self.world.outside(shutil.copytree, self.home.path, self._home_at_kill)
 
     def before_effect(self, kind, what):
         self.effects.append(what)
         self.world.note(self.name, f"#{len(self.effects)} {kind}: {what}")
-        self.world.strike_at(self, "before", len(self.effects))
+        self.world.inject_at(self, "before", len(self.effects))
         return len(self.effects)
 
     def after_effect(self, number):
-        self.world.strike_at(self, "after", number)
+        self.world.inject_at(self, "after", number)
 
-    async def _be_a_node(self):
+    async def _run_node(self):
         """As `node.runtime` does, less libp2p and the HTTP API."""
-        world, keys, home, life = self.world, self.keys, self.home, self.life
+        world, keys, home, process = self.world, self.keys, self.home, self.process
         roles = {"trainer": self.plan.trainer, "verifier": self.plan.verifier}
-        config = NodeConfig(home.path, models=(str(world.workshop.model),), threads=1, **roles)
+        config = NodeConfig(home.path, models=(str(world.dispatcher.model),), threads=1, **roles)
         with closing(Database(home.database_file)) as database:
             chain = await open_chain(world.network_file, keys, database)
-            network = SimulatedNetwork(life)
+            network = SimulatedNetwork(process)
             peer = NodeParts(keys, world.network_file, network, chain, home, database)
             async with background_tasks(chain.follow) as nursery:
                 await retry_forever(chain.wait_for_sent)
                 await retry_forever(lambda: fund_and_register(chain, world.network_file, keys))
-                worker = partial(SimulatedWorker, world.workshop)
+                worker = partial(SimulatedWorker, world.dispatcher)
                 services = Services(peer, config, self.plan.classes, ModelCache(config), worker)
                 self.peer, self.services = peer, services
                 nursery.start_soon(services.run)
@@ -107,8 +109,8 @@ class Machine:
                 await retry_forever(services.seats.reclaim_forever)
 
     async def _submit_jobs(self):
-        if self.plan.story:
-            await self.plan.story(self)
+        if self.plan.scenario:
+            await self.plan.scenario(self)
         elif self.plan.jobs:
             await self.submit(self.plan.jobs)
 
@@ -116,7 +118,7 @@ class Machine:
         """Until so many jobs have started: a user who tries again whenever a submission fails."""
         requester = self.services.requester
         while len(started_jobs(requester)) < count:
-            if self.world.is_staffed(self.peer.chain.state):
+            if self.world.has_enough_nodes(self.peer.chain.state):
                 try:
                     requester.start(await requester.quote(replace(self.world.request, **settings)))
                 except (PeertuneError, OSError) as error:

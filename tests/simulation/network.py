@@ -17,7 +17,9 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Weather:
+class LinkFaults:
+    """The chances of a message's loss, repetition and delay."""
+
     loss: float = 0.0  # Of each request, each reply and each copy of a gossiped message.
     repeats: float = 0.0
     late: float = 0.0
@@ -26,58 +28,60 @@ class Weather:
 
 
 class Links:
-    """Between every two machines. Gossip goes straight to each, with no mesh."""
+    """The links between every two machines. Gossip goes straight to each, with no mesh."""
 
-    def __init__(self, world, weather, nursery):
+    def __init__(self, world, link_faults, nursery):
         self.networks = {}  # By peer key.
         self.counts = Counter()
         self.sent, self.sent_bytes = Counter(), Counter()
         self._world = world
-        self._weather = weather
+        self._link_faults = link_faults
         self._chance = world.chance("links")
         self._nursery = nursery
         self._latest_arrived = Counter()
 
     def joins(self, one, other):
-        is_up = not one.life.is_dead and not other.life.is_dead
-        return is_up and one.life.machine.side == other.life.machine.side
+        is_up = not one.process.is_dead and not other.process.is_dead
+        return is_up and one.process.machine.side == other.process.machine.side
 
     def carry(self, source, peer_key, what, data, receive):
-        """Have the peer, whichever life it is in by then, `receive` it any number of times."""
-        weather, chance = self._weather, self._chance
+        """Have the peer, whichever process it runs in by then, `receive` it any number of times."""
+        link_faults, chance = self._link_faults, self._chance
         self.counts["messages"] += 1
         serial = self.counts["messages"]
 
         async def travel(delay_s):
             await trio.sleep(delay_s)
             target = self.networks.get(peer_key)
-            if target is None or target.life.is_dead:
+            if target is None or target.process.is_dead:
                 return
-            origin, machine = source.life.machine, target.life.machine
+            origin, machine = source.process.machine, target.process.machine
             if origin.side == machine.side:
                 self.counts["reordered"] += serial < self._latest_arrived[origin.name, peer_key]
                 self._latest_arrived[origin.name, peer_key] = serial
                 mark = content_hash(data).hex()[:8]
                 self._world.note(machine.name, f"gets {what} {mark} from {origin.name}")
-                target.life.start(receive, target)
+                target.process.start(receive, target)
 
-        if chance.random() < weather.loss:
+        if chance.random() < link_faults.loss:
             self.counts["lost"] += 1
             return
-        is_repeated = chance.random() < weather.repeats
+        is_repeated = chance.random() < link_faults.repeats
         self.counts["repeated"] += is_repeated
         for _ in range(1 + is_repeated):
-            is_late = chance.random() < weather.late
+            is_late = chance.random() < link_faults.late
             self.counts["late"] += is_late
-            most_s = weather.most_late_s if is_late else weather.most_delay_s
+            most_s = link_faults.most_late_s if is_late else link_faults.most_delay_s
             self._nursery.start_soon(travel, chance.uniform(0, most_s))
 
 
 class SimulatedNetwork:
-    def __init__(self, life):
-        self.life = life
-        self._links = life.machine.world.links
-        self._key = life.machine.keys.peer_key
+    """One process's `Network`."""
+
+    def __init__(self, process):
+        self.process = process
+        self._links = process.machine.world.links
+        self._key = process.machine.keys.peer_key
         self._topics, self._services = {}, {}
         self._provider = None
         self._links.networks[self._key] = self
@@ -180,4 +184,4 @@ class SimulatedNetwork:
     def _sending(self, what, data):
         self._links.sent[what] += 1
         self._links.sent_bytes[what] += len(data)
-        return self.life.effect("message", what)
+        return self.process.effect("message", what)

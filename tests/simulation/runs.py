@@ -20,21 +20,21 @@ def require_fixed_hashing():
 
 
 @contextmanager
-def open_workshop():
+def open_dispatcher():
     with importing_libraries():
         import tests.simulation.world  # noqa: F401
-        from tests.simulation.worker import Workshop
+        from tests.simulation.worker import SharedDispatcher
 
-    with tempfile.TemporaryDirectory(prefix="peertune-workshop-") as folder:
-        yield Workshop(Path(folder))
+    with tempfile.TemporaryDirectory(prefix="peertune-dispatcher-") as folder:
+        yield SharedDispatcher(Path(folder))
 
 
-def run_case(name, workshop, show=None):
+def run_case(name, dispatcher, show=None):
     from tests.simulation.cases import parse_case
     from tests.simulation.world import World
 
     try:
-        world = World(parse_case(name), workshop, show).run()
+        world = World(parse_case(name), dispatcher, show).run()
     except BaseException:
         say(replay_hint(name))
         raise
@@ -60,12 +60,12 @@ def summary(world):
     }
 
 
-def sweep(workshop, seed, faults, cast, machine, first_effect=None):
+def sweep(dispatcher, seed, faults, setup, machine, first_effect=None):
     """A case for each fault at each of the machine's effects, as a run with no fault lists them."""
-    effects = run_case(f"{seed}/{cast}", workshop).machines[machine].effects
+    effects = run_case(f"{seed}/{setup}", dispatcher).machines[machine].effects
     first = effects.index(first_effect) if first_effect else 0
     return [
-        f"{seed}/{cast}/{machine}/{how}/{number}"
+        f"{seed}/{setup}/{machine}/{how}/{number}"
         for number in range(first + 1, len(effects) + 1)
         for how in faults
     ]

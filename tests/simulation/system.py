@@ -1,6 +1,6 @@
 """The operating system as a simulated node sees it: seeded entropy, virtual time, a fallible disk.
 
-Code that runs outside any node's life gets the real thing.
+Code that runs outside any node's process gets the real thing.
 """
 
 import os
@@ -20,7 +20,7 @@ from node.common.memory import Memory
 from node.peer import capacity
 from node.worker.compute import micro_batching
 from tests.simulation import threads
-from tests.simulation.life import current_life, wall_time
+from tests.simulation.process import current_process, wall_time
 
 _DISK_BYTES = 10**12
 _MEMORY = Memory(16 * 10**9, 16 * 10**9)
@@ -32,20 +32,24 @@ def simulated_system(seed):
     stand_ins = [
         (os, "urandom", _urandom),
         (random, "_urandom", _urandom),  # Behind `secrets`, and so behind numpy's own seeds.
-        (time, "time", lambda _life, _real: wall_time()),
-        (time, "monotonic", lambda _life, _real: trio.current_time()),
-        (time, "sleep", lambda _life, _real, seconds: threads.sleep(seconds)),
-        (os, "fsync", lambda _life, _real, _file: None),  # A kill loses nothing that was written.
+        (time, "time", lambda _process, _real: wall_time()),
+        (time, "monotonic", lambda _process, _real: trio.current_time()),
+        (time, "sleep", lambda _process, _real, seconds: threads.sleep(seconds)),
+        (
+            os,
+            "fsync",
+            lambda _process, _real, _file: None,
+        ),  # A kill loses nothing that was written.
         (os, "replace", _replace),
         (os, "mkdir", _mkdir),
         (shutil, "disk_usage", _disk_usage),
-        (sqlite3, "connect", lambda _life, real, path: real(path, factory=_Connection)),
-        (reader, "connect", lambda life, _real, _url: life.machine.endpoint),
+        (sqlite3, "connect", lambda _process, real, path: real(path, factory=_Connection)),
+        (reader, "connect", lambda process, _real, _url: process.machine.endpoint),
     ]
     random.seed(seed)
     with ExitStack() as stack:
         for module, name, stand_in in stand_ins:
-            stack.enter_context(patch.object(module, name, _in_a_life(module, name, stand_in)))
+            stack.enter_context(patch.object(module, name, _in_a_process(module, name, stand_in)))
         stack.enter_context(patch.object(trio.to_thread, "run_sync", threads.run_in_thread))
         stack.enter_context(patch.object(capacity, "core_flops", lambda: _CORE_FLOPS))
         for module in (capacity, micro_batching):
@@ -56,35 +60,35 @@ def simulated_system(seed):
         yield
 
 
-def _in_a_life(module, name, stand_in):
+def _in_a_process(module, name, stand_in):
     real = getattr(module, name)
 
     def call(*arguments, **options):
-        if life := current_life.get():
-            return stand_in(life, real, *arguments, **options)
+        if process := current_process.get():
+            return stand_in(process, real, *arguments, **options)
         return real(*arguments, **options)
 
     return call
 
 
-def _urandom(life, _real, size):
-    return life.entropy.randbytes(size)
+def _urandom(process, _real, size):
+    return process.entropy.randbytes(size)
 
 
-def _replace(life, real, draft, path):
+def _replace(process, real, draft, path):
     """Every file but the training log is written aside, and then moved into place."""
-    with life.effect("file", Path(path).name[:24], on_disk=True):
+    with process.effect("file", Path(path).name[:24], on_disk=True):
         real(draft, path)
 
 
-def _mkdir(life, real, path, *mode):
+def _mkdir(process, real, path, *mode):
     if not Path(path).exists():
-        life.require_room()
+        process.require_room()
     real(path, *mode)
 
 
-def _disk_usage(life, _real, _path):
-    free = 0 if life.machine.is_disk_full else _DISK_BYTES
+def _disk_usage(process, _real, _path):
+    free = 0 if process.machine.is_disk_full else _DISK_BYTES
     return SimpleNamespace(total=_DISK_BYTES, used=_DISK_BYTES - free, free=free)
 
 
@@ -108,7 +112,7 @@ class _Connection(sqlite3.Connection):
         if kind is not None or self.total_changes == self._changes_before:
             return super().__exit__(kind, *details)
         try:
-            with current_life.get().effect("database", self._subject, on_disk=True):
+            with current_process.get().effect("database", self._subject, on_disk=True):
                 self.commit()
         except OSError:
             raise sqlite3.OperationalError("database or disk is full") from None

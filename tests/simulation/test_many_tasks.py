@@ -1,25 +1,25 @@
-"""Long and collaborative jobs, through the real roles and contracts. See `stories.py`."""
+"""Long and collaborative jobs, through the real roles and contracts. See `scenarios.py`."""
 
 import pytest
 
 from tests.simulation.runs import replay_hint
 from tests.simulation.test_roles import simulate
 
-STORIES = ["long-changed", "long-cancelled", "long-stranded"]
-STORIES += ["shards-replaced", "shards-rejected", "shards-late", "shards-dead", "shards-cut-off"]
-STORIES += ["shards-half-in", "shards-withdrawn", "shards-unseated", "long-unseated"]
+SCENARIOS = ["long-changed", "long-cancelled", "long-stranded"]
+SCENARIOS += ["shards-replaced", "shards-rejected", "shards-late", "shards-dead", "shards-cut-off"]
+SCENARIOS += ["shards-half-in", "shards-withdrawn", "shards-unseated", "long-unseated"]
 INTERRUPTED = ["0/long/requester/after/start_adapter", "0/shards/requester/before/SignedVotes"]
 INTERRUPTED += ["0/shards/requester/full/round-1-shard-1.safetens"]
 
 
 @pytest.fixture(scope="module")
 def runs():
-    return simulate(*(f"0/{name}" for name in STORIES), *INTERRUPTED)[0]
+    return simulate(*(f"0/{name}" for name in SCENARIOS), *INTERRUPTED)[0]
 
 
-def results_of(runs, story):
-    assert not runs[f"0/{story}"]["faults_found"], replay_hint(f"0/{story}")
-    return runs[f"0/{story}"]["results"]
+def results_of(runs, scenario):
+    assert not runs[f"0/{scenario}"]["faults_found"], replay_hint(f"0/{scenario}")
+    return runs[f"0/{scenario}"]["results"]
 
 
 def fates(result):
@@ -59,15 +59,15 @@ def test_with_no_other_trainer_the_last_accepted_adapter_is_delivered(runs):
 
 
 @pytest.mark.parametrize(
-    ("story", "first", "second"),
+    ("scenario", "first", "second"),
     [
         ("shards-replaced", ("used", "forged"), USED),
         ("shards-dead", ("used", "stalled"), USED),
         ("shards-rejected", ("rejected", "forged"), ("untrained",)),
     ],
 )
-def test_a_failing_shard_is_reassigned_or_left_out(runs, story, first, second):
-    (job,) = results_of(runs, story)
+def test_a_failing_shard_is_reassigned_or_left_out(runs, scenario, first, second):
+    (job,) = results_of(runs, scenario)
     assert fates(job) == [[USED, first, USED], [USED, second, USED]]
     assert (job["complete"], job["merges_repeated"], job["audit"]["mode"]) == (True, 2, "full")
 
@@ -77,18 +77,18 @@ def test_a_round_goes_on_without_a_straggler_which_is_back_for_the_next(runs):
     assert fates(job) == [[("late",), USED, USED], [USED] * 3]
 
 
-@pytest.mark.parametrize("story", ["shards-cut-off", "shards-half-in"])
-def test_paid_adapters_and_their_votes_are_asked_for_until_they_come(runs, story):
-    (job,) = results_of(runs, story)
+@pytest.mark.parametrize("scenario", ["shards-cut-off", "shards-half-in"])
+def test_paid_adapters_and_their_votes_are_asked_for_until_they_come(runs, scenario):
+    (job,) = results_of(runs, scenario)
     assert fates(job) == [[USED, USED]]
     assert job["votes_signed"] == job["votes_cast"] == 6
 
 
 @pytest.mark.parametrize(
-    ("story", "rounds"), [("long-unseated", [[USED]] * 3), ("shards-unseated", [[USED] * 2] * 2)]
+    ("scenario", "rounds"), [("long-unseated", [[USED]] * 3), ("shards-unseated", [[USED] * 2] * 2)]
 )
-def test_a_job_outlasts_a_restart_of_its_verifier_or_its_trainers(runs, story, rounds):
-    (job,) = results_of(runs, story)
+def test_a_job_outlasts_a_restart_of_its_verifier_or_its_trainers(runs, scenario, rounds):
+    (job,) = results_of(runs, scenario)
     assert fates(job) == rounds
 
 

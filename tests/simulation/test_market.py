@@ -9,8 +9,8 @@ from tests.simulation.devnet import simulated_devnet
 
 
 @pytest.fixture
-def network(workshop, examples):
-    with simulated_devnet(workshop, examples, trainers=("trainer", "rival")) as network:
+def network(dispatcher, examples):
+    with simulated_devnet(dispatcher, examples, trainers=("trainer", "rival")) as network:
         network.wait_until(lambda: len(network.state().pool(TRAINERS)) == 2)
         yield network
 

@@ -6,7 +6,7 @@ import greenlet
 import outcome
 import trio
 
-from tests.simulation.life import Killed, current_life
+from tests.simulation.process import Killed, current_process
 
 _MOST_DELAY_S = 0.03
 
@@ -32,14 +32,14 @@ async def run_blocking(function):
 
 async def run_in_thread(function, *arguments, **_options):
     """For `trio.to_thread.run_sync`. If the caller is cancelled, the thread goes on by itself."""
-    life, done, results = current_life.get(), trio.Event(), []
-    life.require_alive()
+    process, done, results = current_process.get(), trio.Event(), []
+    process.require_alive()
 
     async def run():
-        await trio.sleep(life.entropy.uniform(0, _MOST_DELAY_S))
+        await trio.sleep(process.entropy.uniform(0, _MOST_DELAY_S))
         results.append(await run_blocking(lambda: outcome.capture(function, *arguments)))
         done.set()
 
-    life.start(run)
+    process.start(run)
     await done.wait()
     return results[0].unwrap()

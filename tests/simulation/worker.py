@@ -17,7 +17,7 @@ from node.worker.serve import to_failure
 from protocol.codec import encode
 from protocol.hashing import content_hash
 from tests.simulation import threads
-from tests.simulation.life import chance_of, current_life
+from tests.simulation.process import chance_of, current_process
 from tests.tiny import make_tiny_llama, write_examples
 from tests.workbench import InlineLogWriter
 
@@ -33,14 +33,14 @@ class _TimedTraining(TrainingLoop):
 
     def __init__(self, engine, assignment, rows, log):
         super().__init__(engine, assignment, rows, log)
-        self._life = current_life.get()
+        self._process = current_process.get()
         self._append, log.append = log.append, self._append_or_tear
 
     def compute_step(self, step, weights):
-        self._step = (self._life.machine.name, self.spec.hash, step)
-        self._life.machine.world.note_step(self._step)
+        self._step = (self._process.machine.name, self.spec.hash, step)
+        self._process.machine.world.note_step(self._step)
         threads.sleep(STEP_S)
-        machine = self._life.machine
+        machine = self._process.machine
         if machine.world.is_forged(machine, self.spec, step):
             machine.world.cheats.add(machine.keys.address)
             return super().compute_step(step + 1, weights)
@@ -48,17 +48,17 @@ class _TimedTraining(TrainingLoop):
 
     def _append_or_tear(self, weights, entry):
         """Until the effect, the record lies half written, as a kill or a full disk leaves it."""
-        self._life.require_alive()
+        self._process.require_alive()
         self._append(weights, entry)
         path = self.log._file
         whole = path.read_bytes()
         os.truncate(path, len(whole) - len(entry) // 2)
-        with self._life.effect("log", f"step-{self._step[2]}", on_disk=True):
+        with self._process.effect("log", f"step-{self._step[2]}", on_disk=True):
             path.write_bytes(whole)
-            self._life.machine.world.logged_steps.add(self._step)
+            self._process.machine.world.logged_steps.add(self._step)
 
 
-class Workshop(WorkerDispatcher):
+class SharedDispatcher(WorkerDispatcher):
     """One dispatcher for all nodes and runs. No cache of its changes what a run does."""
 
     training_loop = _TimedTraining
@@ -127,15 +127,17 @@ class Workshop(WorkerDispatcher):
 
 
 class SimulatedWorker:
-    def __init__(self, workshop):
-        self._workshop = workshop
+    """A role's `Worker`, which handles its requests on the shared dispatcher."""
+
+    def __init__(self, dispatcher):
+        self._dispatcher = dispatcher
         self._turn = trio.StrictFIFOLock()
 
     async def run(self, request, answer, on_step=None):
         def work():
             threads.sleep(REQUEST_S)
             try:
-                return self._workshop.answer(request, on_step or (lambda _step: None))
+                return self._dispatcher.answer(request, on_step or (lambda _step: None))
             except Exception as error:
                 return to_failure(error)
 

@@ -19,43 +19,45 @@ from tests.simulation import invariants
 from tests.simulation.cases import SHORT_OUTAGE_S
 from tests.simulation.chain import CHAIN_ID, DEPLOY_BLOCK, MARKET, Blockchain
 from tests.simulation.endpoint import URL
-from tests.simulation.life import chance_of, current_life
 from tests.simulation.machine import Machine
 from tests.simulation.network import Links
+from tests.simulation.process import chance_of, current_process
 from tests.simulation.system import simulated_system
 
 STEPS = 3
 # After the last fault. A long outage can cost a whole training deadline, and then a retry.
-PATIENCE_S = 400
-PATIENCE_AFTER_LONG_OUTAGE_S = 2000
+SETTLE_TIMEOUT_S = 400
+SETTLE_TIMEOUT_AFTER_LONG_OUTAGE_S = 2000
 _LOOK_EVERY_S = 2
 
 
 class World:
-    def __init__(self, case, workshop, show=None):
-        self.case, self.workshop = case, workshop
+    """One simulated run of a case, with what it has found wrong."""
+
+    def __init__(self, case, dispatcher, show=None):
+        self.case, self.dispatcher = case, dispatcher
         self.faults_found = []
         self.logged_steps = set()
         self.struck, self.jobs = Counter(), Counter()
         self.long_away = set()  # The addresses that had an outage past the deadlines.
         self.cheats = set()
         self.results = []
-        # A story's say in each step: it may wait, kill the machine, or ask for a forgery.
+        # A scenario's hook in each step: it may wait, kill the machine, or ask for a forgery.
         self.is_forged = lambda _machine, _spec, _step: False
         self.seconds = 0.0
         self.request = JobRequest(
-            str(workshop.examples),
-            str(workshop.model),
+            str(dispatcher.examples),
+            str(dispatcher.model),
             steps=STEPS,
             batch_size=2,
             rank=2,
             target_modules=("v_proj",),
             learning_rate=0.01,
         )
-        self._pool = resolve_model(str(workshop.model)).pin.id
+        self._pool = resolve_model(str(dispatcher.model)).pin.id
         self._show = show
         self._trace = hashlib.sha256()
-        self._calm_at = 0.0
+        self._faults_end_at = 0.0
 
     @property
     def digest(self):
@@ -65,7 +67,7 @@ class World:
         with (
             tempfile.TemporaryDirectory(prefix="peertune-simulation-") as folder,
             simulated_system(self.case.seed),
-            self._hearing_logs(),
+            self._capturing_logs(),
         ):
             self.folder = Path(folder)
             trio.run(self._run, clock=trio.testing.MockClock(autojump_threshold=0))
@@ -92,27 +94,27 @@ class World:
     def name_of(self, address):
         return next((x.name for x in self.machines.values() if x.keys.address == address), address)
 
-    def is_staffed(self, state):
+    def has_enough_nodes(self, state):
         verifiers = sum(plan.verifier for plan in self.case.plans)
         is_late = trio.current_time() > 60
-        has_story = any(plan.story for plan in self.case.plans)
-        trainers = sum(plan.trainer for plan in self.case.plans) if has_story else 1
+        has_scenario = any(plan.scenario for plan in self.case.plans)
+        trainers = sum(plan.trainer for plan in self.case.plans) if has_scenario else 1
         is_whole = len(state.pool(self._pool)) == verifiers
         return len(state.pool(TRAINERS)) >= trainers and (is_late or is_whole)
 
-    def strike_at(self, machine, moment, number):
+    def inject_at(self, machine, moment, number):
         what = machine.effects[number - 1]
         is_first = machine.effects.index(what) == number - 1
         names = [(moment, str(number))] + [(moment, what)] * is_first
         for fault in self.case.faults:
             if fault.at_effect in names and machine.name in fault.machines:
-                self.strike(fault)
+                self.inject(fault)
 
     async def _run(self):
         case = self.case
         async with trio.open_nursery() as self._nursery:
             self.chain = Blockchain(self, case.most_wait_blocks)
-            self.links = Links(self, case.weather, self._nursery)
+            self.links = Links(self, case.link_faults, self._nursery)
             deployed = CHAIN_ID, MARKET, DEPLOY_BLOCK, self.chain.hash_of(DEPLOY_BLOCK)
             self.network_file = NetworkFile(1, URL, *deployed, False, (), DEVNET_TARIFF)
             self.machines = {plan.name: Machine(self, plan) for plan in case.plans}
@@ -120,34 +122,36 @@ class World:
             for machine in self.machines.values():
                 self.chain.fund(machine.keys.address)
                 self._nursery.start_soon(machine.run)
-            self._nursery.start_soon(self._strike_on_time)
-            await self._see_out()
+            self._nursery.start_soon(self._inject_timed_faults)
+            await self._run_until_settled()
             self.seconds = trio.current_time()
             for machine in self.machines.values():
-                machine.life.end()
+                machine.process.end()
             self._nursery.cancel_scope.cancel()
 
-    async def _see_out(self):
+    async def _run_until_settled(self):
         while True:
             await trio.sleep(_LOOK_EVERY_S)
-            calm_s = trio.current_time() - self._calm_at
-            if calm_s > 0 and not next(invariants.loose_ends(self), None):
+            calm_s = trio.current_time() - self._faults_end_at
+            if calm_s > 0 and not next(invariants.unfinished(self), None):
                 break
-            if calm_s > (PATIENCE_AFTER_LONG_OUTAGE_S if self.long_away else PATIENCE_S):
-                self.faults_found += invariants.loose_ends(self)
+            if calm_s > (
+                SETTLE_TIMEOUT_AFTER_LONG_OUTAGE_S if self.long_away else SETTLE_TIMEOUT_S
+            ):
+                self.faults_found += invariants.unfinished(self)
                 break
         self.faults_found += invariants.broken(self)
 
-    async def _strike_on_time(self):
+    async def _inject_timed_faults(self):
         for fault in self.case.faults:
             if fault.at_s is not None:
                 await trio.sleep_until(fault.at_s)
-                self.strike(fault)
+                self.inject(fault)
 
-    def strike(self, fault):
+    def inject(self, fault):
         self.note("fault", f"{fault.kind} for {fault.lasts_s:.1f} s: {' '.join(fault.machines)}")
         self.struck[fault.kind] += 1
-        self._calm_at = max(self._calm_at, trio.current_time() + fault.lasts_s)
+        self._faults_end_at = max(self._faults_end_at, trio.current_time() + fault.lasts_s)
         for machine in map(self.machines.get, fault.machines):
             if fault.lasts_s > SHORT_OUTAGE_S:
                 self.long_away.add(machine.keys.address)
@@ -170,9 +174,9 @@ class World:
         setattr(part, name, value)
 
     @contextmanager
-    def _hearing_logs(self):
+    def _capturing_logs(self):
         handler = logging.Handler()
-        handler.emit = self._hear
+        handler.emit = self._take_log_record
         loggers = [logging.getLogger(name) for name in ("node", "tests.simulation")]
         for logger in loggers:
             logger.setLevel(logging.INFO)
@@ -183,12 +187,12 @@ class World:
             for logger in loggers:
                 logger.removeHandler(handler)
 
-    def _hear(self, record):
+    def _take_log_record(self, record):
         """Log lines hold paths, so they are shown but are no part of the digest."""
-        life = current_life.get()
-        if life and life.is_dead:
+        process = current_process.get()
+        if process and process.is_dead:
             return
-        who = life.machine.name if life else "simulation"
+        who = process.machine.name if process else "simulation"
         if self._show:
             self._show(
                 f"{trio.current_time():9.3f} {who:<11} | {logging.Formatter().format(record)}"

@@ -15,7 +15,7 @@ from node.chain.interface import wait_for
 from node.chain.state import ChainState
 from protocol.deadlines import Head
 from tests.simulation import chain as real
-from tests.simulation.life import EPOCH_S
+from tests.simulation.process import EPOCH_S
 
 # Empty blocks change nothing but the time, so most are left out.
 _QUIET_S = 50

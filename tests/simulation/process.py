@@ -10,14 +10,16 @@ import trio
 
 # In the past, so that real files' times never make them look old.
 EPOCH_S = 1_700_000_000
-current_life = ContextVar("life", default=None)
+current_process = ContextVar("life", default=None)
 
 
 class Killed(BaseException):
     """Unwinds a dead process's code. Nothing that this code then does is seen."""
 
 
-class Life:
+class Process:
+    """One simulated process of a node, whose tasks a kill cancels together."""
+
     def __init__(self, machine, nursery):
         self.machine = machine
         self.is_dead = False
@@ -28,7 +30,7 @@ class Life:
         """Run it as a task of this process, whoever asks."""
 
         async def run():
-            current_life.set(self)
+            current_process.set(self)
             await function(*arguments)
 
         if not self.is_dead:

@@ -1,4 +1,4 @@
-"""Jobs of several tasks, and what befalls them. Each is told again whenever its node restarts."""
+"""Jobs of several tasks, and the faults that they meet. Each runs again when its node restarts."""
 
 from contextlib import suppress
 from functools import partial
@@ -17,7 +17,7 @@ LONG = {"steps": 9, "rounds": 3, "seed": 5}
 SHARDED = {"steps": 6, "rounds": 2, "trainers": 3}
 PAIR = SHARDED | {"trainers": 2}
 _DEAD_S = 300
-_CUT_OFF_S = 700  # Longer than a requester's patience for an adapter.
+_CUT_OFF_S = 700  # Longer than a requester waits for an adapter.
 _SLOW_STEP_S = 5
 _STRAGGLING_STEP_S = 110
 _UNSEATED_S = 30
@@ -37,10 +37,10 @@ async def _download_a_checkpoint(machine, job_id):
         await trio.sleep(5)
 
 
-def _strike(machine, kind="kill", seconds=_DEAD_S):
+def _inject(machine, kind="kill", seconds=_DEAD_S):
     from tests.simulation.cases import Fault
 
-    machine.world.strike(Fault(kind, (machine.name,), seconds))
+    machine.world.inject(Fault(kind, (machine.name,), seconds))
 
 
 def _is_first_try(spec, first_step, shard=None):
@@ -63,7 +63,7 @@ async def long_job_twice(machine):
 
     def is_forged(trainer, spec, step):
         if spec.first_step == 6 and step == 1 and not machine.world.long_away:
-            _strike(trainer)
+            _inject(trainer)
         return _is_first_try(spec, 3) and step == 1
 
     machine.world.is_forged = is_forged
@@ -94,17 +94,17 @@ async def sharded_job_with_a_cheat(machine):
 
 
 async def sharded_job_with_a_straggler(machine):
-    def dawdle(_trainer, spec, _step):
+    def slow_down(_trainer, spec, _step):
         threads.sleep(_STRAGGLING_STEP_S * _is_first_try(spec, 0, 0))
 
-    machine.world.is_forged = dawdle
+    machine.world.is_forged = slow_down
     await _submit_sharded(machine)
 
 
 async def sharded_job_with_a_death(machine):
     def die(trainer, spec, step):
         if _is_first_try(spec, 0, 1) and step == 1 and not machine.world.long_away:
-            _strike(trainer)
+            _inject(trainer)
 
     machine.world.is_forged = die
     await _submit_sharded(machine)
@@ -113,14 +113,14 @@ async def sharded_job_with_a_death(machine):
 async def sharded_job_whose_requester_is_cut_off(machine):
     job_id = await machine.submit(**PAIR | {"rounds": 1})
     await _when(machine, job_id, partial(_has_every_vote, machine))
-    _strike(machine, "partition", _CUT_OFF_S)
+    _inject(machine, "partition", _CUT_OFF_S)
 
 
 async def sharded_job_whose_requester_is_cut_off_with_one_adapter(machine):
     machine.world.is_forged = lambda _, spec, step: threads.sleep(_SLOW_STEP_S * spec.shard.index)
     job_id = await machine.submit(**PAIR | {"rounds": 1})
     await _when(machine, job_id, partial(_has_every_vote, machine))
-    _strike(machine, "partition", _CUT_OFF_S)
+    _inject(machine, "partition", _CUT_OFF_S)
 
 
 async def sharded_job_whose_rows_do_not_come(machine):
@@ -169,7 +169,7 @@ async def _unseat_between_rounds(machine, job_id, *names):
     back = trio.Event()
     await _when(machine, job_id, is_drawn)
     for other in map(machine.world.machines.get, names):
-        other.life.start(partial(restart, other.services.seats))
+        other.process.start(partial(restart, other.services.seats))
     await _when(machine, job_id, lambda job: job.rounds)
     await trio.sleep(_UNSEATED_S)
     back.set()
