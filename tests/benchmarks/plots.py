@@ -1,4 +1,4 @@
-"""The plots in docs/reputation.md. Every figure is a mean with its 95% interval."""
+"""The plots in docs/measurements.md. Every figure is a mean with its 95% interval."""
 
 import matplotlib.style
 from matplotlib.figure import Figure

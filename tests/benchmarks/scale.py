@@ -1,4 +1,4 @@
-"""What one task and one identity cost a node and the chain. docs/scale.md multiplies them out."""
+"""What one task and one identity cost a node and the chain, for docs/measurements.md."""
 
 import gc
 import json

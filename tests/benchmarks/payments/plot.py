@@ -1,4 +1,4 @@
-"""The plot in docs/pay.md."""
+"""The plot in docs/measurements.md."""
 
 from functools import partial
 
