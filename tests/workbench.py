@@ -26,7 +26,7 @@ from protocol.ledger import Commitment
 from protocol.open_recipe import as_trained
 from protocol.task import AuditMode
 from protocol.votes import Verdict
-from tests.adversaries.trainings import EditedLog
+from tests.adversaries.edited_log import EditedLog
 
 
 class InlineLogWriter(LogWriter):

@@ -16,7 +16,7 @@ from node.worker.messages import Finding
 from protocol.messages import Item, Want
 from protocol.votes import MAX_DISTANCE, Ballot, Reason, Verdict
 from tests.adversaries.conduct import conduct_of, home_of
-from tests.adversaries.trainings import EditedLog
+from tests.adversaries.edited_log import EditedLog
 
 _MADE_UP = Ballot(Verdict.ACCEPTED, Reason.PASSED, 10, 6_000_000, 3_000_000, witness=2**95 + 1)
 _UNCHECKED_VOTES = {
