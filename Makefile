@@ -1,6 +1,6 @@
 BIN := .venv/bin
-# The end-to-end tests mostly wait for their processes, so the others run beside them.
-PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
+# Three workers keep two cores busy, since the tests of real networks mostly wait for blocks.
+PYTEST := $(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder
 ANVIL_VERSION := 1.7.1
 ANVIL_STAMP := .tools/anvil-$(ANVIL_VERSION).installed
 

@@ -8,7 +8,23 @@ from tests.tiny import make_tiny_gpt2, make_tiny_llama, write_examples
 
 SHARED_NETWORK = "shared network"
 # These start first, so that the workers end together.
-LONGEST_GROUPS = [SHARED_NETWORK, "end_to_end/test_commands"]
+LONGEST_GROUPS = [
+    SHARED_NETWORK,
+    "end_to_end/test_commands",
+    "contracts/test_properties",
+    "release/test_resumed_devnet",
+    "namespaces/test_behind_nat",
+    "simulation/test_many_tasks",
+    "simulation/test_roles",
+    "node/runtime/test_full_disk",
+    "node/chain/test_real_chain",
+    "contracts/test_sender",
+    "contracts/test_gas",
+    "simulation/test_disputes",
+    "simulation/test_market",
+    "simulation/test_trainers",
+    "simulation/test_audits",
+]
 
 
 def pytest_configure():

@@ -112,7 +112,7 @@ def test_the_curve_grows_while_the_job_trains(network, watched):
 
 def test_a_job_is_told_from_bid_to_payment(network, watched):
     job, cards = watched.job, watched.cards
-    assert re.search("Posted.*Chose.*Step.*Drew.*Verdict.*Settled", cards["timeline"], re.DOTALL)
+    assert re.search("Posted.*Chose.*Step.*drawn.*Verdict.*Settled", cards["timeline"], re.DOTALL)
     assert job["choices"][-1]["why"] in cards["trainer"]
     assert all(short_address(vote["verifier"]) in cards["votes"] for vote in job["votes"])
     assert "Matches" in cards["votes"]
