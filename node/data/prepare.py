@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from node.common.data_errors import DataFileError, blamed_on
 from node.data.readers.examples import BadRow, Columns, Conversation, Example, Message, Text
 from node.data.readers.jsonl import quoted
 from node.data.readers.limits import require_rows
@@ -138,10 +139,11 @@ class RowStream:
         if self._count:
             return
         if NO_ROOM_FOR_ANSWER in self.dropped:
-            raise UserError(
+            raise DataFileError(
                 f"{self._file.path}: every prompt fills the maximum length of {self._max_length} "
                 "tokens, which leaves no answer to learn. Raise --max-length or shorten the "
-                "prompts."
+                "prompts.",
+                self._file.path,
             )
         raise no_usable_rows(self._file.path, first_fault)
 
@@ -212,7 +214,8 @@ class RowStream:
                     batch.append(row)
         self._waiting_texts, self._waiting_answers, self._waiting_chars = [], [], 0
         self._count += len(batch)
-        require_rows(self._file.path, self._count)  # A long text is several rows.
+        with blamed_on(self._file.path):
+            require_rows(self._file.path, self._count)  # A long text is several rows.
         return batch
 
     def _what_fits(

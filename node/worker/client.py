@@ -11,6 +11,7 @@ import psutil
 import trio
 
 from node.common.concurrency import background_tasks
+from node.common.data_errors import DataFileError
 from node.common.files import LENGTH_BYTES, frame
 from node.worker.environment import training_environment
 from node.worker.messages import Failure, Packet, R, StepDone
@@ -31,6 +32,8 @@ def decode_response(packet: Packet, response_type: type[R]) -> R:
     """Decode the worker's response, or raise the error that it sent instead."""
     if packet.kind == Failure.__name__:
         failure = decode(packet.body, Failure)
+        if failure.data_file is not None:
+            raise DataFileError(failure.message, Path(failure.data_file))
         raise _ERROR_TYPES[failure.error_type](failure.message)
     return decode(packet.body, response_type)
 

@@ -254,6 +254,7 @@ class Failure(Record, frozen=True):
 
     error_type: str
     message: str
+    data_file: str | None = None  # The file at fault, if it was a `DataFileError`.
 
 
 class Packet(Record, frozen=True):

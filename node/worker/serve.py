@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from node.common.data_errors import DataFileError
 from node.common.files import frame, read_frame
 from node.common.imports import importing_libraries
 from node.worker.messages import Failure, Packet
@@ -69,6 +70,8 @@ def _read_requests(requests: "queue.SimpleQueue[Packet]") -> None:
 
 def to_failure(error: Exception) -> Failure:
     """Describe an error for the node. One of an unexpected type counts as this machine's."""
+    if isinstance(error, DataFileError):
+        return Failure(UserError.__name__, str(error), str(error.path))
     for error_type in (UserError, PeerError, LocalError):
         if isinstance(error, error_type):
             return Failure(error_type.__name__, str(error))

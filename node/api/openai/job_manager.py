@@ -18,6 +18,7 @@ from node.api.openai.uploads import Upload, Uploads
 from node.chain.interface import Chain
 from node.chain.reconcile import retry_forever
 from node.common.config import SpendingCaps
+from node.common.data_errors import DataFileError
 from node.jobs.attempts import tasks_of, why_give_up
 from node.jobs.events import EventKind
 from node.jobs.outcome import summarise_outcome
@@ -203,14 +204,14 @@ class JobManager:
         code = "invalid_job" if isinstance(error, UserError) else "server_error"
         if isinstance(error, RefusalError):
             code = error.code or code
+        elif isinstance(error, DataFileError) and (upload := self.uploads.at(error.path)):
+            message = message.replace(str(error.path), upload.filename)
+            is_training = upload.id == order.params.training_file
+            param = "training_file" if is_training else "validation_file"
+            code = f"invalid_{param}"
         elif not isinstance(error, PeertuneError):
             logger.error("Could not price %s.", order.id, exc_info=error)
             message = "The node failed unexpectedly, and nothing was spent. See its log."
-        paths = (order.request.eval_file, order.request.data_file)
-        for name, path in zip(("validation_file", "training_file"), paths, strict=True):
-            if path and path in message and (upload := self.uploads.get(Path(path).parent.name)):
-                message = message.replace(path, upload.filename)
-                code, param = f"invalid_{name}", name
         if order.ending is None:
             self._end(order, Status.FAILED, message, code, param)
 

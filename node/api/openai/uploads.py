@@ -56,6 +56,10 @@ class Uploads:
     def get(self, file_id: str) -> Upload | None:
         return self._kept.get(file_id)
 
+    def at(self, path: Path) -> Upload | None:
+        """Find the upload that is stored at `path`."""
+        return self.get(path.parent.name)
+
     def path(self, upload: Upload) -> Path:
         return self._path(upload.id, upload.filename)
 

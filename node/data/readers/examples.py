@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from node.common.data_errors import DataFileError
 from protocol.codec import Record
 from protocol.errors import UserError
 
@@ -95,7 +96,7 @@ class BadRow(Exception):
 
     def at(self, place: RowLocation) -> UserError:
         skip = " or pass --skip-bad-rows" if self.can_skip else ""
-        return UserError(f"{place}: {self}. {self.fix}{skip}.")
+        return DataFileError(f"{place}: {self}. {self.fix}{skip}.", place.path)
 
 
 class OtherKindOfData(BadRow):

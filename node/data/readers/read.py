@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from node.common.data_errors import DataFileError, blamed_on
 from node.data.readers import detect, limits, schemas
 from node.data.readers.csv_rows import read_table
 from node.data.readers.examples import BadRow, Columns, Example, Text
@@ -37,10 +38,11 @@ def check_readable(
 def no_usable_rows(path: Path, first_fault: tuple[RowLocation, BadRow] | None) -> UserError:
     if first_fault is None:
         what = "the folder's files are" if path.is_dir() else "the file is"
-        return UserError(f"{path}: {what} empty, or only a header. Add the rows to train on.")
+        message = f"{path}: {what} empty, or only a header. Add the rows to train on."
+        return DataFileError(message, path)
     place, fault = first_fault
     fix = fault.fix.rstrip(",")
-    return UserError(f"{path}: no row can be used. The first is {place}: {fault}. {fix}.")
+    return DataFileError(f"{path}: no row can be used. The first is {place}: {fault}. {fix}.", path)
 
 
 class DataFile:
@@ -54,7 +56,7 @@ class DataFile:
         # For each note, the first file that it is about, and how many it is about.
         self._file_notes: dict[str, tuple[Path, int]] = {}
         self._first_of_kind: dict[bool, Path] = {}  # By whether it is plain text.
-        with reading(path):
+        with blamed_on(self.path), reading(path):
             self._paths = list_data_files(path, self._folder_notes) if path.is_dir() else [path]
 
     @property
@@ -76,7 +78,7 @@ class DataFile:
         count = size_bytes = 0
         for path in self._paths:
             notes: list[str] = []
-            with reading(path):
+            with blamed_on(self.path), reading(path):
                 source = Source(path)
                 size_bytes += source.size_bytes
                 limits.require_size(self.path, size_bytes)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from node.common.data_errors import DataFileError
 from node.common.files import write_atomically
 from node.data.prepare import TokenRow, prepare, prompt_key, resolve_max_length
 from node.data.readers.examples import BadRow
@@ -13,7 +14,6 @@ from node.worker.compute.lora import max_positions
 from node.worker.handlers.adapters import delivered_weights, start_weights
 from node.worker.messages import EvalPreparation, EvalRows, Evaluate, PrepareEval, SummedLosses
 from protocol.codec import decode, encode
-from protocol.errors import UserError
 from protocol.rows import SALT_BYTES, Row
 
 MAX_EVAL_ROWS = 10_000
@@ -37,7 +37,7 @@ def prepare_eval(request: PrepareEval) -> EvalPreparation:
     rows = 0
     for number, part in enumerate(_parts(prepared.rows)):
         if max(row.tokens.max() for row in part) >= config.get_text_config().vocab_size:
-            raise UserError(f"{path} gives tokens that the model has no embedding for.")
+            raise DataFileError(f"{path} gives tokens that the model has no embedding for.", path)
         write_atomically(Path(request.folder) / f"{number:06}.rows", encode(EvalRows(part)))
         rows += len(part)
 
@@ -70,9 +70,10 @@ def _eval_prompts(file: DataFile) -> list[bytes]:
     for prompt in _prompts(file):
         prompts.append(prompt)
         if len(prompts) > MAX_EVAL_ROWS:
-            raise UserError(
+            raise DataFileError(
                 f"{file.path} has more than {MAX_EVAL_ROWS:,} rows, the most for --eval-file: this "
-                "machine runs the model twice on each. Give a sample of them."
+                "machine runs the model twice on each. Give a sample of them.",
+                file.path,
             )
     return prompts
 

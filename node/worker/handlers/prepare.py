@@ -9,6 +9,7 @@ import torch
 from msgspec.structs import replace
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from node.common.data_errors import DataFileError
 from node.common.files import write_atomically
 from node.data.prepare import TokenRow, prepare, resolve_max_length
 from node.data.stats import DatasetStats, group_rows
@@ -49,6 +50,8 @@ def prepare_job(request: Prepare) -> Preparation:
     stats = DatasetStats()
     for row in prepared.rows:
         stats.add(row)
+    if obstacle := stats.obstacle(request.data_file, None):
+        raise DataFileError(obstacle, Path(request.data_file))
     if obstacle := stats.obstacle(request.data_file, len(model.get_input_embeddings().weight)):
         raise UserError(obstacle)
 

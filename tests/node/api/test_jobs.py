@@ -1,9 +1,11 @@
 import math
+from pathlib import Path
 
 import openai
 import pytest
 import trio
 
+from node.common.data_errors import DataFileError
 from node.jobs.events import JobEvent
 from node.jobs.records import Evaluation, JobState
 from protocol import pay
@@ -141,19 +143,35 @@ async def test_the_limit_on_a_body_is_met_exactly_with_or_without_its_length(api
 
 
 async def test_a_quote_that_fails_says_why_and_spends_nothing(api):
+    def bad_row(file):
+        return DataFileError(f"{file} line 2: bad.", Path(file))
+
+    validation_file = (await api.upload(name="valid.csv")).id
     for failure, code, param, message in [
         (
-            lambda request: UserError(f"{request.data_file} line 2: bad."),
+            lambda request: bad_row(request.data_file),
             "invalid_training_file",
             "training_file",
             "train.jsonl line 2: bad.",
+        ),
+        (
+            lambda request: bad_row(request.eval_file),
+            "invalid_validation_file",
+            "validation_file",
+            "valid.csv line 2: bad.",
+        ),
+        (
+            lambda request: LocalError(f"No disk for {request.data_file}."),
+            "server_error",
+            None,
+            "No disk",
         ),
         (lambda _: UserError("Too few verifiers."), "invalid_job", None, "Too few verifiers."),
         (lambda _: LocalError("No memory."), "server_error", None, "No memory."),
         (lambda _: KeyError("secret"), "server_error", None, "The node failed unexpectedly"),
     ]:
         api.requester.failure = failure
-        job = await api.when(await api.create(), "failed")
+        job = await api.when(await api.create(validation_file=validation_file), "failed")
         assert (job.error.code, job.error.param) == (code, param)
         assert job.error.message.startswith(message)
         last = (await api.jobs.list_events(job.id)).data[0]
