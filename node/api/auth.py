@@ -1,4 +1,4 @@
-"""Keeps out other users of this machine, and other sites' pages in its browsers."""
+"""Authentication, which keeps out this machine's other users, and other sites' pages."""
 
 import hmac
 import re
@@ -7,13 +7,15 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from node.api.errors import failure
+from node.api.errors import error_response
 
 # Any port, so that a tunnel works. It is the name that gives a rebound DNS record away.
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]{1,5})?", re.IGNORECASE)
 
 
 class AuthMiddleware:
+    """Middleware that requires a loopback Host, no foreign Origin, and the home's token."""
+
     def __init__(self, app: ASGIApp, token: bytes) -> None:
         self._app = app
         self._token = token
@@ -30,14 +32,14 @@ class AuthMiddleware:
         hosts = headers.getlist("host")
         if len(hosts) != 1 or not _LOOPBACK.fullmatch(hosts[0]):
             message = "The Host header must name this machine: 127.0.0.1 or localhost."
-            return failure(path, 403, message, code="foreign_host")
+            return error_response(path, 403, message, code="foreign_host")
         if any(each.lower() != f"http://{hosts[0].lower()}" for each in headers.getlist("origin")):
             message = "The Origin header names another site, whose pages may not call this node."
-            return failure(path, 403, message, code="foreign_origin")
+            return error_response(path, 403, message, code="foreign_origin")
         if _is_public(scope["method"], path) or self._has_token(headers):
             return None
         message = "Send the token in the home's api.token as a bearer token."
-        refusal = failure(path, 401, message, code="invalid_api_key")
+        refusal = error_response(path, 401, message, code="invalid_api_key")
         refusal.headers["www-authenticate"] = "Bearer"
         return refusal
 
@@ -48,5 +50,5 @@ class AuthMiddleware:
 
 
 def _is_public(method: str, path: str) -> bool:
-    """The dashboard's own files, and metrics: a scraper must not hold a token that spends."""
+    """Allow the dashboard's files and metrics: a scraper must not hold a token that spends."""
     return method in ("GET", "HEAD") and (path in ("/", "/metrics") or path.startswith("/assets/"))

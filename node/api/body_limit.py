@@ -4,7 +4,7 @@ from starlette.middleware import Middleware
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from node.api.errors import RefusalError
+from node.api.errors import ApiError
 
 MAX_BODY_BYTES = 64 * 1024
 
@@ -18,7 +18,7 @@ class _BodyLimitMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_or_raise(message: Message) -> None:
             if message.get("status") == 413:
-                raise RefusalError(f"The request is over {MAX_BODY_BYTES:,} bytes.", status=413)
+                raise ApiError(f"The request is over {MAX_BODY_BYTES:,} bytes.", status=413)
             await send(message)
 
         await self._app(scope, receive, send_or_raise)

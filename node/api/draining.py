@@ -1,13 +1,13 @@
-"""Lets a refusal reach a client that is still sending."""
+"""Draining a request's unread body, so that an error reaches a client that is still sending."""
 
 import trio
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-_PATIENCE_S = 60
+_TIMEOUT_S = 60
 
 
-class Draining:
-    """Reads what is left of a request before it ends the reply.
+class DrainBodyMiddleware:
+    """Middleware that reads what is left of a request before it ends the response.
 
     Hypercorn queues the unread part. Once that queue is full, the connection hangs for good.
     """
@@ -19,20 +19,20 @@ class Draining:
         names = {name for name, _ in scope.get("headers", ())}
         is_unread = bool(names & {b"content-length", b"transfer-encoding"})
 
-        async def take() -> Message:
+        async def tracking_receive() -> Message:
             nonlocal is_unread
             message = await receive()
             is_unread = message.get("more_body", False)
             return message
 
-        async def give(message: Message) -> None:
+        async def draining_send(message: Message) -> None:
             is_last = message["type"] == "http.response.body" and not message.get("more_body")
             if is_last and is_unread:
                 await send({**message, "more_body": True})
-                with trio.move_on_after(_PATIENCE_S):
+                with trio.move_on_after(_TIMEOUT_S):
                     while is_unread:
-                        await take()
+                        await tracking_receive()
                 message = {"type": "http.response.body"}
             await send(message)
 
-        await self._app(scope, take, give)
+        await self._app(scope, tracking_receive, draining_send)

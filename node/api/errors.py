@@ -1,4 +1,4 @@
-"""A failure as a reply: {"error": message} on the node's own routes, and else in OpenAI's form."""
+"""Error responses: {"error": message} on the node's own routes, and elsewhere OpenAI's form."""
 
 import re
 
@@ -10,7 +10,7 @@ _OWN_PATH = re.compile(r"/(api/|assets/|\Z)")
 _TYPES = {401: "authentication_error", 403: "permission_error"}
 
 
-class RefusalError(UserError):
+class ApiError(UserError):
     """A user's error that has its own status or code, or that names the parameter at fault."""
 
     def __init__(
@@ -20,7 +20,7 @@ class RefusalError(UserError):
         self.status, self.param, self.code = status, param, code
 
 
-def failure(
+def error_response(
     path: str, status: int, message: str, param: str | None = None, code: str | None = None
 ) -> JSONResponse:
     message = message.encode(errors="replace").decode()  # It may quote half a surrogate pair.

@@ -23,11 +23,13 @@ from protocol.jsonform import to_json
 from protocol.money import COIN
 
 _ROLES = ("requester", "trainer", "verifier")
-_BALANCE_PATIENCE_S = 3
+_BALANCE_TIMEOUT_S = 3
 _BALANCE_EVERY_S = 10
 
 
 class MetricsRoute:
+    """The route /metrics, and the Prometheus collector behind it."""
+
     def __init__(self, address: str, network: Network, chain: Chain, home: Home) -> None:
         self._address = address
         self._network = network
@@ -35,18 +37,21 @@ class MetricsRoute:
         self._home = home
         self._process = ProcessCollector(registry=None)
         self._balance_wei: int | None = None
-        self._asking = trio.Lock()
-        self._next_ask = -math.inf
+        self._balance_lock = trio.Lock()
+        self._balance_expires = -math.inf
 
     def table(self) -> list[Route]:
         return [Route("/metrics", self._scrape)]
 
     async def _scrape(self, _request: Request) -> Response:
         # Anyone on this machine may ask, and must not use up the threads that votes need.
-        async with self._asking:
-            if trio.current_time() >= self._next_ask:
-                self._next_ask, self._balance_wei = trio.current_time() + _BALANCE_EVERY_S, None
-                with trio.move_on_after(_BALANCE_PATIENCE_S), suppress(ChainError):
+        async with self._balance_lock:
+            if trio.current_time() >= self._balance_expires:
+                self._balance_expires, self._balance_wei = (
+                    trio.current_time() + _BALANCE_EVERY_S,
+                    None,
+                )
+                with trio.move_on_after(_BALANCE_TIMEOUT_S), suppress(ChainError):
                     self._balance_wei = await self._chain.balance_wei()
         return Response(generate_latest(self), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
@@ -58,13 +63,22 @@ class MetricsRoute:
             "chain_up": ("Whether the chain answered.", self._balance_wei is not None),
             "chain_block": ("The newest block seen.", state.head.block),
             "chain_lag_seconds": ("That block's age.", time.time() - state.head.time),
-            "seats": ("Pools with a seat.", sum(stake.free_at is None for stake in stakes)),
-            "staked_coins": ("Seated or unbonding.", sum(x.amount_wei for x in stakes) / COIN),
-            "withdrawable_coins": ("Not yet collected.", state.owed_wei(self._address) / COIN),
+            "seats": ("Stakes that are active.", sum(stake.free_at is None for stake in stakes)),
+            "staked_coins": (
+                "Locked in stakes, active or not.",
+                sum(x.amount_wei for x in stakes) / COIN,
+            ),
+            "withdrawable_coins": (
+                "Owed to the node, and not yet collected.",
+                state.owed_wei(self._address) / COIN,
+            ),
             "disk_free_bytes": ("On the home's disk.", shutil.disk_usage(self._home.path).free),
         }
         if self._balance_wei is not None:
-            gauges["balance_coins"] = ("For gas, bonds and jobs.", self._balance_wei / COIN)
+            gauges["balance_coins"] = (
+                "Ready to spend on jobs, bonds and fees.",
+                self._balance_wei / COIN,
+            )
         for name, (meaning, value) in gauges.items():
             yield GaugeMetricFamily(f"peertune_{name}", meaning, float(value))
         yield from self._tasks()

@@ -1,4 +1,4 @@
-"""The routes. Each takes and gives JSON; an error is {"error": message}."""
+"""The node's own routes, under /api/v1. All speak JSON, and an error is {"error": message}."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -41,7 +41,9 @@ LONG_POLL_S = 10
 R = TypeVar("R", bound=Record)
 
 
-class Routes:
+class NodeRoutes:
+    """The handlers that commands and the dashboard call, for jobs, peers and the wallet."""
+
     def __init__(
         self,
         *,
@@ -81,12 +83,12 @@ class Routes:
             ),
             Route(f"{PREFIX}/jobs/{{job}}/start", self._start, methods=["POST"]),
             Route(f"{PREFIX}/jobs/{{job}}/cancel", self._cancel, methods=["POST"]),
-            Route(f"{PREFIX}/jobs/{{job}}/try", self._try, methods=["POST"]),
+            Route(f"{PREFIX}/jobs/{{job}}/try", self._sample, methods=["POST"]),
             Route(f"{PREFIX}/reputation", self._reputation),
-            Route(f"{PREFIX}/wallet", self._money),
+            Route(f"{PREFIX}/wallet", self._wallet_summary),
             Route(
                 f"{PREFIX}/wallet/{{action}}",
-                self._move_money,
+                self._wallet_action,
                 methods=["POST"],
                 middleware=LIMIT_BODY,
             ),
@@ -120,7 +122,7 @@ class Routes:
         )
 
     def _connected(self, peer_key: bytes) -> Json:
-        """Its roles are those that it has staked for, and not those that it claims."""
+        """Describe a connected peer. Its roles are those that it has staked for, not claimed."""
         state = self._chain.state
         address = state.addresses.get(peer_key)
         stakes = state.stakes(address) if address else {}
@@ -144,7 +146,7 @@ class Routes:
         return JSONResponse(self._summary(self._find(request)))
 
     async def _lines(self, request: Request) -> JSONResponse:
-        """The job's story from line `start` on. Waits a while if there is nothing new yet."""
+        """List the job's events from number `start` on, waiting a while if there is none yet."""
         job, start = self._find(request), request.query_params.get("start", "0")
         if not (start.isascii() and start.isdigit() and len(start) <= 9):
             raise UserError("start should be a line number.")
@@ -155,7 +157,7 @@ class Routes:
         return JSONResponse({"lines": lines, "ended": _has_ended(self._find(request))})
 
     async def _receipt(self, request: Request) -> JSONResponse:
-        """What `peertune verify` finds in the job's result folder now."""
+        """Verify the job's result folder, as `peertune verify` would."""
         job = self._find(request)
         if job.state != JobState.FINISHED:
             raise UserError(f"Job {job.id} has no receipt: it is {job.state}.")
@@ -167,7 +169,7 @@ class Routes:
         return JSONResponse(found)
 
     async def _checkpoint(self, request: Request) -> JSONResponse:
-        """Writes a checkpoint's folder in the home, if it is not there yet, and says where."""
+        """Write a checkpoint's folder in the home, if it is not there yet, and say where."""
         job, text = self._find(request), request.path_params["number"]
         if text != "latest" and not (text.isascii() and text.isdigit() and len(text) <= 9):
             raise UserError('A checkpoint is named by its number, or as "latest".')
@@ -183,7 +185,7 @@ class Routes:
     async def _cancel(self, request: Request) -> JSONResponse:
         return JSONResponse(self._summary(self._requester.cancel(self._find(request))))
 
-    async def _try(self, request: Request) -> JSONResponse:
+    async def _sample(self, request: Request) -> JSONResponse:
         return JSONResponse(to_json(await self._requester.final_eval.sample(self._find(request))))
 
     async def _reputation(self, request: Request) -> JSONResponse:
@@ -192,10 +194,10 @@ class Routes:
             return JSONResponse(list_peers(self._view(), state))
         return JSONResponse(explain_peer(self._view(), state, find_peer(state, name)))
 
-    async def _money(self, _request: Request) -> JSONResponse:
+    async def _wallet_summary(self, _request: Request) -> JSONResponse:
         return JSONResponse(await self._wallet.summary())
 
-    async def _move_money(self, request: Request) -> JSONResponse:
+    async def _wallet_action(self, request: Request) -> JSONResponse:
         asked = await _read(request, WalletRequest)
         return JSONResponse(await self._wallet.perform(request.path_params["action"], asked))
 

@@ -1,4 +1,4 @@
-"""Serves the routes on loopback, to whoever can read the token in the home."""
+"""The HTTP server. It listens on loopback, and answers whoever can read the home's token."""
 
 import logging
 import secrets
@@ -18,8 +18,8 @@ from starlette.routing import BaseRoute
 
 from bootstrap.ports import is_free
 from node.api.auth import AuthMiddleware
-from node.api.draining import Draining
-from node.api.errors import RefusalError, failure
+from node.api.draining import DrainBodyMiddleware
+from node.api.errors import ApiError, error_response
 from node.common.files import write_atomically
 from node.store.database import Database
 from node.store.home import Home
@@ -28,17 +28,21 @@ from protocol.errors import PeertuneError, UserError
 
 
 class RouteTable(Protocol):
+    """Anything that gives the server routes."""
+
     def table(self) -> Sequence[BaseRoute]: ...
 
 
 class ApiPort(TaggedRecord, frozen=True):
+    """The stored record of the port that the API last listened on."""
+
     TAG = "ApiPort"
 
     port: int
 
 
 def choose_api_port(asked: int | None, database: Database) -> int:
-    """Unless asked, the last run's if it is free, since that is in people's scripts. 0 is any."""
+    """Choose the port asked for, or else the last run's, which scripts may name. 0 is any."""
     if asked is None:
         last = database.get(ApiPort, "")
         return last.port if last and is_free(last.port) else 0
@@ -58,12 +62,12 @@ async def start_api(
     expected = (PeertuneError, HTTPException, ClientDisconnect, Exception)
     app = Starlette(
         routes=[route for each in (routes, *others) for route in each.table()],
-        exception_handlers=dict.fromkeys(expected, _explain),
+        exception_handlers=dict.fromkeys(expected, _handle_error),
     )
     config = Config()
     config.bind = [f"127.0.0.1:{port}"]
     config.errorlog = logging.getLogger("hypercorn")
-    guarded: Any = Draining(AuthMiddleware(app, _token(home)))
+    guarded: Any = DrainBodyMiddleware(AuthMiddleware(app, _token(home)))
     urls: Any = await nursery.start(_serve, guarded, config, home)
     return str(urls[0])
 
@@ -78,22 +82,24 @@ async def _serve(app: Any, config: Config, home: Home, task_status: trio.TaskSta
 
 
 def _token(home: Home) -> bytes:
-    """An emptied file gets a new token, or else anyone would have it."""
+    """Read the token. A missing or emptied file gets a new one, or anyone would have it."""
     if not (home.api_token_file.exists() and home.api_token_file.read_bytes().strip()):
         write_atomically(home.api_token_file, secrets.token_urlsafe(32).encode())
     return home.api_token_file.read_bytes().strip()
 
 
-async def _explain(request: Request, error: Exception) -> JSONResponse:
+async def _handle_error(request: Request, error: Exception) -> JSONResponse:
     path = request.scope["path"]
     match error:
-        case RefusalError():
-            return failure(path, error.status, str(error), error.param, error.code)
+        case ApiError():
+            return error_response(path, error.status, str(error), error.param, error.code)
         case PeertuneError():
-            return failure(path, 400 if isinstance(error, UserError) else 503, str(error))
+            return error_response(path, 400 if isinstance(error, UserError) else 503, str(error))
         case HTTPException():
-            return failure(path, error.status_code, f"{error.detail}: {request.method} {path}.")
+            return error_response(
+                path, error.status_code, f"{error.detail}: {request.method} {path}."
+            )
         case ClientDisconnect():
-            return failure(path, 400, "The request was cut short.")
+            return error_response(path, 400, "The request was cut short.")
         case _:  # Starlette raises it again, and so it is logged.
-            return failure(path, 500, "The node failed unexpectedly. See its log.")
+            return error_response(path, 500, "The node failed unexpectedly. See its log.")

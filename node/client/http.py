@@ -1,4 +1,4 @@
-"""How a command reaches the node that runs in a home."""
+"""The HTTP client through which a command calls the node that runs in a home."""
 
 import json
 from typing import Any
@@ -12,6 +12,8 @@ PREFIX = "/api/v1"
 
 
 class NodeNotRunningError(UserError):
+    """No node answers in a home."""
+
     def __init__(self, home: Home) -> None:
         super().__init__(
             f"No node is running in {home.path}. Start one with `peertune node`, or name another "
@@ -20,6 +22,8 @@ class NodeNotRunningError(UserError):
 
 
 class NodeClient:
+    """A client of a running node's own routes. It finds the URL and the token in the home."""
+
     def __init__(self, home: Home) -> None:
         self.home = home
         try:

@@ -1,4 +1,4 @@
-"""Serves the page's files. They hold nothing of the node's, so they need no token."""
+"""The routes of the page's files. They hold nothing of the node's, so they need no token."""
 
 from pathlib import Path
 
@@ -36,7 +36,7 @@ _HEADERS = {
 
 
 def page_routes() -> list[Route]:
-    """A request names a file in this table, and never a path on disk."""
+    """Serve the files from memory, so that a request never names a path on disk."""
     files = {
         path.name: (path.read_bytes(), _MEDIA_TYPES[path.suffix])
         for path in ASSETS.iterdir()

@@ -15,7 +15,7 @@ from bootstrap.network_file import NetworkFile
 from node.api.metrics import MetricsRoute
 from node.api.openai.job_manager import JobManager
 from node.api.openai.routes import OpenAiRoutes
-from node.api.routes import Routes
+from node.api.routes import NodeRoutes
 from node.api.server import choose_api_port, remember_api_port, start_api
 from node.chain.follower import ChainFollower, ReorganisedError, open_chain
 from node.chain.reconcile import RETRY_S, retry_forever
@@ -156,7 +156,7 @@ async def _run_roles(
         kept.seats = seats
         nursery.start_soon(services.run)
         wallet = Wallet(parts.chain, parts.database, parts.keys.address, seats)
-        routes = Routes(
+        routes = NodeRoutes(
             keys=parts.keys,
             network_file=parts.network_file,
             network=parts.network,

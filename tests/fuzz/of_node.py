@@ -14,7 +14,7 @@ from multiaddr import Multiaddr
 from safetensors.numpy import save
 
 from bootstrap.network_file import parse_network_file
-from node.api.errors import RefusalError
+from node.api.errors import ApiError
 from node.api.openai.params import JobParams, job_request, read_params
 from node.models.dimensions import read_dimensions
 from node.models.errors import UnusableModelError
@@ -236,7 +236,7 @@ def openai_job(chance, folder):
     def read(data):
         return job_request(read_params(data), folder / "train.jsonl", None)
 
-    yield Case(json.dumps(body).encode(), damage_json, read, RefusalError)
+    yield Case(json.dumps(body).encode(), damage_json, read, ApiError)
 
 
 TARGETS = [

@@ -15,7 +15,7 @@ import outcome
 import trio
 
 from node.api import server
-from node.api.routes import Routes
+from node.api.routes import NodeRoutes
 from node.chain import follower, reader
 from node.wallet.account import Wallet
 from protocol.rules import DEVNET_RULES
@@ -143,7 +143,7 @@ def _connecting(world, connect):
 async def _serve_api(machine):
     peer, services = machine.peer, machine.services
     wallet = Wallet(peer.chain, peer.database, peer.keys.address, services.seats)
-    routes = Routes(
+    routes = NodeRoutes(
         keys=peer.keys,
         network_file=peer.network_file,
         network=peer.network,

@@ -1,4 +1,4 @@
-"""An order's life: accepted at once, then priced, held to the caps, started and followed."""
+"""A fine-tuning job's life: accepted at once, then priced, capped, started and followed."""
 
 import logging
 import time
@@ -8,10 +8,10 @@ from pathlib import Path
 import trio
 from msgspec.structs import replace
 
-from node.api.errors import RefusalError
-from node.api.openai.idempotency import Try, repeated_order
-from node.api.openai.orders import ORDER_PREFIX, Ending, Order, Status
-from node.api.openai.paging import new_stamp
+from node.api.errors import ApiError
+from node.api.openai.idempotency import HttpAttempt, find_original
+from node.api.openai.job_records import JOB_PREFIX, FinalStatus, FineTuningJob, FineTuningStatus
+from node.api.openai.paging import new_sortable_id
 from node.api.openai.params import JobParams, job_request
 from node.api.openai.spending import DAY_S, committed_wei, require_within
 from node.api.openai.uploads import Upload, Uploads
@@ -32,7 +32,7 @@ from protocol.ledger import Phase
 from protocol.votes import Verdict
 
 MAX_UNPRICED = 100
-CANCEL_PATIENCE_S = 10
+CANCEL_WAIT_S = 10
 _QUOTES_AT_ONCE = 4
 _NOT_STARTED = (JobState.QUOTED, JobState.ABANDONED)
 _ENDED = (JobState.FINISHED, JobState.ABANDONED)
@@ -40,6 +40,8 @@ logger = logging.getLogger(__name__)
 
 
 class JobManager:
+    """The owner of OpenAI's fine-tuning jobs, which runs each as a job of the requester's."""
+
     def __init__(
         self, requester: Requester, chain: Chain, home: Home, database: Database, caps: SpendingCaps
     ) -> None:
@@ -50,129 +52,139 @@ class JobManager:
         self._jobs = requester.jobs
         self._caps = caps
         self.uploads = Uploads(home.uploads, database)
-        self.orders = {order.id: order for order in database.all(Order)}
+        self.records = {record.id: record for record in database.all(FineTuningJob)}
         self._quoting: dict[str, trio.CancelScope] = {}
-        self._turns = trio.CapacityLimiter(_QUOTES_AT_ONCE)
-        self._take_up, self._taken_up = trio.open_memory_channel[str](float("inf"))
-        for order in self.orders.values():
-            if order.ending is None:
-                self._take_up.send_nowait(order.id)
+        self._quote_limiter = trio.CapacityLimiter(_QUOTES_AT_ONCE)
+        self._enqueue, self._queue = trio.open_memory_channel[str](float("inf"))
+        for record in self.records.values():
+            if record.ending is None:
+                self._enqueue.send_nowait(record.id)
 
     async def run(self) -> None:
-        """Whatever a cancellation interrupts is taken up again by the next run."""
+        """Run each job until it ends. What a cancellation interrupts, the next run resumes."""
         async with trio.open_nursery() as nursery:
-            async for order_id in self._taken_up:
-                nursery.start_soon(retry_forever, partial(self._see_through, order_id))
+            async for record_id in self._queue:
+                nursery.start_soon(retry_forever, partial(self._run_job, record_id))
 
-    def accept(self, params: JobParams, this: Try) -> Order:
-        """It never yields, so of two tries that arrive together, the second finds the first."""
-        count, now = this.count or 0, time.time()
-        if order := repeated_order(self.orders.values(), params, this):
-            tries = tuple(sorted({*order.tries, count}))
-            return self._save(replace(order, tries=tries, tried_at=now))
+    def accept(self, params: JobParams, attempt: HttpAttempt) -> FineTuningJob:
+        """Record a new job, or find the one that this call has made already.
+
+        It never yields, so of two attempts that arrive together, the second finds the first.
+        """
+        count, now = attempt.count or 0, time.time()
+        if record := find_original(self.records.values(), params, attempt):
+            tries = tuple(sorted({*record.tries, count}))
+            return self._save(replace(record, tries=tries, tried_at=now))
         training, validation = self._path(params.training_file, "training_file"), None
         if params.validation_file is not None:
             validation = self._path(params.validation_file, "validation_file")
         request = job_request(params, training, validation)
         if len(self._unpriced()) >= MAX_UNPRICED:
             message = f"{MAX_UNPRICED} jobs are waiting to be priced. Try again later."
-            raise RefusalError(message, status=429, code="rate_limit_exceeded")
-        order_id = ORDER_PREFIX + new_stamp()
-        order = self._save(Order(order_id, now, params, request, this.key, (count,), now))
-        self._take_up.send_nowait(order_id)
-        return order
+            raise ApiError(message, status=429, code="rate_limit_exceeded")
+        record_id = JOB_PREFIX + new_sortable_id()
+        record = self._save(
+            FineTuningJob(record_id, now, params, request, attempt.key, (count,), now)
+        )
+        self._enqueue.send_nowait(record_id)
+        return record
 
-    async def cancel(self, order: Order) -> Order:
-        """Waits a little for the refund, so that the reply can already say "cancelled"."""
-        job = self.job_of(order)
+    async def cancel(self, record: FineTuningJob) -> FineTuningJob:
+        """Cancel a job, and wait a little for the refund, so the reply can say that it ended."""
+        job = self.job_of(record)
         if job is not None:
-            order = self._end_if_over(order, job)
-        if order.ending is not None:
-            if order.ending.status != Status.CANCELLED:
-                raise RefusalError(f"{order.id} has already {order.ending.status}.")
-            return order
+            record = self._end_if_over(record, job)
+        if record.ending is not None:
+            if record.ending.status != FineTuningStatus.CANCELLED:
+                raise ApiError(f"{record.id} has already {record.ending.status}.")
+            return record
         if job is None:
-            order = self._end(order, Status.CANCELLED, "Cancelled before anything was spent.")
-            if order.id in self._quoting:
-                self._quoting[order.id].cancel()
-            return order
+            record = self._end(
+                record, FineTuningStatus.CANCELLED, "Cancelled before anything was spent."
+            )
+            if record.id in self._quoting:
+                self._quoting[record.id].cancel()
+            return record
         self.requester.cancel(job)
-        self._save(replace(order, is_cancelled=True))
-        with trio.move_on_after(0 if self._has_trainer(job) else CANCEL_PATIENCE_S):
-            await self._follow(order.id, job.id)
-        return self.orders[order.id]
+        self._save(replace(record, is_cancelled=True))
+        with trio.move_on_after(0 if self._has_trainer(job) else CANCEL_WAIT_S):
+            await self._follow(record.id, job.id)
+        return self.records[record.id]
 
     def delete(self, upload: Upload) -> None:
-        for order in self._unpriced():
-            if upload.id in (order.params.training_file, order.params.validation_file):
-                message = f"{order.id} has yet to read {upload.id}. Wait, or cancel that job."
-                raise RefusalError(message, status=409, code="file_in_use")
+        for record in self._unpriced():
+            if upload.id in (record.params.training_file, record.params.validation_file):
+                message = f"{record.id} has yet to read {upload.id}. Wait, or cancel that job."
+                raise ApiError(message, status=409, code="file_in_use")
         self.uploads.delete(upload)
 
-    def job_of(self, order: Order) -> Job | None:
-        """None until it starts. If the node stopped just before that, the quote is void."""
-        job = self._jobs.find(order.job) if order.job else None
-        return job if job and (order.started_at or job.state not in _NOT_STARTED) else None
+    def job_of(self, record: FineTuningJob) -> Job | None:
+        """Find the requester's job, once it has started. A restart before that voids the quote."""
+        job = self._jobs.find(record.job) if record.job else None
+        return job if job and (record.started_at or job.state not in _NOT_STARTED) else None
 
-    def status(self, order: Order) -> Status:
-        if order.ending is not None:
-            return order.ending.status
-        if (job := self.job_of(order)) is None:
-            return Status.VALIDATING_FILES
-        return Status.RUNNING if self._has_trainer(job) else Status.QUEUED
+    def status(self, record: FineTuningJob) -> FineTuningStatus:
+        if record.ending is not None:
+            return record.ending.status
+        if (job := self.job_of(record)) is None:
+            return FineTuningStatus.VALIDATING_FILES
+        return FineTuningStatus.RUNNING if self._has_trainer(job) else FineTuningStatus.QUEUED
 
-    async def _see_through(self, order_id: str) -> None:
-        order = self.orders[order_id]
-        if order.ending is None and self.job_of(order) is None:
+    async def _run_job(self, record_id: str) -> None:
+        record = self.records[record_id]
+        if record.ending is None and self.job_of(record) is None:
             try:
-                with self._quoting.setdefault(order_id, trio.CancelScope()):
-                    await self._quote_and_start(order_id)
+                with self._quoting.setdefault(record_id, trio.CancelScope()):
+                    await self._quote_and_start(record_id)
             finally:
-                del self._quoting[order_id]
-        order = self.orders[order_id]
-        if order.ending is None and order.job is not None:
-            self._save(replace(order, started_at=order.started_at or time.time()))
-            await self._follow(order_id, order.job)
+                del self._quoting[record_id]
+        record = self.records[record_id]
+        if record.ending is None and record.job is not None:
+            self._save(replace(record, started_at=record.started_at or time.time()))
+            await self._follow(record_id, record.job)
 
-    async def _quote_and_start(self, order_id: str) -> None:
+    async def _quote_and_start(self, record_id: str) -> None:
         try:
-            async with self._turns:
-                job = await self.requester.quote(self.orders[order_id].request)
+            async with self._quote_limiter:
+                job = await self.requester.quote(self.records[record_id].request)
         except Exception as error:
-            self._fail(self.orders[order_id], error)
+            self._fail(self.records[record_id], error)
             return
-        # Nothing from here on yields, so two orders cannot both take the last of the day's cap.
-        order = self.orders[order_id]
-        if order.ending is not None:
+        # Nothing from here on yields, so two jobs cannot both take the last of the day's cap.
+        record = self.records[record_id]
+        if record.ending is not None:
             self.requester.cancel(job)
             return
         try:
             require_within(
-                self._caps, self.chain.contracts.rules, job.quote.budget_wei, self._today()
+                self._caps,
+                self.chain.contracts.rules,
+                job.quote.budget_wei,
+                self._committed_today(),
             )
-        except RefusalError as error:
+        except ApiError as error:
             self._jobs.add_event(job.id, EventKind.OVER_THE_CAP.event(str(error)))
             self.requester.cancel(job)
-            self._fail(order, error)
+            self._fail(record, error)
         else:
-            self._save(replace(order, job=job.id))
+            self._save(replace(record, job=job.id))
             self.requester.start(job)
 
-    def _today(self) -> list[int]:
+    def _committed_today(self) -> list[int]:
         since, state = time.time() - DAY_S, self.chain.state
         return [
-            committed_wei(self._jobs.find(order.job), state)
-            for order in self.orders.values()
-            if order.job and (order.ending is None or order.ending.at > since)
+            committed_wei(self._jobs.find(record.job), state)
+            for record in self.records.values()
+            if record.job and (record.ending is None or record.ending.at > since)
         ]
 
-    async def _follow(self, order_id: str, job_id: str) -> None:
-        while not self._end_if_over(self.orders[order_id], self._jobs.find(job_id)).ending:
+    async def _follow(self, record_id: str, job_id: str) -> None:
+        while not self._end_if_over(self.records[record_id], self._jobs.find(job_id)).ending:
             await self._jobs.changed(job_id)
 
-    def _end_if_over(self, order: Order, job: Job) -> Order:
-        if order.ending is not None or job.state not in _ENDED:
-            return order
+    def _end_if_over(self, record: FineTuningJob, job: Job) -> FineTuningJob:
+        if record.ending is not None or job.state not in _ENDED:
+            return record
         state = self.chain.state
         if job.state == JobState.ABANDONED:
             abandoned = self._jobs.last_event(job.id, EventKind.ABANDONED)
@@ -181,7 +193,7 @@ class JobManager:
         elif job.rounds:
             history = history_of(job, state)
             if history.is_complete:
-                return self._end(order, Status.SUCCEEDED, "The job has succeeded.")
+                return self._end(record, FineTuningStatus.SUCCEEDED, "The job has succeeded.")
             why = f"The job stopped at step {history.steps_done:,}: {job.progress.why_stopped}."
             code, is_cancelled = "stopped_early", job.progress.was_cancelled
         else:
@@ -191,58 +203,58 @@ class JobManager:
             place = job.plan.slot_of(job.postings[-1].spec)
             gave_up = why_give_up(job, state, place) if is_withdrawn else None
             why = f"The job ended with no adapter: {gave_up or summary['reason']}."
-            # `peertune cancel` and the dashboard can cancel it too.
+            # `peertune cancel` can cancel it too.
             code, is_cancelled = f"task_{summary['verdict']}", is_withdrawn and not gave_up
             if job.plan.tasks > 1:  # A round that has failed withdraws its other tasks.
                 is_cancelled = job.progress.was_cancelled
-        if order.is_cancelled or is_cancelled:
-            return self._end(order, Status.CANCELLED, "The job was cancelled.")
-        return self._end(order, Status.FAILED, why, code)
+        if record.is_cancelled or is_cancelled:
+            return self._end(record, FineTuningStatus.CANCELLED, "The job was cancelled.")
+        return self._end(record, FineTuningStatus.FAILED, why, code)
 
-    def _fail(self, order: Order, error: Exception) -> None:
+    def _fail(self, record: FineTuningJob, error: Exception) -> None:
         message, param = str(error), None
         code = "invalid_job" if isinstance(error, UserError) else "server_error"
-        if isinstance(error, RefusalError):
+        if isinstance(error, ApiError):
             code = error.code or code
         elif isinstance(error, DataFileError) and (upload := self.uploads.at(error.path)):
             message = message.replace(str(error.path), upload.filename)
-            is_training = upload.id == order.params.training_file
+            is_training = upload.id == record.params.training_file
             param = "training_file" if is_training else "validation_file"
             code = f"invalid_{param}"
         elif not isinstance(error, PeertuneError):
-            logger.error("Could not price %s.", order.id, exc_info=error)
+            logger.error("Could not price %s.", record.id, exc_info=error)
             message = "The node failed unexpectedly, and nothing was spent. See its log."
-        if order.ending is None:
-            self._end(order, Status.FAILED, message, code, param)
+        if record.ending is None:
+            self._end(record, FineTuningStatus.FAILED, message, code, param)
 
     def _end(
         self,
-        order: Order,
-        status: Status,
+        record: FineTuningJob,
+        status: FineTuningStatus,
         message: str,
         code: str | None = None,
         param: str | None = None,
-    ) -> Order:
+    ) -> FineTuningJob:
         message = message.encode(errors="replace").decode()  # It may quote a damaged row.
-        ending = Ending(status, message, time.time(), new_stamp(), code, param)
-        return self._save(replace(order, ending=ending))
+        ending = FinalStatus(status, message, time.time(), new_sortable_id(), code, param)
+        return self._save(replace(record, ending=ending))
 
     def _has_trainer(self, job: Job) -> bool:
-        """Whether one is bonded or has delivered. If the first fails, a job is queued again."""
+        """Tell whether a trainer is at work or has delivered. A job can return to the queue."""
         tasks = tasks_of(job, self.chain.state)
         latest = {job.plan.slot_of(each.spec): each.task for each in job.postings}.values()
         return any(x.phase == Phase.TRAINING or x.commitment for x in tasks if x.id in latest)
 
-    def _unpriced(self) -> list[Order]:
-        return [each for each in self.orders.values() if not (each.ending or each.started_at)]
+    def _unpriced(self) -> list[FineTuningJob]:
+        return [each for each in self.records.values() if not (each.ending or each.started_at)]
 
     def _path(self, file_id: str, param: str) -> Path:
         if (upload := self.uploads.get(file_id)) is None:
             message = f"{param} should be the id of an uploaded file, and {file_id!r} is not."
-            raise RefusalError(message, param=param, code="file_not_found")
+            raise ApiError(message, param=param, code="file_not_found")
         return self.uploads.path(upload)
 
-    def _save(self, order: Order) -> Order:
-        self._database.put(order.id, order)
-        self.orders[order.id] = order
-        return order
+    def _save(self, record: FineTuningJob) -> FineTuningJob:
+        self._database.put(record.id, record)
+        self.records[record.id] = record
+        return record

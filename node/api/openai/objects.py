@@ -1,11 +1,11 @@
-"""Files and orders as the objects that OpenAI's clients expect."""
+"""Files and fine-tuning jobs as the objects that OpenAI's clients expect."""
 
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from node.api.openai.job_manager import JobManager
-from node.api.openai.orders import Order, Status
+from node.api.openai.job_records import FineTuningJob, FineTuningStatus
 from node.api.openai.uploads import FILE_PREFIX, PURPOSE, Upload
 from node.common.summaries import Json
 from node.jobs.records import Job
@@ -19,7 +19,9 @@ ORGANIZATION = "peertune"
 
 
 @dataclass(frozen=True)
-class File:
+class FileObject:
+    """An upload or a result's file, as the files API lists and serves it."""
+
     id: str
     filename: str
     purpose: str
@@ -41,54 +43,58 @@ class File:
         }
 
 
-def uploaded_file(desk: JobManager, upload: Upload) -> File:
-    path = desk.uploads.path(upload)
-    return File(upload.id, upload.filename, PURPOSE, upload.size_bytes, upload.created_at, path)
+def uploaded_file(manager: JobManager, upload: Upload) -> FileObject:
+    path = manager.uploads.path(upload)
+    return FileObject(
+        upload.id, upload.filename, PURPOSE, upload.size_bytes, upload.created_at, path
+    )
 
 
-def result_files(desk: JobManager, order: Order) -> list[File]:
-    """A job that stopped early delivers what there is."""
-    ending, job = order.ending, desk.job_of(order)
+def result_files(manager: JobManager, record: FineTuningJob) -> list[FileObject]:
+    """List an ended job's files. One that stopped early delivers what there is."""
+    ending, job = record.ending, manager.job_of(record)
     if ending is None or job is None or not job.rounds:
         return []
-    return files_in(desk.requester.results.folder(job), f"{FILE_PREFIX}{ending.stamp}-", ending.at)
+    return files_in(
+        manager.requester.results.folder(job), f"{FILE_PREFIX}{ending.stamp}-", ending.at
+    )
 
 
 def result_file_id(prefix: str, name: str) -> str:
     return prefix + name.replace("/", "-")  # An id is one segment of a URL's path.
 
 
-def files_in(folder: Path, id_prefix: str, created_at: float) -> list[File]:
-    """The weights first, then their config, then the rest by name."""
+def files_in(folder: Path, id_prefix: str, created_at: float) -> list[FileObject]:
+    """List a result folder: the weights first, then their config, then the rest by name."""
     files = []
     for path in (*folder.glob("[!.]*"), *folder.glob(f"{CONTRIBUTIONS_FOLDER}/[!.]*")):
         with suppress(FileNotFoundError):  # The folder is the user's to delete.
             if path.is_file():
                 name, size = str(path.relative_to(folder)), path.stat().st_size
                 file_id = result_file_id(id_prefix, name)
-                files.append(File(file_id, name, RESULT_PURPOSE, size, int(created_at), path))
+                files.append(FileObject(file_id, name, RESULT_PURPOSE, size, int(created_at), path))
     first = {ADAPTER_FILE: 0, CONFIG_FILE: 1}
     return sorted(files, key=lambda file: (first.get(file.filename, len(first)), file.filename))
 
 
-def job_object(desk: JobManager, order: Order) -> Json:
-    params, request, ending = order.params, order.request, order.ending
-    job, status = desk.job_of(order), desk.status(order)
-    delivered = job if status == Status.SUCCEEDED else None
+def job_object(manager: JobManager, record: FineTuningJob) -> Json:
+    params, request, ending = record.params, record.request, record.ending
+    job, status = manager.job_of(record), manager.status(record)
+    delivered = job if status == FineTuningStatus.SUCCEEDED else None
     hyperparameters = {
         "n_epochs": "auto" if request.steps else int(request.epochs),
         "batch_size": request.batch_size,
         "learning_rate_multiplier": round(request.peak_rate / USUAL_RATE, 12),
     }
     error = None
-    if ending is not None and status == Status.FAILED:
+    if ending is not None and status == FineTuningStatus.FAILED:
         error = {"code": ending.code, "message": ending.message, "param": ending.param}
     return {
         "object": "fine_tuning.job",
-        "id": order.id,
+        "id": record.id,
         "status": status,
         "error": error,
-        "created_at": int(order.created_at),
+        "created_at": int(record.created_at),
         "finished_at": ending and int(ending.at),
         "estimated_finish": None,
         "organization_id": ORGANIZATION,
@@ -101,17 +107,17 @@ def job_object(desk: JobManager, order: Order) -> Json:
         "metadata": params.metadata,
         "integrations": [],
         "user_provided_suffix": params.suffix,
-        "fine_tuned_model": delivered and model_name(order, delivered),
-        "trained_tokens": delivered and _trained_tokens(desk, delivered),
-        "result_files": [file.id for file in result_files(desk, order)],
+        "fine_tuned_model": delivered and model_name(record, delivered),
+        "trained_tokens": delivered and _trained_tokens(manager, delivered),
+        "result_files": [file.id for file in result_files(manager, record)],
         "peertune_job": job and job.id,
     }
 
 
-def model_name(order: Order, job: Job) -> str:
-    return f"ft:{order.params.model}:{ORGANIZATION}:{order.params.suffix or ''}:{job.id}"
+def model_name(record: FineTuningJob, job: Job) -> str:
+    return f"ft:{record.params.model}:{ORGANIZATION}:{record.params.suffix or ''}:{job.id}"
 
 
-def _trained_tokens(desk: JobManager, job: Job) -> int:
-    tasks = history_of(job, desk.chain.state).audited
+def _trained_tokens(manager: JobManager, job: Job) -> int:
+    tasks = history_of(job, manager.chain.state).audited
     return sum(pay.training_tokens(spec) * steps_done // spec.steps for spec, steps_done in tasks)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta
 
-from node.api.errors import RefusalError
+from node.api.errors import ApiError
 from node.jobs.request import USUAL_RATE, JobRequest
 from protocol.bounded_json import parse_json
 from protocol.codec import Count, Record
@@ -25,16 +25,22 @@ R = TypeVar("R", bound=Record)
 
 
 class Hyperparameters(Record, frozen=True):
+    """The three hyper-parameters that OpenAI's API has."""
+
     n_epochs: Annotated[int, Meta(ge=1, le=1000)] | _Auto = None
     batch_size: Annotated[int, Meta(ge=1, le=4096)] | _Auto = None
     learning_rate_multiplier: Annotated[float, Meta(ge=1e-4, le=1e4)] | _Auto = None
 
 
 class Supervised(Record, frozen=True):
+    """The settings of the supervised method."""
+
     hyperparameters: Hyperparameters | None = None
 
 
 class Method(Record, frozen=True):
+    """The fine-tuning method that a client asks for. Only the supervised one is supported."""
+
     type: Literal["supervised"]
     supervised: Supervised | None = None
     dpo: None = None
@@ -42,6 +48,8 @@ class Method(Record, frozen=True):
 
 
 class JobParams(Record, frozen=True):
+    """The body of a request to create a fine-tuning job."""
+
     model: Annotated[str, Meta(min_length=1, max_length=1024)]
     training_file: str
     validation_file: str | None = None
@@ -58,23 +66,23 @@ def read_params(body: bytes) -> JobParams:
     try:
         given = parse_json(body)
     except ValueError as error:
-        raise RefusalError(f"The body is not valid JSON: {error}.") from error
+        raise ApiError(f"The body is not valid JSON: {error}.") from error
     match given:
         case {"method": {"type": str(name)}} if name != "supervised":
             message = f'The method "{excerpt(name)}" is not supported. Only "supervised" is.'
-            raise RefusalError(message, param="method.type", code="unsupported_value")
+            raise ApiError(message, param="method.type", code="unsupported_value")
         case {"integrations": [_, *_]}:
             message = "integrations are not supported. The job's events hold its metrics."
-            raise RefusalError(message, param="integrations", code="unsupported_parameter")
+            raise ApiError(message, param="integrations", code="unsupported_parameter")
     return _parse(given, JobParams)
 
 
 def job_request(params: JobParams, training: Path, validation: Path | None) -> JobRequest:
     if taken := sorted(_NOT_SETTINGS & (params.peertune or {}).keys()):
-        raise RefusalError(f"peertune.{taken[0]} cannot be set.", param=f"peertune.{taken[0]}")
-    chosen = _chosen(params)
+        raise ApiError(f"peertune.{taken[0]} cannot be set.", param=f"peertune.{taken[0]}")
+    chosen = _hyperparameters(params)
     if "n_epochs" in chosen and (params.peertune or {}).get("steps") is not None:
-        raise RefusalError("Give n_epochs or peertune.steps, not both.", param="peertune.steps")
+        raise ApiError("Give n_epochs or peertune.steps, not both.", param="peertune.steps")
     multiplier = chosen.get("learning_rate_multiplier")
     fields = {
         "data_file": str(training),
@@ -88,8 +96,8 @@ def job_request(params: JobParams, training: Path, validation: Path | None) -> J
     return _parse((params.peertune or {}) | fields, JobRequest, "peertune")
 
 
-def _chosen(params: JobParams) -> dict[str, float]:
-    """Hyper-parameters have an old place and a new one, and neither silently wins."""
+def _hyperparameters(params: JobParams) -> dict[str, float]:
+    """Merge the hyper-parameters from the API's two places for them, refusing any clash."""
     supervised = params.method and params.method.supervised
     chosen: dict[str, float] = {}
     for given in (params.hyperparameters, supervised and supervised.hyperparameters):
@@ -97,7 +105,7 @@ def _chosen(params: JobParams) -> dict[str, float]:
             value = getattr(given, name, None)
             if isinstance(value, int | float) and chosen.setdefault(name, value) != value:
                 message = f"hyperparameters and method give different values of {name}."
-                raise RefusalError(message, param=f"hyperparameters.{name}")
+                raise ApiError(message, param=f"hyperparameters.{name}")
     return chosen
 
 
@@ -105,7 +113,8 @@ def _parse(given: object, kind: type[R], within: str = "") -> R:
     try:
         return from_json(given, kind)
     except ValueError as error:
+        # msgspec gives the path of the field at fault only in its message.
         place = re.search(r"`\$\.([\w.]+)", str(error))
         field = re.search(r"field `([^`]+)`", str(error))
         param = ".".join(filter(None, (within, place and place[1], field and field[1])))
-        raise RefusalError(f"The request is not valid: {error}.", param=param or None) from error
+        raise ApiError(f"The request is not valid: {error}.", param=param or None) from error

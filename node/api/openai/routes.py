@@ -7,13 +7,13 @@ from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from node.api.body_limit import LIMIT_BODY
-from node.api.errors import RefusalError
+from node.api.errors import ApiError
 from node.api.openai.checkpoints import checkpoint_file, checkpoint_prefix, checkpoints_of
-from node.api.openai.events import Events, event_object, event_prefix
-from node.api.openai.idempotency import Try
+from node.api.openai.events import EventFeed, event_object, event_prefix
+from node.api.openai.idempotency import HttpAttempt
 from node.api.openai.job_manager import JobManager
-from node.api.openai.objects import File, job_object, result_files, uploaded_file
-from node.api.openai.orders import ORDER_PREFIX, Order
+from node.api.openai.job_records import JOB_PREFIX, FineTuningJob
+from node.api.openai.objects import FileObject, job_object, result_files, uploaded_file
 from node.api.openai.paging import MAX_PAGE, page
 from node.api.openai.params import read_params
 from node.api.openai.uploads import FILE_PREFIX
@@ -24,9 +24,11 @@ _CHECKPOINT_PAGE = 10
 
 
 class OpenAiRoutes:
-    def __init__(self, desk: JobManager) -> None:
-        self._desk = desk
-        self._events = Events(desk)
+    """The handlers for OpenAI's files and fine-tuning jobs."""
+
+    def __init__(self, manager: JobManager) -> None:
+        self._manager = manager
+        self._events = EventFeed(manager)
 
     def table(self) -> list[Route]:
         routes: list[tuple[str, str, Callable[[Request], Awaitable[Response]]]] = [
@@ -56,15 +58,17 @@ class OpenAiRoutes:
         ]
 
     async def _upload(self, request: Request) -> JSONResponse:
-        upload = await self._desk.uploads.receive(request)
-        return JSONResponse(uploaded_file(self._desk, upload).to_json())
+        upload = await self._manager.uploads.receive(request)
+        return JSONResponse(uploaded_file(self._manager, upload).to_json())
 
     async def _files(self, request: Request) -> JSONResponse:
-        desk, query = self._desk, request.query_params
-        files = [uploaded_file(desk, upload) for upload in desk.uploads.all()]
-        files += [file for order in desk.orders.values() for file in result_files(desk, order)]
+        manager, query = self._manager, request.query_params
+        files = [uploaded_file(manager, upload) for upload in manager.uploads.all()]
+        files += [
+            file for record in manager.records.values() for file in result_files(manager, record)
+        ]
         chosen = {file.id: file for file in files if query.get("purpose") in (None, file.purpose)}
-        return JSONResponse(page(chosen, File.to_json, query, FILE_PREFIX, MAX_PAGE))
+        return JSONResponse(page(chosen, FileObject.to_json, query, FILE_PREFIX, MAX_PAGE))
 
     async def _file(self, request: Request) -> JSONResponse:
         return JSONResponse((await self._find_file(request)).to_json())
@@ -78,76 +82,80 @@ class OpenAiRoutes:
 
     async def _delete(self, request: Request) -> JSONResponse:
         file = await self._find_file(request)
-        if (upload := self._desk.uploads.get(file.id)) is None:
-            raise RefusalError(
+        if (upload := self._manager.uploads.get(file.id)) is None:
+            raise ApiError(
                 f"{file.filename} is part of a result that was paid for, so it is kept. To be rid "
                 f"of it, delete {file.path.parent}."
             )
-        self._desk.delete(upload)
+        self._manager.delete(upload)
         return JSONResponse({"object": "file", "id": file.id, "deleted": True})
 
     async def _create(self, request: Request) -> JSONResponse:
-        this, body = Try.beginning(request.headers), await request.body()
-        return JSONResponse(job_object(self._desk, self._desk.accept(read_params(body), this)))
+        attempt, body = HttpAttempt.from_headers(request.headers), await request.body()
+        return JSONResponse(
+            job_object(self._manager, self._manager.accept(read_params(body), attempt))
+        )
 
     async def _jobs(self, request: Request) -> JSONResponse:
-        desk, query = self._desk, request.query_params
+        manager, query = self._manager, request.query_params
         wanted = {
             name.removeprefix("metadata[").removesuffix("]"): value
             for name, value in query.items()
             if name.startswith("metadata[")
         }
         chosen = {
-            order.id: order
-            for order in desk.orders.values()
-            if wanted.items() <= (order.params.metadata or {}).items()
+            record.id: record
+            for record in manager.records.values()
+            if wanted.items() <= (record.params.metadata or {}).items()
         }
         return JSONResponse(
-            page(chosen, lambda order: job_object(desk, order), query, ORDER_PREFIX, _DEFAULT_PAGE)
+            page(
+                chosen, lambda record: job_object(manager, record), query, JOB_PREFIX, _DEFAULT_PAGE
+            )
         )
 
     async def _job(self, request: Request) -> JSONResponse:
-        return JSONResponse(job_object(self._desk, self._find_order(request)))
+        return JSONResponse(job_object(self._manager, self._find_record(request)))
 
     async def _cancel(self, request: Request) -> JSONResponse:
-        order = await self._desk.cancel(self._find_order(request))
-        return JSONResponse(job_object(self._desk, order))
+        record = await self._manager.cancel(self._find_record(request))
+        return JSONResponse(job_object(self._manager, record))
 
     async def _list_events(self, request: Request) -> JSONResponse:
-        order, query = self._find_order(request), request.query_params
-        events = self._events.of(order)
-        return JSONResponse(page(events, event_object, query, event_prefix(order), _DEFAULT_PAGE))
+        record, query = self._find_record(request), request.query_params
+        events = self._events.of(record)
+        return JSONResponse(page(events, event_object, query, event_prefix(record), _DEFAULT_PAGE))
 
     async def _checkpoints(self, request: Request) -> JSONResponse:
-        order, query = self._find_order(request), request.query_params
-        found = checkpoints_of(self._desk, order)
-        return JSONResponse(page(found, dict, query, checkpoint_prefix(order), _CHECKPOINT_PAGE))
+        record, query = self._find_record(request), request.query_params
+        found = checkpoints_of(self._manager, record)
+        return JSONResponse(page(found, dict, query, checkpoint_prefix(record), _CHECKPOINT_PAGE))
 
-    def _find_order(self, request: Request) -> Order:
-        order_id = request.path_params["job"]
-        if order_id not in self._desk.orders:
-            raise _not_found("fine_tuning_job", order_id, "The list of jobs gives their ids.")
-        return self._desk.orders[order_id]
+    def _find_record(self, request: Request) -> FineTuningJob:
+        record_id = request.path_params["job"]
+        if record_id not in self._manager.records:
+            raise _not_found("fine_tuning_job", record_id, "The list of jobs gives their ids.")
+        return self._manager.records[record_id]
 
-    async def _find_file(self, request: Request) -> File:
-        desk, file_id = self._desk, request.path_params["file"]
-        if upload := desk.uploads.get(file_id):
-            return uploaded_file(desk, upload)
-        for order in desk.orders.values():
-            if order.ending and file_id.startswith(FILE_PREFIX + order.ending.stamp):
-                for file in result_files(desk, order):
+    async def _find_file(self, request: Request) -> FileObject:
+        manager, file_id = self._manager, request.path_params["file"]
+        if upload := manager.uploads.get(file_id):
+            return uploaded_file(manager, upload)
+        for record in manager.records.values():
+            if record.ending and file_id.startswith(FILE_PREFIX + record.ending.stamp):
+                for file in result_files(manager, record):
                     if file.id == file_id:
                         return file
-        if found := await checkpoint_file(desk, file_id):
+        if found := await checkpoint_file(manager, file_id):
             return found
         raise _not_found("file", file_id, "The list of files gives their ids.")
 
 
 async def _refuse_to_pause(_request: Request) -> JSONResponse:
     message = "pause and resume are not supported: a trainer has a deadline. Cancel the job."
-    raise RefusalError(message, code="unsupported_operation")
+    raise ApiError(message, code="unsupported_operation")
 
 
-def _not_found(kind: str, name: str, hint: str) -> RefusalError:
+def _not_found(kind: str, name: str, hint: str) -> ApiError:
     message = f"This node has no {kind.replace('_', ' ')} {name!r}. {hint}"
-    return RefusalError(message, status=404, param=f"{kind}_id", code=f"{kind}_not_found")
+    return ApiError(message, status=404, param=f"{kind}_id", code=f"{kind}_not_found")

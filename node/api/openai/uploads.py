@@ -11,8 +11,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import Message
 
-from node.api.errors import RefusalError
-from node.api.openai.paging import new_stamp
+from node.api.errors import ApiError
+from node.api.openai.paging import new_sortable_id
 from node.common.files import atomic_writer
 from node.store.database import Database
 from protocol.codec import TaggedRecord
@@ -72,7 +72,7 @@ class Uploads:
         """Store the file in a multipart request. If that fails or is cancelled, nothing is kept."""
         if len(self._kept) + len(self._arriving) >= MAX_FILES:
             raise _too_large(f"This node keeps at most {MAX_FILES:,} files. Delete some.")
-        file_id = FILE_PREFIX + new_stamp()
+        file_id = FILE_PREFIX + new_sortable_id()
         self._arriving[file_id] = 0
         try:
             filename = await self._store(file_id, request)
@@ -81,7 +81,7 @@ class Uploads:
             self._kept[file_id] = upload
             return upload
         except HTTPException as error:
-            raise RefusalError(f"The form is malformed: {error.detail}", param="file") from error
+            raise ApiError(f"The form is malformed: {error.detail}", param="file") from error
         except OSError as error:
             raise LocalError(f"Cannot keep it in {self._folder}: {error.strerror}.") from error
         finally:
@@ -105,10 +105,10 @@ class Uploads:
             file = _only_file(form)
             if received_bytes - (file.size or 0) > MAX_OVERHEAD_BYTES:
                 message = f"Apart from its file, the form is over {MAX_OVERHEAD_BYTES:,} bytes."
-                raise RefusalError(message, status=413)
+                raise ApiError(message, status=413)
             await _check_fields(form)
             if not file.size:
-                raise RefusalError("The file is empty. Add the rows to train on.", param="file")
+                raise ApiError("The file is empty. Add the rows to train on.", param="file")
             self._reserve(file_id, file.size)
             filename = re.split(r"[/\\]", file.filename or "")[-1][-255:]
             # In a thread, since it can take seconds and the node has deadlines.
@@ -136,26 +136,26 @@ def _only_file(form: FormData) -> UploadFile:
     """Find the part called file. Starlette leaves out a part that was cut short."""
     files = [part for part in form.getlist("file") if isinstance(part, UploadFile)]
     if not files:
-        raise RefusalError(
+        raise ApiError(
             "The request has no part called file, or it was cut short. Send the file as "
             "multipart/form-data, with a filename.",
             param="file",
         )
     if len(files) > 1:
-        raise RefusalError("The form has two files. Upload one at a time.", param="file")
+        raise ApiError("The form has two files. Upload one at a time.", param="file")
     return files[0]
 
 
 async def _check_fields(form: FormData) -> None:
     if unknown := sorted(name.partition("[")[0] for name in form.keys() - {"file", "purpose"}):
         message = f"{unknown[0]} is not supported. Send only file and purpose."
-        raise RefusalError(message, param=unknown[0], code="unsupported_parameter")
+        raise ApiError(message, param=unknown[0], code="unsupported_parameter")
     purpose = form.get("purpose", "")
     if isinstance(purpose, UploadFile):  # `requests` gives every part of `files=` a filename.
         purpose = (await purpose.read()).decode(errors="replace")
     if purpose != PURPOSE:
         message = f'The purpose "{purpose}" is not supported. Use "{PURPOSE}".'
-        raise RefusalError(message, param="purpose", code="unsupported_value")
+        raise ApiError(message, param="purpose", code="unsupported_value")
 
 
 def _copy(file: UploadFile, path: Path) -> None:
@@ -163,5 +163,5 @@ def _copy(file: UploadFile, path: Path) -> None:
         shutil.copyfileobj(file.file, target)
 
 
-def _too_large(message: str) -> RefusalError:
-    return RefusalError(message, status=413, param="file", code="file_too_large")
+def _too_large(message: str) -> ApiError:
+    return ApiError(message, status=413, param="file", code="file_too_large")

@@ -36,7 +36,7 @@ from tests.node.markets import address, state_with, terms_of
 from tests.protocol.samples import SPEC, keys_of
 
 ROWS = b'{"prompt": "a", "completion": "b"}\n'
-PATIENCE_S = 60
+TIMEOUT_S = 60
 OWN_PATHS = ("/", "/assets/app.js", "/api/v1/node")
 # The client marks every fine-tuning call as deprecated.
 IGNORE_DEPRECATION = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -108,9 +108,9 @@ class OwnRoutes:
 
 
 class Served:
-    def __init__(self, url, home, desk, http):
-        self.url, self.home, self.desk, self.http = url, home, desk, http
-        self.requester = desk.requester
+    def __init__(self, url, home, manager, http):
+        self.url, self.home, self.manager, self.http = url, home, manager, http
+        self.requester = manager.requester
         self.port = urlsplit(url).port
         self.token = home.api_token_file.read_text()
         self.auth = {"Authorization": f"Bearer {self.token}"}
@@ -137,7 +137,7 @@ class Served:
         return await self.when(job, "queued", "failed")
 
     async def when(self, job, *statuses):
-        await until(lambda: self.desk.status(self.desk.orders[job.id]) in statuses)
+        await until(lambda: self.manager.status(self.manager.records[job.id]) in statuses)
         return await self.jobs.retrieve(job.id)
 
     async def started(self, **params):
@@ -153,7 +153,7 @@ class Served:
 
 
 async def until(condition):
-    with trio.fail_after(PATIENCE_S):
+    with trio.fail_after(TIMEOUT_S):
         while not condition():
             await trio.sleep(0.002)
 
@@ -165,9 +165,9 @@ async def serving(folder: Path, caps=None, state=None, port=0):
         contracts = SimpleNamespace(rules=DEVNET_RULES)
         chain = SimpleNamespace(state=state or state_with("me"), contracts=contracts)
         requester = FakeRequester(chain, home, database)
-        desk = JobManager(requester, chain, home, database, caps or SpendingCaps())
-        async with background_tasks(desk.run) as nursery:
-            url = await start_api(OwnRoutes(), home, nursery, OpenAiRoutes(desk), port=port)
-            options = {"trust_env": False, "verify": False, "timeout": PATIENCE_S}
+        manager = JobManager(requester, chain, home, database, caps or SpendingCaps())
+        async with background_tasks(manager.run) as nursery:
+            url = await start_api(OwnRoutes(), home, nursery, OpenAiRoutes(manager), port=port)
+            options = {"trust_env": False, "verify": False, "timeout": TIMEOUT_S}
             async with httpx2.AsyncClient(base_url=url, **options) as http:
-                yield Served(url, home, desk, http)
+                yield Served(url, home, manager, http)

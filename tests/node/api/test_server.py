@@ -13,7 +13,7 @@ from tests.node.api.served import OWN_PATHS, serving
 
 
 def every_route(api):
-    routes = [(min(route.methods), route.path) for route in OpenAiRoutes(api.desk).table()]
+    routes = [(min(route.methods), route.path) for route in OpenAiRoutes(api.manager).table()]
     routes = [(method, re.sub(r"{\w+}", "x", path)) for method, path in routes]
     return [*routes, *(("GET", path) for path in OWN_PATHS), ("POST", "/"), ("GET", "/nowhere")]
 

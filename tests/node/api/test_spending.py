@@ -199,7 +199,7 @@ async def test_the_day_counts_escrows_less_refunds_and_lasts_across_restarts(tmp
         api.requester.settle(paid.peertune_job, cost_wei=COIN // 2)
         api.requester.settle(refunded.peertune_job, Verdict.EXPIRED)
         await api.when(refunded, "failed")
-    async with serving(tmp_path, caps, api.desk.chain.state) as api:
+    async with serving(tmp_path, caps, api.manager.chain.state) as api:
         assert not await starts(3 * COIN // 2 + 1)
         assert await starts(3 * COIN // 2)
         pass_time(DAY_S - 600)

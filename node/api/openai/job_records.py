@@ -1,4 +1,4 @@
-"""The stored record of each job that a client has asked for."""
+"""The stored record of each fine-tuning job that an OpenAI client has asked for."""
 
 from enum import StrEnum
 
@@ -6,10 +6,12 @@ from node.api.openai.params import JobParams
 from node.jobs.request import JobRequest
 from protocol.codec import Record, TaggedRecord
 
-ORDER_PREFIX = "ftjob-"
+JOB_PREFIX = "ftjob-"
 
 
-class Status(StrEnum):
+class FineTuningStatus(StrEnum):
+    """A fine-tuning job's status, in OpenAI's words."""
+
     VALIDATING_FILES = "validating_files"
     QUEUED = "queued"
     RUNNING = "running"
@@ -18,8 +20,10 @@ class Status(StrEnum):
     CANCELLED = "cancelled"
 
 
-class Ending(Record, frozen=True):
-    status: Status
+class FinalStatus(Record, frozen=True):
+    """How and when a fine-tuning job ended, with the error's code if it failed."""
+
+    status: FineTuningStatus
     message: str
     at: float
     stamp: str  # The result files' ids begin with it.
@@ -27,8 +31,11 @@ class Ending(Record, frozen=True):
     param: str | None = None
 
 
-class Order(TaggedRecord, frozen=True):
-    """It exists before its job does, and even if there is never one."""
+class FineTuningJob(TaggedRecord, frozen=True):
+    """A client's request for a fine-tuning job, and what became of it.
+
+    It exists before the requester's `Job` does, and even if there is never one.
+    """
 
     TAG = "Order"
 
@@ -42,4 +49,4 @@ class Order(TaggedRecord, frozen=True):
     job: str | None = None  # Written before the job starts, so that no second one ever does.
     started_at: float | None = None
     is_cancelled: bool = False
-    ending: Ending | None = None
+    ending: FinalStatus | None = None
