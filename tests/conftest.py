@@ -53,7 +53,8 @@ def group_of(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     rank = {group: at - len(LONGEST_GROUPS) for at, group in enumerate(LONGEST_GROUPS)}
-    items.sort(key=lambda item: rank.get(group_of(item), 0))
+    # Idle nodes take processor time too, so the shared network grows as late as it can.
+    items.sort(key=lambda x: (rank.get(group_of(x), 0), "appeal_verifiers" in x.fixturenames))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group_of(item)))
         if config.getoption("chain") == "anvil" and item.get_closest_marker("both_chains"):

@@ -8,7 +8,7 @@ from tests.driver import call, call_json
 from tests.end_to_end.network import run
 from tests.node.results.samples import stock_adapter
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.usefixtures("appeal_verifiers")]
 
 
 def submit(network, out, *flags, status=0):
@@ -44,7 +44,7 @@ def test_a_long_job_from_a_given_adapter_has_the_same_bits_on_another_trainer(
     assert "checkpoints 1 to 2" in missing.stderr
 
 
-@pytest.mark.usefixtures("partner", "appeal_verifiers")
+@pytest.mark.usefixtures("partner")
 def test_a_poisoned_shard_is_left_out_and_the_merge_can_be_repeated(network, tmp_path):
     set_conduct(network.folder, homes={"poisoner": {"training": "PoisonedShard"}})
     flags = ("--trainers", 3, "--steps", 4)
