@@ -49,7 +49,7 @@ def test_honest_work_passes_on_other_kernels_and_the_witnesses_agree(
     model = request.getfixturevalue(family)
     bench = Workbench(tmp_path, model, examples, precision=precision, **SETTINGS)
     trainer, other = bench.engine(), bench.engine("eager")
-    other.micro_batch_tokens = 1
+    other.batcher.max_pass_tokens = 1
     result = bench.train(trainer)
 
     ballots = [bench.check(each, result, SEED).ballot for each in (trainer, other)]
@@ -147,7 +147,7 @@ def test_the_slow_path_clears_honest_noise_that_fails_the_fuzzy_match_and_still_
     strict = dataclasses.replace(tolerance.TOLERANCES[Precision.FLOAT32], distance=2e-7)
     monkeypatch.setitem(tolerance.TOLERANCES, Precision.FLOAT32, strict)
     verifier = bench.engine("eager")
-    verifier.micro_batch_tokens = 1
+    verifier.batcher.max_pass_tokens = 1
     (weights,) = honest.log.weights_before([5])
 
     def check_of(gradient):
