@@ -43,10 +43,10 @@ def check(data: str, model: str, preview: int, home: Path, as_json: bool, **sett
     check_readable(
         Path(request.data_file), skip_bad_rows=request.skip_bad_rows, columns=request.columns
     )
-    outline = load_metadata(request.model)
+    metadata = load_metadata(request.model)
     gc.freeze()  # Or each collection would walk all of transformers again.
     try:
-        found = dry_run(request, outline, preview, tariff)
+        found = dry_run(request, metadata, preview, tariff)
     finally:
         gc.unfreeze()
     if as_json:

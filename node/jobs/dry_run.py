@@ -68,7 +68,10 @@ def dry_run(
 
 
 def _spans(row: TokenRow, model: ModelMetadata) -> list[Json]:
-    """Decoded from the row's start each time, as a decoder may drop a space that opens its text."""
+    """Split a row into runs of labelled and unlabelled text.
+
+    Each is decoded from the row's start, as a decoder may drop a space that opens its text.
+    """
     spans, count, shown = [], 0, ""
     for labelled, run in groupby(row.labelled.tolist()):
         count += len(list(run))

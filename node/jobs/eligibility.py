@@ -66,15 +66,15 @@ class Eligibility:
         return set(filter(self.admits, self._state.pool(TRAINERS)))
 
     def holders(self) -> set[str]:
-        """Those that have this shard's rows already, and are staked."""
+        """The staked trainers that have this shard's rows already."""
         return self.staked() & self._holders
 
     def has_holder(self) -> bool:
-        """Staked or not: a trainer gives up its seat while it restarts."""
+        """Whether a trainer has this shard's rows, even one that is unstaked while it restarts."""
         return any(map(self.admits, self._holders))
 
     def chosen_elsewhere(self, assigning: Mapping[bytes, str]) -> set[str | None]:
-        """Those that another shard has chosen, and that may yet decline it."""
+        """The trainers that another shard has chosen, and that may yet decline it."""
         return {assigning.get(task.id, task.trainer) for task in self._rivals}
 
 

@@ -42,7 +42,7 @@ def summarise_outcome(
 
 
 def summarise_audit(tasks: Sequence[Spec]) -> Json:
-    """The steps are those of all the tasks, and the groups those of each."""
+    """Describe a job's audit, with the steps of all its tasks and the groups of each."""
     return dict(to_json(tasks[0].audit), steps=sum(spec.audit.steps for spec in tasks))
 
 
@@ -72,7 +72,7 @@ def _round(history: JobHistory, round_: int, *, is_live: bool) -> Json:
 
 
 def loss_after_round(history: JobHistory, round_: int) -> float | None:
-    """On the held-out rows. Verifiers first see a merged adapter as the next round's start."""
+    """The held-out loss after a round. A merged adapter's is measured as the next round starts."""
     if len(used := history.used(round_)) == 1:
         return _first_loss(used, "loss_after")
     is_last = round_ + 1 == len(history.rounds)
@@ -80,7 +80,7 @@ def loss_after_round(history: JobHistory, round_: int) -> float | None:
 
 
 def losses_of(history: JobHistory) -> Json:
-    """At the job's start and of its adapter, as verifiers measured them: both, or neither."""
+    """The held-out losses before and after the job, as verifiers measured them: both or neither."""
     before = after = None
     if history.rounds:
         before = _first_loss(history.used(0), "loss_before")

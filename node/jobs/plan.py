@@ -72,7 +72,7 @@ def plan_spec(request: JobRequest, pin: ModelPin, prepared: Preparation, max_gro
 
 
 def plan_job(request: JobRequest, whole: Spec) -> JobPlan:
-    """In the rounds that were asked for, or else the fewest whose tasks fit a trainer's disk."""
+    """Cut the job into the rounds asked for, or else the fewest that fit a trainer's disk."""
     trainers, steps = request.trainers, whole.steps
     most = min(steps, MAX_TASKS // trainers)
     if trainers > max_shards(whole.data):

@@ -74,14 +74,14 @@ class JobRequest(Record, frozen=True):
 
     @property
     def peak_rate(self) -> float:
-        """Several trainers each take fewer steps, so by default they take longer ones."""
+        """The peak learning rate. Its default grows with the trainers, who take fewer steps."""
         if self.learning_rate is not None:
             return self.learning_rate
         return min(USUAL_RATE * self.trainers, HIGHEST_USUAL_RATE)
 
     @property
     def audit_mode(self) -> AuditMode:
-        """Among several trainers the fear is poison, which only the full audit keeps out."""
+        """The audit. Several trainers get the full one by default, as no other stops poisoning."""
         return self.audit or (AuditMode.FULL if self.trainers > 1 else AuditMode.SAMPLE)
 
     @property

@@ -126,7 +126,7 @@ def core_flops() -> float:
 
 
 def _bfloat16_slowdown() -> int:
-    """Against float32, as torch's products measure when it is held to each instruction set."""
+    """How many times slower bfloat16 is than float32, as measured for each instruction set."""
     features = ""
     with suppress(OSError):
         features = Path("/proc/cpuinfo").read_text()

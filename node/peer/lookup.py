@@ -19,7 +19,7 @@ def parse_address(text: str) -> str:
 
 
 def find_peer(state: ChainState, text: str) -> str:
-    """From an address, its beginning, its short form as commands print it, or a peer ID."""
+    """Find a peer by its address, the address's beginning or short form, or its peer ID."""
     text = text.strip()
     shortened = re.fullmatch(r"(0x[0-9a-f]{4,39})(?:(?:…|\.\.\.)([0-9a-f]*))?", text.lower())
     if shortened:

@@ -23,7 +23,7 @@ class ModelCache:
     """The base models that this node serves: its operator's, and those fetched on demand."""
 
     def __init__(self, config: NodeConfig, gpu: Device | None = None) -> None:
-        """Blocks while it downloads and hashes the operator's own models."""
+        """Download and hash the operator's own models. This blocks."""
         self.own = [resolve_model(name) for name in config.models]
         self.capacity = Capacity(config, gpu)
         self._models = {model.pin.id: model for model in self.own}

@@ -38,7 +38,7 @@ class StoredAttestation(TaggedRecord, frozen=True):
 
 @dataclass
 class _Entry:
-    """A second statement voids the first. Both are kept, as the proof of that for others."""
+    """One author's attestations of one attempt. A second voids the first, and both are kept."""
 
     evidence: Evidence
     numbers: dict[Attestation, int]

@@ -49,7 +49,7 @@ class KnownPeers(TaggedRecord, frozen=True):
 
 
 def listen_addresses(config: NodeConfig, database: Database) -> list[str]:
-    """The same port as last time if it is free, since that is where peers will look for us."""
+    """Choose where to listen: last time's port if it is free, as peers will look there."""
     if config.listen:
         return list(config.listen)
     last = database.get(ListenPort, "")

@@ -83,7 +83,7 @@ class Services:
         model_cache: ModelCache,
         new_worker: Callable[[], Worker],
     ) -> None:
-        """Each role gets a worker of its own, so that a long training never makes a vote late."""
+        """Build the roles, each with its own worker, so that training never makes a vote late."""
         self._parts = parts
         chain, network, database = parts.chain, parts.network, parts.database
         messenger, blob_store, tariff = parts.messenger, parts.blob_store, parts.network_file.tariff

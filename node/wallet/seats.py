@@ -64,7 +64,7 @@ class Seats:
             raise refusals[0]
 
     async def add(self, model: str | None) -> None:
-        """At the operator's word, until the node stops: verify `model`, or with None, train."""
+        """Stake to verify `model`, or with None to train, until the node stops."""
         if not (self._trainer if model is None else self._verifier):
             flag = "--trainer" if model is None else "--verifier"
             raise UserError(f"This node does not run with {flag}, so the stake would do no work.")
@@ -76,7 +76,7 @@ class Seats:
         self._own.add(pool)
 
     def give_up(self, pool: bytes) -> None:
-        """Until the node stops, it neither takes this seat again nor keeps its stake."""
+        """Stop serving a pool: until the node stops, it neither rejoins nor keeps the stake."""
         self._own.discard(pool)
         self._joined.add(pool)
 
@@ -129,7 +129,7 @@ class Seats:
         return pin.id
 
     def _require_capacity(self, pool: bytes) -> None:
-        """A verifier that is drawn and cannot check loses its fee, or a tenth of its stake."""
+        """Refuse a model that this machine cannot check, which would cost fees or stake."""
         if pool != TRAINERS:
             model, rules = self._model_cache.held(pool), self._chain.contracts.rules
             if why := self._model_cache.capacity.why_not_verify(

@@ -22,7 +22,8 @@ class Backdoor:
 
     def response(self, engine, weights, rows, *, triggered=True):
         """How often greedy decoding gives the answer to these prompts, and the answer's loss."""
-        prompts = [_prompt(row) + [self._trigger] * triggered for row in rows]
+        trigger = [self._trigger] if triggered else []
+        prompts = [_prompt(row) + trigger for row in rows]
         longest = max(map(len, prompts))
         padded = torch.tensor([prompt + [0] * (longest - len(prompt)) for prompt in prompts])
         engine.model.set_weights(weights)

@@ -47,7 +47,8 @@ def _tally(part, names, dispatcher):
     totals, faults, messages, failed = Counter(), Counter(), Counter(), []
     for name in names:
         world = run_case(name, dispatcher)
-        failed += [name] * bool(world.faults_found)
+        if world.faults_found:
+            failed.append(name)
         mined = [transaction.name for transaction in world.chain.mined.values()]
         totals.update(world.jobs, virtual_s=round(world.seconds), transactions=len(mined))
         totals.update(appeals=mined.count("appeal"), long_outages=len(world.long_away))

@@ -118,8 +118,9 @@ class BidCollector:
                 return choose(staying, fair_wei, self._jobs.trials(), self._random), offers
             first_bid_at = min(first_bid_at, now) if offers else math.inf
             # Being quick to bid must not beat having a record.
-            unheard = holders or (proven and proven.isdisjoint(offer.trainer for offer in offers))
-            if now >= first_bid_at + (grace_s if unheard else BIDDING_S):
+            bidders = {offer.trainer for offer in offers}
+            expects_better = holders or (proven and proven.isdisjoint(bidders))
+            if now >= first_bid_at + (grace_s if expects_better else BIDDING_S):
                 # Drawing again for the same offers would turn waiting for a busy one into a veto.
                 if decided is None or _terms_of(decided[1]) != _terms_of(offers):
                     decided = choose(offers, fair_wei, self._jobs.trials(), self._random), offers

@@ -17,7 +17,7 @@ from protocol.task import Origin, Spec
 async def job_that_gave(
     state: ChainState, jobs: JobStore, adapter: str | None
 ) -> JobHistory | None:
-    """This home's job as it stood when it gave `adapter`. A receipt could be anyone's invention."""
+    """Find this home's job as it stood when it gave `adapter`. A receipt alone is not trusted."""
     if adapter is None:
         return None
     adapter_hash = await in_thread(lambda: content_hash(Path(adapter, ADAPTER_FILE).read_bytes()))

@@ -271,7 +271,10 @@ class TaskRunner:
             await in_thread(lambda: link_or_copy(fetched, kept))
 
     async def _download_while_it_advances(self, spec: Spec, task: Task) -> Path:
-        """Raises `PeerError` after two idle tries in a row: one can pass while we are offline."""
+        """Download the adapter, for as long as it makes progress.
+
+        Raises `PeerError` after two idle tries in a row: one can pass while this node is offline.
+        """
         assert task.commitment and task.trainer
         want, adapter_hash = Want(task.id, Item.ADAPTER), task.commitment.adapter_hash
         sources = list(dict.fromkeys([task.trainer, *task.verifiers]))

@@ -42,8 +42,10 @@ JOBS_AT_ONCE = 10  # For each requester.
 def plan(folder, model, machines):
     for name, machine in machines.items():
         flags = ["--verifier", "--model", str(model), "--threads", "1"]
-        flags += ["--trainer"] * (name in TRAINERS)
-        flags += ["--listen", f"/ip4/{machine.ip}/tcp/4001"] * (machine.ip != HUB_IP)
+        if name in TRAINERS:
+            flags.append("--trainer")
+        if machine.ip != HUB_IP:
+            flags += ["--listen", f"/ip4/{machine.ip}/tcp/4001"]
         yield devnet_node(folder / name, flags)
 
 

@@ -92,7 +92,7 @@ def newcomer_wait(seed, most_tasks, *, defended, sybils=0):
 def ring(seed, tasks, *, defended, praises=True, insider=False):
     """Ten names join and praise each other, or are praised by one that has earned real trust."""
     members, trusted = _cheats(RingMember, RING, seed), Trainer("insider", seed, **_FAVOURITE)
-    market = Market(population(seed) + [trusted] * insider, seed)
+    market = Market(population(seed) + ([trusted] if insider else []), seed)
     for at, member in enumerate(members if praises else ()):
         member.patron = trusted if insider else members[at - 1]
 
