@@ -72,7 +72,7 @@ async def start_api(
     return str(urls[0])
 
 
-async def _serve(app: Any, config: Config, home: Home, task_status: trio.TaskStatus[Any]) -> None:
+async def _serve(app: Any, config: Config, home: Home, task_status: Any) -> None:
     # Starlette spools an upload to a temporary file, and the system's folder may be in memory.
     tempfile.tempdir = str(home.path)
     try:

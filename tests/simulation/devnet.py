@@ -75,6 +75,10 @@ class SimulatedDevnet(NetworkDriver):
             self._perform(partial(trio.sleep, _POLL_S))
         return value
 
+    def write_network_file(self):
+        """Give the requester's home the file through which `ledger` finds the chain."""
+        (self.home / "network.toml").write_text(self._world.network_file.to_toml())
+
     def verify(self, job, folder, status=0):
         """Download the job's result, and check it against the chain."""
         self.ask("download", job["job"], "--out", folder)

@@ -25,7 +25,8 @@ def test_a_job_is_explained_from_its_quote_to_its_payments(network, tmp_path):
 
     verified = printed(network, "verify", tmp_path, "--rpc", URL)
     assert "may differ from the recomputed one by 0.05% in any tensor and 0.01%" in verified
-    assert "the budget, held until the verdict" in printed(network, "ledger")
+    network.write_network_file()
+    assert "the budget, held until the verdict" in printed(network, "ledger", "--all")
     earned = printed(network, "wallet", home=network.folder / "trainer")
     assert "the winning bid" in earned and "active" in earned
     assert "chance to deliver" in printed(network, "reputation")

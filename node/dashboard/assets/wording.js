@@ -4,7 +4,7 @@ import { count, words } from "./format.js";
 
 const PAID_IN = new Map([
   ["budget", "Budget, held until the verdict"],
-  ["bond", "Bond, lost by cheating or vanishing"],
+  ["bond", "Bond, as a guarantee"],
   ["appeal bond", "Bond for an appeal"],
   ["penalty: absent", "Penalty for not voting"],
   ["penalty: lazy", "Penalty for voting without checking"],
