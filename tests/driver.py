@@ -81,8 +81,15 @@ class NetworkDriver(ABC):
     def ask(self, *arguments, status=0):
         return call_json(*arguments, "--home", self.home, status=status)
 
+    def catch_up(self, home):
+        """Wait until the node in `home` has seen every block so far."""
+        block, client = self.state().head.block, NodeClient(Home(home))
+        self.wait_until(lambda: client.get("/node")["block"] >= block)
+
     def wait_for_verifiers(self):
+        """Wait until the pool is whole, and the requester knows of every seat."""
         self.wait_until(lambda: len(self.state().pool(self._pool)) == self.verifiers)
+        self.catch_up(self.home)
 
     def submit(self, *flags, **conduct):
         """Start a job once the pool is whole, with the nodes behaving as `conduct` says."""

@@ -18,6 +18,7 @@ def test_bfloat16_is_audited_at_its_own_tolerance(network, job, tmp_path):
 
 
 def test_earnings_are_listed_task_by_task(network, job):
+    network.catch_up(network.folder / "trainer")
     trainer = call_json("wallet", "--home", network.folder / "trainer")
     requester = network.ask("wallet")
 

@@ -3,6 +3,7 @@
 import pytest
 
 from protocol.receipt import ADAPTER_FILE
+from protocol.rules import TRAINERS
 from tests.adversaries.conduct import set_conduct
 from tests.driver import call, call_json
 from tests.end_to_end.network import run
@@ -12,6 +13,7 @@ pytestmark = [pytest.mark.full, pytest.mark.usefixtures("appeal_verifiers")]
 
 
 def submit(network, out, *flags, status=0):
+    network.catch_up(network.home)
     defaults = ("--model", network.model, "--steps", 10, "--lr", 0.01, "--seed", 3, "-y")
     return network.ask("submit", network.examples, *defaults, *flags, "--out", out, status=status)
 
@@ -47,14 +49,12 @@ def test_a_long_job_from_a_given_adapter_has_the_same_bits_on_another_trainer(
 @pytest.mark.usefixtures("partner")
 def test_a_poisoned_shard_is_left_out_and_the_merge_can_be_repeated(network, tmp_path):
     set_conduct(network.folder, homes={"poisoner": {"training": "PoisonedShard"}})
-    flags = ("--trainers", 3, "--steps", 4)
     network.wait_for_verifiers()
-    refused = call(
-        "submit", network.examples, "--model", network.model, *flags, "-y", "--home", network.home
-    )
+    flags = ("--model", network.model, "--trainers", len(network.state().pool(TRAINERS)) + 1)
+    refused = call("submit", network.examples, *flags, "--steps", 4, "-y", "--home", network.home)
     assert "needs as many staked trainers" in refused.stderr
     with network.another_node("poisoner", "--trainer") as poisoner:
-        job = submit(network, tmp_path / "out", *flags)
+        job = submit(network, tmp_path / "out", "--trainers", 3, "--steps", 4)
     found = call_json("verify", tmp_path / "out")
     (left_out,) = (x for x in found["rounds"][0]["shards"] if x["fate"] != "used")
 
