@@ -115,3 +115,9 @@ def changed_answers(released, today):
             changes = [f"its status was {before['status']}, and is {after['status']}"]
         faults += [f"{step}: {change}" for change in changes]
     return faults
+
+
+def changed_demo_keys(job):
+    """Compare what `demo --json` printed. A demo starts its own devnet, so no tour takes it."""
+    today = key_types(job)
+    return [fault for each in RELEASES for fault in changed_keys(read_pin(each, "demo"), today)]

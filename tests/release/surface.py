@@ -133,10 +133,16 @@ def tagged_record(tag):
 
 
 def record_with(names):
-    """Find the smallest record that has these fields. Its class's name is never encoded."""
+    """Find the record that begins with these fields. Its class's name is never encoded."""
     matches = [x for x in _record_classes() if set(names) <= set(x.__struct_encode_fields__)]
     assert matches, f"no record has the fields {', '.join(names)}"
-    return min(matches, key=lambda kind: len(kind.__struct_fields__))
+
+    def rank(kind):
+        """A record gains fields at its end, and must not lose to a smaller one when it does."""
+        present = kind.__struct_encode_fields__
+        return max(map(present.index, names)), len(present)
+
+    return min(matches, key=rank)
 
 
 def fields(kind):
