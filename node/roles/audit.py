@@ -79,10 +79,8 @@ class AuditRun:
             nonlocal held_out_file
             with suppress(PeerError):  # Then quality counts as 1.
                 if self.group == 0:
-                    want, holders = (
-                        Want(task.id, Item.HELD_OUT_ROWS),
-                        [task.terms.requester, *seats],
-                    )
+                    want = Want(task.id, Item.HELD_OUT_ROWS)
+                    holders = [task.terms.requester, *seats]
                     held_out_file = str(await inputs.rows(want, assignment, holders, until))
             held_out_settled.set()
 

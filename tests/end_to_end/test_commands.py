@@ -14,6 +14,7 @@ from node.cli.demo import SAMPLE
 from tests.chains import anvil_chain, wait_until
 from tests.driver import paid
 from tests.end_to_end.network import TIMEOUT_S, run, run_json, started
+from tests.release.pins import changed_demo_keys
 from tests.tiny import make_brittle_llama
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,6 +37,7 @@ def test_the_demo_trains_the_real_model_into_an_adapter_that_stock_peft_loads(tm
     assert job["verdict"] == "accepted"
     assert [vote["judgement"] for vote in job["votes"]] == ["paid"] * 3
     assert job["example"]["before"] != job["example"]["after"]
+    assert changed_demo_keys(job) == []
     assert run_json("verify", tmp_path)["checked_on_chain"] is False
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)

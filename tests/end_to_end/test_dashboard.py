@@ -199,7 +199,9 @@ def _poisoned(value, field=None):
         own = OWN_FIELDS | {key.removesuffix("_wei") for key in value if key.endswith("_wei")}
         return {key: x if key in own else _poisoned(x, key) for key, x in value.items()}
     if isinstance(value, list):
-        return [_poisoned(each, field) for each in value or ["a note"] * (field == "notes")]
+        if field == "notes" and not value:
+            value = ["a note"]
+        return [_poisoned(each, field) for each in value]
     return f"{value}\u202e\x1b{MARKUP}" if isinstance(value, str) else value
 
 

@@ -161,8 +161,10 @@ def _punishments(world):
                 if seat.holder in liars and at in flawed.LYING_SEATS:
                     continue
                 allowed = [None, Judgement.PAID]
-                allowed += [Judgement.UNPAID] * bool(world.long_away)
-                allowed += [Judgement.ABSENT] * (seat.holder in world.long_away)
+                if world.long_away:
+                    allowed.append(Judgement.UNPAID)
+                if seat.holder in world.long_away:
+                    allowed.append(Judgement.ABSENT)
                 if seat.judgement not in allowed:
                     yield f"{world.name_of(seat.holder)} was judged {seat.judgement.name.lower()}"
         is_excused = task.trainer in world.long_away

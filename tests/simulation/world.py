@@ -105,7 +105,9 @@ class World:
     def inject_at(self, machine, moment, number):
         what = machine.effects[number - 1]
         is_first = machine.effects.index(what) == number - 1
-        names = [(moment, str(number))] + [(moment, what)] * is_first
+        names = [(moment, str(number))]
+        if is_first:
+            names.append((moment, what))
         for fault in self.case.faults:
             if fault.at_effect in names and machine.name in fault.machines:
                 self.inject(fault)

@@ -218,8 +218,8 @@ class JobManager:
             code = error.code or code
         elif isinstance(error, DataFileError) and (upload := self.uploads.at(error.path)):
             message = message.replace(str(error.path), upload.filename)
-            is_training = upload.id == record.params.training_file
-            param = "training_file" if is_training else "validation_file"
+            is_validation = upload.id == record.params.validation_file
+            param = "validation_file" if is_validation else "training_file"
             code = f"invalid_{param}"
         elif not isinstance(error, PeertuneError):
             logger.error("Could not price %s.", record.id, exc_info=error)

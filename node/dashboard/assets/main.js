@@ -139,7 +139,7 @@ function topBar(failure) {
       { href: `#/${view}`, "aria-current": view === state.view && "page" },
       format.capital(view),
     );
-  const pulse = () => {
+  const nodeStatus = () => {
     if (failure?.kind === "stopped") return ui.badge("bad", "Not answering");
     if (!node || isLockedOut(failure)) return null;
     return [
@@ -152,7 +152,7 @@ function topBar(failure) {
     "header.top",
     html("div.brand", html("img", { src: "/assets/icon.svg", alt: "" }), html("span", "peertune")),
     html("nav", { "aria-label": "Views" }, [...VIEWS.keys()].map(link)),
-    html("div.pulse", pulse()),
+    html("div.node-status", nodeStatus()),
   );
 }
 

@@ -64,6 +64,7 @@ class Quoter:
     ) -> None:
         self._keys = keys
         self._chain = chain
+        self._rules = chain.contracts.rules
         self._messenger = messenger
         self._home = home
         self._jobs = jobs
@@ -145,17 +146,12 @@ class Quoter:
         prompting = await self._worker.run(saving, Prompting)
 
         async def priced(verifiers: int) -> Job:
-            spec = plan_spec(
-                request, model.pin, prepared, verifiers // self._chain.contracts.rules.group_size
-            )
-            spec = replace(
-                spec,
-                job=int(job_id, 16),
-                origin=earlier_origin(self._chain.state, self._jobs, spec),
-            )
+            spec = plan_spec(request, model.pin, prepared, verifiers // self._rules.group_size)
+            origin = earlier_origin(self._chain.state, self._jobs, spec)
+            spec = replace(spec, job=int(job_id, 16), origin=origin)
             spec = replace(spec, skipped_rows=rows_done(before, spec, request.trainers))
             plan, reward = plan_job(request, spec), plan_reward(request, spec)
-            seats = plan.trainers * spec.audit.groups * self._chain.contracts.rules.group_size
+            seats = plan.trainers * spec.audit.groups * self._rules.group_size
             options = JobOptions(
                 data_file=request.data_file,
                 model_folder=str(model.folder),
@@ -181,7 +177,7 @@ class Quoter:
             return job
 
         # Priced once before the pool is raised, so that nobody stakes for a job that cannot pay.
-        await priced(self._chain.contracts.rules.group_size)
+        await priced(self._rules.group_size)
         return await priced(await self._require_pool(model.pin))
 
     def _cautions(self, plan: JobPlan) -> Iterator[str]:
@@ -201,7 +197,7 @@ class Quoter:
 
     async def _budget_wei(self, request: JobRequest, plan: JobPlan, reward: pay.Reward) -> int:
         tariff = self._tariff
-        estimate = pay.estimate_job(plan, tariff, self._chain.contracts.rules, reward)
+        estimate = pay.estimate_job(plan, tariff, self._rules, reward)
         budget_wei = estimate.budget_wei if request.budget_wei is None else request.budget_wei
         if budget_wei < estimate.total_wei:
             base, bonus, fees, total = (
@@ -230,11 +226,11 @@ class Quoter:
         if job.state != JobState.RUNNING:
             return 0
         waiting = (each for each in job.postings if each.task not in self._chain.state.tasks)
-        later_wei = unposted_wei(job, self._tariff, self._chain.contracts.rules)
+        later_wei = unposted_wei(job, self._tariff, self._rules)
         return later_wei + sum(each.terms.budget_wei for each in waiting)
 
     def _require_fair(self, job: Job) -> None:
-        tariff, rules = self._tariff, self._chain.contracts.rules
+        tariff, rules = self._tariff, self._rules
         largest = max(job.plan.round_specs(), key=lambda spec: (spec.steps, spec.audit.steps))
         terms = terms_of(job, largest, tariff, rules, self._keys.address, job.quote.budget_wei)
         if fault := pay.fault_in_terms(terms, largest, tariff, rules):
@@ -256,7 +252,7 @@ class Quoter:
         def seats() -> int:
             return len(self._chain.state.pool(pin.id) - {self._keys.address})
 
-        needed = self._chain.contracts.rules.group_size
+        needed = self._rules.group_size
         # Peers can fetch only a Hub model, so for a folder there is nothing to wait for.
         with trio.move_on_after(POOL_TIMEOUT_S if pin.hub_name else 0):
             while seats() < needed:
