@@ -118,14 +118,14 @@ def task_events(
 ) -> Iterator[JobEvent]:
     """All that has happened to a task so far, in order."""
     budget = format_coins(task.terms.budget_wei, 6)
-    text = f"Posted the task, with {budget} held in escrow until it ends. Waiting for bids."
+    text = f"Posted the task, with {budget} coins in escrow until it ends. Waiting for bids."
     yield EventKind.POSTED.event(text, resumes_from=resumes_from)
     now = len(task.attempts)
     for at in range(now + 1):
         for choice in (choice for choice in choices if choice.attempt == at):
             price = format_coins(choice.price_wei, 6)
-            text = f"Chose {short_address(choice.trainer)}, which bid {price}. {why_chosen(choice)}"
-            yield EventKind.ASSIGNED.event(text, at)
+            text = f"Chose {short_address(choice.trainer)}, which bid {price} coins."
+            yield EventKind.ASSIGNED.event(f"{text} {why_chosen(choice)}", at)
         for attempt in task.attempts[at : at + 1]:
             lapse = f"Trainer {short_address(attempt.trainer)} {_LAPSES[attempt.lapse]}."
             text = f"{lapse} The task is open again."

@@ -246,10 +246,10 @@ def test_the_command_opens_the_page_and_the_token_leaves_the_address_bar(
 
     with tab(browser, link) as page:
         page.goto(opened.read_text(), wait_until="commit")
-        expect(page.locator(".pulse")).to_contain_text("Block")
+        expect(page.locator(".node-status")).to_contain_text("Block")
         assert page.url == link.split("#")[0]
         page.reload()
-        expect(page.locator(".pulse")).to_contain_text("Block")
+        expect(page.locator(".node-status")).to_contain_text("Block")
 
 
 def test_the_page_explains_a_missing_token_a_wrong_one_and_a_silent_node(browser, watched):
