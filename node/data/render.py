@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from node.data.readers.examples import BadRow, Conversation, Message, ToolCall
 from node.data.readers.schemas import PROMPT_COMPLETION, QUESTION_ANSWER
 from node.data.readers.tools import PLAIN_FORM, in_plain_form, json_text
-from node.data.template import Template
 from protocol.errors import UserError
 
 if TYPE_CHECKING:
@@ -129,7 +128,7 @@ class ChatFormat:
     def __init__(
         self, tokenizer: "PreTrainedTokenizerBase", end_token: str, special: re.Pattern[str]
     ) -> None:
-        self._template = Template(tokenizer)
+        self._tokenizer = tokenizer
         self._special = special
         self._split_count = 0
         self._plain_tools_count = 0
@@ -236,16 +235,18 @@ class ChatFormat:
         self, messages: Sequence[Message], tools: _Tools, *, add_generation_prompt: bool = False
     ) -> str:
         try:
-            return self._template.render(
+            text = self._tokenizer.apply_chat_template(
                 [self._turn(message) for message in messages],
-                [{"type": "function", "function": tool} for tool in tools],
+                tools=[{"type": "function", "function": tool} for tool in tools] or None,
                 add_generation_prompt=add_generation_prompt,
+                tokenize=False,
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BadRow(
                 "refused by the chat template",
                 f"the model's chat template fails with {str(error)[:200]!r}",
             ) from error
+        return str(text)
 
     def _turn(self, message: Message) -> dict[str, Any]:
         turn: dict[str, Any] = {"role": message.role, "content": message.content}

@@ -2,17 +2,17 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from node.data.render import Rendered
-from node.data.words import Placed, WordCache, word_pattern
 from protocol.errors import UserError
 
 if TYPE_CHECKING:
+    from tokenizers import Encoding
     from transformers import PreTrainedTokenizerBase
 
 Tokens = NDArray[np.uint32]
@@ -48,33 +48,30 @@ class Encoder:
             )
         dressed = tokenizer("a")["input_ids"]
         self._start_ids: list[int] = dressed[: dressed.index(bare[0])]
-        pattern = word_pattern(tokenizer)
-        self._encode = WordCache(pattern, self._whole).encode if pattern else self._whole
 
     def encode_answers(
         self, rows: Sequence[Rendered], *, add_start: bool
     ) -> Iterator[tuple[Tokens, Labels]]:
         """Each row is tokenised whole. A token that spans an answer's edge counts as answer."""
-        for row, placed in zip(rows, self._encode([row.text for row in rows]), strict=True):
-            ids, starts, ends = placed.T
-            in_answer = np.zeros(len(ids), np.bool_)
-            for start, end in row.answers:
-                in_answer |= (ends > start) & ((starts < end) | (ends <= end))
+        for row, encoding in zip(rows, self._encode([row.text for row in rows]), strict=True):
+            ids = encoding.ids
             opening = self._missing_start(ids) if add_start else []
             closing = self._missing_end(ids) if row.needs_end_token else []
-            tokens, labels = ids.astype(np.uint32), in_answer
-            if opening or closing:
-                tokens = np.array(opening + ids.tolist() + closing, np.uint32)
-                labels = np.ones(len(tokens), np.bool_)
-                labels[: len(opening)] = False
-                labels[len(opening) : len(opening) + len(ids)] = in_answer
+            tokens = np.array(opening + ids + closing, np.uint32)
+            labels = np.zeros(len(tokens), np.bool_)
+            in_answer = labels[len(opening) : len(opening) + len(ids)]
+            offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int32, 2 * len(ids))
+            starts, ends = offsets[::2], offsets[1::2]
+            for start, end in row.answers:
+                in_answer |= (ends > start) & ((starts < end) | (ends <= end))
+            labels[len(opening) + len(ids) :] = True
             yield tokens, labels
 
     def encode_texts(self, texts: Sequence[str], max_length: int) -> Iterator[list[Tokens]]:
         """Each text as even pieces, in which every token after the first is predicted once."""
-        for placed in self._encode(texts):
-            ids = placed[:, 0]
-            whole = self._missing_start(ids) + ids.tolist() + self._missing_end(ids)
+        for encoding in self._encode(texts):
+            ids = encoding.ids
+            whole = self._missing_start(ids) + ids + self._missing_end(ids)
             count = -(-(len(whole) - 1) // (max_length - 1))
             cuts = [1 + (len(whole) - 1) * index // max(count, 1) for index in range(count + 1)]
             # A row's first token is never predicted, so it is the start token or a repeat.
@@ -83,19 +80,16 @@ class Encoder:
                 for cut, end in pairwise(cuts)
             ]
 
-    def _whole(self, texts: Sequence[str]) -> Iterator[Placed]:
+    def _encode(self, texts: Sequence[str]) -> list["Encoding"]:
         # Calling the tokenizer would set the same, and then copy each result several times.
         backend = self._tokenizer.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = False
-        for each in backend.encode_batch(list(texts), add_special_tokens=False):
-            pairs = zip(each.ids, each.offsets, strict=True)
-            flat = [value for token, (start, end) in pairs for value in (token, start, end)]
-            yield np.array(flat, np.int32).reshape(-1, 3)
+        return list(backend.encode_batch(list(texts), add_special_tokens=False))
 
-    def _missing_start(self, ids: NDArray[np.int32]) -> list[int]:
-        return [] if ids[: len(self._start_ids)].tolist() == self._start_ids else self._start_ids
+    def _missing_start(self, ids: list[int]) -> list[int]:
+        return [] if ids[: len(self._start_ids)] == self._start_ids else self._start_ids
 
-    def _missing_end(self, ids: NDArray[np.int32]) -> list[int]:
-        return [] if ids[-1:].tolist() == [self._end_id] else [self._end_id]
+    def _missing_end(self, ids: list[int]) -> list[int]:
+        return [] if ids[-1:] == [self._end_id] else [self._end_id]

@@ -14,8 +14,8 @@ from node.data.readers.text_file import TextFile
 from protocol.errors import UserError
 
 DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
-# No line holds one, so the whole line is the cell.
-NO_DELIMITER = "\n"
+# No decoded text holds half of a character, so the whole line is the cell.
+NO_DELIMITER = "\ud800"
 
 _SAMPLE_ROWS = 30
 _DECLARED_DELIMITER = re.compile(r'\s*"?sep=([^\w"\n])"?[,;\t ]*\n', re.IGNORECASE)
@@ -33,6 +33,10 @@ class Header:
     @property
     def names(self) -> list[str]:
         return names_of(self.cells)
+
+    @property
+    def last_line(self) -> int:
+        return self.line + sum(cell.count("\n") for cell in self.cells)
 
 
 def names_of(cells: list[str]) -> list[str]:
@@ -89,13 +93,15 @@ def _samples(file: TextFile) -> dict[str, _Rows]:
     """The first filled rows, as each possible delimiter would split them."""
     declared = _DECLARED_DELIMITER.match(file.head)
     skipped = declared[0].count("\n") if declared else 0
-    lines = list(enumerate(file.head.split("\n"), 1))[skipped:]
+    lines = file.head.split("\n")
     samples: dict[str, _Rows] = {}
     for delimiter in [declared[1]] if declared else DELIMITERS:
         rows = samples[delimiter] = []
         filled = (
             (number, cells)
-            for number, cells in split_rows(file.path, iter(lines), Dialect(delimiter))
+            for number, cells in split_rows(
+                file.path, lines, Dialect(delimiter), skip_lines=skipped
+            )
             if isinstance(cells, list) and "".join(cells).strip()
         )
         # The head may end inside a cell, and the wrong delimiter misplaces quotes.

@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter
-from itertools import dropwhile
+from collections.abc import Iterator
+from itertools import islice
 
-from node.data.readers.csv_cells import Dialect, Lines, UnclosedQuoteError, split_rows
+from node.data.readers.csv_cells import Dialect, UnclosedQuoteError, split_rows
 from node.data.readers.csv_header import (
     NO_DELIMITER,
     Header,
@@ -41,7 +42,7 @@ def read_table(file: TextFile, columns: Columns, notes: list[str]) -> Records:
 def _records(file: TextFile, header: Header, dialect: Dialect, notes: list[str]) -> Records:
     table = _Table(RowLocation(file.path, header.line), header)
     has_formula_error = False
-    for number, cells in split_rows(file.path, _body(file, header), dialect):
+    for number, cells in _body(file, header, dialect):
         place = RowLocation(file.path, number)
         if isinstance(cells, BadRow):
             yield place, cells
@@ -109,9 +110,10 @@ class _Table:
         return None
 
 
-def _body(file: TextFile, header: Header) -> Lines:
-    last_line = header.line + sum(cell.count("\n") for cell in header.cells)
-    return dropwhile(lambda numbered: numbered[0] <= last_line, file.lines())
+def _body(
+    file: TextFile, header: Header, dialect: Dialect
+) -> Iterator[tuple[int, list[str] | BadRow]]:
+    return split_rows(file.path, file.lines(), dialect, skip_lines=header.last_line)
 
 
 def _is_blank(cells: list[str]) -> bool:
@@ -129,11 +131,12 @@ def _has_literal_quotes(file: TextFile, header: Header) -> bool:
     if header.delimiter != "\t":
         return False
     tabs = len(header.cells) - 1
-    if any(line.count("\t") != tabs for _, line in _body(file, header) if line.strip()):
+    lines = islice(file.lines(), header.last_line, None)
+    if any(line.count("\t") != tabs for line in lines if line.strip()):
         return False
     first_joined = None
     try:
-        for number, cells in split_rows(file.path, _body(file, header), Dialect("\t")):
+        for number, cells in _body(file, header, Dialect("\t")):
             if isinstance(cells, BadRow) or (len(cells) != tabs + 1 and not _is_blank(cells)):
                 return True
             if first_joined is None and any("\n" in cell for cell in cells):

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, NoReturn, TextIO
+from typing import Any, NoReturn
 
 from node.data.readers.examples import BadRow, Columns, RowLocation
 from node.data.readers.jsonl import Records, quoted, read_record, syntax_cause
@@ -13,29 +13,27 @@ from node.data.readers.text_file import TextFile
 from protocol.bounded_json import bracket_depths
 from protocol.errors import UserError
 
-_CHUNK_CHARS = 4 * MAX_ROW_CHARS
-_SPACE = re.compile(r"[ \t\n\ufeff\x1a]*")
-_SCALAR = re.compile(r'"(?:[^"\\]++|\\.)*+"|[^\s,:"\]}]++')
+_NOT_SPACE = re.compile(r"[^ \t\n\ufeff\x1a]")
 _LIST_OF_OBJECTS = re.compile(r"\[\s*\{")
+_LONGEST_TOKEN_CHARS = len(r"\ud83d\ude00")
 # Checks the syntax alone: it leaves keys as they are, and takes numbers of any length.
-_PLAIN = json.JSONDecoder(parse_int=str)
+_DECODER = json.JSONDecoder(parse_int=str)
 
 
 def read_json(file: TextFile, columns: Columns, notes: list[str]) -> Records:
-    """A syntax error refuses the whole file: past it, nobody can tell where a row starts."""
-    with file.open() as stream:
-        cursor = _Cursor(file, stream)
-        if cursor.peek() == "{" and _wraps_rows(cursor, columns):
-            yield from _wrapped_rows(cursor, notes)
-            if cursor.peek():
-                cursor.fail("more data after the object that holds the rows")
-        while first := cursor.peek():
-            if first == "[":
-                yield from _array_rows(cursor)
-            elif first == "{":
-                yield cursor.record()
-            else:
-                cursor.fail("a comma outside an array" if first == "," else "expected { or [")
+    """Yield each row. A syntax error refuses the whole file, as the next row cannot be found."""
+    cursor = _Cursor(file)
+    if cursor.peek() == "{" and _wraps_rows(cursor, columns):
+        yield from _wrapped_rows(cursor, notes)
+        if cursor.peek():
+            cursor.fail("more data after the object that holds the rows")
+    while first := cursor.peek():
+        if first == "[":
+            yield from _array_rows(cursor)
+        elif first == "{":
+            yield cursor.record()
+        else:
+            cursor.fail("a comma outside an array" if first == "," else "expected { or [")
 
 
 def _array_rows(cursor: "_Cursor") -> Records:
@@ -45,12 +43,12 @@ def _array_rows(cursor: "_Cursor") -> Records:
 
 def _wraps_rows(cursor: "_Cursor", columns: Columns) -> bool:
     """Whether the first object holds the rows, as in `{"data": [...]}`, rather than being one."""
-    end = cursor.value_end()
-    if end is None:
+    decoded = cursor.decode(cursor.at)
+    if decoded is None:
         return True
-    if not cursor.is_last(end):
+    outer, end = decoded
+    if _NOT_SPACE.search(cursor.text, end):
         return False
-    outer = cursor.decode(end)
     firsts = (value[0] for value in outer.values() if isinstance(value, list) and value)
     rows = [first for first in firsts if _may_be_row(first)]
     if any(is_header(row, columns) for row in rows):
@@ -59,7 +57,7 @@ def _wraps_rows(cursor: "_Cursor", columns: Columns) -> bool:
 
 
 def _may_be_row(item: Any) -> bool:
-    """An object, but not a message or a part of one."""
+    """Whether it is an object, but not a message or a part of one."""
     if not isinstance(item, dict):
         return False
     keys = {key.strip().lower() for key in item}
@@ -67,13 +65,13 @@ def _may_be_row(item: Any) -> bool:
 
 
 def _wrapped_rows(cursor: "_Cursor", notes: list[str]) -> Records:
-    start, rows_key = cursor.place(), None
+    start, rows_key = cursor.location(), None
     for _ in cursor.items("{", "}"):
         if cursor.peek() != '"':
             cursor.fail("expected a key in double quotes")
         key = cursor.value()
         cursor.expect(":")
-        if not _may_be_row(cursor.first_object()):
+        if not _is_at_list_of_rows(cursor):
             cursor.value()
         elif rows_key is None:
             rows_key = key
@@ -81,174 +79,125 @@ def _wrapped_rows(cursor: "_Cursor", notes: list[str]) -> Records:
             yield from _array_rows(cursor)
         else:
             raise UserError(
-                f"{cursor.place()}: both {quoted(rows_key)} and {quoted(key)} hold a list of rows. "
-                "Save the one to train on as a file of its own."
+                f"{cursor.location()}: both {quoted(rows_key)} and {quoted(key)} hold a list of "
+                "rows. Save the one to train on as a file of its own."
             )
     if rows_key is None:
         raise _too_long(start)
 
 
+def _is_at_list_of_rows(cursor: "_Cursor") -> bool:
+    cursor.peek()
+    opening = _LIST_OF_OBJECTS.match(cursor.text, cursor.at)
+    if opening is None:
+        return False
+    decoded = cursor.decode(opening.end() - 1)
+    return decoded is None or _may_be_row(decoded[0])
+
+
 class _Cursor:
-    """A position in the text, with at least a row's worth of what follows it in memory."""
+    """A position in a file's text, from which values are decoded one at a time."""
 
-    def __init__(self, file: TextFile, stream: TextIO) -> None:
+    def __init__(self, file: TextFile) -> None:
+        self.text = file.read()
+        self.at = 0
         self._path = file.path
-        self._stream = stream
-        self._text = ""
-        self._at = 0
         self._line = 1
-        self._column = 1  # Of the start of `_text`.
-        self._has_ended = False
 
-    def place(self) -> RowLocation:
-        return RowLocation(self._path, self._line)
+    def location(self, row: int = 0) -> RowLocation:
+        return RowLocation(self._path, self._line, row)
 
     def peek(self) -> str:
-        """Moves to the next character that is not white space. Empty at the end of the file."""
-        while True:
-            self._refill()
-            end = _match_end(_SPACE, self._text, self._at)
-            if end == self._at:
-                return self._text[end : end + 1]
-            self._move_to(end)
-
-    def first_object(self) -> Any:
-        """Without moving, the object that opens the array here, if there is one."""
-        self.peek()
-        match = _LIST_OF_OBJECTS.match(self._text, self._at)
-        if match is None:
-            return None
-        at, line = self._at, self._line
-        self._move_to(match.end() - 1)
-        end = self.value_end()
-        first = {} if end is None else self.decode(end)
-        self._at, self._line = at, line
-        return first
-
-    def is_last(self, end: int) -> bool:
-        return self._has_ended and _match_end(_SPACE, self._text, end) == len(self._text)
+        """Move to the next character that is not white space, and return it. Empty at the end."""
+        found = _NOT_SPACE.search(self.text, self.at)
+        self._move_to(found.start() if found else len(self.text))
+        return found[0] if found else ""
 
     def expect(self, marks: str) -> str:
         mark = self.peek()
         if not mark or mark not in marks:
             self.fail("expected " + " or ".join(f"'{each}'" for each in marks))
-        self._at += 1
+        self.at += 1
         return mark
 
     def items(self, opening: str, closing: str) -> Iterator[None]:
-        """Stops before each item of an array or object, for the caller to take it."""
+        """Stop before each item of an array or object, for the caller to take it."""
         self.expect(opening)
         if self.peek() == closing:
-            self._at += 1
+            self.at += 1
             return
         while True:
             yield
             if self.expect("," + closing) == closing:
                 return
-            line = self.place()
+            comma = self.location()
             if self.peek() == closing:
-                raise UserError(f"{line}: not valid JSON (a trailing comma). Remove it.")
+                raise UserError(f"{comma}: not valid JSON (a trailing comma). Remove it.")
 
     def record(self, row: int = 0) -> tuple[RowLocation, dict[str, Any] | BadRow]:
-        end = self._require_value()
-        place = RowLocation(self._path, self._line, row)
-        record = read_record(self._text[self._at : end])
-        if isinstance(record, BadRow):
-            self.decode(end)
-        self._move_to(end)
-        return place, record
+        self.peek()
+        location, start = self.location(row), self.at
+        self.value()
+        return location, read_record(self.text[start : self.at])
 
     def value(self) -> Any:
-        end = self._require_value()
-        value = self.decode(end)
+        self.peek()
+        decoded = self.decode(self.at)
+        if decoded is None or decoded[1] - self.at > MAX_ROW_CHARS:
+            raise _too_long(self.location())
+        value, end = decoded
         self._move_to(end)
         return value
 
-    def value_end(self) -> int | None:
-        """None if the value does not end within a row's length."""
-        stop = self._at + MAX_ROW_CHARS
-        if self._text[self._at] not in "[{":
-            match = _SCALAR.match(self._text, self._at, stop)
-            return match.end() if match else None
-        for end, depth in bracket_depths(self._text, self._at, stop):
-            if depth == 0:
-                return end
-            if depth > MAX_DEPTH:
-                # An earlier unclosed bracket or quote is the likelier cause.
-                self._check_start(end)
-                raise UserError(
-                    f"{self.place()}: nested more than {MAX_DEPTH} levels deep. Flatten the row."
-                )
+    def decode(self, start: int) -> tuple[Any, int] | None:
+        """Return the value at `start` and its end, or None if it is too long. Does not move."""
+        stop, is_too_deep = self._safe_stop(start)
+        try:
+            return _DECODER.raw_decode(self.text[:stop], start)
+        except json.JSONDecodeError as error:
+            # An unclosed bracket or quote also runs into a limit, and is then the cause to name.
+            is_at_stop = error.pos >= stop - _LONGEST_TOKEN_CHARS or "Unterminated" in error.msg
+            if not (is_at_stop and (is_too_deep or stop < len(self.text))):
+                self._move_to(error.pos)
+                self.fail(syntax_cause(error))
+        if is_too_deep:
+            self._move_to(start)
+            raise UserError(
+                f"{self.location()}: nested more than {MAX_DEPTH} levels deep. Flatten the row."
+            )
         return None
 
-    def decode(self, end: int) -> Any:
-        try:
-            return _PLAIN.decode(self._text[self._at : end])
-        except json.JSONDecodeError as error:
-            self._fail_at(error)
-
     def fail(self, cause: str) -> NoReturn:
-        if self._at == len(self._text) and self._has_ended:
+        if self.at == len(self.text):
             raise UserError(
-                f"{self.place()}: the JSON ends before its last bracket, so the file may be cut "
-                "short. Copy or save it again."
+                f"{self.location()}: the JSON ends before its last bracket, so the file may be "
+                "cut short. Copy or save it again."
             )
-        if self._text.startswith(("//", "/*", "#"), self._at):
+        if self.text.startswith(("//", "/*", "#"), self.at):
             cause = "a comment"
-        elif self._text.startswith("```", self._at):
+        elif self.text.startswith("```", self.at):
             cause = "a Markdown fence"
+        column = self.at - self.text.rfind("\n", 0, self.at)
         raise UserError(
-            f"{self.place()}: not valid JSON at column {self._column_here()} ({cause}). "
-            "Fix the file there."
+            f"{self.location()}: not valid JSON at column {column} ({cause}). Fix the file there."
         )
 
-    def _require_value(self) -> int:
-        if not self.peek():
-            self.fail("expected a value")
-        end = self.value_end()
-        if end is not None:
-            return end
-        stop = self._at + MAX_ROW_CHARS
-        if stop >= len(self._text):
-            self.decode(stop)
-        self._check_start(stop)
-        raise _too_long(self.place())
-
-    def _check_start(self, stop: int) -> None:
-        """Fails on a syntax error before `stop`, but not on one that stopping there causes."""
-        try:
-            _PLAIN.decode(self._text[self._at : stop])
-        except json.JSONDecodeError as error:
-            longest_token = len(r"\ud83d\ude00")
-            is_cut = error.pos >= len(error.doc) - longest_token or "Unterminated" in error.msg
-            if not is_cut:
-                self._fail_at(error)
-
-    def _fail_at(self, error: json.JSONDecodeError) -> NoReturn:
-        self._move_to(self._at + error.pos)
-        self.fail(syntax_cause(error))
+    def _safe_stop(self, start: int) -> tuple[int, bool]:
+        """Return how far the decoder may read, and whether it is nesting that stops it there."""
+        if not self.text.startswith(("[", "{"), start):
+            return len(self.text), False
+        stop = min(start + MAX_ROW_CHARS, len(self.text))
+        for end, depth in bracket_depths(self.text, start, stop):
+            if depth == 0:
+                return len(self.text), False
+            if depth > MAX_DEPTH:
+                return end, True
+        return stop, False
 
     def _move_to(self, end: int) -> None:
-        self._line += self._text.count("\n", self._at, end)
-        self._at = end
-
-    def _column_here(self) -> int:
-        line_end = self._text.rfind("\n", 0, self._at)
-        return self._at - line_end if line_end >= 0 else self._column + self._at
-
-    def _refill(self) -> None:
-        if self._has_ended or len(self._text) - self._at > MAX_ROW_CHARS:
-            return
-        chunk = self._stream.read(_CHUNK_CHARS)
-        self._has_ended = len(chunk) < _CHUNK_CHARS
-        self._column = self._column_here()
-        self._text, self._at = self._text[self._at :] + chunk, 0
+        self._line += self.text.count("\n", self.at, end)
+        self.at = end
 
 
-def _match_end(pattern: re.Pattern[str], text: str, start: int) -> int:
-    match = pattern.match(text, start)
-    return match.end() if match else start
-
-
-def _too_long(place: RowLocation) -> UserError:
-    return UserError(f"{place}: a row is longer than {MAX_ROW_CHARS:,} characters. Split it.")
+def _too_long(location: RowLocation) -> UserError:
+    return UserError(f"{location}: a row is longer than {MAX_ROW_CHARS:,} characters. Split it.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from protocol.errors import UserError
 from protocol.task import MAX_ROWS
 
+# A text file is held in memory while it is decoded, so this also bounds that.
 MAX_DATA_BYTES = 2 * 2**30
 MAX_ROW_CHARS = 1_000_000
 MAX_DEPTH = 32

@@ -13,7 +13,7 @@ from node.data.readers.json_stream import read_json
 from node.data.readers.jsonl import Records, read_jsonl
 from node.data.readers.passages import Passage
 from node.data.readers.source import Source, reading
-from node.data.readers.text_file import WINDOWS_1252, TextFile, find_damage
+from node.data.readers.text_file import TextFile, find_damage
 from protocol.errors import UserError
 
 Rows = Iterator[tuple[RowLocation, Example | BadRow]]
@@ -103,8 +103,7 @@ class DataFile:
         if format_name is None:
             file = TextFile(source)
             format_name = detect.detect_format(file, self._columns)
-            if file.encoding == WINDOWS_1252:
-                notes.append("The file is not UTF-8, so it was read as Windows-1252.")
+            notes += file.notes
         match format_name:
             case detect.JSONL:
                 limits.require_few_lines(self.path, file.filled_lines(), source.size_bytes)

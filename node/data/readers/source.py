@@ -71,6 +71,12 @@ def reading(path: Path) -> Iterator[None]:
         raise UserError(
             f"{path}: the gzip file is damaged or cut short. Copy or download it again."
         ) from error
+    except MemoryError as error:
+        raise UserError(
+            f"{path}: too large for this machine's memory. Split it into a folder of smaller files."
+        ) from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path}: changed while it was being read. Try again.") from error
     except OSError as error:
         raise UserError(
             f"{path}: cannot be read ({error.strerror}). Check the path and its permissions."

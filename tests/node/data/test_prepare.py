@@ -7,7 +7,6 @@ import pytest
 from transformers import AutoTokenizer
 
 from node.data.prepare import EMPTY_TEXT, NO_ROOM_FOR_ANSWER, prepare
-from node.data.template import Template
 from node.models.resolve import resolve_model
 from protocol.errors import UserError
 from tests.tiny import CHAT_TEMPLATE, make_gpt2_tokenizer, make_llama_tokenizer, write_examples
@@ -417,10 +416,20 @@ def test_skipping_bad_rows_does_not_skip_preference_or_image_data(run, gpt2, ext
     assert "--skip-bad-rows" not in str(caught.value)
 
 
-def test_the_quick_template_is_the_stock_one_and_as_sandboxed(run, llama):
-    llama.chat_template = "{{ tools is none }}{{ strftime_now('!') }}" + CHAT_TEMPLATE
-    turns = chat("a", "b")["messages"]
-    assert Template(llama).render(turns, []) == llama.apply_chat_template(turns, tokenize=False)
-    llama.chat_template = "{{ messages.clear() }}" + CHAT_TEMPLATE
-    with pytest.raises(UserError, match="unsafe"):
+def test_a_row_without_tools_gives_the_template_none(run, llama):
+    llama.chat_template = "{{ tools is none }}" + CHAT_TEMPLATE
+    assert shown(llama, run(llama, PAIR))[0].startswith("True<s>")
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("messages.clear()", "unsafe"),
+        ("messages.__class__.__mro__", "unsafe"),
+        ("range(100001) | length", "Range too big"),
+    ],
+)
+def test_a_template_runs_in_a_sandbox(run, llama, code, cause):
+    llama.chat_template = "{{ " + code + " }}" + CHAT_TEMPLATE
+    with pytest.raises(UserError, match=cause):
         run(llama, PAIR)

@@ -7,6 +7,7 @@ import pytest
 
 from node.data.readers.examples import Columns, Text
 from node.data.readers.limits import MAX_COLUMNS, MAX_ROW_CHARS
+from node.data.readers.read import DataFile
 from tests.node.data.reading import SAVED_AS, examples, first_error, notes, pair, refusal
 
 HEADER = ["prompt", "completion"]
@@ -66,6 +67,18 @@ def test_cells_come_back_as_the_csv_module_wrote_them(save, delimiter):
 def test_spaces_typed_after_each_comma_are_not_text(save):
     text = 'prompt, completion\nHi, Hello\n"a, b" , "c, d" \n'
     assert examples(save(text, "a.csv")) == [pair("Hi", "Hello"), pair("a, b", "c, d")]
+
+
+def test_spaces_beside_a_quote_inside_a_cell_are_text(save):
+    text = 'prompt,completion\n "a, ""b"" ,\n ""c"" \n" , d "e" \n'
+    assert examples(save(text, "a.csv")) == [pair('a, "b" ,\n "c" \n', ' d "e" ')]
+
+
+def test_the_rows_after_a_stray_quote_keep_their_lines(save):
+    path = save('Title\nprompt,completion\n"a" "b",c\n"d\ne",f\ng,h\n', "a.csv")
+    (bad_at, bad), *rest = DataFile(path).rows()
+    assert (bad_at.line, bad.reason) == (3, "stray quote")
+    assert [(at.line, row) for at, row in rest] == [(4, pair("d\ne", "f")), (6, pair("g", "h"))]
 
 
 def test_a_tsv_file_with_no_quoting_keeps_its_quotes(save):
@@ -132,7 +145,7 @@ def test_unknown_columns_are_listed_with_the_flags_that_name_them(save, name):
         ('a,"b" c\n', 2, "goes on after its closing quote", True),
         ("a,b\nPrompt,Completion\n", 3, "repeats the header", True),
         ("a,b\n```\n", 3, "a Markdown fence", True),
-        ("é,b\n\udce9,c\n", 3, "another encoding or mixes two", True),
+        ("é,b\n\udce9,c\n", 3, "another encoding or mixes two", False),
         ("a,b\ncompletion,prompt\n", 3, "in another order", False),
         ('a,b\nc,"d\ne,f\n', 3, "a quote that is never closed", False),
         ('a,"b\nc,d\ne,"f"\n', 2, "text follows the quote on line 4", False),

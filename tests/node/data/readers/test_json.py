@@ -58,9 +58,8 @@ def test_wrapped_rows_of_no_known_shape_list_their_own_keys(save):
 
 @pytest.mark.parametrize("indent", [None, 1])
 @pytest.mark.parametrize("wrap", [list, lambda rows: {"data": rows}])
-def test_rows_are_whole_across_the_edges_of_the_buffer(save, monkeypatch, wrap, indent):
+def test_a_file_may_be_far_longer_than_a_row(save, monkeypatch, wrap, indent):
     monkeypatch.setattr(json_stream, "MAX_ROW_CHARS", 100)
-    monkeypatch.setattr(json_stream, "_CHUNK_CHARS", 101)
     texts = ["é]" * (number % 9) + str(number) for number in range(200)]
     saved = json.dumps(wrap([{"text": text} for text in texts]), indent=indent)
     assert examples(save(saved, "a.json")) == list(map(Text, texts))

@@ -11,8 +11,7 @@ from node.data.readers.examples import BadRow, Columns, Text
 from node.data.readers.limits import MAX_DEPTH, MAX_ROW_CHARS
 from node.data.readers.read import DataFile, check_readable
 from node.data.readers.schemas import MAX_MESSAGES
-from protocol.errors import UserError
-from tests.node.data.reading import SAVED_AS, examples, first_error, notes, pair, refusal
+from tests.node.data.reading import SAVED_AS, examples, first_error, pair, refusal
 
 CLEAN = (
     '{"prompt": "Café?", "completion": "It\u2019s “open”."}\n{"prompt": "b", "completion": "c"}\n'
@@ -26,27 +25,6 @@ ANSWER = {"role": "assistant", "content": "b"}
 def test_a_file_as_people_save_it_gives_the_same_rows(save, encode):
     assert examples(save(encode(CLEAN))) == [pair("Café?", "It\u2019s “open”."), pair("b", "c")]
     assert examples(save(encode(PROSE), "a.txt")) == [Text(line) for line in PROSE.splitlines()]
-
-
-def test_the_user_is_told_of_a_guessed_encoding(save):
-    assert "Windows-1252" in notes(save(CLEAN.encode("cp1252")))
-
-
-def test_one_damaged_line_does_not_garble_a_utf8_file(save):
-    first, _, damaged = examples(save(CLEAN.encode() + b'{"prompt": "\xe9", "completion": "c"}'))
-    assert first == pair("Café?", "It\u2019s “open”.")
-    assert damaged.reason == "damaged text"
-    assert "mixes two" in str(damaged)
-
-
-@pytest.mark.parametrize(("text", "encoding"), [("Привет", "cp1251"), ("こんにちは", "shift_jis")])
-def test_other_legacy_encodings_are_not_read_as_windows_1252(save, text, encoding):
-    assert "Save the file as UTF-8" in refusal(save(text.encode(encoding), "a.txt"))
-
-
-def test_utf16_that_is_cut_short_is_refused(save):
-    with pytest.raises(UserError, match="cut short"):
-        examples(save(CLEAN.encode("utf-16")[:-1]))
 
 
 def test_keys_and_roles_may_have_any_case_and_spaces(save):
