@@ -12,7 +12,10 @@ MAX_DOTS = 1024
 
 
 def parse_toml(data: bytes, *, exact: bool = False) -> dict[str, Any]:
-    """Raises `ValueError`. With `exact`, a fraction is its digits as text, so none is rounded."""
+    """Parse TOML, raising `ValueError` if it is malformed or over a limit.
+
+    With `exact`, a fraction is its digits as text, so none is rounded.
+    """
     if len(data) > MAX_BYTES:
         raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
     # Windows PowerShell's redirection writes UTF-16.

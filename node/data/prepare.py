@@ -28,10 +28,10 @@ DEFAULT_MAX_LENGTH = 1024
 EMPTY_TEXT = "empty text"
 NO_ROOM_FOR_ANSWER = "prompt fills the maximum length"
 
-_DETECTED = Columns()
+_AUTO_COLUMNS = Columns()
 _BATCH_CHARS = 500_000
 # Pasting leaves these behind. They may be meant, so they are kept, but they tokenise unusually.
-_UNSEEN = {
+_UNUSUAL_CHARACTERS = {
     "\xa0": "non-breaking spaces",
     "\u200b": "zero-width spaces",
     "\x1b[": "terminal colour codes",
@@ -41,13 +41,17 @@ _UNSEEN = {
 
 @dataclass(frozen=True)
 class TokenRow:
+    """One row to train on: its tokens, and which of them count in the loss."""
+
     tokens: NDArray[np.uint32]
     labelled: NDArray[np.bool_]  # Which tokens count in the loss: never the first, at least one.
     prompt_key: bytes  # Rows that share it must stay on one side of the held-out split.
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedData:
+    """A whole file's token rows, with counts of what was dropped or cut short."""
+
     shape: str
     rows: list[TokenRow]
     dropped: dict[str, int]  # How many rows were left out, by reason.
@@ -55,7 +59,7 @@ class Prepared:
     notes: list[str]  # For the user.
 
     def report(self, max_length: int) -> list[str]:
-        """The notes, and what was lost."""
+        """Return the notes, and a line for each kind of loss."""
         lost = [f"Rows dropped: {count:,} ({reason})." for reason, count in self.dropped.items()]
         if self.truncated:
             lost.append(f"Rows cut short at {max_length} tokens: {self.truncated:,}.")
@@ -63,7 +67,7 @@ class Prepared:
 
 
 def resolve_max_length(asked: int | None, positions: int | None) -> int:
-    """`positions` is the model's own limit, if it has one."""
+    """Return the longest row to allow. `positions` is the model's own limit, if it has one."""
     longest = min(positions or MAX_ROW_TOKENS, MAX_ROW_TOKENS)
     if asked is not None and asked > longest:
         raise UserError(f"--max-length {asked} is over this model's limit of {longest}.")
@@ -77,12 +81,12 @@ def prepare(
     max_length: int,
     train_on_prompt: bool = False,
     skip_bad_rows: bool = False,
-    columns: Columns = _DETECTED,
-) -> Prepared:
+    columns: Columns = _AUTO_COLUMNS,
+) -> PreparedData:
     """Tokenise and label a whole file. Raises `UserError` rather than return no rows."""
     stream = RowStream(DataFile(path, columns), tokenizer, max_length, train_on_prompt)
     rows = list(stream.rows(skip_bad_rows=skip_bad_rows))
-    return Prepared(stream.shape, rows, dict(stream.dropped), stream.truncated, stream.notes)
+    return PreparedData(stream.shape, rows, dict(stream.dropped), stream.truncated, stream.notes)
 
 
 class RowStream:
@@ -104,16 +108,16 @@ class RowStream:
         self._encoder = Encoder(tokenizer)
         self._max_length = max_length
         self._train_on_prompt = train_on_prompt
-        self._waiting_texts: list[str] = []
-        self._waiting_answers: list[tuple[Rendered, bytes]] = []
-        self._waiting_chars = 0
+        self._pending_texts: list[str] = []
+        self._pending_answers: list[tuple[Rendered, bytes]] = []
+        self._pending_chars = 0
         self._has_conversations = False
         self._count = 0
         self.truncated = 0
         self._cut_texts = 0
         self._unanswered = 0
         self._special_tokens: Counter[str] = Counter()
-        self._unseen: Counter[str] = Counter()
+        self._unusual_characters: Counter[str] = Counter()
         self.dropped: Counter[str] = Counter()
         self.first_faults: dict[str, str] = {}  # For each reason, where and what.
 
@@ -122,18 +126,18 @@ class RowStream:
         return self._file.shape
 
     def rows(self, *, skip_bad_rows: bool) -> Iterator[TokenRow]:
-        """To be read once. Raises `UserError` rather than give no rows."""
+        """Yield the rows, once. Raises `UserError` rather than give none."""
         first_fault = None
-        for place, example in self._file.rows():
+        for location, example in self._file.rows():
             try:
                 self._add(example)
             except BadRow as fault:
                 if not (skip_bad_rows and fault.can_skip):
-                    raise fault.at(place) from None
+                    raise fault.at(location) from None
                 self.dropped[fault.reason] += 1
-                self.first_faults.setdefault(fault.reason, f"{place}: {fault}")
-                first_fault = first_fault or (place, fault)
-            if self._waiting_chars >= _BATCH_CHARS:
+                self.first_faults.setdefault(fault.reason, f"{location}: {fault}")
+                first_fault = first_fault or (location, fault)
+            if self._pending_chars >= _BATCH_CHARS:
                 yield from self._flush()
         yield from self._flush()
         if self._count:
@@ -157,7 +161,9 @@ class RowStream:
 
     @cached_property
     def _format(self) -> ChatFormat | PlainFormat:
-        """Chosen late: the first row tells the shape, and text needs no working template."""
+        """The format of conversations. It is chosen late: the first row tells the shape, and text
+        needs no working template.
+        """
         if self._tokenizer.chat_template:
             return ChatFormat(self._tokenizer, self._encoder.end_token, self._encoder.special)
         return PlainFormat(self._file.shape, self._encoder.end_token)
@@ -168,9 +174,9 @@ class RowStream:
             return
         if text.rstrip().endswith(self._encoder.end_token):
             text = text.rstrip()  # As a template leaves it, with a line end after the end token.
-        self._count_surprises(text)
-        self._waiting_texts.append(text)
-        self._waiting_chars += len(text)
+        self._count_unusual_text(text)
+        self._pending_texts.append(text)
+        self._pending_chars += len(text)
 
     def _add_conversation(self, conversation: Conversation) -> None:
         messages = conversation.messages
@@ -178,47 +184,47 @@ class RowStream:
         kept = [self._without_end_token(message) for message in messages[: last + 1]]
         key = prompt_key(conversation)
         for rendered in self._format.render(Conversation(tuple(kept), conversation.tools)):
-            self._waiting_answers.append((rendered, key))
-            self._waiting_chars += len(rendered.text)
+            self._pending_answers.append((rendered, key))
+            self._pending_chars += len(rendered.text)
         self._has_conversations = True
         self._unanswered += len(kept) < len(messages)
         for message in kept:
-            self._count_surprises(message.content)
+            self._count_unusual_text(message.content)
 
     def _without_end_token(self, message: Message) -> Message:
-        """Every format ends an answer itself, so an end token typed there would be doubled."""
+        """Remove an end token typed after an answer, since every format adds its own."""
         content = message.content.rstrip()
         if message.role != "assistant" or not content.endswith(self._encoder.end_token):
             return message
         return replace(message, content=content.removesuffix(self._encoder.end_token))
 
-    def _count_surprises(self, text: str) -> None:
+    def _count_unusual_text(self, text: str) -> None:
         if found := self._encoder.special.findall(text):
             self._special_tokens.update(found)
-        for characters, name in _UNSEEN.items():
+        for characters, name in _UNUSUAL_CHARACTERS.items():
             if characters in text:
-                self._unseen[name] += text.count(characters)
+                self._unusual_characters[name] += text.count(characters)
 
     def _flush(self) -> list[TokenRow]:
         batch = []
-        for pieces in self._encoder.encode_texts(self._waiting_texts, self._max_length):
-            self._cut_texts += len(pieces) > 1
-            for tokens in pieces:
+        for chunks in self._encoder.encode_texts(self._pending_texts, self._max_length):
+            self._cut_texts += len(chunks) > 1
+            for tokens in chunks:
                 key = digest("text row", tokens.astype("<u4").tobytes())
                 batch.append(TokenRow(tokens, np.arange(len(tokens)) > 0, key))
-        if self._waiting_answers:
-            rendered, keys = zip(*self._waiting_answers, strict=True)
+        if self._pending_answers:
+            rendered, keys = zip(*self._pending_answers, strict=True)
             rows = self._encoder.encode_answers(rendered, add_start=self._format.adds_start_tokens)
             for (tokens, labelled), key in zip(rows, keys, strict=True):
-                if row := self._what_fits(tokens, labelled, key):
+                if row := self._truncate(tokens, labelled, key):
                     batch.append(row)
-        self._waiting_texts, self._waiting_answers, self._waiting_chars = [], [], 0
+        self._pending_texts, self._pending_answers, self._pending_chars = [], [], 0
         self._count += len(batch)
         with blamed_on(self._file.path):
             require_rows(self._file.path, self._count)  # A long text is several rows.
         return batch
 
-    def _what_fits(
+    def _truncate(
         self, tokens: NDArray[np.uint32], labelled: NDArray[np.bool_], key: bytes
     ) -> TokenRow | None:
         if self._train_on_prompt:
@@ -253,13 +259,13 @@ class RowStream:
                 f"The file spells out {quoted(token)}, which the model reads as a special token "
                 f"(places: {count:,})."
             )
-        for name, count in self._unseen.items():
+        for name, count in self._unusual_characters.items():
             notes.append(f"The text holds {name}, which were kept (places: {count:,}).")
         return notes
 
 
 def prompt_key(example: Example) -> bytes:
-    """The first question, or a whole text, whatever its case, spacing or system message."""
+    """Hash the first question, or a whole text, whatever its case, spacing or system message."""
     if isinstance(example, Text):
         prompt = example.content
     else:

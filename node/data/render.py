@@ -1,4 +1,4 @@
-"""A conversation as the text that a model sees, with the places of its answers."""
+"""A conversation as the text that a model sees, with the ranges of its answers."""
 
 import re
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _Tools = Sequence[dict[str, Any]]
 
 _PROBE = "PeertuneProbe"
-# Some templates insist on an id of nine letters and digits.
+# Some templates require an id of nine letters and digits.
 _TOOL_PROBE = Conversation(
     (
         Message("user", "Hello"),
@@ -45,13 +45,15 @@ _OTHER_MODEL = "Choose another model, or format the rows yourself as text."
 
 @dataclass(frozen=True)
 class Rendered:
+    """A conversation as text, with the ranges of the answers to learn."""
+
     text: str
     answers: tuple[tuple[int, int], ...]  # Character ranges. The last one ends the text.
     needs_end_token: bool
 
 
 class PlainFormat:
-    """For models with no chat template."""
+    """The layout of conversations for a model with no chat template."""
 
     adds_start_tokens = True
 
@@ -116,10 +118,10 @@ def _joined(prompt: str, answer: str) -> Rendered:
 
 
 class ChatFormat:
-    """The model's own template. An answer is what follows the prompt that inference would send.
+    """The layout of conversations by the model's own chat template.
 
-    That is found by rendering the conversation up to each answer, so the template needs no
-    generation tags.
+    An answer is what follows the prompt that inference would send. That is found by rendering the
+    conversation up to each answer, so the template needs no generation tags.
     """
 
     # The template writes its own, as it does at inference.
@@ -174,15 +176,15 @@ class ChatFormat:
                 "the prompt already holds the model's chat template, which would be applied twice",
                 "Give the bare prompt, or give prompt and answer together as text,",
             )
-        is_plain = conversation.uses_tools and not self._shows_tools
+        is_plain = conversation.uses_tools and not self._renders_tools
         rows = self._rows(in_plain_form(conversation) if is_plain else conversation)
         self._plain_tools_count += is_plain
         self._split_count += len(rows) > 1
         return rows
 
     @cached_property
-    def _shows_tools(self) -> bool:
-        """Also finds whether the template wants a call's arguments as an object or as text."""
+    def _renders_tools(self) -> bool:
+        """Whether the template renders tool use. Also finds if it wants arguments as text."""
         for as_text in (False, True):
             self._arguments_as_text = as_text
             with suppress(BadRow):
@@ -194,7 +196,7 @@ class ChatFormat:
     def _rows(self, conversation: Conversation) -> list[Rendered]:
         messages = conversation.messages
         turns = [
-            self._through_answer(messages[:number], conversation.tools)
+            self._render_to_answer(messages[:number], conversation.tools)
             for number, message in enumerate(messages, 1)
             if message.labelled
         ]
@@ -206,8 +208,8 @@ class ChatFormat:
         answers = (*((turn.answers[0][0], end) for turn, end in earlier), *whole.answers)
         return [Rendered(whole.text, answers, whole.needs_end_token)]
 
-    def _through_answer(self, messages: Sequence[Message], tools: _Tools) -> tuple[Rendered, int]:
-        """The row that ends with this answer, and where the answer ends if others follow it."""
+    def _render_to_answer(self, messages: Sequence[Message], tools: _Tools) -> tuple[Rendered, int]:
+        """Render the row that ends with this answer, and find its end if other turns follow."""
         prompt = self._apply(messages[:-1], tools, add_generation_prompt=True)
         text = self._apply(messages, tools)
         if not text.startswith(prompt):
@@ -216,13 +218,13 @@ class ChatFormat:
         if text.startswith(prompt):
             if text.endswith(self._closing):
                 answer_end = len(text) - len(self._closing)
-                if _shows(answer, text[start:answer_end]):
+                if _is_rendered_in(answer, text[start:answer_end]):
                     end = answer_end + self._final_end
                     row = Rendered(text[:end], ((start, end),), needs_end_token=not self._has_stop)
                     return row, answer_end + self._turn_end
             elif answer.calls:  # A call may close with a stop token of its own.
                 end = max((stop.end() for stop in self._special.finditer(text, start)), default=0)
-                if _shows(answer, text[start:end]):
+                if _is_rendered_in(answer, text[start:end]):
                     return Rendered(text[:end], ((start, end),), needs_end_token=False), end
         raise BadRow(
             _REWRITTEN,
@@ -264,19 +266,19 @@ class ChatFormat:
         return entry | {"id": call.id} if call.id else entry
 
 
-def _shows(message: Message, text: str) -> bool:
+def _is_rendered_in(message: Message, text: str) -> bool:
     names = [call.name for call in message.calls]
-    return _holds(text, message.content) and all(
+    return _contains(text, message.content) and all(
         text.count(call.name) >= names.count(call.name)
-        and all(_holds(text, key) for key in call.arguments)
+        and all(_contains(text, key) for key in call.arguments)
         for call in message.calls
     )
 
 
 def _require_context(conversation: Conversation, text: str) -> None:
-    """A template skips what it does not know, without a word."""
+    """Refuse a row whose system message or tool use the template silently left out."""
     for message in conversation.messages:
-        if message.role == "system" and not _holds(text, message.content):
+        if message.role == "system" and not _contains(text, message.content):
             raise BadRow(
                 _REWRITTEN,
                 "the model's chat template leaves out the system message",
@@ -286,7 +288,9 @@ def _require_context(conversation: Conversation, text: str) -> None:
         parts = [tool["name"] for tool in conversation.tools]
         parts += [call.name for message in conversation.messages for call in message.calls]
         parts += [message.content for message in conversation.messages if message.role == "tool"]
-        if not all(_holds(text, part) or _holds(text, json_text(part)[1:-1]) for part in parts):
+        if not all(
+            _contains(text, part) or _contains(text, json_text(part)[1:-1]) for part in parts
+        ):
             raise BadRow(
                 _REWRITTEN,
                 "the model's chat template leaves out a tool, a call or a result",
@@ -294,6 +298,6 @@ def _require_context(conversation: Conversation, text: str) -> None:
             )
 
 
-def _holds(text: str, part: str) -> bool:
-    """Templates may trim and respace."""
+def _contains(text: str, part: str) -> bool:
+    """Whether `part` is in `text` but for white space, which templates may change."""
     return part in text or "".join(part.split()) in "".join(text.split())

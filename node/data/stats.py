@@ -13,7 +13,10 @@ from protocol.rows import largest_group
 
 
 class DatasetStats:
-    """Keeps 16 bytes of each row, so that a file of any size can be streamed through it."""
+    """Counts and the content hash of a file's token rows.
+
+    It keeps 16 bytes of each row, so that a file of any size can be streamed through it.
+    """
 
     def __init__(self) -> None:
         self.rows = 0
@@ -38,7 +41,7 @@ class DatasetStats:
 
     @property
     def content_hash(self) -> str:
-        """Of each row's tokens and labels, in order."""
+        """The SHA-256 of each row's tokens and labels, in order."""
         return self._content.hexdigest()
 
     @property
@@ -54,7 +57,7 @@ class DatasetStats:
         ]
 
     def obstacle(self, name: str, vocabulary: int | None) -> str | None:
-        """Why no job could be made of these rows, if there is a reason."""
+        """Say why no job could be made of these rows, if there is a reason."""
         if vocabulary is not None and self._highest_token >= vocabulary:
             return "The model's tokenizer gives tokens that the model has no embedding for."
         if self.rows < 2:
@@ -72,7 +75,7 @@ def _counts(keys: "array[int]") -> NDArray[np.intp]:
 
 
 def group_rows(rows: Sequence[TokenRow]) -> list[list[TokenRow]]:
-    """Rows by prompt. A prompt that most rows share tells them nothing, so those go by content."""
+    """Group rows by prompt, or by content where too many share a prompt to hold it out."""
     by_prompt = defaultdict(list)
     for row in rows:
         by_prompt[row.prompt_key].append(row)

@@ -20,7 +20,10 @@ Labels = NDArray[np.bool_]
 
 
 class Encoder:
-    """Adds the start and end tokens itself, so that neither is ever doubled or left unlabelled."""
+    """A tokenizer that also labels the tokens to learn.
+
+    It adds the start and end tokens itself, so that neither is ever doubled or left unlabelled.
+    """
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         if not tokenizer.is_fast:
@@ -46,13 +49,13 @@ class Encoder:
             raise UserError(
                 "The model's tokenizer has no vocabulary. Add its tokenizer.json to the folder."
             )
-        dressed = tokenizer("a")["input_ids"]
-        self._start_ids: list[int] = dressed[: dressed.index(bare[0])]
+        with_special = tokenizer("a")["input_ids"]
+        self._start_ids: list[int] = with_special[: with_special.index(bare[0])]
 
     def encode_answers(
         self, rows: Sequence[Rendered], *, add_start: bool
     ) -> Iterator[tuple[Tokens, Labels]]:
-        """Each row is tokenised whole. A token that spans an answer's edge counts as answer."""
+        """Tokenise each row whole. A token that spans an answer's edge counts as answer."""
         for row, encoding in zip(rows, self._encode([row.text for row in rows]), strict=True):
             ids = encoding.ids
             opening = self._missing_start(ids) if add_start else []
@@ -68,7 +71,7 @@ class Encoder:
             yield tokens, labels
 
     def encode_texts(self, texts: Sequence[str], max_length: int) -> Iterator[list[Tokens]]:
-        """Each text as even pieces, in which every token after the first is predicted once."""
+        """Cut each text into even chunks, so that every token but the first is predicted once."""
         for encoding in self._encode(texts):
             ids = encoding.ids
             whole = self._missing_start(ids) + ids + self._missing_end(ids)

@@ -97,7 +97,7 @@ def data_file(name, write, samples, chance, folder):
         path.write_bytes(data)
         file = DataFile(path)
         found = list(file.rows())
-        faults = [row.at(place) for place, row in found if isinstance(row, BadRow)]
+        faults = [row.at(location) for location, row in found if isinstance(row, BadRow)]
         for message in (*faults, *file.notes):
             require_showable(str(message))
         if faults:

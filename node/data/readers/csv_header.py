@@ -25,6 +25,8 @@ _Rows = list[tuple[int, list[str]]]
 
 @dataclass(frozen=True)
 class Header:
+    """A table's header row, and the delimiter that splits it."""
+
     line: int
     cells: list[str]
     delimiter: str
@@ -40,7 +42,7 @@ class Header:
 
 
 def names_of(cells: list[str]) -> list[str]:
-    """Tidied as the keys of JSON are, without the blank ones at the end."""
+    """Normalise the cells as JSON keys are, and drop the blank ones at the end."""
     names = [cell.replace("\u200b", "").strip().lower() for cell in cells]
     while names and not names[-1]:
         names.pop()
@@ -52,12 +54,12 @@ def declares_delimiter(file: TextFile) -> bool:
 
 
 def find_known_header(file: TextFile, columns: Columns) -> Header | None:
-    """The first row whose names make a shape, under whichever delimiter."""
+    """Find the first row whose names make a shape, under whichever delimiter."""
     samples = _samples(file)
     found = [
         header
         for delimiter, rows in samples.items()
-        for header in _known_headers(rows, delimiter, columns)
+        for header in _matching_headers(rows, delimiter, columns)
     ]
     if not found:
         return None
@@ -76,7 +78,7 @@ def find_known_header(file: TextFile, columns: Columns) -> Header | None:
 
 
 def guess_header(file: TextFile) -> Header | None:
-    """Where no names make a shape, the likeliest row, so that a message can list the columns."""
+    """Pick the likeliest header where no names make a shape, so that an error can list them."""
     samples = _samples(file)
     grids = [grid for delimiter, rows in samples.items() if (grid := _grid(rows, delimiter))]
     if not grids:
@@ -90,14 +92,14 @@ def guess_header(file: TextFile) -> Header | None:
 
 
 def _samples(file: TextFile) -> dict[str, _Rows]:
-    """The first filled rows, as each possible delimiter would split them."""
+    """Split the first non-blank rows by each possible delimiter."""
     declared = _DECLARED_DELIMITER.match(file.head)
     skipped = declared[0].count("\n") if declared else 0
     lines = file.head.split("\n")
     samples: dict[str, _Rows] = {}
     for delimiter in [declared[1]] if declared else DELIMITERS:
         rows = samples[delimiter] = []
-        filled = (
+        nonblank = (
             (number, cells)
             for number, cells in split_rows(
                 file.path, lines, Dialect(delimiter), skip_lines=skipped
@@ -106,7 +108,7 @@ def _samples(file: TextFile) -> dict[str, _Rows]:
         )
         # The head may end inside a cell, and the wrong delimiter misplaces quotes.
         with suppress(UnclosedQuoteError):
-            for row in islice(filled, _SAMPLE_ROWS):
+            for row in islice(nonblank, _SAMPLE_ROWS):
                 rows.append(row)
     return samples
 
@@ -125,7 +127,7 @@ def _is_title(top: Header, pair: Header, rows: _Rows) -> bool:
     return len(fits) > 1 and sum(fits) > 0.8 * len(fits)
 
 
-def _known_headers(rows: _Rows, delimiter: str, columns: Columns) -> Iterator[Header]:
+def _matching_headers(rows: _Rows, delimiter: str, columns: Columns) -> Iterator[Header]:
     for index, (number, cells) in enumerate(rows):
         names = names_of(cells)
         if not is_header(names, columns):
@@ -140,7 +142,7 @@ def _known_headers(rows: _Rows, delimiter: str, columns: Columns) -> Iterator[He
 
 
 def _grid(rows: _Rows, delimiter: str) -> tuple[int, Header] | None:
-    """How many rows have the commonest width, and the first of them that is not a title."""
+    """Count the rows of the commonest width, and find the first of them that is not a title."""
     widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
     if not widths:
         return None

@@ -14,13 +14,14 @@ from node.data.readers.csv_header import (
     names_of,
 )
 from node.data.readers.examples import BadRow, Columns, RowLocation
+from node.data.readers.fields import quoted_list
 from node.data.readers.jsonl import Records, quoted
 from node.data.readers.limits import MAX_COLUMNS
 from node.data.readers.text_file import TextFile, find_damage
 from protocol.errors import UserError
 
 _MAX_LISTED = 30
-_RULE = re.compile(r"\s*[-=_]{3,}\s*")
+_HORIZONTAL_RULE = re.compile(r"\s*[-=_]{3,}\s*")
 _FORMULA_ERRORS = frozenset({"#N/A", "#REF!", "#NAME?", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!"})
 
 
@@ -43,9 +44,9 @@ def _records(file: TextFile, header: Header, dialect: Dialect, notes: list[str])
     table = _Table(RowLocation(file.path, header.line), header)
     has_formula_error = False
     for number, cells in _body(file, header, dialect):
-        place = RowLocation(file.path, number)
+        location = RowLocation(file.path, number)
         if isinstance(cells, BadRow):
-            yield place, cells
+            yield location, cells
         elif not _is_blank(cells):
             if not has_formula_error and (errors := _FORMULA_ERRORS.intersection(cells)):
                 has_formula_error = True
@@ -53,18 +54,20 @@ def _records(file: TextFile, header: Header, dialect: Dialect, notes: list[str])
                     f"Spreadsheet errors were kept as text. The first is {quoted(min(errors))}, "
                     f"on line {number}."
                 )
-            yield place, table.record(place, cells)
+            yield location, table.record(location, cells)
 
 
 class _Table:
-    def __init__(self, place: RowLocation, header: Header) -> None:
+    def __init__(self, location: RowLocation, header: Header) -> None:
         self._names = header.names
         if len(self._names) > MAX_COLUMNS:
-            raise UserError(f"{place}: more than {MAX_COLUMNS:,} columns. Keep those to train on.")
+            raise UserError(
+                f"{location}: more than {MAX_COLUMNS:,} columns. Keep those to train on."
+            )
         for name, count in Counter(self._names).items():
             if name and count > 1:
                 raise UserError(
-                    f"{place}: the header names the column {quoted(name)} {count} times. "
+                    f"{location}: the header names the column {quoted(name)} {count} times. "
                     "Rename or remove all but one."
                 )
         self._name_set = frozenset(self._names)
@@ -73,12 +76,14 @@ class _Table:
         later_cells = header.cells[1 : len(self._names)]
         self._is_padded = bool(later_cells) and all(cell[:1] == " " for cell in later_cells)
 
-    def record(self, place: RowLocation, cells: list[str]) -> dict[str, str] | BadRow:
+    def record(self, location: RowLocation, cells: list[str]) -> dict[str, str] | BadRow:
         if cells == ["```"]:
             return BadRow("Markdown fence", "is a Markdown fence", "Remove the line")
         if fault := find_damage("".join(cells)) or self._find_raggedness(cells):
             return fault
-        if cells[0].strip().lower() in self._name_set and (fault := self._repeat(place, cells)):
+        if cells[0].strip().lower() in self._name_set and (
+            fault := self._find_repeated_header(location, cells)
+        ):
             return fault
         if self._is_padded:
             cells = [cell.strip(" ") for cell in cells]
@@ -98,13 +103,13 @@ class _Table:
         found = "1 cell" if len(cells) == 1 else f"{len(cells)} cells"
         return BadRow("ragged row", f"has {found}, but the header has {width}", fix)
 
-    def _repeat(self, place: RowLocation, cells: list[str]) -> BadRow | None:
+    def _find_repeated_header(self, location: RowLocation, cells: list[str]) -> BadRow | None:
         names = names_of(cells)
         if names == self._names:
             return BadRow("repeated header", "repeats the header", "Remove the line")
         if frozenset(names) == self._name_set:
             raise UserError(
-                f"{place}: repeats the header with the columns in another order. "
+                f"{location}: repeats the header with the columns in another order. "
                 "Save each table as a file of its own, and give their folder."
             )
         return None
@@ -117,16 +122,16 @@ def _body(
 
 
 def _is_blank(cells: list[str]) -> bool:
-    """Empty, or a rule drawn across the table."""
-    if len(cells) > 1 and _RULE.fullmatch(cells[0]):
-        return all(_RULE.fullmatch(cell) for cell in cells)
+    """Whether the row is empty, or a rule drawn across the table."""
+    if len(cells) > 1 and _HORIZONTAL_RULE.fullmatch(cells[0]):
+        return all(_HORIZONTAL_RULE.fullmatch(cell) for cell in cells)
     return not "".join(cells).strip()
 
 
 def _has_literal_quotes(file: TextFile, header: Header) -> bool:
-    """Spreadsheets quote a TSV file's cells and scripts do not, so only the whole file tells.
+    """Whether a TSV file's quotes are text: every line is a whole row, and they fail as quoting.
 
-    Quotes are text if every line is a whole row, and reading them as quoting would fail.
+    Spreadsheets quote a TSV file's cells and scripts do not, so only the whole file tells.
     """
     if header.delimiter != "\t":
         return False
@@ -153,7 +158,7 @@ def _has_literal_quotes(file: TextFile, header: Header) -> bool:
 
 
 def _refuse_unknown_header(file: TextFile, columns: Columns) -> None:
-    """Skipping rows cannot help, so this is no `BadRow`. Returns only if the file is blank."""
+    """Refuse the whole file, as skipping rows cannot help. Returns only if the file is blank."""
     header = guess_header(file)
     if header is None:
         # A quote that swallows the header is the only way to have text but no row.
@@ -163,16 +168,16 @@ def _refuse_unknown_header(file: TextFile, columns: Columns) -> None:
                     f"{RowLocation(file.path, number)}: found no header. Add one there."
                 )
         return
-    place = RowLocation(file.path, header.line)
+    location = RowLocation(file.path, header.line)
     names = [name for name in header.names if name]
     if fault := find_damage("".join(names)):
-        raise UserError(f"{place}: {fault}. {fault.fix}.")
+        raise UserError(f"{location}: {fault}. {fault.fix}.")
     wanted = [name for name in (columns.prompt, columns.completion, columns.text) if name]
     missing = [name for name in wanted if name.strip().lower() not in names]
     problem = f"no column {quoted(missing[0])}" if missing else "no known shape"
-    shown = ", ".join(map(quoted, names[:_MAX_LISTED])) + ", ..." * (len(names) > _MAX_LISTED)
+    shown = quoted_list(names, _MAX_LISTED)
     raise UserError(
-        f"{place}: found the columns {shown}, which give {problem}. Name those to train on with "
+        f"{location}: found the columns {shown}, which give {problem}. Name those to train on with "
         "--prompt-column and --completion-column, or with --text-column. If this line is data, "
         "add a header above it."
     )

@@ -68,7 +68,7 @@ def format_by_magic(head: bytes) -> str | None:
 
 
 def detect_format(file: TextFile, columns: Columns) -> str:
-    """One of the formats above, or what else the file is, worded for a message."""
+    """Return one of the formats above, or what else the file is, worded for a message."""
     if count_controls(file.head) > len(file.head) // 50:
         return "a binary file"
     head = file.head.lstrip()
@@ -95,7 +95,7 @@ def detect_format(file: TextFile, columns: Columns) -> str:
 
 
 def _is_row_per_line(file: TextFile, lines: list[str]) -> bool:
-    """Read by the line, a row with broken syntax can be skipped."""
+    """Whether to read the file as JSONL, in which a row with broken syntax can be skipped."""
     if len(lines) == 1:
         return suffix_of(file.path) in _JSONL_SUFFIXES and not file.is_all_in_head
     first, second = lines[:2]
@@ -105,7 +105,10 @@ def _is_row_per_line(file: TextFile, lines: list[str]) -> bool:
 
 
 def _has_header(file: TextFile, columns: Columns) -> bool:
-    """In a file not named as a table. Prose may hold a column's name, alone or between commas."""
+    """Whether a file that is not named as a table opens with a header.
+
+    Prose may also hold a column's name, alone or between commas.
+    """
     header = find_known_header(file, columns)
     if header is None:
         return False

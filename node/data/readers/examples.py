@@ -10,7 +10,11 @@ from protocol.errors import UserError
 
 
 class RowLocation(NamedTuple):
-    """Both count from 1. A Parquet file has no lines, and a JSON array may have only one."""
+    """Where a row is: its file, its line and its number.
+
+    Both count from 1, and 0 means unknown. Parquet has no lines, and a JSON array may have only
+    one.
+    """
 
     path: Path
     line: int = 0
@@ -23,24 +27,27 @@ class RowLocation(NamedTuple):
 
 
 class Columns(Record, frozen=True):
-    """Either `text`, or both of the others. With none, the shape is detected."""
+    """The columns that the user named to train on.
+
+    Either `text`, or both of the others. With none, the shape is detected.
+    """
 
     prompt: str | None = None
     completion: str | None = None
     text: str | None = None
 
 
-class Number(str):
-    """A number, as its text."""
+class JsonNumber(str):
+    """A JSON number, kept as the text that was written."""
 
     __slots__ = ()
 
 
-class Tidied(dict[str, Any]):
-    """An object whose keys were lower-cased and stripped. `written` has them as they were."""
+class NormalizedObject(dict[str, Any]):
+    """A JSON object whose keys were lower-cased and stripped, with its original pairs."""
 
-    __slots__ = ("written",)
-    written: list[tuple[str, Any]]
+    __slots__ = ("original_pairs",)
+    original_pairs: list[tuple[str, Any]]
 
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -48,6 +55,8 @@ Role = Literal["system", "user", "assistant", "tool"]
 
 @dataclass(frozen=True)
 class ToolCall:
+    """The assistant's call of one tool."""
+
     name: str
     arguments: dict[str, Any]
     id: str = ""
@@ -55,6 +64,8 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Message:
+    """One turn of a conversation. If it is `labelled`, its tokens count in the loss."""
+
     role: Role
     content: str
     labelled: bool = False
@@ -66,7 +77,7 @@ class Message:
 
 @dataclass(frozen=True)
 class Conversation:
-    """Has at least one labelled message, and never opens with one."""
+    """An example made of messages. At least one is labelled, but never the first."""
 
     messages: tuple[Message, ...]
     tools: tuple[dict[str, Any], ...] = ()  # Each function's name, description and parameters.
@@ -78,6 +89,8 @@ class Conversation:
 
 @dataclass(frozen=True)
 class Text:
+    """An example of plain text, all of which is learned."""
+
     content: str
 
 
@@ -94,13 +107,16 @@ class BadRow(Exception):
         self.reason = reason
         self.fix = fix
 
-    def at(self, place: RowLocation) -> UserError:
+    def at(self, location: RowLocation) -> UserError:
         skip = " or pass --skip-bad-rows" if self.can_skip else ""
-        return DataFileError(f"{place}: {self}. {self.fix}{skip}.", place.path)
+        return DataFileError(f"{location}: {self}. {self.fix}{skip}.", location.path)
 
 
 class OtherKindOfData(BadRow):
-    """Training on the file's other rows would not give what its owner meant, so none is used."""
+    """A row of a kind that is not supported, such as preference or image data.
+
+    It cannot be skipped: training on the other rows would not give what the file's owner meant.
+    """
 
     can_skip = False
 

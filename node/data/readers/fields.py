@@ -1,4 +1,4 @@
-"""One value of a record, checked. `where` opens a message, as in `message 2: `."""
+"""Getters that check one value of a record. `where` opens an error, as in `message 2: `."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,7 +12,7 @@ Fields = dict[str, Any]
 
 def field(record: Fields, key: str, where: str = "") -> Any:
     if key not in record:
-        found = f" (found {listed(record)})" if record else ""
+        found = f" (found {quoted_list(record)})" if record else ""
         raise BadRow("missing key", f"{where}{quoted(key)} is missing{found}")
     return record[key]
 
@@ -21,7 +21,7 @@ def text_field(record: Fields, key: str, where: str = "", *, may_be_empty: bool 
     value = field(record, key, where)
     if not isinstance(value, str):
         reason = "null value" if value is None else "wrong type"
-        raise BadRow(reason, f"{where}{quoted(key)} is {kind(value)}, expected text")
+        raise BadRow(reason, f"{where}{quoted(key)} is {type_name(value)}, expected text")
     refuse_damage(value, key, where)
     if not may_be_empty and not value.strip():
         raise BadRow("empty value", f"{where}{quoted(key)} is empty")
@@ -29,7 +29,7 @@ def text_field(record: Fields, key: str, where: str = "", *, may_be_empty: bool 
 
 
 def optional_text(record: Fields, key: str, where: str = "") -> str:
-    """A table has no way to leave a key out, so null and blank also mean none."""
+    """Return the text, or "" if it is missing, null or blank. A table cannot leave a key out."""
     if record.get(key) is None:
         return ""
     text = text_field(record, key, where, may_be_empty=True)
@@ -37,9 +37,9 @@ def optional_text(record: Fields, key: str, where: str = "") -> str:
 
 
 def list_field(record: Fields, key: str, where: str = "") -> list[Any]:
-    value = unpacked(field(record, key, where), key, where)
+    value = parse_embedded_json(field(record, key, where), key, where)
     if not isinstance(value, list):
-        raise BadRow("wrong type", f"{where}{quoted(key)} is {kind(value)}, expected a list")
+        raise BadRow("wrong type", f"{where}{quoted(key)} is {type_name(value)}, expected a list")
     return value
 
 
@@ -49,12 +49,12 @@ def optional_list(record: Fields, key: str, where: str = "") -> list[Any]:
 
 def object_of(value: Any, name: str) -> Fields:
     if not isinstance(value, dict):
-        raise BadRow("wrong type", f"{name} is {kind(value)}, expected an object")
+        raise BadRow("wrong type", f"{name} is {type_name(value)}, expected an object")
     return value
 
 
-def unpacked(value: Any, key: str, where: str = "") -> Any:
-    """A list or an object may come as JSON text, as it must in a table's cell."""
+def parse_embedded_json(value: Any, key: str, where: str = "") -> Any:
+    """Parse a list or an object that came as JSON text, as it must in a table's cell."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:
@@ -80,12 +80,12 @@ def is_blank(value: Any) -> bool:
     return value is None or value == [] or (isinstance(value, str) and value.strip() in ("", "[]"))
 
 
-def listed(keys: Iterable[str]) -> str:
+def quoted_list(keys: Iterable[str], most: int = 8) -> str:
     names = [quoted(key) for key in keys]
-    return ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
+    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
 
 
-def kind(value: Any) -> str:
+def type_name(value: Any) -> str:
     match value:
         case None:
             return "null"

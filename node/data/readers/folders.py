@@ -13,7 +13,7 @@ from node.data.readers.source import suffix_of
 from protocol.errors import UserError
 
 _HIDDEN_PREFIXES = (".", "~$", "__MACOSX")
-_ABOUT_THE_DATA = re.compile(
+_METADATA_FILE = re.compile(
     r"(readme([._-].*)?|(licen[cs]e|copying|notice|changelog|citation|sources)(\.(md|txt))?"
     r"|(dataset_infos?|dataset_dict|dataset-metadata|state)\.json)",
     re.IGNORECASE,
@@ -26,7 +26,7 @@ _HELD_OUT = re.compile(
 
 
 def list_data_files(folder: Path, notes: list[str]) -> list[Path]:
-    """In the order of their paths, so that every machine gets the same rows."""
+    """List the files to train on, sorted by path so that every machine gets the same rows."""
     skipped: defaultdict[str, list[Path]] = defaultdict(list)
     files = []
     for count, path in enumerate(_walk(folder), 1):
@@ -60,7 +60,7 @@ def list_data_files(folder: Path, notes: list[str]) -> list[Path]:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    """Every file, and each folder that is hidden or a link, which are not entered."""
+    """Yield every file, and each folder that is hidden or a link, without entering those."""
 
     def stop(error: OSError) -> None:
         raise UserError(
@@ -82,7 +82,7 @@ def _why_skipped(path: Path) -> str | None:
         return "hidden"
     if path.is_dir():
         return "a link to a folder"
-    if _ABOUT_THE_DATA.fullmatch(path.name):
+    if _METADATA_FILE.fullmatch(path.name):
         return "a description of the data"
     if suffix_of(path) not in DATA_SUFFIXES:
         return "not a data file"
@@ -90,12 +90,12 @@ def _why_skipped(path: Path) -> str | None:
 
 
 def _size_bytes(path: Path) -> int:
-    """A broken link is left for the reader, which names it."""
+    """Return the file's size, or 0 for a broken link, which the reader will name."""
     return path.stat().st_size if path.exists() else 0
 
 
 def _is_training(name: Path) -> bool:
-    """The nearest name that tells a split decides, as in `train_test_split/test.csv`."""
+    """Whether the nearest name of a split says training. Not so `train_test_split/test.csv`."""
     for part in map(Path, reversed(name.parts)):
         if _has_word(part, _TRAINING) or _has_word(part, _HELD_OUT):
             return _has_word(part, _TRAINING)

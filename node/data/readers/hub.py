@@ -103,19 +103,19 @@ def _write(name: str, tables: Iterable[Any], path: Path) -> None:
 
 
 def _explain(error: Exception) -> str:
-    said = "".join(filter(str.isprintable, " ".join(str(error).split())))[:400].rstrip(".")
-    if "scripts are no longer supported" in said:
+    message = "".join(filter(str.isprintable, " ".join(str(error).split())))[:400].rstrip(".")
+    if "scripts are no longer supported" in message:
         return "this data set needs its own code to load, which is never run. Use a Parquet copy."
-    if "Config name is missing" in said or "BuilderConfig" in said:
-        return f"choose one of its configurations with --subset ({said.split(' Example')[0]})."
+    if "Config name is missing" in message or "BuilderConfig" in message:
+        return f"choose one of its configurations with --subset ({message.split(' Example')[0]})."
     if isinstance(error, FileNotFoundError):
         return (
-            f"no such file, and no Hub data set that you can read ({said}). Check the name; "
+            f"no such file, and no Hub data set that you can read ({message}). Check the name; "
             "for a private or gated one, run `hf auth login`."
         )
     if isinstance(error, ConnectionError):
         return (
-            f"no such file, and the Hub cannot be reached ({said}). "
+            f"no such file, and the Hub cannot be reached ({message}). "
             "Check the path, the connection and HF_HUB_OFFLINE."
         )
-    return f"the data set could not be fetched ({said}). Try again, or download its files."
+    return f"the data set could not be fetched ({message}). Try again, or download its files."

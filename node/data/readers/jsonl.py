@@ -1,10 +1,10 @@
-"""The JSON text of one row as a record with tidy keys, and a file with one on each line."""
+"""The JSON text of one row as a record with normalised keys, and files of such lines."""
 
 import json
 from collections.abc import Iterator
 from typing import Any
 
-from node.data.readers.examples import BadRow, Number, RowLocation, Tidied
+from node.data.readers.examples import BadRow, JsonNumber, NormalizedObject, RowLocation
 from node.data.readers.limits import MAX_DEPTH
 from node.data.readers.text_file import TextFile, find_damage
 from protocol.bounded_json import bracket_depths, is_too_deep
@@ -15,12 +15,12 @@ _NOT_JSON = "not valid JSON"
 
 
 def read_jsonl(file: TextFile) -> Records:
-    for number, line in file.filled_lines():
-        place, record = RowLocation(file.path, number), read_record(line)
-        if _is_broken(record) and (joined := _joined_records(line)):
-            yield from ((place, each) for each in joined)
+    for number, line in file.nonblank_lines():
+        location, record = RowLocation(file.path, number), read_record(line)
+        if _is_syntax_error(record) and (joined := _joined_records(line)):
+            yield from ((location, each) for each in joined)
         else:
-            yield place, record
+            yield location, record
 
 
 def read_record(text: str) -> dict[str, Any] | BadRow:
@@ -31,7 +31,7 @@ def read_record(text: str) -> dict[str, Any] | BadRow:
 
 
 def parse_record(line: str) -> dict[str, Any]:
-    """Numbers come back as the text that was written, so `1.50` and long ids keep every digit."""
+    """Parse one row. Numbers stay as they were written, so `1.50` and long ids keep every digit."""
     if is_too_deep(line, MAX_DEPTH):
         raise BadRow("nested too deep", f"nested more than {MAX_DEPTH} levels deep")
     try:
@@ -48,16 +48,16 @@ def parse_record(line: str) -> dict[str, Any]:
 
 
 def _joined_records(line: str) -> list[dict[str, Any] | BadRow]:
-    """Joining files that lack a final line end leaves two rows on one line."""
+    """Split a line that holds several rows, as joining files with no final line end leaves."""
     ends = [end for end, depth in bracket_depths(line, 0, len(line)) if depth == 0]
     if len(ends) < 2 or ends[-1] != len(line):
         return []
     texts = (line[start:end] for start, end in zip([0, *ends], ends, strict=False))
     records = [read_record(text.lstrip("\ufeff")) for text in texts]
-    return [] if any(map(_is_broken, records)) else records
+    return [] if any(map(_is_syntax_error, records)) else records
 
 
-def _is_broken(record: dict[str, Any] | BadRow) -> bool:
+def _is_syntax_error(record: dict[str, Any] | BadRow) -> bool:
     return isinstance(record, BadRow) and record.reason == _NOT_JSON
 
 
@@ -77,7 +77,7 @@ def syntax_cause(error: json.JSONDecodeError) -> str:
     return error.msg.removesuffix(" at").removesuffix(" starting").lower()
 
 
-def _tidy_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _normalize_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     record: dict[str, Any] = {}
     is_changed = False
     for key, value in pairs:
@@ -87,15 +87,17 @@ def _tidy_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise BadRow("repeated key", f"the key {quoted(name)} appears twice")
     if not is_changed:
         return record
-    tidied = Tidied(record)
-    tidied.written = pairs
-    return tidied
+    normalized = NormalizedObject(record)
+    normalized.original_pairs = pairs
+    return normalized
 
 
 def quoted(text: str) -> str:
-    """Text from a file, made short and safe to print."""
+    """Quote text from a file, shortened and made safe to print."""
     shown = text if len(text) <= 40 else text[:40] + "..."
     return json.dumps(shown, ensure_ascii=not shown.isprintable())
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_tidy_keys, parse_int=Number, parse_float=Number)
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_normalize_keys, parse_int=JsonNumber, parse_float=JsonNumber
+)

@@ -34,6 +34,6 @@ def require_rows(data: Path | str, rows: int) -> None:
 
 
 def require_few_lines(data: Path, lines: Iterable[object], size_bytes: int) -> None:
-    """Where a line is a row, counting them is far quicker than tokenising up to the limit."""
+    """Refuse a file of too many lines. Counting them is far quicker than tokenising them."""
     if size_bytes > MAX_ROWS * len('{"text":1}'):
         require_rows(data, sum(1 for _ in islice(lines, MAX_ROWS + 1)))

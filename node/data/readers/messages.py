@@ -38,7 +38,7 @@ _ONLY_TEXT = "Only text can be trained on"
 
 
 def read_messages(items: list[Any], ignored_keys: set[str]) -> list[Message]:
-    """Each answer is labelled unless its weight is 0. Adds the keys that were not used."""
+    """Read the messages, labelling each answer unless its weight is 0. Adds to `ignored_keys`."""
     if len(items) > MAX_MESSAGES:
         raise BadRow("too many messages", f"more than {MAX_MESSAGES} messages", "Split the row")
     messages = []
@@ -115,10 +115,10 @@ def _part(value: Any, name: str) -> str:
 
 
 def _result(item: Fields, key: str, where: str) -> str:
-    """A tool may answer with any JSON, as well as with text or parts."""
+    """Return a tool's result as text. It may come as any JSON, as well as text or parts."""
     value = item.get(key)
     if isinstance(value, dict | bool) or (isinstance(value, list) and not _are_parts(value)):
-        return tools.json_text(tools.as_written(value, key, where))
+        return tools.json_text(tools.original_value(value, key, where))
     return _content(item, key, where, may_be_empty=True)
 
 

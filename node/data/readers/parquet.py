@@ -48,8 +48,8 @@ def read_parquet(source: Source) -> Records:
                 for row in batch.to_pylist():
                     number += 1
                     if any(row[name] is not None for name in converters):
-                        place = RowLocation(source.path, row=number)
-                        yield place, _record(place, row, converters)
+                        location = RowLocation(source.path, row=number)
+                        yield location, _record(location, row, converters)
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         where = f" after row {number}" if number else ""
         raise UserError(
@@ -59,7 +59,10 @@ def read_parquet(source: Source) -> Records:
 
 
 def require_text_columns(data: Path | str, schema: Any) -> None:
-    """Training on the text around an image would teach the model to make the image up."""
+    """Refuse columns that are binary, repeated or nested too deep.
+
+    Training on the text around an image would teach the model to make the image up.
+    """
     seen = set()
     for field in schema:
         name = field.name.strip().lower()
@@ -95,7 +98,10 @@ def _require_limits(path: Path, metadata: Any) -> None:
 
 @contextmanager
 def _seekable(source: Source) -> Iterator[IO[bytes]]:
-    """Parquet is read from its end, and gzip seeks backwards only by starting again."""
+    """Open the file, unpacked to disk if it is gzip.
+
+    Parquet is read from its end, and gzip seeks backwards only by starting again.
+    """
     if not source.is_gzip:
         with source.open() as file:
             yield file
@@ -107,19 +113,19 @@ def _seekable(source: Source) -> Iterator[IO[bytes]]:
 
 
 def _record(
-    place: RowLocation, row: dict[str, Any], converters: dict[str, _Convert]
+    location: RowLocation, row: dict[str, Any], converters: dict[str, _Convert]
 ) -> dict[str, Any] | BadRow:
     try:
         text = _ENCODER.encode({name: convert(row[name]) for name, convert in converters.items()})
     except BadRow as fault:
         return fault
     if len(text) > limits.MAX_ROW_CHARS:
-        raise UserError(f"{place}: longer than {limits.MAX_ROW_CHARS:,} characters. Split it.")
+        raise UserError(f"{location}: longer than {limits.MAX_ROW_CHARS:,} characters. Split it.")
     return read_record(text)
 
 
 def _converter(kind: Any) -> _Convert:
-    """From a value of this type to the one that JSON would have held."""
+    """Return a function from a value of this type to the one that JSON would have held."""
     convert: _Convert
     if pa.types.is_struct(kind):
         fields = {field.name: _converter(field.type) for field in kind}
@@ -151,7 +157,7 @@ def _converter(kind: Any) -> _Convert:
 
 
 def _shortest_float32(value: float) -> float:
-    """0.1 and not 0.10000000149."""
+    """Round to the shortest decimal that is the same float32: 0.1 and not 0.10000000149."""
     return float(str(np.float32(value)))
 
 

@@ -12,7 +12,10 @@ _SENTENCE_END = re.compile(
 
 
 class Passage:
-    """Runs to the first line that ends a sentence, so a heading stays with what follows it."""
+    """Lines of plain text that make one row.
+
+    It runs to the first line that ends a sentence, so a heading stays with what follows it.
+    """
 
     def __init__(self) -> None:
         self.first_line = 0

@@ -12,26 +12,26 @@ from node.data.readers.folders import list_data_files
 from node.data.readers.json_stream import read_json
 from node.data.readers.jsonl import Records, read_jsonl
 from node.data.readers.passages import Passage
-from node.data.readers.source import Source, reading
+from node.data.readers.source import Source, reporting_read_errors
 from node.data.readers.text_file import TextFile, find_damage
 from protocol.errors import UserError
 
 Rows = Iterator[tuple[RowLocation, Example | BadRow]]
 
-_DETECTED = Columns()
+_AUTO_COLUMNS = Columns()
 
 
 def check_readable(
-    path: Path, *, skip_bad_rows: bool = False, columns: Columns = _DETECTED
+    path: Path, *, skip_bad_rows: bool = False, columns: Columns = _AUTO_COLUMNS
 ) -> None:
     """Fail early, before a model is fetched, if the file or its first row cannot be used."""
     first_fault = None
-    for place, row in DataFile(path, columns).rows():
+    for location, row in DataFile(path, columns).rows():
         if not isinstance(row, BadRow):
             return
         if not (skip_bad_rows and row.can_skip):
-            raise row.at(place)
-        first_fault = first_fault or (place, row)
+            raise row.at(location)
+        first_fault = first_fault or (location, row)
     raise no_usable_rows(path, first_fault)
 
 
@@ -40,15 +40,17 @@ def no_usable_rows(path: Path, first_fault: tuple[RowLocation, BadRow] | None) -
         what = "the folder's files are" if path.is_dir() else "the file is"
         message = f"{path}: {what} empty, or only a header. Add the rows to train on."
         return DataFileError(message, path)
-    place, fault = first_fault
+    location, fault = first_fault
     fix = fault.fix.rstrip(",")
-    return DataFileError(f"{path}: no row can be used. The first is {place}: {fault}. {fix}.", path)
+    return DataFileError(
+        f"{path}: no row can be used. The first is {location}: {fault}. {fix}.", path
+    )
 
 
 class DataFile:
     """A file, or a folder of files. Its shape and notes fill in as the rows are read."""
 
-    def __init__(self, path: Path, columns: Columns = _DETECTED) -> None:
+    def __init__(self, path: Path, columns: Columns = _AUTO_COLUMNS) -> None:
         self.path = path
         self._columns = columns
         self._shapes = schemas.ShapeReader(columns)
@@ -56,7 +58,7 @@ class DataFile:
         # For each note, the first file that it is about, and how many it is about.
         self._file_notes: dict[str, tuple[Path, int]] = {}
         self._first_of_kind: dict[bool, Path] = {}  # By whether it is plain text.
-        with blamed_on(self.path), reading(path):
+        with blamed_on(self.path), reporting_read_errors(path):
             self._paths = list_data_files(path, self._folder_notes) if path.is_dir() else [path]
 
     @property
@@ -73,12 +75,12 @@ class DataFile:
         return notes + self._shapes.notes
 
     def rows(self) -> Rows:
-        """Each row, or what is wrong with it, with its place."""
+        """Yield each row, or what is wrong with it, with its location."""
         self._file_notes.clear()
         count = size_bytes = 0
         for path in self._paths:
             notes: list[str] = []
-            with blamed_on(self.path), reading(path):
+            with blamed_on(self.path), reporting_read_errors(path):
                 source = Source(path)
                 size_bytes += source.size_bytes
                 limits.require_size(self.path, size_bytes)
@@ -86,11 +88,11 @@ class DataFile:
                     count += 1
                     limits.require_rows(self.path, count)
                     if notes:
-                        self._take_notes(path, notes)
+                        self._collect_notes(path, notes)
                     yield row
-            self._take_notes(path, notes)
+            self._collect_notes(path, notes)
 
-    def _take_notes(self, path: Path, notes: list[str]) -> None:
+    def _collect_notes(self, path: Path, notes: list[str]) -> None:
         for note in notes:
             first, count = self._file_notes.get(note, (path, 0))
             self._file_notes[note] = first, count + 1
@@ -106,7 +108,7 @@ class DataFile:
             notes += file.notes
         match format_name:
             case detect.JSONL:
-                limits.require_few_lines(self.path, file.filled_lines(), source.size_bytes)
+                limits.require_few_lines(self.path, file.nonblank_lines(), source.size_bytes)
                 return self._examples(read_jsonl(file))
             case detect.JSON:
                 return self._examples(read_json(file, self._columns, notes))
@@ -124,17 +126,17 @@ class DataFile:
         )
 
     def _examples(self, records: Records) -> Rows:
-        for place, record in records:
-            self._require_one_kind(place.path, is_plain_text=False)
+        for location, record in records:
+            self._require_one_kind(location.path, is_plain_text=False)
             try:
                 row = record if isinstance(record, BadRow) else self._shapes.example(record)
             except BadRow as fault:
                 row = fault
-            yield place, row
+            yield location, row
 
     def _passages(self, file: TextFile) -> Rows:
         passage = Passage()
-        for number, line in file.filled_lines():
+        for number, line in file.nonblank_lines():
             self._require_one_kind(file.path, is_plain_text=True)
             if (fault := find_damage(line)) is not None:
                 yield RowLocation(file.path, number), fault
@@ -147,7 +149,7 @@ class DataFile:
             yield RowLocation(file.path, passage.first_line), Text(passage.text)
 
     def _require_one_kind(self, path: Path, *, is_plain_text: bool) -> None:
-        """A text file beside files of rows is more likely someone's notes than data."""
+        """Refuse plain text beside files of rows: it is more likely someone's notes than data."""
         if is_plain_text in self._first_of_kind:
             return
         if is_plain_text and (self._columns.prompt or self._columns.completion):

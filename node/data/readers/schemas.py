@@ -17,9 +17,9 @@ from node.data.readers.fields import (
     Fields,
     is_blank,
     list_field,
-    listed,
     optional_list,
     optional_text,
+    quoted_list,
     text_field,
 )
 from node.data.readers.messages import MAX_MESSAGES as MAX_MESSAGES
@@ -79,7 +79,7 @@ def is_header(names: Iterable[str], columns: Columns) -> bool:
 
 
 class ShapeReader:
-    """Turns one file's records into examples. The first good record sets the shape."""
+    """A converter of one file's records to examples. The first good record sets the shape."""
 
     def __init__(self, columns: Columns) -> None:
         self._shape = _mapped_shape(columns)
@@ -111,9 +111,9 @@ class ShapeReader:
     def notes(self) -> list[str]:
         notes = [self._shape.note] if self._shape and self._shape.note else []
         if self._ignored_keys:
-            notes.append(f"Not trained on: the keys {listed(sorted(self._ignored_keys))}.")
+            notes.append(f"Not trained on: the keys {quoted_list(sorted(self._ignored_keys))}.")
         if self._ignored_message_keys:
-            keys = listed(sorted(self._ignored_message_keys))
+            keys = quoted_list(sorted(self._ignored_message_keys))
             notes.append(f"Not trained on: the messages' keys {keys}.")
         return notes
 
@@ -146,7 +146,7 @@ def _detect(record: Fields) -> _Shape:
         return fitting[0]
     raise BadRow(
         "unknown keys",
-        f"found the keys {listed(record)}, which make no known shape" if record else "no keys",
+        f"found the keys {quoted_list(record)}, which make no known shape" if record else "no keys",
         "Name the columns with --prompt-column and --completion-column, or with --text-column,",
     )
 
@@ -165,7 +165,9 @@ def _refuse_other_kinds(record: Fields) -> None:
 
 
 def _marks_an_answer_to_avoid(record: Fields, key: str) -> bool:
-    """In other shapes a 0 is more likely a class, and beside a bare text so is false."""
+    """Whether the label marks a bad answer. In most shapes a 0 is more likely a class, and beside a
+    bare text so is false.
+    """
     mark = str(record[key]).strip().lower()
     if mark in ("0", "0.0"):
         return _detect(record).name == PROMPT_COMPLETION
@@ -185,13 +187,13 @@ def _conversation(record: Fields, shape: _Shape, ignored_keys: set[str]) -> Conv
     _unlabel_greeting(messages)
     if not any(message.labelled for message in messages):
         raise BadRow(
-            "no answer", f"{listed(shape.keys[-1:])} has no assistant answer to learn from"
+            "no answer", f"{quoted_list(shape.keys[-1:])} has no assistant answer to learn from"
         )
     return Conversation(tuple(messages), read_tools(record) if has_extras else ())
 
 
 def _unlabel_greeting(messages: list[Message]) -> None:
-    """An opening line answers nothing, unless a system message is all that was asked."""
+    """Unlabel an opening answer, unless a system message is all that was asked."""
     first = next((at for at, message in enumerate(messages) if message.role != "system"), None)
     if first is None or not messages[first].labelled:
         return
@@ -214,7 +216,7 @@ def _pair(record: Fields, shape: _Shape, ignored_keys: set[str]) -> list[Message
     if has_lists:
         context = read_messages(list_field(record, prompt_key), ignored_keys)
         if not context:
-            raise BadRow("empty value", f"{listed([prompt_key])} is empty")
+            raise BadRow("empty value", f"{quoted_list([prompt_key])} is empty")
         prompt = [replace(message, labelled=False) for message in context]
     else:
         passage = _passage(record) if shape.name == QUESTION_ANSWER else ""
@@ -231,7 +233,7 @@ def _pair(record: Fields, shape: _Shape, ignored_keys: set[str]) -> list[Message
 
 
 def _passage(record: Fields) -> str:
-    """Retrieval data sets give a list of passages."""
+    """Join the context, which retrieval data sets give as a list of passages."""
     value = record.get("context")
     try:
         parts = value if isinstance(value, list) else [value]
@@ -242,7 +244,7 @@ def _passage(record: Fields) -> str:
 
 
 def _whole_conversation(prompt: list[Message], whole: list[Message], key: str) -> list[Message]:
-    """Some data sets give the whole conversation as the answer, with the prompt somewhere in it."""
+    """Label what follows the prompt, where the answer is a whole conversation that holds it."""
     asked, said = ([(m.role, m.content.split()) for m in each] for each in (prompt, whole))
     for end in range(len(prompt), len(whole) + 1):
         if said[end - len(prompt) : end] == asked:
@@ -251,7 +253,7 @@ def _whole_conversation(prompt: list[Message], whole: list[Message], key: str) -
         return prompt + whole
     raise BadRow(
         "another prompt",
-        f"{listed([key])} opens a conversation of its own, which does not hold the prompt",
+        f"{quoted_list([key])} opens a conversation of its own, which does not hold the prompt",
     )
 
 

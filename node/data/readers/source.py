@@ -1,4 +1,4 @@
-"""A file's bytes, unpacked if it is gzip, and within the limit on size."""
+"""Opening a data file, plain or gzip, within the limit on size."""
 
 import gzip
 import stat
@@ -18,7 +18,10 @@ _CHUNK_BYTES = 2**20
 
 
 class Source:
-    """Made and read under `reading`. A gzip file is checked to its end before any row is read."""
+    """A file's bytes, unpacked if it is gzip. Use it under `reporting_read_errors`.
+
+    A gzip file is checked to its end before any row is read.
+    """
 
     def __init__(self, path: Path) -> None:
         status = path.stat()
@@ -56,13 +59,13 @@ class Source:
 
 
 def suffix_of(path: Path) -> str:
-    """The suffix that tells the format: `.csv` for `A.CSV.gz`."""
+    """Return the suffix that tells the format: `.csv` for `A.CSV.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turns a failure to read `path` into a message."""
+def reporting_read_errors(path: Path) -> Iterator[None]:
+    """Turn a failure to read `path` into a `UserError`."""
     try:
         yield
     except FileNotFoundError as error:

@@ -73,7 +73,7 @@ class TextFile:
                 # Joined files keep a mark at each seam, and DOS tools end a file with Ctrl-Z.
                 yield line.lstrip("\ufeff").rstrip("\x1a")
 
-    def filled_lines(self) -> Iterator[tuple[int, str]]:
+    def nonblank_lines(self) -> Iterator[tuple[int, str]]:
         """Yield each line that is not blank, with its number and without its trailing spaces."""
         numbered = enumerate(self.lines(), 1)
         return ((number, text) for number, line in numbered if (text := line.rstrip()))

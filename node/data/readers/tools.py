@@ -6,18 +6,25 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from node.data.readers.examples import BadRow, Conversation, Message, Number, Tidied, ToolCall
+from node.data.readers.examples import (
+    BadRow,
+    Conversation,
+    JsonNumber,
+    Message,
+    NormalizedObject,
+    ToolCall,
+)
 from node.data.readers.fields import (
     Fields,
     field,
     is_blank,
-    kind,
     object_of,
     optional_list,
     optional_text,
+    parse_embedded_json,
     refuse_damage,
     text_field,
-    unpacked,
+    type_name,
 )
 from node.data.readers.jsonl import quoted
 
@@ -36,12 +43,12 @@ def read_tools(record: Fields) -> tuple[dict[str, Any], ...]:
         for number, item in enumerate(optional_list(record, key), 1):
             function = _function(item, f"tool {number}")
             text_field(function, "name", f"tool {number}: ")
-            # The outer keys are the format's, and are tidied. What they hold is the user's.
+            # The outer keys are the format's, and are normalised. What they hold is the user's.
             parts = {name: value for name, value in function.items() if value is not None}
             if "parameters" in parts:
-                parts["parameters"] = unpacked(parts["parameters"], "parameters")
+                parts["parameters"] = parse_embedded_json(parts["parameters"], "parameters")
             parts.pop("type", None)
-            tools.append(as_written(parts, key))
+            tools.append(original_value(parts, key))
     return tuple(tools)
 
 
@@ -51,7 +58,7 @@ def read_calls(message: Fields, where: str) -> tuple[ToolCall, ...]:
 
 
 def calls_in(message: Fields, key: str, where: str) -> tuple[ToolCall, ...]:
-    value = unpacked(field(message, key, where), key, where)
+    value = parse_embedded_json(field(message, key, where), key, where)
     items = value if isinstance(value, list) and value else [value]
     return tuple(_call(item, f"{where}call {number}") for number, item in enumerate(items, 1))
 
@@ -59,23 +66,25 @@ def calls_in(message: Fields, key: str, where: str) -> tuple[ToolCall, ...]:
 def _call(item: Any, name: str) -> ToolCall:
     function, where = _function(item, name), f"{name}: "
     key = "parameters" if function.get("arguments") is None else "arguments"
-    arguments = {} if is_blank(function.get(key)) else unpacked(function[key], key, where)
+    arguments = (
+        {} if is_blank(function.get(key)) else parse_embedded_json(function[key], key, where)
+    )
     return ToolCall(
         text_field(function, "name", where),
-        as_written(object_of(arguments, where + quoted(key)), key, where),
+        original_value(object_of(arguments, where + quoted(key)), key, where),
         optional_text(item, "id", where),
     )
 
 
 def _function(item: Any, name: str) -> Fields:
-    """Current formats wrap a function in {"type": "function", "function": ...}. Older do not."""
+    """Unwrap {"type": "function", "function": ...}, which older formats leave out."""
     wrapped = object_of(item, name).get("function")
     return object_of(item if wrapped is None else wrapped, f'{name}: "function"')
 
 
-def as_written(value: Any, key: str, where: str = "") -> Any:
-    """Undoes the readers' tidying: a model must learn `{"maxItems": 3}` exactly."""
-    if isinstance(value, Number):
+def original_value(value: Any, key: str, where: str = "") -> Any:
+    """Restore the keys and numbers as written: a model must learn `{"maxItems": 3}` exactly."""
+    if isinstance(value, JsonNumber):
         number = json.loads(value) if len(value) <= _MAX_NUMBER_CHARS else math.inf
         if isinstance(number, float) and not math.isfinite(number):
             raise BadRow("wrong type", f"{where}{quoted(key)} holds a number that is too large")
@@ -84,13 +93,16 @@ def as_written(value: Any, key: str, where: str = "") -> Any:
         refuse_damage(value, key, where)
         return value
     if isinstance(value, list):
-        return [as_written(item, key, where) for item in value]
+        return [original_value(item, key, where) for item in value]
     if isinstance(value, dict):
-        pairs = value.written if isinstance(value, Tidied) else value.items()
-        return {as_written(name, key, where): as_written(item, key, where) for name, item in pairs}
+        pairs = value.original_pairs if isinstance(value, NormalizedObject) else value.items()
+        return {
+            original_value(name, key, where): original_value(item, key, where)
+            for name, item in pairs
+        }
     if value is None or isinstance(value, bool):
         return value
-    raise BadRow("wrong type", f"{where}{quoted(key)} holds a value that is {kind(value)}")
+    raise BadRow("wrong type", f"{where}{quoted(key)} holds a value that is {type_name(value)}")
 
 
 def json_text(value: Any) -> str:
@@ -98,7 +110,7 @@ def json_text(value: Any) -> str:
 
 
 def in_plain_form(conversation: Conversation) -> Conversation:
-    """The same conversation with only system, user and assistant text, as `PLAIN_FORM` says."""
+    """Rewrite a conversation with only system, user and assistant text, as `PLAIN_FORM` says."""
     messages = list(_plain_messages(conversation.messages))
     if conversation.tools:
         listing = "\n".join(["<tools>", *map(json_text, conversation.tools), "</tools>"])

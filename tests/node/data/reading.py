@@ -50,7 +50,7 @@ def notes(path):
 def first_error(path):
     """The message that a read of the whole file stops with."""
     with pytest.raises(UserError) as caught:
-        for place, row in DataFile(path).rows():
+        for location, row in DataFile(path).rows():
             if isinstance(row, BadRow):
-                raise row.at(place)
+                raise row.at(location)
     return str(caught.value).removeprefix(str(path))

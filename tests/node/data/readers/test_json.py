@@ -73,7 +73,10 @@ def test_a_file_may_be_far_longer_than_a_row(save, monkeypatch, wrap, indent):
 def test_a_bad_row_has_its_line_and_number_and_can_be_skipped(save):
     path = save('[\n{"text": "a"},\n\n{"text": "b", "Text": "c"}, 5,\n{"text": "d"}]', "a.json")
     assert first_error(path).startswith(' line 4 (row 2): the key "text" appears twice')
-    assert [(place.line, place.row) for place, _ in DataFile(path).rows()][2:] == [(4, 3), (5, 4)]
+    assert [(location.line, location.row) for location, _ in DataFile(path).rows()][2:] == [
+        (4, 3),
+        (5, 4),
+    ]
     assert examples(path)[3] == Text("d")
 
 

@@ -144,7 +144,7 @@ def test_jsonl_is_known_by_its_content(save):
 
 def test_headings_and_wrapped_lines_stay_with_their_paragraph(save):
     text = "= Crabs =\n\n= = Diet = =\n\nThey eat\nalgae.\nII.\nThey walk sideways.\nThe end"
-    assert [(place.line, row) for place, row in DataFile(save(text, "a.txt")).rows()] == [
+    assert [(location.line, row) for location, row in DataFile(save(text, "a.txt")).rows()] == [
         (1, Text("= Crabs =\n= = Diet = =\nThey eat\nalgae.")),
         (7, Text("II.\nThey walk sideways.")),
         (9, Text("The end")),
