@@ -54,8 +54,12 @@ def split_rows(
         if number >= row_line:
             raise unclosed("is never closed")
 
-    quoting = csv.QUOTE_MINIMAL if dialect.has_quoting else csv.QUOTE_NONE
-    reader = csv.reader(unpadded_lines(), delimiter=dialect.delimiter, quoting=quoting, strict=True)
+    reader = csv.reader(
+        unpadded_lines(),
+        delimiter=dialect.delimiter,
+        quoting=csv.QUOTE_MINIMAL if dialect.has_quoting else csv.QUOTE_NONE,
+        strict=True,
+    )
     while True:
         row_line = skip_lines + reader.line_num + 1
         try:

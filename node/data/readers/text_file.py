@@ -21,8 +21,10 @@ _ENCODINGS = {
     "utf_32": "UTF-32",
     "cp1252": "Windows-1252",
 }
-# The default of 0.2 rejects much Persian text. At 0.5, UTF-16 can pass in the wrong byte order.
-_MAX_MESS = 0.35
+# At the default of 0.2, ASCII with terminal colour codes passes for Chinese in UTF-16.
+_MAX_MESS = 0.1
+# With the default of five long samples, one odd word can rule out UTF-8.
+_SAMPLES, _SAMPLE_BYTES = 20, 128
 _CONTROLS = bytes([*range(0x09), *range(0x0E, 0x1A), *range(0x1C, 0x20)])
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 # Western text has a few accents in a word. A run of them is Cyrillic, Greek or East Asian.
@@ -40,7 +42,12 @@ class TextFile:
             raw = file.read()
         # `preemptive_behaviour` would believe a row that merely quotes "charset=...".
         match = charset_normalizer.from_bytes(
-            raw, cp_isolation=list(_ENCODINGS), threshold=_MAX_MESS, preemptive_behaviour=False
+            raw,
+            cp_isolation=list(_ENCODINGS),
+            threshold=_MAX_MESS,
+            steps=_SAMPLES,
+            chunk_size=_SAMPLE_BYTES,
+            preemptive_behaviour=False,
         ).best()
         if match is None or _would_be_garbled(raw, match.encoding):
             raise _undecodable(source, raw)
@@ -103,7 +110,7 @@ def _undecodable(source: Source, raw: bytes) -> UserError:
         )
     return UserError(
         f"{source.path}: the encoding is unclear, as the text is very short or unusual. "
-        "Save it as UTF-8 with a byte order mark."
+        "Add more rows, or save it as UTF-16 with a byte order mark."
     )
 
 

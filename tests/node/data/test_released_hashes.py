@@ -44,7 +44,18 @@ FILES = {
     "colours.txt": ("\x1b[32mok\x1b[0m The build has passed.\n" * 2, _UNICODE),
     "russian.jsonl": ('{"prompt": "Который час?", "completion": "Уже полдень."}\n', _UNMARKED),
 }
-RELEASED = {}
+RELEASED = {
+    "short.csv": "f02884b135c6d7daade767fddc66c8d9879258d573108a69632affc83d360d3b",
+    "short.jsonl": "aaa1816d57b260089397a19b563267b917b78478c2f45cb984b4c2f62ea8b8d9",
+    "wrapped.json": "aaa1816d57b260089397a19b563267b917b78478c2f45cb984b4c2f62ea8b8d9",
+    "late-accent.txt": "784b36ace525030de29371e4bd81c5b4d9ec342fcd94c1dc415cb5cbc24c03ec",
+    "padded.csv": "b1c1c08b4da418b9b1402e2706250fafcf51bcbff6022f29c552fe4592aaf3b6",
+    "unquoted.tsv": "a40c410ca5b59dfd456fff44d677ab9c29114e8fb3a4828a0a0323bc0aefc12d",
+    "one-column.csv": "d29c4de6004640b97ad542a1703978ce16b2817a7c349b6a4dd4810d4ed2fada",
+    "chat.jsonl": "dd2733ded3887e0669df46743e47ed658701edf023588e1cb2d1ea3515379848",
+    "colours.txt": "4e4d1e06a6338bf94561a9c1d0b9f6558e05dcc4945557bd4db3633c271b6d8d",
+    "russian.jsonl": "2466543515e60b05887773b393d0858766221f5c458b037985e18b8ac8d85e7b",
+}
 
 
 @pytest.fixture(scope="module")

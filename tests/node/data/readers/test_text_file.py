@@ -45,7 +45,7 @@ def test_a_row_that_names_a_charset_does_not_choose_it(save):
 
 def test_utf8_that_is_too_short_to_tell_is_refused_with_advice_that_works(save):
     assert "with a byte order mark" in refusal(save("¿Qué?\n", "a.txt"))
-    assert examples(save("¿Qué?\n".encode("utf-8-sig"), "a.txt")) == [Text("¿Qué?")]
+    assert examples(save("¿Qué?\n".encode("utf-16"), "a.txt")) == [Text("¿Qué?")]
 
 
 def test_a_file_that_does_not_fit_in_memory_is_refused(save, monkeypatch):
