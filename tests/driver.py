@@ -76,8 +76,6 @@ class NetworkDriver(ABC):
     def wait_until(self, condition):
         """Poll `condition`, and return its first true value."""
 
-    run = staticmethod(call)
-
     def ask(self, *arguments, status=0):
         return call_json(*arguments, "--home", self.home, status=status)
 

@@ -286,6 +286,7 @@ def test_a_closed_or_unknown_task_cannot_be_advanced(net):
         net.send(net.outsider, net.calls.advance(make_terms(net)))
 
 
+@ON_BOTH_EVMS
 def test_two_waivers_settle_at_once(net):
     job = Job(net).train().vote(ACCEPT, ACCEPT, ACCEPT).waive(net.trainer)
     with refused("not yet"):

@@ -79,6 +79,7 @@ def test_a_job_that_nobody_takes_can_be_cancelled_for_a_full_refund(network):
     job = network.outcome(job)
 
     assert job["verdict"] == "cancelled"
+    assert job["job"] in run("jobs", "--home", network.home).stdout
     assert paid(job, "requester", "refund") == job["budget_wei"]
 
 

@@ -1,11 +1,12 @@
 """What the commands print for a person, about jobs that really ran."""
 
+from tests.driver import call
 from tests.simulation.endpoint import URL
 
 
 def printed(network, *arguments, home=None):
     """Return all that a command prints, with each run of spaces and line ends as one space."""
-    finished = network.run(*arguments, "--home", home or network.home)
+    finished = call(*arguments, "--home", home or network.home)
     assert finished.returncode == 0, finished.stderr
     print(finished.stderr, finished.stdout)
     return " ".join(f"{finished.stderr} {finished.stdout}".split())
