@@ -1,9 +1,12 @@
 """A file's bytes as text and lines, in whichever encoding it was saved."""
 
+import codecs
 import io
+import math
 import re
 from collections.abc import Iterator
 from functools import partial
+from typing import TextIO
 
 import charset_normalizer
 
@@ -21,54 +24,53 @@ _ENCODINGS = {
     "utf_32": "UTF-32",
     "cp1252": "Windows-1252",
 }
-# At the default of 0.2, ASCII with terminal colour codes passes for Chinese in UTF-16.
-_MAX_MESS = 0.1
-# With the default of five long samples, one odd word can rule out UTF-8.
-_SAMPLES, _SAMPLE_BYTES = 20, 128
 _CONTROLS = bytes([*range(0x09), *range(0x0E, 0x1A), *range(0x1C, 0x20)])
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 # Western text has a few accents in a word. A run of them is Cyrillic, Greek or East Asian.
-_RUN_OF_ACCENTS = re.compile(rb"[\xc0-\xff]{4}|[\x80-\xff]{6}")
+_NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|[\x80-\xff]{6}|\x00")
 
 
 class TextFile:
     """A file of text, in which every line ending reads as `\\n`.
 
-    The whole file is in memory while its encoding is found, and is streamed after that.
+    The whole file is in memory while its encoding is found, and is streamed after that. Bytes
+    that do not decode are kept for `find_damage`, so that they spoil only their own row.
     """
 
     def __init__(self, source: Source) -> None:
         with source.open() as file:
             raw = file.read()
-        # `preemptive_behaviour` would believe a row that merely quotes "charset=...".
-        match = charset_normalizer.from_bytes(
-            raw,
-            cp_isolation=list(_ENCODINGS),
-            threshold=_MAX_MESS,
-            steps=_SAMPLES,
-            chunk_size=_SAMPLE_BYTES,
-            preemptive_behaviour=False,
-        ).best()
-        if match is None or _would_be_garbled(raw, match.encoding):
-            raise _undecodable(source, raw)
+        # No threshold, since real data can be messy. `preemptive_behaviour` would believe a row
+        # that merely quotes "charset=...".
+        matches = charset_normalizer.from_bytes(
+            raw, cp_isolation=list(_ENCODINGS), threshold=math.inf, preemptive_behaviour=False
+        )
+        match = next((each for each in matches if each.bom or _fits(raw, each.encoding)), None)
+        if match is None and raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise UserError(
+                f"{source.path}: not valid UTF-16; it may be cut short. Save it as UTF-8."
+            )
         self.path = source.path
         self._source = source
-        self._encoding = match.encoding
+        self._encoding = match.encoding if match else "utf_8"
         self.notes: list[str] = []
-        if match.encoding != "utf_8" and not match.bom:
+        if match and not match.bom:
             name = _ENCODINGS[match.encoding]
             self.notes.append(f"The file is not UTF-8, so it was read as {name}.")
-        head = source.head.decode(match.encoding, "replace").lstrip("\ufeff")
+        head = source.head.decode(self._encoding, "replace").lstrip("\ufeff")
         self.head = head.replace("\r\n", "\n").replace("\r", "\n")
         self.is_all_in_head = source.size_bytes == len(source.head)
 
+    def _open(self) -> TextIO:
+        return io.TextIOWrapper(self._source.open(), self._encoding, "surrogateescape")
+
     def read(self) -> str:
-        with io.TextIOWrapper(self._source.open(), self._encoding) as file:
+        with self._open() as file:
             return file.read()
 
     def lines(self) -> Iterator[str]:
         """Yield every line, without its end."""
-        with io.TextIOWrapper(self._source.open(), self._encoding) as file:
+        with self._open() as file:
             for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARS + 1), ""), 1):
                 line = line.removesuffix("\n")
                 if len(line) > MAX_ROW_CHARS:
@@ -86,42 +88,34 @@ class TextFile:
         return ((number, text) for number, line in numbered if (text := line.rstrip()))
 
 
-def _would_be_garbled(raw: bytes, encoding: str) -> bool:
-    """Whether to refuse the library's answer. Windows-1252 and UTF-16 decode almost any bytes."""
+def _fits(raw: bytes, encoding: str) -> bool:
+    """Whether a file with no byte order mark is in this encoding rather than in UTF-8.
+
+    Windows-1252 and UTF-16 decode almost any bytes, so one damaged line must not garble the rest.
+    """
     if encoding == "cp1252":
-        return not raw.decode("utf-8", "ignore").isascii() or bool(_RUN_OF_ACCENTS.search(raw))
-    # In UTF-16, every space and line end has a zero byte.
-    return encoding in ("utf_16_le", "utf_16_be") and b"\0" not in raw
-
-
-def _undecodable(source: Source, raw: bytes) -> UserError:
-    if b"\0" in raw:
-        return UserError(
-            f"{source.path}: this is a binary file, or UTF-16 that is damaged or cut short. "
-            "Save it as JSONL, JSON, CSV, TSV or plain text, in UTF-8."
-        )
-    try:
-        raw.decode("utf-8")
-    except UnicodeDecodeError as error:
-        location = RowLocation(source.path, len(raw[: error.start + 1].splitlines()))
-        return UserError(
-            f"{location}: holds bytes that are not UTF-8, so the file has another encoding or "
-            "mixes two. Save the file as UTF-8."
-        )
-    return UserError(
-        f"{source.path}: the encoding is unclear, as the text is very short or unusual. "
-        "Add more rows, or save it as UTF-16 with a byte order mark."
-    )
+        has_utf_8 = not raw.decode("utf-8", "ignore").isascii()
+        return not (raw.isascii() or has_utf_8 or _NOT_WESTERN.search(raw))
+    if encoding in ("utf_16_le", "utf_16_be"):
+        high_bytes = raw[1::2] if encoding == "utf_16_le" else raw[::2]
+        return high_bytes.count(0) > len(high_bytes) // 4  # As in spaces, digits and quotes.
+    return False
 
 
 def find_damage(text: str) -> BadRow | None:
+    if is_damaged(text):
+        return BadRow(
+            "damaged text",
+            "holds bytes that are not UTF-8, so the file has another encoding or mixes two",
+            "Save the file as UTF-8",
+        )
     if count_controls(text):
         return BadRow("damaged text", "holds binary control characters", "Remove them")
     return None
 
 
 def is_damaged(text: str) -> bool:
-    """Whether `text` holds half a character, which JSON can escape but no tokenizer takes."""
+    """Whether `text` holds undecodable bytes or half a character, which no tokenizer takes."""
     return not text.isascii() and _SURROGATE.search(text) is not None
 
 

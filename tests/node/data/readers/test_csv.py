@@ -145,7 +145,7 @@ def test_unknown_columns_are_listed_with_the_flags_that_name_them(save, name):
         ('a,"b" c\n', 2, "goes on after its closing quote", True),
         ("a,b\nPrompt,Completion\n", 3, "repeats the header", True),
         ("a,b\n```\n", 3, "a Markdown fence", True),
-        ("é,b\n\udce9,c\n", 3, "another encoding or mixes two", False),
+        ("é,b\n\udce9,c\n", 3, "another encoding or mixes two", True),
         ("a,b\ncompletion,prompt\n", 3, "in another order", False),
         ('a,b\nc,"d\ne,f\n', 3, "a quote that is never closed", False),
         ('a,"b\nc,d\ne,"f"\n', 2, "text follows the quote on line 4", False),
