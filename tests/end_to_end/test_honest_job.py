@@ -90,7 +90,6 @@ def test_the_result_holds_the_losses_and_the_receipt_covers_every_file(job):
     assert covered >= {"README.md", "tokenizer.json"}
 
 
-@pytest.mark.full
 def test_merge_and_chat_need_no_node(job, tmp_path):
     run_json("merge", job["out"], "--out", tmp_path / "merged")
     found = run_json("chat", job["out"], "Where is red cat 7?", "--max-tokens", 8)

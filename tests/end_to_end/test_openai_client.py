@@ -14,7 +14,7 @@ from tests.end_to_end.network import TIMEOUT_S
 from tests.node.api.served import IGNORE_DEPRECATION
 from tests.tiny import write_examples
 
-pytestmark = [pytest.mark.full, IGNORE_DEPRECATION]
+pytestmark = IGNORE_DEPRECATION
 
 
 @pytest.fixture(scope="module")

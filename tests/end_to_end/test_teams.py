@@ -5,13 +5,9 @@ import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
 
-import pytest
-
 from bootstrap.ports import free_port
 from tests.driver import judgements
 from tests.end_to_end.network import PEERTUNE, status_when_ready
-
-pytestmark = pytest.mark.full
 
 
 @contextmanager
