@@ -75,8 +75,10 @@ pip_install() {
         --no-compile "$@" >>"$log" 2>&1 || explain_failure
 }
 
-# pip would do this on one core. Some packages ship their tests, or files not meant to compile.
-compile() { "$venv/bin/python" -m compileall -qq -x '/site-packages/.*/tests/' "$@" || true; }
+# pip would do this on one core. Some packages ship files that are not meant to compile.
+# What is seldom imported, such as most of transformers' models, is compiled when it first is.
+seldom='/site-packages/(.*/tests/|transformers/models/(?!auto/)|openai/|torch/testing/|fontTools/|mypyc?/)'
+compile() { "$venv/bin/python" -m compileall -qq -x "$seldom" "$@" || true; }
 
 if venv_is_usable; then
     [ "$(cat "$finished" 2>/dev/null)" != "$(fingerprint)" ] || exit 0

@@ -50,6 +50,7 @@ def _walk(line, command):
 
 def _parameters(command):
     context = click.Context(command, **_root_command().context_settings)
+    command._help_option = None  # Cached by click, perhaps by a test that ran it with no root.
     found, position = {}, 0
     for parameter in command.get_params(context):
         facts = _parameter_facts(parameter.to_info_dict())

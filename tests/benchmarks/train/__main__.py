@@ -154,7 +154,7 @@ def matmul_peak_flops():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=6)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     files = data_file("gsm8k_train_first3000.jsonl"), data_file("wikitext2_valid.txt")
     with tempfile.TemporaryDirectory() as folder:

@@ -101,7 +101,7 @@ async def test_a_restarted_bootstrap_peer_is_redialled(peers, quick_maintenance)
 async def test_a_restarted_node_finds_its_peers_with_no_bootstrap_peer(
     peers, no_maintenance, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(joining, "NOTE_PEERS_EVERY_S", 0.01)
+    monkeypatch.setattr(joining, "SAVE_PEERS_EVERY_S", 0.01)
     database = Database(tmp_path / "state.sqlite")
 
     def noted():

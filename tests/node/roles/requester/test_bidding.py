@@ -74,39 +74,43 @@ class Market:
 
 
 @pytest.fixture
-async def market(tmp_path, autojump_clock):
+async def market(tmp_path):
     return Market(tmp_path)
 
 
-async def test_a_quick_bid_does_not_beat_a_record(market):
+async def test_a_quick_bid_does_not_beat_a_record(market, autojump_clock):
     hired, took_s = await market.hire((0.1, "bad"), (4, "good"))
     assert (hired, took_s < 5) == ("good", True)
 
 
-async def test_a_proven_trainer_that_never_bids_is_not_waited_for_long(market):
+async def test_a_proven_trainer_that_never_bids_is_not_waited_for_long(market, autojump_clock):
     hired, took_s = await market.hire((0.1, "new"))
     assert (hired, 10 < took_s < 12) == ("new", True)
 
 
-async def test_a_busy_proven_trainer_is_worth_waiting_for_over_a_failing_one(market):
+async def test_a_busy_proven_trainer_is_worth_waiting_for_over_a_failing_one(
+    market, autojump_clock
+):
     free = market.occupy("good", Phase.TRAINING)
     assert (await market.hire((0.1, "bad"), (20, free), (22, "good")))[0] == "good"
 
 
-async def test_a_strangers_assignment_does_not_take_a_trainer_off_the_market(market):
+async def test_a_strangers_assignment_does_not_take_a_trainer_off_the_market(
+    market, autojump_clock
+):
     market.occupy("good", Phase.ASSIGNED)
     hired, took_s = await market.hire((0.1, "good"))
     assert (hired, took_s < 3) == ("good", True)
 
 
-async def test_of_two_proven_trainers_the_free_one_is_hired(market):
+async def test_of_two_proven_trainers_the_free_one_is_hired(market, autojump_clock):
     market.occupy("good", Phase.TRAINING)
     market.occupy("good", Phase.TRAINING)
     market.occupy("good", Phase.TRAINING)
     assert (await market.hire((0.1, "good"), (0.2, "fair")))[0] == "fair"
 
 
-async def test_bids_that_cannot_be_taken_are_refused(market):
+async def test_bids_that_cannot_be_taken_are_refused(market, autojump_clock):
     def try_them():
         for name, price_wei, why in [
             ("unstaked", PRICE, "no trainer's stake"),
