@@ -1,6 +1,5 @@
 """Fits a batch into the available memory, with smaller passes and then with recomputed layers."""
 
-import heapq
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -54,21 +53,6 @@ class MicroBatcher:
         weights = sum(value.nbytes for value in self._module.parameters())
         free_bytes = find_memory().free_bytes // self.sharing_processes
         return free_bytes + max(0, _resident_bytes() - self._idle_bytes - weights)
-
-
-def split_evenly(rows: Sequence[Row], count: int) -> list[list[int]]:
-    """Split the rows' positions into `count` parts with about as many tokens each."""
-    parts: list[list[int]] = [[] for _ in range(count)]
-    loads = [(0, number) for number in range(count)]
-    for at in sorted(range(len(rows)), key=lambda at: -rows[at].length):
-        tokens, lightest = loads[0]
-        parts[lightest].append(at)
-        heapq.heapreplace(loads, (tokens + rows[at].length, lightest))
-    return parts
-
-
-def tokens_in(rows: Sequence[Row], positions: Sequence[int]) -> int:
-    return sum(rows[at].length for at in positions)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -11,7 +11,7 @@ import torch.distributed
 
 from node.worker.compute.batch import BatchGradient
 from node.worker.compute.engine import Engine
-from node.worker.compute.micro_batching import split_evenly
+from node.worker.compute.row_splitting import split_evenly
 from node.worker.torchrun import ProcessRank
 from protocol.adapter import Vector
 from protocol.codec import Record, decode, encode

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 from node.worker.compute.lora import add_lora, layout_of, lora_parameters
-from node.worker.compute.micro_batching import split_evenly
+from node.worker.compute.row_splitting import split_evenly
 from protocol.adapter import initial_weights, write_adapter
 from protocol.fold import learning_rate
 from tests.benchmarks.train.run import Run

@@ -18,7 +18,7 @@ from node.worker.compute.fused.loss import token_losses
 from node.worker.compute.fused.norm import RmsNorm
 from node.worker.compute.fused.packing import PackedRows
 from node.worker.compute.fused.projection import LoraFactors, Projection, spans_of
-from node.worker.compute.micro_batching import split_evenly, tokens_in
+from node.worker.compute.row_splitting import split_into_passes
 from node.worker.memory_estimate import MicroBatchPlan, fused_pass_bytes
 from protocol.adapter import Vector
 from protocol.rows import Row
@@ -149,20 +149,9 @@ class FusedBackend(Backend):
         """List the rows' positions for each thread, and within it for each pass."""
         fitting = plan.tokens // max(row.length for row in rows)
         by_thread = split_among_threads(rows, fitting if self._head.is_cpu else 1)
-        return [_passes(rows, part, plan.tokens // len(by_thread)) for part in by_thread]
+        return [split_into_passes(rows, part, plan.tokens // len(by_thread)) for part in by_thread]
 
     def _factors(self, layer: Any, spans: Mapping[Tensor, slice]) -> LoraFactors:
         a, b = layer.lora_A.default.weight, layer.lora_B.default.weight
         views = (self._weights[spans[each]].view_as(each) for each in (a, b))
         return LoraFactors(next(views), next(views), spans[a], spans[b], layer.scaling["default"])
-
-
-def _passes(rows: Sequence[Row], positions: list[int], tokens: int) -> list[list[int]]:
-    """Split rows into as few passes as fit, of like size: a small one makes slow products."""
-    count = min(len(positions), -(-tokens_in(rows, positions) // tokens))
-    while True:
-        splits = split_evenly([rows[at] for at in positions], count)
-        parts = [[positions[at] for at in split] for split in splits]
-        if all(len(part) == 1 or tokens_in(rows, part) <= tokens for part in parts):
-            return parts
-        count = min(len(positions), count + 1 + count // 16)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import torch
 
-from node.worker.compute.micro_batching import split_evenly, tokens_in
+from node.worker.compute.row_splitting import split_evenly, tokens_in
 from protocol.rows import Row
 
 S = TypeVar("S")
