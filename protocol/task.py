@@ -29,6 +29,7 @@ class Precision(StrEnum):
 
     FLOAT32 = "float32"
     BFLOAT16 = "bfloat16"
+    EXACT = "exact"
 
 
 class AuditMode(StrEnum):
@@ -48,7 +49,7 @@ class Schedule(StrEnum):
 
 
 class Recipe(Record, frozen=True):
-    """Every hyper-parameter, resolved. None has a default: a default could change."""
+    """Every hyper-parameter, resolved. None takes its value from a default, which could change."""
 
     rank: Annotated[int, Meta(ge=1, le=512)]
     alpha: Annotated[float, Meta(gt=0, le=1e4)]
@@ -65,6 +66,12 @@ class Recipe(Record, frozen=True):
     epsilon: Annotated[float, Meta(ge=1e-12, le=1e-2)]
     precision: Precision
     seed: Count
+    # The name and version of the exact arithmetic, such as "exact-1". None in other precisions.
+    arithmetic: Annotated[str, Meta(pattern=r"(?a)^[\w-]{1,32}\Z")] | None = None
+
+    def __post_init__(self) -> None:
+        if (self.precision == Precision.EXACT) != (self.arithmetic is not None):
+            raise ValueError("an exact recipe names its arithmetic, and no other recipe does")
 
 
 class Dataset(Record, frozen=True):

@@ -9,6 +9,7 @@ from node.jobs.request import JobRequest
 from node.worker.messages import Preparation
 from protocol import pay
 from protocol.errors import UserError
+from protocol.exact import ARITHMETIC
 from protocol.grid import Grid
 from protocol.job_plan import MAX_TASKS, JobPlan
 from protocol.jsonform import from_json, to_json
@@ -18,7 +19,17 @@ from protocol.opening import trainer_disk_bytes
 from protocol.rows import held_out_count
 from protocol.rules import MAX_GROUPS
 from protocol.sampling import MIN_AUDIT_STEPS, default_audit_steps
-from protocol.task import MAX_STEPS, NANO, Audit, AuditMode, Bounds, Recipe, Spec, max_shards
+from protocol.task import (
+    MAX_STEPS,
+    NANO,
+    Audit,
+    AuditMode,
+    Bounds,
+    Precision,
+    Recipe,
+    Spec,
+    max_shards,
+)
 
 _WARMUP_SHARE = 0.05
 _ROUND_STEPS = 100  # With several trainers, the most between two merges, unless --rounds says.
@@ -50,6 +61,7 @@ def plan_spec(request: JobRequest, pin: ModelPin, prepared: Preparation, max_gro
         beta2=0.999,
         epsilon=1e-8,
         precision=request.precision,
+        arithmetic=ARITHMETIC if request.precision == Precision.EXACT else None,
         seed=secrets.randbits(32) if request.seed is None else request.seed,
     )
     spec = Spec(
