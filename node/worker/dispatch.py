@@ -14,6 +14,7 @@ from node.store.row_files import read_training_rows
 from node.worker import messages
 from node.worker.compute.devices import pick_device
 from node.worker.compute.engine import Engine
+from node.worker.compute.exact.selection import select_kernels
 from node.worker.compute.gpu_fold import SELF_TEST_RECIPE, folds_exactly
 from node.worker.compute.lora_model import LoraModel
 from node.worker.distributed.leader import Leader
@@ -93,12 +94,13 @@ class WorkerDispatcher:
 
     def _describe_device(self) -> messages.Device:
         flops = _matmul_flops(self._device)  # A driver can list a GPU, yet fail on it.
+        tests = tuple(select_kernels(self._device, self._threads)[1])
         if self._device.type != "cuda":
-            return messages.Device("the CPU", None, flops)
+            return messages.Device("the CPU", None, flops, exact_tests=tests)
         found = torch.cuda.get_device_properties(self._device)
         count = torch.cuda.device_count() - (self._device.index or 0)
         folds = folds_exactly(SELF_TEST_RECIPE, self._device)
-        return messages.Device(found.name, found.total_memory, flops, count, folds)
+        return messages.Device(found.name, found.total_memory, flops, count, folds, tests)
 
     def _chat_model_for(self, source: messages.AdapterOnBase) -> ChatModel:
         if self._chat_model is None or self._chat_model.source != source:
