@@ -14,6 +14,16 @@ from protocol.votes import Verdict
 
 FORGED_SHARES = (0.01, 0.1, 0.5)
 _REJECTIONS = (Verdict.FORGED, Verdict.MALFORMED, Verdict.WITHHELD, Verdict.UNDRAWN)
+_HIDDEN_BY_TOLERANCE = {
+    Precision.FLOAT32: (
+        "A steady nudge to the gradients that stays within the tolerance at every step."
+    ),
+    Precision.BFLOAT16: (
+        "Small changes to a step. In bfloat16 the tolerance shows a skipped step, but hides a "
+        "row left out of a large batch, a changed token or a steady bias, which is enough for "
+        "a backdoor."
+    ),
+}
 Audited = Sequence[tuple[Spec, int]]  # A job's tasks, each with the steps that it did.
 
 
@@ -47,17 +57,27 @@ def what_was_checked(tasks: Audited) -> list[str]:
         return [*checked, "That no weight is further from its start than training can move it."]
     blocks = Grid(spec).blocks
     folded = blocks if spec.audit.mode == AuditMode.FULL else min(blocks, SAMPLED_BLOCKS)
-    tolerance = TOLERANCES[spec.recipe.precision]
     return [
         *checked,
-        f"{recomputed:,} of {steps:,} steps were recomputed in "
-        f"{spec.recipe.precision}. The trainer's gradient may differ from the recomputed one by "
-        f"{100 * tolerance.distance:g}% in any tensor and {100 * tolerance.mean_distance:g}% on "
-        "average, or by that step's own rounding noise where that is larger.",
+        f"{recomputed:,} of {steps:,} steps were {_how_steps_matched(spec.recipe.precision)}",
         f"The adapter's weights are cut into {blocks:,} slices. For {folded:,} of them{each_task}, "
         "the optimiser was run again on the trainer's logged gradients, and had to give exactly "
         "the same weights.",
     ]
+
+
+def _how_steps_matched(precision: Precision) -> str:
+    if precision == Precision.EXACT:
+        return (
+            "recomputed in exact arithmetic. The trainer's gradient had to equal the recomputed "
+            "one bit for bit, so in those steps even one changed token or one dropped row shows."
+        )
+    tolerance = TOLERANCES[precision]
+    return (
+        f"recomputed in {precision}. The trainer's gradient may differ from the recomputed one by "
+        f"{100 * tolerance.distance:g}% in any tensor and {100 * tolerance.mean_distance:g}% on "
+        "average, or by that step's own rounding noise where that is larger."
+    )
 
 
 def what_was_not_seen(history: JobHistory, rules: Rules) -> list[str]:
@@ -82,6 +102,11 @@ def what_was_not_seen(history: JobHistory, rules: Rules) -> list[str]:
             "step, or a small edit to a few slices, can pass it and change the adapter a lot. "
             "--audit full checks every step and slice."
         )
+        if spec.recipe.precision == Precision.EXACT:
+            unseen.append(
+                "The steps that were not sampled. Exact arithmetic makes the check of a step "
+                "certain, but says nothing of the others."
+            )
         least = min((catch_chances([each])["10%"] for each in tasks if each[1]), default=1)
         if len(tasks) > 1 and least < 1:
             unseen.append(
@@ -89,16 +114,8 @@ def what_was_not_seen(history: JobHistory, rules: Rules) -> list[str]:
                 "only that one is trained again. A task with a tenth of its steps faked is "
                 f"accepted up to {math.ceil(100 * (1 - least))}% of the time."
             )
-    if spec.audit.mode != AuditMode.NONE and spec.recipe.precision == Precision.BFLOAT16:
-        unseen.append(
-            "Small changes to a step. In bfloat16 the tolerance shows a skipped step, but hides a "
-            "row left out of a large batch, a changed token or a steady bias, which is enough for "
-            "a backdoor."
-        )
-    elif spec.audit.mode != AuditMode.NONE:
-        unseen.append(
-            "A steady nudge to the gradients that stays within the tolerance at every step."
-        )
+    if spec.audit.mode != AuditMode.NONE and spec.recipe.precision in _HIDDEN_BY_TOLERANCE:
+        unseen.append(_HIDDEN_BY_TOLERANCE[spec.recipe.precision])
 
     seats = rules.group_size + rules.appeal_size
     unseen.append(

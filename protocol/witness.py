@@ -1,7 +1,7 @@
 """A verifier's evidence that it really ran the backward passes.
 
-It projects the gradient at the input embeddings, which only a whole backward pass yields and
-which is in nothing that the trainer sends. Each projection is about a standard normal.
+It comes from the gradient at the input embeddings, which only a whole backward pass yields and
+which is in nothing that the trainer sends.
 """
 
 import math
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from protocol.hashing import HashStream
+from protocol.hashing import HashStream, digest
 from protocol.votes import UNMEASURED_GAIN, Ballot
 
 PROJECTIONS = 6
@@ -21,8 +21,29 @@ WITNESS_TOLERANCE = {False: 40, True: 1200}
 GAIN_TOLERANCE_PPM = {False: 500, True: 10_000}
 
 
+class ExactWitness:
+    """A running hash of the gradients at the input embeddings, for a task in exact arithmetic.
+
+    The Court reads its 96 bits as six projections. Equal hashes agree, and a guess is far off. Each
+    seed hashes the rows' own evidence, so one seed's witness says nothing of another's.
+    """
+
+    def __init__(self, seed: bytes) -> None:
+        self._hash = digest("exact witness seed", seed)
+
+    def add(self, step: int, row_witnesses: Sequence[bytes]) -> None:
+        """Take in one step: each row's `row_witness`, in batch order."""
+        self._hash = digest("exact witness step", self._hash, step, *row_witnesses)
+
+    def packed(self) -> int:
+        return int.from_bytes(self._hash[: 2 * PROJECTIONS], "little")
+
+
 class Witness:
-    """A running sum of random projections of the gradients at the input embeddings."""
+    """A running sum of random projections of the gradients at the input embeddings.
+
+    Each projection is about a standard normal, so machines that round differently nearly agree.
+    """
 
     def __init__(self, seed: bytes) -> None:
         self._seed = seed

@@ -13,7 +13,8 @@ from node.models.resolve import resolve_model
 from node.store.gradient_log import GradientLog
 from node.store.opening import write_opening
 from node.store.row_files import read_training_rows, split_rows
-from node.worker.compute.engine import Engine
+from node.worker.compute.exact.engine import ExactEngine
+from node.worker.compute.float_engine import FloatEngine
 from node.worker.compute.lora_model import LoraModel
 from node.worker.handlers.check import check_form, check_work
 from node.worker.handlers.log_writer import LogWriter
@@ -24,7 +25,7 @@ from node.worker.messages import Assignment, CheckForm, CheckWork, Prepare
 from protocol.hashing import digest
 from protocol.ledger import Commitment
 from protocol.open_recipe import as_trained
-from protocol.task import AuditMode
+from protocol.task import AuditMode, Precision
 from protocol.votes import Verdict
 from tests.adversaries.edited_log import EditedLog
 
@@ -71,10 +72,14 @@ class Workbench:
         self.rows = read_training_rows(training, self.spec, self.split_seed)
         self._runs = itertools.count()
 
-    def engine(self, attention="sdpa"):
-        recipe = self.spec.recipe
-        model = LoraModel(self.model.folder, recipe.precision, torch.device("cpu"), attention)
-        engine = Engine(model)
+    def engine(self, attention="sdpa", *, kernels=None, plan=None, threads=1):
+        """`attention` is for a float engine, and `kernels` and `threads` for an exact one."""
+        recipe, folder, cpu = self.spec.recipe, self.model.folder, torch.device("cpu")
+        if recipe.precision == Precision.EXACT:
+            engine = ExactEngine(folder, cpu, threads, kernels)
+        else:
+            engine = FloatEngine(LoraModel(folder, recipe.precision, cpu, attention))
+        engine.batcher.forced_plan = plan
         engine.set_recipe(recipe)
         return engine
 

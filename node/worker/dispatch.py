@@ -8,13 +8,16 @@ from pathlib import Path
 
 import torch
 import transformers
+from msgspec.structs import replace
 
 from node.store.gradient_log import GradientLog
 from node.store.row_files import read_training_rows
 from node.worker import messages
 from node.worker.compute.devices import pick_device
 from node.worker.compute.engine import Engine
-from node.worker.compute.exact.selection import select_kernels
+from node.worker.compute.exact.engine import ExactEngine
+from node.worker.compute.exact.selection import backend_tests
+from node.worker.compute.float_engine import FloatEngine
 from node.worker.compute.gpu_fold import SELF_TEST_RECIPE, folds_exactly
 from node.worker.compute.lora_model import LoraModel
 from node.worker.distributed.leader import Leader
@@ -29,6 +32,7 @@ from node.worker.handlers.train import TrainingLoop
 from protocol.codec import Record, decode
 from protocol.errors import PeerError
 from protocol.ledger import Commitment
+from protocol.task import Precision
 
 
 class WorkerDispatcher:
@@ -65,6 +69,8 @@ class WorkerDispatcher:
                 return self._chat_model_for(request.source).prompting
             case messages.GenerateReply():
                 return self._chat_model_for(request.source).reply(request)
+            case messages.GenerateSample():
+                return generate_sample(self._float_model_for(request.assignment), request)
         engine = self.engine_for(request.assignment)
         match request:
             case messages.Train():
@@ -73,9 +79,7 @@ class WorkerDispatcher:
                 return check_form(engine, request)
             case messages.CheckWork():
                 return check_work(engine, request)
-            case messages.Evaluate():
-                return evaluate(engine, request)
-        return generate_sample(engine, request)
+        return evaluate(engine, request)
 
     def _train(
         self, engine: Engine, request: messages.Train, report: Callable[[Record], None]
@@ -94,7 +98,7 @@ class WorkerDispatcher:
 
     def _describe_device(self) -> messages.Device:
         flops = _matmul_flops(self._device)  # A driver can list a GPU, yet fail on it.
-        tests = tuple(select_kernels(self._device, self._threads)[1])
+        tests = backend_tests(self._device, self._threads)
         if self._device.type != "cuda":
             return messages.Device("the CPU", None, flops, exact_tests=tests)
         found = torch.cuda.get_device_properties(self._device)
@@ -107,20 +111,34 @@ class WorkerDispatcher:
             self._chat_model = ChatModel(source, self._device)
         return self._chat_model
 
+    def _float_model_for(self, assignment: messages.Assignment) -> LoraModel:
+        """Get the task's model in PEFT, which alone generates. It replaces any exact engine."""
+        spec = assignment.spec
+        if spec.recipe.precision == Precision.EXACT:
+            recipe = replace(spec.recipe, precision=Precision.FLOAT32, arithmetic=None)
+            assignment = replace(assignment, spec=replace(spec, recipe=recipe))
+        engine = self.engine_for(assignment)
+        assert isinstance(engine, FloatEngine)
+        return engine.model
+
     def engine_for(self, assignment: messages.Assignment) -> Engine:
         """Get an engine set to the task's model and recipe, loading the model only if new."""
         spec = assignment.spec
         key = (assignment.model_folder, spec.recipe.precision)
         if self._loaded is None or self._loaded[0] != key:
             self._loaded = None  # Two models may not fit at once.
-            model = LoraModel(Path(assignment.model_folder), spec.recipe.precision, self._device)
-            self._loaded = key, Engine(model)
+            self._loaded = key, self._load(Path(assignment.model_folder), spec.recipe.precision)
         engine = self._loaded[1]
         engine.set_recipe(spec.recipe)
-        found = (engine.layout.hash, engine.layout.size, engine.model.base_parameter_count)
+        found = (engine.layout.hash, engine.layout.size, engine.base_parameter_count)
         if found != (spec.layout_hash, spec.adapter_parameters, spec.model_parameters):
             raise PeerError("the task describes other tensors than its recipe gives on this model")
         return engine
+
+    def _load(self, folder: Path, precision: Precision) -> Engine:
+        if precision == Precision.EXACT:
+            return ExactEngine(folder, self._device, self._threads)
+        return FloatEngine(LoraModel(folder, precision, self._device))
 
 
 def _matmul_flops(device: torch.device) -> float:

@@ -14,7 +14,7 @@ _ALLOCATOR_OVERHEAD = 1.5  # Freed memory is not all used again.
 
 @dataclass(frozen=True)
 class MicroBatchPlan:
-    """How a batch is cut into passes. Every plan gives the same gradient, up to rounding."""
+    """How a batch is cut into passes. Plans differ in their results by rounding at most."""
 
     tokens: int  # In one pass. A longer row goes by itself.
     recomputes: bool = False  # Keeps only each layer's input, for a third more time.
@@ -60,6 +60,25 @@ def fused_pass_bytes(config: Any, rank: int, plan: MicroBatchPlan, longest_row: 
     kept = 4 * width if plan.recomputes else layer
     tokens = max(plan.tokens, longest_row)
     return int(_ALLOCATOR_OVERHEAD * tokens * (config.num_hidden_layers * kept + 4 * layer))
+
+
+def exact_pass_bytes(
+    dimensions: ModelDimensions,
+    plan: MicroBatchPlan,
+    longest_row: int,
+    attention_width: int,
+    max_logits: int,
+) -> int:
+    """Estimate the same on an exact back end, which keeps its rounded values in 16 bits.
+
+    `attention_width` is that of a token's queries and keys together.
+    """
+    width, inner_width = dimensions.width, dimensions.inner_width
+    layer = 8 * (width + inner_width) + 2 * (2 * width + inner_width + 2 * attention_width)
+    kept = 4 * width if plan.recomputes else layer
+    tokens = max(plan.tokens, longest_row)
+    logits = 8 * min(max_logits, tokens * dimensions.vocabulary)
+    return int(_ALLOCATOR_OVERHEAD * (tokens * (dimensions.layers * kept + 4 * layer) + logits))
 
 
 def bytes_per_weight(precision: Precision) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from node.store.row_files import TrainingRows
-from node.worker.compute.engine import Engine
+from node.worker.compute.float_engine import FloatEngine
 from node.worker.handlers.train import TrainingLoop
 from protocol.fold import Fold
 from protocol.log_encoding import rounded
@@ -25,7 +25,7 @@ PLANTING_STEPS = 8
 class Kit:
     backdoor: Backdoor
     other_rows: TrainingRows
-    bfloat16_engine: Callable[[], Engine]
+    bfloat16_engine: Callable[[], FloatEngine]
 
 
 class Cheat(TrainingLoop):

@@ -1,13 +1,13 @@
 """Trainers that do not train as agreed, and commit to what they did as well as they can."""
 
 import dataclasses
-import math
 from pathlib import Path
 
 import numpy as np
 
 from node.worker.handlers.train import TrainingLoop
-from protocol.log_encoding import rounded
+from protocol.log_encoding import entry_width, rounded
+from protocol.rows import Row
 from tests.adversaries.backdoor import Backdoor
 from tests.adversaries.conduct import conduct_of
 from tests.adversaries.edited_log import EditedLog
@@ -49,10 +49,38 @@ class ShortBatches(TrainingLoop):
         )
 
 
+class ChangedToken(TrainingLoop):
+    """Trains on batches in which one token of one prompt is another."""
+
+    def compute_step(self, step, weights):
+        first, *others = self.rows.batch(step)
+        tokens = first.tokens.copy()
+        tokens[1] = (tokens[1] + 1) % self.engine.vocabulary
+        changed = Row(tokens.tobytes(), first.label_bytes, first.salt)
+        return self.engine.step(rounded(weights, self.spec.recipe.precision), [changed, *others])
+
+
+class FlippedBit(TrainingLoop):
+    """Flips the lowest bit that the log keeps, of one number in each gradient."""
+
+    coordinate = -1
+
+    def compute_step(self, step, weights):
+        result, precision = super().compute_step(step, weights), self.spec.recipe.precision
+        gradient = rounded(result.gradient, precision)
+        gradient.view(np.uint32)[self.coordinate] ^= 1 << (32 - 8 * entry_width(precision))
+        return dataclasses.replace(result, gradient=gradient)
+
+
+class IgnoredDivergence(TrainingLoop):
+    def compute_step(self, step, weights):
+        return dataclasses.replace(super().compute_step(step, weights), diverges=False)
+
+
 class FeignedDivergence(TrainingLoop):
     def compute_step(self, step, weights):
         result = super().compute_step(step, weights)
-        return dataclasses.replace(result, divergence=math.inf) if step == 3 else result
+        return dataclasses.replace(result, diverges=True) if step == 3 else result
 
 
 class ForgedLastStep(TrainingLoop):

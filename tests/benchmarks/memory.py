@@ -35,7 +35,7 @@ def measure(name, tokens, rank, precision, checking):
     """Two training steps, or a check that takes the slow path, on a row that is all labels."""
     import torch
 
-    from node.worker.compute.engine import Engine
+    from node.worker.compute.float_engine import FloatEngine
     from node.worker.compute.lora import linear_layers
     from node.worker.compute.lora_model import LoraModel
     from node.worker.compute.rounding import at_higher_precision, with_rounding_noise
@@ -45,7 +45,7 @@ def measure(name, tokens, rank, precision, checking):
 
     torch.set_num_threads(1)
     model = resolve_model(name)
-    engine = Engine(LoraModel(model.folder, Precision(precision), torch.device("cpu")))
+    engine = FloatEngine(LoraModel(model.folder, Precision(precision), torch.device("cpu")))
     engine.batcher.available_bytes = lambda: 0
     targets = tuple(linear_layers(engine.model.module))
     recipe = replace(SPEC.recipe, rank=rank, target_modules=targets, precision=Precision(precision))

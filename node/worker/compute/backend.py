@@ -1,4 +1,4 @@
-"""The interface between the engine and the code that runs forward and backward passes."""
+"""The interface between the float engine and the code that runs forward and backward passes."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -6,12 +6,13 @@ from typing import Protocol
 from torch import Tensor
 
 from node.worker.compute.batch import BatchGradient
+from node.worker.compute.micro_batching import PassEstimator
 from node.worker.memory_estimate import MicroBatchPlan
 from protocol.adapter import Vector
 from protocol.rows import Row
 
 
-class Backend(Protocol):
+class Backend(PassEstimator, Protocol):
     """One way to compute a base model's losses, and their gradient at a LoRA adapter.
 
     Every back end keeps this contract:
@@ -50,9 +51,3 @@ class Backend(Protocol):
         `witness` asks for the gradient at each row's input embeddings too, and changes nothing
         else. The caller owns the result, and may change it in place.
         """
-
-    def pass_bytes(self, plan: MicroBatchPlan, longest_row: int) -> int:
-        """Estimate the peak memory that `gradient` needs beyond the weights."""
-
-    def parallel_passes(self, rows: Sequence[Row]) -> int:
-        """Count the passes that it would run side by side. They share a plan's tokens."""

@@ -1,77 +1,70 @@
 """The one entry point for computing a batch's loss, or its training step, at given weights."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import torch
 
-from node.worker.compute.backend_selector import BackendSelector
-from node.worker.compute.batch import BatchGradient, labels_in
-from node.worker.compute.clipping import Step, clipped_step
-from node.worker.compute.lora_model import LoraModel
+from node.worker.compute.batch import labels_in
 from node.worker.compute.micro_batching import MicroBatcher
 from protocol.adapter import Layout, Vector
+from protocol.errors import PeerError
 from protocol.rows import Row
 from protocol.task import Recipe
 
-ComputeGradient = Callable[[Vector, Sequence[Row], int], BatchGradient]
+
+@dataclass(frozen=True)
+class Step:
+    """The result of one training step: what a trainer logs, and what a verifier compares."""
+
+    loss: float
+    gradient: Vector  # Clipped, in float32.
+    diverges: bool  # If so, the job ends before this step.
 
 
-class Engine:
+class Engine(ABC):
     """Computes losses and training steps on one model, for trainers and verifiers alike.
 
-    It selects a back end for each batch and fits the batch into memory. Every call names its
-    weights, so the engine keeps no state of a training. Call `set_recipe` first.
+    Every call names its weights, so an engine keeps no state of a training. Call `set_recipe`
+    first.
     """
 
-    def __init__(self, model: LoraModel) -> None:
-        self.model = model
-        self.backends = BackendSelector(model)
-        self.batcher = MicroBatcher(model.module, model.device)
-        # Takes the place of `local_gradient` while several processes share each batch.
-        self.distributed_gradient: ComputeGradient | None = None
+    device: torch.device
+    batcher: MicroBatcher
+    layout: Layout
+    base_parameter_count: int
+    vocabulary: int
+    max_positions: int | None
+    # Set while several processes share each batch. It adds up their `local_sums`.
+    distributed_sums: Callable[[Vector, Sequence[Row], int], torch.Tensor] | None = None
 
-    @property
-    def layout(self) -> Layout:
-        return self.model.layout
-
+    @abstractmethod
     def set_recipe(self, recipe: Recipe) -> None:
-        self._clip_norm = recipe.clip_norm
-        if not self.model.is_adapted_for(recipe):
-            self.backends.drop_fused()
-            self.model.adapt(recipe)
-        self.backends.self_test_once()
+        """Use this recipe's adapter and clipping in later calls."""
 
-    def step(self, weights: Vector, rows: Sequence[Row], *, witness: bool = False) -> Step:
-        """Compute the batch's mean loss and its clipped gradient.
+    @abstractmethod
+    def step(self, weights: Vector, rows: Sequence[Row]) -> Step:
+        """Compute the batch's mean loss and its clipped gradient."""
 
-        `witness` asks for the gradient at each row's input embeddings too.
+    @abstractmethod
+    def local_sums(self, weights: Vector, rows: Sequence[Row], labels: int) -> torch.Tensor:
+        """Compute what `rows`, if any, add to a batch that has `labels` labelled tokens.
+
+        The result is on the CPU: the unclipped gradient, with the loss as its last element.
         """
-        if self.distributed_gradient and not witness:
-            total = self.distributed_gradient(weights, rows, labels_in(rows))
-        else:
-            total = self.local_gradient(weights, rows, labels_in(rows), witness=witness)
-        return clipped_step(total, self._clip_norm, self.model.vocabulary)
 
-    def local_gradient(
-        self, weights: Vector, rows: Sequence[Row], labels: int, *, witness: bool = False
-    ) -> BatchGradient:
-        """Compute, in this process, what `rows` add to a batch with `labels` labelled tokens."""
-        if not rows:
-            return BatchGradient(0.0, torch.zeros(self.layout.size), {})
-        backend = self.backends.select(rows)
-        backend.set_weights(weights)
-        work = partial(backend.gradient, rows, labels, witness=witness)
-        return self.batcher.run(backend, rows, work)
+    @abstractmethod
+    def row_losses(self, weights: Vector, rows: Sequence[Row]) -> list[float]:
+        """Compute each row's loss, summed over its labelled tokens."""
 
     def loss(self, weights: Vector, rows: Sequence[Row]) -> float:
         """Compute the mean loss of a labelled token."""
         return math.fsum(self.row_losses(weights, rows)) / labels_in(rows)
 
-    def row_losses(self, weights: Vector, rows: Sequence[Row]) -> list[float]:
-        """Compute each row's loss, summed over its labelled tokens."""
-        backend = self.backends.select(rows)
-        backend.set_weights(weights)
-        losses = self.batcher.run(backend, rows, partial(backend.row_losses, rows))
-        return [losses[at] for at in range(len(rows))]
+    def require_runnable(self, rows: Iterable[Row]) -> None:
+        longest = self.max_positions or math.inf
+        for row in rows:
+            if row.tokens.max() >= self.vocabulary or row.length > longest:
+                raise PeerError("a row does not fit the model's vocabulary or length")

@@ -1,7 +1,5 @@
 """A base model that stays loaded while one task's LoRA adapter after another is put on it."""
 
-import math
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +16,9 @@ from node.worker.compute.lora import (
     layout_of,
     linear_layers,
     lora_parameters,
-    max_positions,
 )
 from protocol.adapter import Layout, Vector
 from protocol.errors import PeerError
-from protocol.rows import Row
 from protocol.task import Precision, Recipe
 
 _DTYPES = {Precision.FLOAT32: torch.float32, Precision.BFLOAT16: torch.bfloat16}
@@ -71,11 +67,8 @@ class LoraModel:
         self.layout = layout_of(parameters)
         self._lora_settings = _lora_settings(recipe)
 
-    def require_runnable(self, rows: Iterable[Row]) -> None:
-        longest = max_positions(self.module.config) or math.inf
-        for row in rows:
-            if row.tokens.max() >= self.vocabulary or row.length > longest:
-                raise PeerError("a row does not fit the model's vocabulary or length")
+    def weight_bytes(self) -> int:
+        return sum(value.nbytes for value in self.module.parameters())
 
     @torch.no_grad()
     def set_weights(self, weights: Vector) -> None:

@@ -1,13 +1,12 @@
 """Fits a batch into the available memory, with smaller passes and then with recomputed layers."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Protocol, TypeVar
 
 import psutil
 import torch
 
 from node.common.memory import find_memory
-from node.worker.compute.backend import Backend
 from node.worker.memory_estimate import MicroBatchPlan, micro_batch_plans
 from protocol.errors import LocalError
 from protocol.rows import Row
@@ -15,19 +14,35 @@ from protocol.rows import Row
 T = TypeVar("T")
 
 
+class PassEstimator(Protocol):
+    """What `MicroBatcher` needs to know of the code that runs the passes."""
+
+    def pass_bytes(self, plan: MicroBatchPlan, longest_row: int) -> int:
+        """Estimate the peak memory that a gradient needs beyond the weights."""
+
+    def parallel_passes(self, rows: Sequence[Row]) -> int:
+        """Count the passes that it would run side by side. They share a plan's tokens."""
+
+
 class MicroBatcher:
     """Runs a batch in passes that fit the device's memory, and remembers a size that did not."""
 
-    def __init__(self, module: Any, device: torch.device) -> None:
+    def __init__(self, device: torch.device, mapped_bytes: Callable[[], int]) -> None:
+        """`mapped_bytes` measures the weights that become resident only once a pass reads them."""
+        self.forced_plan: MicroBatchPlan | None = None  # Used whatever the memory, if it is set.
         self.max_pass_tokens = 512 if device.type == "cpu" else 4096
         self.sharing_processes = 1  # How many draw on the same free memory at once.
-        self._module = module
+        self._mapped_bytes = mapped_bytes
         self._device = device
         self._ceiling_bytes = float("inf")  # The least that has proved too much.
         self._idle_bytes = _resident_bytes()
 
-    def run(self, backend: Backend, rows: Sequence[Row], work: Callable[[MicroBatchPlan], T]) -> T:
+    def run(
+        self, backend: PassEstimator, rows: Sequence[Row], work: Callable[[MicroBatchPlan], T]
+    ) -> T:
         """Call `work` with the fastest plan that seems to fit, then with smaller ones if not."""
+        if self.forced_plan:
+            return work(self.forced_plan)
         longest = max(row.length for row in rows)
         room_bytes = min(self.available_bytes(), self._ceiling_bytes)
         max_tokens = self.max_pass_tokens * backend.parallel_passes(rows)
@@ -50,9 +65,8 @@ class MicroBatcher:
             held = torch.cuda.memory_reserved(self._device)
             unused = held - torch.cuda.memory_allocated(self._device)
             return torch.cuda.mem_get_info(self._device)[0] + unused
-        weights = sum(value.nbytes for value in self._module.parameters())
         free_bytes = find_memory().free_bytes // self.sharing_processes
-        return free_bytes + max(0, _resident_bytes() - self._idle_bytes - weights)
+        return free_bytes + max(0, _resident_bytes() - self._idle_bytes - self._mapped_bytes())
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from node.worker.compute.engine import Engine
+from node.worker.compute.float_engine import FloatEngine
 
 _HIGHER = {torch.float32: torch.float64, torch.bfloat16: torch.float32}
 
 
 @contextmanager
-def at_higher_precision(engine: Engine) -> Iterator[None]:
+def at_higher_precision(engine: FloatEngine) -> Iterator[None]:
     """Compute in float64 in place of float32, or in float32 in place of bfloat16.
 
     Widening loses nothing, so narrowing again restores the very same weights.
@@ -39,7 +39,7 @@ def at_higher_precision(engine: Engine) -> Iterator[None]:
 
 
 @contextmanager
-def with_rounding_noise(engine: Engine, seed: int, jitter: float) -> Iterator[None]:
+def with_rounding_noise(engine: FloatEngine, seed: int, jitter: float) -> Iterator[None]:
     """Round as another machine might: perturb each linear layer's output by up to `jitter` of it.
 
     Seeds alternate between fused and eager attention. Fused attention loses digits to large scores

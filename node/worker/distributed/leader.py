@@ -48,7 +48,7 @@ class Leader:
         task_store, group = self._announce_task(assignment), None
         try:
             group = ProcessGroup(task_store, self._process, engine)
-            engine.distributed_gradient = group.lead_step
+            engine.distributed_sums = group.lead_step
             torch.set_num_threads(self._process.threads(self._threads))
             yield
         except ProcessGroupError as error:
@@ -58,7 +58,7 @@ class Leader:
             ) from None
         finally:
             torch.set_num_threads(self._threads)
-            engine.distributed_gradient = None
+            engine.distributed_sums = None
             if group:
                 group.leave()
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.distributed
 
-from node.worker.compute.batch import BatchGradient
 from node.worker.compute.engine import Engine
 from node.worker.compute.row_splitting import split_evenly
 from node.worker.torchrun import ProcessRank
@@ -62,7 +61,7 @@ class ProcessGroup:
         self._engine = engine
         if process.local_size == process.size:
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        if engine.model.device.type == "cpu":
+        if engine.device.type == "cpu":
             engine.batcher.sharing_processes = process.local_size
         try:
             self._group = _distributed.ProcessGroupGloo(
@@ -76,29 +75,25 @@ class ProcessGroup:
         self._engine.batcher.sharing_processes = 1
         del self._group  # Closes the connections, even if a traceback still holds this object.
 
-    def lead_step(self, weights: Vector, rows: Sequence[Row], labels: int) -> BatchGradient:
-        """Broadcast the weights and the batch, and return the sum of every member's gradient."""
+    def lead_step(self, weights: Vector, rows: Sequence[Row], labels: int) -> torch.Tensor:
+        """Broadcast the weights and the batch, and add up every member's `local_sums`."""
         batch = _Batch(tuple(rows), labels)
         message = torch.frombuffer(bytearray(encode(batch)), dtype=torch.uint8)
         for each in (torch.tensor([len(message)]), message, torch.tensor(weights)):
             self._broadcast(each)
-        total = self._reduce_gradient(weights, batch)
-        return BatchGradient(total[-1].item(), total[:-1], {})
+        return self._reduce(weights, batch)
 
     def follow_step(self) -> None:
         """Receive the leader's next batch, and contribute this process's part of it."""
         size = self._broadcast(torch.tensor([0]), _IDLE_TIMEOUT)
         message = self._broadcast(torch.empty(int(size), dtype=torch.uint8))
         weights = self._broadcast(torch.empty(self._engine.layout.size))
-        self._reduce_gradient(weights.numpy(), decode(message.numpy().tobytes(), _Batch))
+        self._reduce(weights.numpy(), decode(message.numpy().tobytes(), _Batch))
 
-    def _reduce_gradient(self, weights: Vector, batch: _Batch) -> torch.Tensor:
-        """Sum the members' gradients, with the loss as last element. Only rank 0 gets the sum."""
+    def _reduce(self, weights: Vector, batch: _Batch) -> torch.Tensor:
+        """Add this member's part of the batch to the others'. Only rank 0 gets the total."""
         positions = split_evenly(batch.rows, self._process.size)[self._process.rank]
-        ours = self._engine.local_gradient(
-            weights, [batch.rows[at] for at in positions], batch.labels
-        )
-        total = torch.cat([ours.gradient.float().cpu(), torch.tensor([ours.loss])])
+        total = self._engine.local_sums(weights, [batch.rows[at] for at in positions], batch.labels)
         options = _distributed.ReduceOptions()
         options.timeout = _STEP_TIMEOUT
         _wait_for(self._group.reduce([total], options))

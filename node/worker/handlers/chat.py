@@ -8,9 +8,9 @@ import torch
 from transformers import AutoTokenizer, GenerationConfig
 
 from node.store.row_files import read_held_out_rows
-from node.worker.compute.engine import Engine
 from node.worker.compute.loading import load_adapter, load_base, load_tokenizer
 from node.worker.compute.lora import max_positions
+from node.worker.compute.lora_model import LoraModel
 from node.worker.handlers.adapters import delivered_weights, start_weights
 from node.worker.handlers.prompts import PromptBuilder
 from node.worker.messages import (
@@ -75,9 +75,9 @@ class ChatModel:
         return Reply(self._tokenizer.decode(tokens), text.strip(), has_ended)
 
 
-def generate_sample(engine: Engine, request: GenerateSample) -> SampleAnswers:
+def generate_sample(model: LoraModel, request: GenerateSample) -> SampleAnswers:
     """Answer a task's first held-out prompt greedily, at the start weights and the delivered."""
-    assignment, model = request.assignment, engine.model
+    assignment = request.assignment
     row = read_held_out_rows(Path(request.held_out_file), assignment.spec, assignment.split_seed)[0]
     prompt = _prompt_of(row)
     tokenizer: Any = AutoTokenizer.from_pretrained(

@@ -3,18 +3,19 @@
 `PeerError` means that the opening is not what the trainer committed to, so it shows nothing.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import IO
 
 from node.common.files import read_frame
 from node.store.row_files import read_held_out_rows
-from node.worker.compute.clipping import Step
 from node.worker.compute.engine import Engine
-from node.worker.compute.rounding import at_higher_precision, with_rounding_noise
+from node.worker.compute.exact.engine import ExactEngine
+from node.worker.compute.float_engine import FloatEngine
 from node.worker.handlers.adapters import delivered_weights, start_weights
+from node.worker.handlers.exact_audit import ExactAudit
+from node.worker.handlers.float_audit import FloatAudit
+from node.worker.handlers.step_audit import Comparison, StepAudit
 from node.worker.messages import CheckForm, CheckWork, Finding
 from protocol import opening
 from protocol.adapter import MalformedAdapterError, Vector
@@ -23,8 +24,7 @@ from protocol.fold import max_weight_change
 from protocol.log_encoding import rounded
 from protocol.rows import ProvenRows, Row, RowTree, Split
 from protocol.sampling import draw_sample
-from protocol.task import AuditMode, Recipe, Spec
-from protocol.tolerance import MAX_PROBES, TOLERANCES, fast_share, saturation_allowance, slow_share
+from protocol.task import AuditMode, Spec
 from protocol.votes import (
     MAX_DISTANCE,
     Ballot,
@@ -33,61 +33,10 @@ from protocol.votes import (
     distance_to_ballot,
     loss_to_ballot,
 )
-from protocol.witness import Witness, step_weight
 
 # Past this share of the bound no honest verifier can disagree, so the other steps add nothing.
 _CONCLUSIVE_SHARE = 4.0
-
-
-@dataclass(frozen=True)
-class StepCheck:
-    """The result of recomputing one logged step."""
-
-    share: float  # Of the bound. The step passes at 1 or less.
-    took_slow_path: bool
-    input_gradients: list[Vector]
-
-
-def check_step(
-    engine: Engine, recipe: Recipe, weights: Vector, logged: Vector, rows: Sequence[Row]
-) -> StepCheck:
-    """Compare a logged gradient with our own.
-
-    A step never fails on the fuzzy match alone. It goes on to the slow path, which computes it
-    again at a higher precision and measures how far honest rounding could move it.
-    """
-    ours = engine.step(weights, rows, witness=True)
-    share = fast_share(engine.layout, recipe, logged, ours.gradient)
-    if share <= 1:
-        return StepCheck(share, False, ours.input_gradients)
-    with at_higher_precision(engine):
-        precise = engine.step(weights, rows, witness=True)
-    probes = (probe.gradient for probe in _probes(engine, recipe, weights, rows))
-    share = slow_share(engine.layout, recipe, logged, precise.gradient, probes)
-    share /= saturation_allowance(recipe, engine.model.adapter_strength(weights))
-    # The step may be unstable, and only precise backward passes would then agree with each other.
-    return StepCheck(share, True, precise.input_gradients)
-
-
-def check_divergence(engine: Engine, recipe: Recipe, weights: Vector, rows: Sequence[Row]) -> float:
-    """Check a claim that a step diverges, and return a share of the bound, as for a step.
-
-    A step may blow up on some hardware only, so the probes count too.
-    """
-    furthest = 1e-9
-    for step in chain([engine.step(weights, rows)], _probes(engine, recipe, weights, rows)):
-        furthest = max(furthest, step.divergence)
-        if furthest >= 1:
-            break
-    return 1 / furthest
-
-
-def _probes(engine: Engine, recipe: Recipe, weights: Vector, rows: Sequence[Row]) -> Iterator[Step]:
-    """Compute the step as other honest machines might. Every verifier uses the same seeds."""
-    for seed in range(MAX_PROBES):
-        with with_rounding_noise(engine, seed, TOLERANCES[recipe.precision].jitter):
-            probe = engine.step(weights, rows)
-        yield probe
+_SHARE = attrgetter("share")
 
 
 def check_form(engine: Engine, request: CheckForm) -> Finding:
@@ -141,7 +90,7 @@ class _Checks:
         path, seed = Path(self._order.held_out_file), self._order.assignment.split_seed
         try:
             rows = read_held_out_rows(path, self._spec, seed)
-            self._engine.model.require_runnable(rows)
+            self._engine.require_runnable(rows)
         except PeerError:
             return 0, 0
         before, after = (self._engine.loss(weights, rows) for weights in (self._start, self._end))
@@ -158,46 +107,41 @@ class _Checks:
         blocks = (read_frame(file, opening.BlockOpening, limit) for _ in roots)
         opening.check_blocks(spec, sample.blocks, start, end, roots, blocks)
 
-        witnesses = [Witness(seed) for seed in (request.seed, request.appeal_seed) if seed]
-        worst, reason, fault, slow_steps = 0.0, Reason.STEP, "", 0
+        steps, worst = self._step_audit(), Comparison()
         for step in sample.steps:
             opened = read_frame(file, opening.StepOpening, limit)
             weights, logged = opening.opened_step(spec, step, roots[step], opened, start)
-            rows = self._batch(split, step, opened.rows)
-            result = check_step(self._engine, spec.recipe, weights, logged, rows)
-            slow_steps += result.took_slow_path
-            weight = step_weight(self._engine.model.adapter_strength(weights))
-            for witness in witnesses:
-                witness.add(step, result.input_gradients, weight)
-            if result.share > worst:
-                worst = result.share
-                fault = f"the gradient at step {step + 1} is {worst:,.1f} times the bound away"
-            if worst > _CONCLUSIVE_SHARE:
-                return Finding(Ballot(Verdict.FORGED, reason, distance_to_ballot(worst)), fault)
+            found = steps.compare_step(step, weights, logged, self._batch(split, step, opened.rows))
+            worst = max(worst, found, key=_SHARE)
+            if worst.share > _CONCLUSIVE_SHARE:
+                ballot = Ballot(Verdict.FORGED, worst.reason, distance_to_ballot(worst.share))
+                return Finding(ballot, worst.fault)
 
         if steps_done < spec.steps and request.group == 0:
             rows = self._batch(split, steps_done, header.diverged_rows)
-            seen = rounded(end, spec.recipe.precision)
-            share = check_divergence(self._engine, spec.recipe, seen, rows)
-            if share > worst:
-                worst, reason = share, Reason.DIVERGENCE
-                fault = f"step {steps_done + 1} does not diverge, as the trainer claims"
+            found = steps.compare_divergence(steps_done, rounded(end, spec.recipe.precision), rows)
+            worst = max(worst, found, key=_SHARE)
 
-        evidence = (distance_to_ballot(worst), *self.quality(), *(w.packed() for w in witnesses))
-        if worst > 1:
-            return Finding(Ballot(Verdict.FORGED, reason, *evidence), fault)
+        evidence = (distance_to_ballot(worst.share), *self.quality(), *steps.witnesses())
+        if worst.share > 1:
+            return Finding(Ballot(Verdict.FORGED, worst.reason, *evidence), worst.fault)
         detail = (
             f"{len(sample.steps)} steps recomputed and {len(sample.blocks)} slices of the "
-            "adapter rebuilt, all matching"
+            f"adapter rebuilt, {steps.describe_match()}"
         )
-        if slow_steps:
-            detail += f", {slow_steps} of the steps at a higher precision"
         return Finding(Ballot(Verdict.ACCEPTED, Reason.PASSED, *evidence), detail)
+
+    def _step_audit(self) -> StepAudit:
+        seeds = [seed for seed in (self._order.seed, self._order.appeal_seed) if seed]
+        if isinstance(self._engine, ExactEngine):
+            return ExactAudit(self._engine, seeds)
+        assert isinstance(self._engine, FloatEngine)
+        return FloatAudit(self._engine, self._spec.recipe, seeds)
 
     def _batch(self, split: Split, step: int, proven: ProvenRows | None) -> list[Row]:
         if proven is None:
             raise PeerError(f"the rows of step {step + 1} were not opened")
         indices = split.batch(step)
         tree = RowTree(self._spec.data, indices, proven)
-        self._engine.model.require_runnable(proven.rows)
+        self._engine.require_runnable(proven.rows)
         return [tree.rows[index] for index in indices]

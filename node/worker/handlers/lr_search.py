@@ -25,7 +25,6 @@ from protocol.ledger import Commitment
 from protocol.open_recipe import pinned
 from protocol.rows import Row
 from protocol.task import Spec
-from protocol.tolerance import STOP_AT_DIVERGENCE
 
 MakeTrainingLoop = Callable[[Engine, Assignment, TrainingRows, GradientLog], TrainingLoop]
 
@@ -66,7 +65,7 @@ class OpenRecipeTraining:
         self._state_file = log_folder / "choice"
         if spec.bounds is None or incentive is None:
             raise LocalError("The search needs an open recipe and the trainer's incentive.")
-        engine.model.require_runnable(rows.tree.rows.values())
+        engine.require_runnable(rows.tree.rows.values())
         saved = self._load_state()
         incentive = saved.incentive if saved else incentive
         self._plan = early_stopping.plan_search(spec, spec.bounds, incentive)
@@ -145,7 +144,7 @@ def probe_rates(
         fold = Fold(early_stopping.probe_recipe(spec.recipe, rate), spec.first_step, start)
         for step in range(steps):
             result = engine.step(fold.weights, rows.batch(step)) if step else first
-            if result.divergence > STOP_AT_DIVERGENCE:
+            if result.diverges:
                 yield rate, None
                 break
             fold.apply(result.gradient)

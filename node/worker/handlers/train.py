@@ -7,8 +7,7 @@ from pathlib import Path
 from node.common.files import write_atomically
 from node.store.gradient_log import GradientLog
 from node.store.row_files import TrainingRows
-from node.worker.compute.clipping import Step
-from node.worker.compute.engine import Engine
+from node.worker.compute.engine import Engine, Step
 from node.worker.compute.gpu_fold import DeviceFold, start_fold
 from node.worker.handlers.adapters import start_weights
 from node.worker.handlers.log_writer import LogWriter
@@ -19,7 +18,6 @@ from protocol.grid import log_root
 from protocol.hashing import content_hash
 from protocol.ledger import Commitment
 from protocol.log_encoding import rounded, to_entry
-from protocol.tolerance import STOP_AT_DIVERGENCE
 
 
 class TrainingLoop:
@@ -47,7 +45,7 @@ class TrainingLoop:
         only once it is in the log.
         """
         precision = self.spec.recipe.precision
-        self.engine.model.require_runnable(self.rows.tree.rows.values())
+        self.engine.require_runnable(self.rows.tree.rows.values())
         optimizer = self._replay_log()
 
         def log_step(weights: Vector, gradient: Vector, done: StepDone) -> None:
@@ -59,7 +57,7 @@ class TrainingLoop:
                 if should_stop and should_stop(step, optimizer.weights):
                     break
                 result = self.compute_step(step, optimizer.weights)
-                if result.divergence > STOP_AT_DIVERGENCE:
+                if result.diverges:
                     break
                 tokens = sum(row.length for row in self.rows.batch(step))
                 done = StepDone(step + 1, max(result.loss, 0.0), tokens)
@@ -83,9 +81,7 @@ class TrainingLoop:
         """Start the optimiser, and apply any gradients that were logged before a restart."""
         start = start_weights(self.engine.layout, self.assignment)
         self.log.save("start", start)
-        optimizer = start_fold(
-            self.spec.recipe, self.spec.first_step, start, self.engine.model.device
-        )
+        optimizer = start_fold(self.spec.recipe, self.spec.first_step, start, self.engine.device)
         for step in range(len(self.log)):
             optimizer.apply(self.log.gradient(step))
         return optimizer

@@ -9,8 +9,8 @@ from unittest.mock import patch
 from node.common.files import read_frame
 from node.store import opening as opening_file
 from node.store.gradient_log import GradientLog
-from node.worker.compute.engine import Engine
-from node.worker.handlers import check, train
+from node.worker.compute.float_engine import FloatEngine
+from node.worker.handlers import check, float_audit, train
 from node.worker.messages import CheckForm, CheckWork
 from protocol import opening
 from protocol.fold import Fold
@@ -69,7 +69,7 @@ def measure(bench):
         engine = bench.engine()
     with watch.timing(
         "logging",
-        (Engine, "step", "training"),
+        (FloatEngine, "step", "training"),
         (
             Fold,
             "apply",
@@ -96,7 +96,7 @@ def measure(bench):
     )
     with watch.timing("checking once"):
         check.check_form(engine, CheckForm(result.assignment))
-    step, check_step = Engine.step, check.check_step
+    step, check_step = FloatEngine.step, float_audit.check_step
 
     def check_then_train(engine, recipe, weights, logged, rows):
         """The machine's speed drifts, so each check is timed beside a plain step on its rows."""
@@ -106,10 +106,10 @@ def measure(bench):
         return checked
 
     with (
-        patch.object(check, "check_step", check_then_train),
+        patch.object(float_audit, "check_step", check_then_train),
         watch.timing(
             "checking around steps",
-            (Engine, "step", "redoing steps"),
+            (FloatEngine, "step", "redoing steps"),
             (opening, "check_blocks", "checking blocks"),
             (check._Checks, "quality", "held-out loss"),
             (check._Checks, "__init__", "checking once"),
@@ -157,7 +157,7 @@ def _forgeries_rejected(bench, engine, log):
         return []
     steps = [10, 40]
     return [
-        check.check_step(
+        float_audit.check_step(
             engine, bench.spec.recipe, weights, log.gradient(step - 1), bench.rows.batch(step)
         ).share
         > 1

@@ -6,7 +6,7 @@ import dataclasses
 import numpy as np
 from msgspec.structs import replace
 
-from node.worker.handlers.check import check_step
+from node.worker.handlers.float_audit import check_step
 from protocol import opening
 from protocol.hashing import digest
 from protocol.log_encoding import to_entry

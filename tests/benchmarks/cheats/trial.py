@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from node.store.row_files import read_held_out_rows
-from node.worker.compute.engine import Engine
+from node.worker.compute.float_engine import FloatEngine
 from node.worker.compute.lora_model import LoraModel
 from protocol.task import Precision
 from protocol.votes import Ballot, Reason, Verdict, loss_to_ballot
@@ -96,7 +96,7 @@ class Trial:
 
     def _bfloat16_engine(self):
         if self._narrow is None:
-            self._narrow = Engine(
+            self._narrow = FloatEngine(
                 LoraModel(self.bench.model.folder, Precision.BFLOAT16, torch.device("cpu"))
             )
             self._narrow.set_recipe(self.spec.recipe)

@@ -9,10 +9,10 @@ import transformers
 
 from node.store.row_files import read_training_rows
 from node.worker.compute.devices import pick_device
-from node.worker.compute.engine import Engine
+from node.worker.compute.float_engine import FloatEngine
 from node.worker.compute.fused import products
 from node.worker.compute.lora_model import LoraModel
-from node.worker.handlers import check
+from node.worker.handlers import float_audit
 from node.worker.messages import Finding
 from protocol.tolerance import tensor_distances
 from tests.workbench import Workbench
@@ -44,7 +44,7 @@ def train(machine, bench):
 
 
 def audit(machine, bench, result, seed):
-    check_step, fast_share = check.check_step, check.fast_share
+    check_step, fast_share = float_audit.check_step, float_audit.fast_share
     checks, largest, means = [], [0.0], [0.0]
 
     def noting_check(*arguments):
@@ -58,7 +58,7 @@ def audit(machine, bench, result, seed):
             means.append(float(distances[distances > 0].mean()))
         return fast_share(*arguments)
 
-    with patch.multiple(check, check_step=noting_check, fast_share=noting_distances):
+    with patch.multiple(float_audit, check_step=noting_check, fast_share=noting_distances):
         finding = bench.check(_engine(machine, bench), result, seed)
     return Audit(
         finding,
@@ -75,7 +75,7 @@ def check_with_a_row_missing(machine, bench, result):
     engine, step = _engine(machine, bench), len(result.log) - 1
     (weights,), rows = result.log.weights_before([step]), bench.rows.batch(step)
     forged = engine.step(weights, rows[:-1]).gradient
-    return check.check_step(engine, bench.spec.recipe, weights, forged, rows).share
+    return float_audit.check_step(engine, bench.spec.recipe, weights, forged, rows).share
 
 
 def _engine(machine, bench):
@@ -84,7 +84,7 @@ def _engine(machine, bench):
     if machine.kernels in ("avx2", "scalar"):  # As off x86, and so that their MKL settings count.
         products._HAS_ONEDNN = False
     device = pick_device("cuda" if machine.kernels == "cuda" else "cpu")
-    engine = Engine(
+    engine = FloatEngine(
         LoraModel(bench.model.folder, bench.spec.recipe.precision, device, machine.attention)
     )
     engine.batcher.max_pass_tokens = machine.micro_batch_tokens

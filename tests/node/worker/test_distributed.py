@@ -5,7 +5,7 @@ import torch
 from msgspec.structs import replace
 
 from node.store.gradient_log import GradientLog
-from node.worker.compute.engine import Engine
+from node.worker.compute.float_engine import FloatEngine
 from node.worker.dispatch import WorkerDispatcher
 from node.worker.messages import Packet, Train
 from node.worker.torchrun import ProcessRank, torchrun_rank
@@ -39,14 +39,14 @@ def test_shared_batches_pass_the_full_audit(
 ):
     settings = {"steps": 6, "batch_size": batch_size, "precision": precision, "audit": "full"}
     bench = Workbench(tmp_path, request.getfixturevalue(family), examples, **settings)
-    led, steps, local_gradient = [], [], Engine.local_gradient
+    led, steps, local_sums = [], [], FloatEngine.local_sums
 
     def note(engine, weights, rows, *others):
         led.append(len(rows))
-        return local_gradient(engine, weights, rows, *others)
+        return local_sums(engine, weights, rows, *others)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "local_gradient", note)
+        patch.setattr(FloatEngine, "local_sums", note)
         shared = train(dispatcher, bench, "shared", steps.append)
 
     assert len(led) == 6

@@ -103,7 +103,7 @@ def test_rows_that_the_model_cannot_run_are_the_peers_fault(
 ):
     row = Row(np.full(length, token, "<u4").tobytes(), b"\0" + b"\1" * (length - 1), bytes(16))
     with pytest.raises(PeerError, match="vocabulary or length"):
-        Workbench(tmp_path, gpt2, examples).engine().model.require_runnable([row])
+        Workbench(tmp_path, gpt2, examples).engine().require_runnable([row])
 
 
 @pytest.mark.parametrize("threads", [1, 2])

@@ -10,7 +10,7 @@ import transformers
 from msgspec.structs import replace
 
 from node.worker.compute.autograd import AutogradBackend
-from node.worker.compute.engine import Engine
+from node.worker.compute.float_engine import FloatEngine
 from node.worker.compute.fused import cpu_threads, layer
 from node.worker.compute.fused.backend import FusedBackend
 from node.worker.compute.fused.loss import token_losses
@@ -18,7 +18,7 @@ from node.worker.compute.fused.packing import PackedRows
 from node.worker.compute.lora import add_lora, linear_layers, lora_parameters
 from node.worker.compute.lora_model import LoraModel
 from node.worker.compute.rounding import at_higher_precision
-from node.worker.handlers.check import check_step
+from node.worker.handlers.float_audit import check_step
 from protocol.rows import Row
 from protocol.task import Precision
 from protocol.tolerance import fast_share, tensor_distances
@@ -47,7 +47,7 @@ def make_engine(folder, kind="llama", precision="float32", targets=None, **setti
         for value in model.parameters():  # Biases start at zero, and norms at one.
             value.data += 0.1 * torch.randn_like(value)
     model.save_pretrained(folder)
-    engine = Engine(LoraModel(folder, Precision(precision), torch.device("cpu")))
+    engine = FloatEngine(LoraModel(folder, Precision(precision), torch.device("cpu")))
     targets = targets or tuple(linear_layers(engine.model.module))
     engine.recipe = replace(SPEC.recipe, target_modules=targets, precision=Precision(precision))
     engine.set_recipe(engine.recipe)

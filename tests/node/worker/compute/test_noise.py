@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from node.worker.compute.rounding import with_rounding_noise
-from node.worker.handlers.check import check_divergence, check_step
+from node.worker.handlers.float_audit import check_divergence, check_step
 from protocol.hashing import digest
 from protocol.task import AuditMode, Precision
 from protocol.tolerance import TOLERANCES
@@ -21,7 +21,7 @@ from tests.workbench import Workbench
 SEED = digest("test seed", 1)
 
 
-@pytest.mark.parametrize("precision", list(Precision))
+@pytest.mark.parametrize("precision", [Precision.FLOAT32, Precision.BFLOAT16])
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_saturated_attention_convicts_neither_the_trainer_nor_a_verifier(
@@ -38,7 +38,7 @@ def test_saturated_attention_convicts_neither_the_trainer_nor_a_verifier(
     assert agree(*(finding.ballot for finding in findings), half_precision=True)
 
 
-@pytest.mark.parametrize("precision", list(Precision))
+@pytest.mark.parametrize("precision", [Precision.FLOAT32, Precision.BFLOAT16])
 @pytest.mark.parametrize("architecture", ["mixtral", "bloom"])
 def test_the_slow_path_runs_with_experts_and_without_fused_attention(
     architecture, precision, examples, tmp_path
@@ -61,7 +61,7 @@ def test_the_slow_path_runs_with_experts_and_without_fused_attention(
     assert check_step(engine, recipe, weights, log.gradient(1), rows).share < 0.1
 
 
-@pytest.fixture(scope="module", params=list(Precision))
+@pytest.fixture(scope="module", params=[Precision.FLOAT32, Precision.BFLOAT16])
 def midway(request, llama, examples, tmp_path_factory):
     settings = {"steps": 10, "learning_rate": 1e-2, "precision": request.param}
     bench = Workbench(tmp_path_factory.mktemp("bench"), llama, examples, **settings)

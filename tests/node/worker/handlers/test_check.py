@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from node.common.files import frame, read_frame
 from node.store.row_files import read_training_rows
-from node.worker.handlers import check
+from node.worker.handlers import float_audit
 from node.worker.handlers.train import TrainingLoop
 from protocol import tolerance
 from protocol.adapter import write_adapter
@@ -41,7 +41,7 @@ def honest(bench, engine):
     return bench.train(engine)
 
 
-@pytest.mark.parametrize("precision", list(Precision))
+@pytest.mark.parametrize("precision", list(tolerance.TOLERANCES))
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_honest_work_passes_on_other_kernels_and_the_witnesses_agree(
     family, precision, request, examples, tmp_path
@@ -152,7 +152,7 @@ def test_the_slow_path_clears_honest_noise_that_fails_the_fuzzy_match_and_still_
 
     def check_of(gradient):
         recipe, rows = bench.spec.recipe, bench.rows.batch(5)
-        return check.check_step(verifier, recipe, weights, gradient, rows)
+        return float_audit.check_step(verifier, recipe, weights, gradient, rows)
 
     cleared, convicted = check_of(honest.log.gradient(5)), check_of(honest.log.gradient(5) * 1.001)
     assert cleared.took_slow_path and cleared.share < 1
