@@ -12,7 +12,7 @@ import psutil
 from node.common.config import NodeConfig, available_cores
 from node.common.memory import find_memory
 from node.models.dimensions import ModelDimensions
-from node.worker.memory_estimate import bytes_per_weight, min_worker_bytes
+from node.worker.memory_estimate import min_trainer_bytes, min_worker_bytes
 from node.worker.messages import Device
 from protocol import pay
 from protocol.log_encoding import entry_width
@@ -54,13 +54,7 @@ class Capacity:
         self, spec: Spec, dimensions: ModelDimensions, disk_bytes: int, by_s: int
     ) -> str | None:
         precision = spec.recipe.precision
-        memory_bytes = self._sharing_memory * min_worker_bytes(
-            dimensions,
-            spec.adapter_parameters,
-            spec.data.longest_row,
-            bytes_per_weight(precision),
-            checking=False,
-        )
+        memory_bytes = self._sharing_memory * min_trainer_bytes(spec, dimensions)
         seconds = self._seconds(pay.max_training_work(spec))
         if precision == Precision.BFLOAT16:
             seconds *= self._bfloat16_slowdown

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from node.models.dimensions import ModelDimensions
-from protocol.task import Precision
+from protocol.task import Precision, Spec
 
 PROCESS_BYTES = 700 * 10**6  # Python, torch and transformers.
 _ADAPTER_COPIES = 14  # Weights, gradients, moments, log entries and the vectors between them.
 _ALLOCATOR_OVERHEAD = 1.5  # Freed memory is not all used again.
+_EXACT_LOGITS = 2**25  # The most that any exact back end holds in one pass.
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ def min_worker_bytes(
     *,
     checking: bool,
 ) -> int:
-    """Estimate a whole worker's peak memory under the smallest plan.
+    """Estimate a whole worker's peak memory under the smallest plan, in float32 or bfloat16.
 
     A verifier must have room for the audit's slow path: twice the precision, and eager attention.
     """
@@ -107,3 +108,27 @@ def min_worker_bytes(
         + 4 * _ADAPTER_COPIES * adapter_parameters
         + pass_bytes(dimensions, plan, longest_row, width_bytes, fused_attention=not checking)
     )
+
+
+def min_exact_worker_bytes(
+    dimensions: ModelDimensions, adapter_parameters: int, longest_row: int
+) -> int:
+    """Estimate the same in exact arithmetic, where a verifier needs no more than a trainer."""
+    plan = MicroBatchPlan(longest_row, recomputes=True)
+    # Deriving the integers holds the largest matrix in its file, in float32 and in two layouts.
+    loading = 12 * dimensions.width * max(dimensions.vocabulary, 2 * dimensions.inner_width)
+    running = exact_pass_bytes(dimensions, plan, longest_row, 2 * dimensions.width, _EXACT_LOGITS)
+    return (
+        PROCESS_BYTES
+        + bytes_per_weight(Precision.EXACT) * dimensions.parameters
+        + 4 * _ADAPTER_COPIES * adapter_parameters
+        + max(loading, running)
+    )
+
+
+def min_trainer_bytes(spec: Spec, dimensions: ModelDimensions) -> int:
+    """Estimate the least memory that one process needs to train a task."""
+    sizes, precision = (spec.adapter_parameters, spec.data.longest_row), spec.recipe.precision
+    if precision == Precision.EXACT:
+        return min_exact_worker_bytes(dimensions, *sizes)
+    return min_worker_bytes(dimensions, *sizes, bytes_per_weight(precision), checking=False)

@@ -1,5 +1,4 @@
 import dataclasses
-import math
 from pathlib import Path
 
 import pytest
@@ -56,7 +55,7 @@ def diverging_at(last_step):
     class Diverging(TrainingLoop):
         def compute_step(self, step, weights):
             result = super().compute_step(step, weights)
-            return dataclasses.replace(result, divergence=math.inf) if step == last_step else result
+            return dataclasses.replace(result, diverges=True) if step == last_step else result
 
     return Diverging
 
