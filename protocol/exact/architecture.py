@@ -159,16 +159,16 @@ def architecture_of_config(config: Mapping[str, Any], *, has_output_layer: bool)
         windows=_read_windows(config),
         biased=_read_biased(config),
         has_head_norms=family == "qwen3",
-        is_tied=bool(config.get("tie_word_embeddings")) and not has_output_layer,
+        is_tied=_flag(config, "tie_word_embeddings") and not has_output_layer,
     )
 
 
 def _read_biased(config: Mapping[str, Any]) -> frozenset[str]:
     family = config["model_type"]
     biased: set[str] = set(QKV) if family == "qwen2" else set()
-    if family in ("llama", "qwen3") and config.get("attention_bias"):
+    if family in ("llama", "qwen3") and _flag(config, "attention_bias"):
         biased |= {*QKV, *OUTPUT}
-    if family == "llama" and config.get("mlp_bias"):
+    if family == "llama" and _flag(config, "mlp_bias"):
         biased |= {*GATE_UP, *DOWN}
     return frozenset(biased)
 
@@ -179,19 +179,23 @@ def _read_windows(config: Mapping[str, Any]) -> tuple[int | None, ...]:
         raise NotCoveredError(f"it has more than {_MAX_LAYERS:,} layers")
     if family == "mistral" and "layer_types" in config:
         raise NotCoveredError("its config sets layer_types, which makes it a Ministral model")
-    slides = family == "mistral" or (family != "llama" and config.get("use_sliding_window"))
-    if not slides or config.get("sliding_window", 4096) is None:
+    if family == "llama":
         return (None,) * layers
-    window = _size(config, "sliding_window", 4096)
-    if family == "mistral":
-        return (window,) * layers
+    slides = family == "mistral" or _flag(config, "use_sliding_window")
+    window = None
+    if slides and config.get("sliding_window", 4096) is not None:
+        window = _size(config, "sliding_window", 4096)
     kinds = config.get("layer_types")
+    if family == "mistral" or (kinds is None and window is None):
+        return (window,) * layers
     if kinds is None:
         first = _size(config, "max_window_layers", 28, least=0)
         return tuple(window if number >= first else None for number in range(layers))
     known = ("full_attention", "sliding_attention")
     if not isinstance(kinds, list) or len(kinds) != layers or any(x not in known for x in kinds):
         raise NotCoveredError("its layer_types are not full or sliding attention for each layer")
+    if window is None and "sliding_attention" in kinds:
+        raise NotCoveredError("its layer_types have sliding attention, but it has no window")
     return tuple(window if kind == "sliding_attention" else None for kind in kinds)
 
 
@@ -211,6 +215,8 @@ def _read_rotary(config: Mapping[str, Any], head_width: int) -> Rotary:
         for name in _ROPE_SETTINGS[kind]
         if kind != "yarn" or name == "factor" or rope.get(name) is not None
     }
+    if kind == "llama3" and settings["high_freq_factor"] <= settings["low_freq_factor"]:
+        raise NotCoveredError("its high_freq_factor is not above its low_freq_factor")
     if kind in ("llama3", "yarn"):
         name = "original_max_position_embeddings"
         fallback = {name: config.get("max_position_embeddings")}
@@ -222,6 +228,13 @@ def _require_usual_values(settings: Mapping[str, Any]) -> None:
     for name, usual in _ONLY_VALUES.items():
         if settings.get(name, usual) != usual:
             raise NotCoveredError(f"its config sets {name} to {excerpt(str(settings[name]))[:40]}")
+
+
+def _flag(settings: Mapping[str, Any], name: str) -> bool:
+    value = settings.get(name)
+    if value is not None and not isinstance(value, bool):
+        raise NotCoveredError(f"its config's {name} is neither true nor false")
+    return bool(value)
 
 
 def _size(settings: Mapping[str, Any], name: str, default: int = 0, least: int = 1) -> int:

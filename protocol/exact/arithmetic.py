@@ -72,7 +72,10 @@ def inverse(values: Floats) -> Floats:
 
 def clamp(values: Floats, limit: np.float32) -> Floats:
     """Keep values within ±limit. NaN becomes -limit, so that overflow has one result."""
-    return np.fmin(np.fmax(values, -limit), limit)
+    # Not `fmax`: on a signalling NaN, its vector and scalar loops give different results.
+    clamped: Floats = np.clip(values, -limit, limit)
+    clamped[np.isnan(values)] = -limit
+    return clamped
 
 
 def exp(values: Floats) -> Floats:
