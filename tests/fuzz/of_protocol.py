@@ -15,6 +15,8 @@ from protocol.adapter import MalformedAdapterError, initial_weights, read_adapte
 from protocol.attestations import Attestation
 from protocol.codec import decode, encode
 from protocol.errors import PeerError, UserError
+from protocol.exact.architecture import NotCoveredError, read_architecture
+from protocol.exact.vectors import KNOWN_STEPS
 from protocol.grid import log_root
 from protocol.jsonform import from_json, to_json
 from protocol.log_encoding import to_entry
@@ -224,6 +226,23 @@ def coins(chance, folder):
     yield Case(format_coins(chance.getrandbits(70)), damage_text, parse_coins, UserError, holds)
 
 
+def exact_architecture(chance, folder):
+    known = chance.choice(KNOWN_STEPS)
+    shapes = known.architecture.tensor_shapes()
+
+    def damage(chance, valid):
+        while True:
+            if isinstance(config := damage_value(chance, valid), dict):  # As its reader ensures.
+                return config
+
+    def holds(config, architecture):
+        found = architecture.tensor_shapes().items()
+        return found <= shapes.items() and np.isfinite(architecture.rotary.tables(3)).all()
+
+    read = partial(read_architecture, shapes=shapes)
+    yield Case(dict(known.config), damage, read, NotCoveredError, holds)
+
+
 RECORD_TARGETS = [
     Target(f"{form}:{name_of(kind)}", partial(cases, kind), 1)
     for kind in all_records()
@@ -240,4 +259,5 @@ TARGETS = [
     Target("merkle-proof", merkle_proof, 20),
     Target("row-bundle", row_bundle, 3),
     Target("coins", coins, 10),
+    Target("exact-architecture", exact_architecture, 20),
 ]
