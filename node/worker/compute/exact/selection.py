@@ -6,6 +6,8 @@ from functools import partial
 
 import torch
 
+from node.worker.compute.exact.cpu.kernels import CpuKernels
+from node.worker.compute.exact.cpu.targets import instruction_sets
 from node.worker.compute.exact.kernels import Kernels
 from node.worker.compute.exact.portable import PortableKernels
 from node.worker.compute.exact.self_test import find_fault
@@ -19,7 +21,10 @@ _proved: dict[tuple[torch.device, int, str | None], Selection] = {}
 
 def candidates(device: torch.device, threads: int) -> dict[str, Callable[[], Kernels]]:
     """List, by name and from the fastest, the back ends that might run on this device."""
-    return {"portable": partial(PortableKernels, device)}
+    found: dict[str, Callable[[], Kernels]] = {}
+    if device.type == "cpu":
+        found |= {name: partial(CpuKernels, threads, name) for name in instruction_sets()}
+    return found | {"portable": partial(PortableKernels, device)}
 
 
 def select_kernels(device: torch.device, threads: int) -> Selection:
