@@ -19,11 +19,12 @@ from protocol.log_encoding import chunks, entry_width, from_entry, rounded, roun
 from protocol.merkle import MerkleTree
 from protocol.rows import ProvenRows
 from protocol.sampling import SAMPLED_BLOCKS
-from protocol.task import AuditMode, Spec
+from protocol.task import AuditMode, Precision, Spec
 
 # Rounding to bfloat16 can lengthen a clipped gradient by one part in 256.
 _CLIP_MARGIN = 1.01
 _MIN_NORMAL = 2.0**-126
+_MAX_FINITE = np.finfo(np.float32).max
 
 
 class ForgeryError(PeertuneError):
@@ -116,12 +117,21 @@ def check_blocks(
                 f"the weights at step {step} do not follow from the logged gradients"
             )
         gradient = from_entry(opening.entry, spec.recipe.precision)
-        if not _exact_norm(gradient) <= spec.recipe.clip_norm * _CLIP_MARGIN:
+        if not _exact_norm(gradient) <= _max_norm(spec):
             raise ForgeryError(f"the gradient at step {step} is not clipped")
         fold.apply(gradient)
 
     if fold.weights.tobytes() != end[coordinates].tobytes():
         raise ForgeryError("the adapter does not follow from the logged gradients")
+
+
+def _max_norm(spec: Spec) -> float:
+    """Return the most that an honest step's logged gradient can measure."""
+    limit = spec.recipe.clip_norm * _CLIP_MARGIN
+    if spec.recipe.precision == Precision.EXACT:
+        # A tiny clip norm leaves denormal numbers, which rounding can lengthen by any share.
+        limit += math.sqrt(spec.adapter_parameters) * _MIN_NORMAL
+    return limit
 
 
 def _exact_norm(gradient: Vector) -> float:
@@ -152,7 +162,11 @@ def opened_step(
     largest = float(np.abs(start).max())
     limit = max_weight_change(spec.recipe, spec.first_step, step, largest)
     limit += max(largest + limit, _MIN_NORMAL) * rounding_share(precision)
-    if not (np.isfinite(gradient).all() and _furthest(weights, start) <= limit):
+    reached = weights
+    if precision == Precision.EXACT:
+        # The largest weights round to infinity, and an exact step need not diverge on them.
+        reached = weights.clip(-_MAX_FINITE, _MAX_FINITE)
+    if not (np.isfinite(gradient).all() and _furthest(reached, start) <= limit):
         raise ForgeryError(f"step {step + 1} holds values that the optimiser cannot reach")
     return weights, gradient
 

@@ -71,24 +71,23 @@ class WorkerDispatcher:
                 return self._chat_model_for(request.source).reply(request)
             case messages.GenerateSample():
                 return generate_sample(self._float_model_for(request.assignment), request)
+            case messages.Train():
+                return self._train(request, report)
         engine = self.engine_for(request.assignment)
         match request:
-            case messages.Train():
-                return self._train(engine, request, report)
             case messages.CheckForm():
                 return check_form(engine, request)
             case messages.CheckWork():
                 return check_work(engine, request)
         return evaluate(engine, request)
 
-    def _train(
-        self, engine: Engine, request: messages.Train, report: Callable[[Record], None]
-    ) -> Commitment:
+    def _train(self, request: messages.Train, report: Callable[[Record], None]) -> Commitment:
+        if request.devices > 1 and self.leader is None:
+            self.leader = Leader(request.devices, self._device, self._threads)
+        engine = self.engine_for(request.assignment)
         assignment, folder = request.assignment, Path(request.log_folder)
         spec = assignment.spec
         rows = read_training_rows(Path(request.rows_file), spec, assignment.split_seed)
-        if request.devices > 1 and self.leader is None:
-            self.leader = Leader(request.devices, self._device, self._threads)
         with self.leader.sharing_batches(engine, assignment) if self.leader else nullcontext():
             if spec.bounds:
                 training = OpenRecipeTraining(engine, assignment, rows, folder, request.incentive)
@@ -137,7 +136,9 @@ class WorkerDispatcher:
 
     def _load(self, folder: Path, precision: Precision) -> Engine:
         if precision == Precision.EXACT:
-            return ExactEngine(folder, self._device, self._threads)
+            # Its kernels keep their threads, so a leader's take only their share from the start.
+            threads = self.leader.own_threads if self.leader else self._threads
+            return ExactEngine(folder, self._device, threads)
         return FloatEngine(LoraModel(folder, precision, self._device))
 
 

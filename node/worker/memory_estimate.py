@@ -10,7 +10,7 @@ from protocol.task import Precision, Spec
 PROCESS_BYTES = 700 * 10**6  # Python, torch and transformers.
 _ADAPTER_COPIES = 14  # Weights, gradients, moments, log entries and the vectors between them.
 _ALLOCATOR_OVERHEAD = 1.5  # Freed memory is not all used again.
-_EXACT_LOGITS = 2**25  # The most that any exact back end holds in one pass.
+_EXACT_LOGITS = 2**26  # Held at once by an exact back end on a GPU. On a CPU they are fewer.
 
 
 @dataclass(frozen=True)

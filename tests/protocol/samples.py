@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 from msgspec.structs import replace
 
 from protocol.adapter import Layout, Tensor
+from protocol.exact import ARITHMETIC
 from protocol.hashing import HashStream, digest
 from protocol.identity import Keys
 from protocol.model import ModelFile, ModelPin
@@ -65,6 +66,8 @@ UNAUDITED = replace(SPEC, audit=Audit(AuditMode.NONE, 0, 1))
 
 
 def with_recipe(spec=SPEC, **changes):
+    if changes.get("precision") == Precision.EXACT:
+        changes.setdefault("arithmetic", ARITHMETIC)
     return replace(spec, recipe=replace(spec.recipe, **changes))
 
 

@@ -111,6 +111,22 @@ def test_a_gradient_may_pass_the_clip_norm_by_a_rounding_margin_only():
         Run(tamper=setting(7, "gradient", 1.01 + 2**-15)).check_blocks()
 
 
+def test_rounding_a_denormal_exact_gradient_up_is_no_forgery():
+    clip_norm = 0.6 * 2.0**-133  # The log rounds it to 2^-133.
+    spec = with_recipe(precision=Precision.EXACT, clip_norm=clip_norm)
+
+    def only(value):
+        def tamper(step, weights, gradient):
+            gradient[:] = 0
+            gradient[130] = value
+
+        return tamper
+
+    Run(spec, only(clip_norm)).check_blocks()
+    with pytest.raises(ForgeryError, match="not clipped"):
+        Run(spec, only(1e-30)).check_blocks()
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_gradient_that_is_not_finite_is_a_forgery(value):
     run = Run(tamper=setting(7, "gradient", value))
@@ -157,10 +173,11 @@ def test_another_start_is_a_forgery():
         Run(tamper=setting(0, "weight", 0.01)).open_step(0)
 
 
-@pytest.mark.parametrize("value", [5, np.nan])
-def test_a_weight_beyond_the_folds_reach_is_a_forgery(value):
+@pytest.mark.parametrize("precision", Precision)
+@pytest.mark.parametrize("value", [5, np.nan, np.inf])
+def test_a_weight_beyond_the_folds_reach_is_a_forgery(value, precision):
     with pytest.raises(ForgeryError, match="cannot reach"):
-        Run(tamper=setting(7, "weight", value)).open_step(7)
+        Run(with_recipe(precision=precision), setting(7, "weight", value)).open_step(7)
 
 
 @pytest.mark.parametrize(("beta1", "beta2"), [(0.0, 0.5), (0.7, 0.5), (0.9, 0.999), (0.99, 0.5)])

@@ -11,6 +11,7 @@ from protocol.witness import (
     GAIN_TOLERANCE_PPM,
     PROJECTIONS,
     WITNESS_TOLERANCE,
+    ExactWitness,
     Witness,
     agree,
     disputes,
@@ -113,3 +114,21 @@ def test_the_court_has_the_same_tolerances(half_precision):
     for name, ours in (("WITNESS", WITNESS_TOLERANCE), ("GAIN", GAIN_TOLERANCE_PPM)):
         pattern = rf"^{'HALF_' * half_precision}{name}_TOLERANCE: constant\(uint256\) = (\w+)"
         assert int(re.search(pattern, source, re.MULTILINE)[1]) == ours[half_precision]
+
+
+def test_an_exact_witness_fits_a_ballot_and_any_change_puts_it_far_off():
+    def exact(seed=b"seed", steps=((0, [b"a", b"b"]), (4, [b"c"]))):
+        witness = ExactWitness(seed)
+        for step, rows in steps:
+            witness.add(step, rows)
+        return witness.packed()
+
+    others = [
+        exact(seed=b"other"),
+        exact(steps=[(0, [b"a", b"b"])]),
+        exact(steps=[(0, [b"b", b"a"]), (4, [b"c"])]),
+        exact(steps=[(0, [b"a", b"b"]), (5, [b"c"])]),
+    ]
+    assert exact() == 0x75DD9C4BA7B6603D30FD38DD  # Verifiers of every version must agree.
+    assert max(others) < 2**96
+    assert min(witness_gap(exact(), other) for other in others) > 2 * WITNESS_TOLERANCE[True]

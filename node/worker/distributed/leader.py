@@ -35,6 +35,7 @@ class Leader:
         self._helpers: dict[int, subprocess.Popen[bytes]] = {}
         under_torchrun = torchrun_rank()
         self._process = under_torchrun or ProcessRank(0, size, 0, size)
+        self.own_threads = self._process.threads(threads)  # Its share of the machine's.
         self._store_file, self._store_path = None, None
         if not under_torchrun:
             # It has no name, so no other user can open it and no kill leaves it behind.
@@ -49,7 +50,7 @@ class Leader:
         try:
             group = ProcessGroup(task_store, self._process, engine)
             engine.distributed_sums = group.lead_step
-            torch.set_num_threads(self._process.threads(self._threads))
+            torch.set_num_threads(self.own_threads)
             yield
         except ProcessGroupError as error:
             self._require_no_failure(task_store)

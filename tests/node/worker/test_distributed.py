@@ -5,6 +5,7 @@ import torch
 from msgspec.structs import replace
 
 from node.store.gradient_log import GradientLog
+from node.worker.compute.exact.engine import ExactEngine
 from node.worker.compute.float_engine import FloatEngine
 from node.worker.dispatch import WorkerDispatcher
 from node.worker.messages import Packet, Train
@@ -59,6 +60,26 @@ def test_shared_batches_pass_the_full_audit(
     assert [step.loss for step in steps] == pytest.approx(
         alone, rel=1e-5 + (family == "gpt2") / 100
     )
+
+
+@pytest.mark.parametrize("batch_size", [5, 1])  # With one row, the helper has none.
+def test_two_processes_give_the_bits_of_one_in_exact_arithmetic(
+    batch_size, dispatcher, llama, examples, tmp_path, monkeypatch
+):
+    bench = Workbench(tmp_path, llama, examples, steps=3, batch_size=batch_size, precision="exact")
+    alone, led, steps, local_sums = bench.train(bench.engine()), [], [], ExactEngine.local_sums
+
+    def note(engine, weights, rows, labels):
+        led.append(len(rows))
+        return local_sums(engine, weights, rows, labels)
+
+    monkeypatch.setattr(ExactEngine, "local_sums", note)
+    shared = train(dispatcher, bench, "shared", steps.append)
+
+    assert len(led) == 3
+    assert max(led) <= -(-batch_size // 2)
+    assert shared.commitment == alone.commitment
+    assert [step.loss for step in steps] == alone.losses
 
 
 def test_a_helper_that_dies_is_replaced_and_the_result_is_the_same(
