@@ -19,7 +19,8 @@ _CHUNK = 2**15  # Coordinates. Several passes over so few stay in a processor's 
 def entry_width(precision: Precision) -> int:
     """Return the bytes for each coordinate.
 
-    Three keep 16 significant bits, about as many as honest machines agree on.
+    Three keep 16 significant bits, about as many as honest machines agree on in float32. Two keep
+    8, and the arithmetic of the other precisions is no more accurate than that.
     """
     return 3 if precision == Precision.FLOAT32 else 2
 

@@ -1,4 +1,4 @@
-"""The audit's tolerance: how far a logged gradient may lie from a recomputed one."""
+"""How far a logged gradient may lie from a recomputed one, in float32 and bfloat16."""
 
 import math
 from collections.abc import Iterable

@@ -14,7 +14,7 @@ from node.peer import capacity
 from node.peer.capacity import SPARE_DISK_BYTES, Capacity
 from node.peer.model_cache import ModelCache
 from node.wallet.seats import Seats
-from node.worker.memory_estimate import min_worker_bytes
+from node.worker.memory_estimate import min_exact_worker_bytes, min_worker_bytes
 from node.worker.messages import Device
 from protocol.errors import PeerError, UserError
 from protocol.model import ModelFile, ModelPin
@@ -27,7 +27,7 @@ from protocol.rules import (
 )
 from protocol.task import Precision
 from tests.node.markets import address, state_with
-from tests.protocol.samples import SPEC
+from tests.protocol.samples import SPEC, with_recipe
 
 GB = 10**9
 SMALL = ModelDimensions(135 * 10**6, 30, 576, 1536, 9, 49152, 8192)
@@ -44,6 +44,14 @@ def machine(monkeypatch, tmp_path):
         return Capacity(NodeConfig(tmp_path, threads=1, local_devices=devices), gpu)
 
     return machine
+
+
+def test_an_exact_task_is_taken_by_its_own_estimate_of_memory(machine):
+    spec = with_recipe(precision=Precision.EXACT)
+    needed = min_exact_worker_bytes(SMALL, spec.adapter_parameters, spec.data.longest_row)
+
+    assert machine(memory=needed).why_not_train(spec, SMALL, GB, 600) is None
+    assert "of memory" in machine(memory=needed - 1).why_not_train(spec, SMALL, GB, 600)
 
 
 def test_a_task_is_taken_at_each_limit_and_not_past_it(machine):
