@@ -8,7 +8,6 @@ from pathlib import Path
 
 import torch
 import transformers
-from msgspec.structs import replace
 
 from node.store.gradient_log import GradientLog
 from node.store.row_files import read_training_rows
@@ -111,14 +110,16 @@ class WorkerDispatcher:
         return self._chat_model
 
     def _float_model_for(self, assignment: messages.Assignment) -> LoraModel:
-        """Get the task's model in PEFT, which alone generates. It replaces any exact engine."""
-        spec = assignment.spec
-        if spec.recipe.precision == Precision.EXACT:
-            recipe = replace(spec.recipe, precision=Precision.FLOAT32, arithmetic=None)
-            assignment = replace(assignment, spec=replace(spec, recipe=recipe))
-        engine = self.engine_for(assignment)
-        assert isinstance(engine, FloatEngine)
-        return engine.model
+        """Get the task's model in PEFT, which alone can generate text."""
+        recipe = assignment.spec.recipe
+        if recipe.precision != Precision.EXACT:
+            engine = self.engine_for(assignment)
+            assert isinstance(engine, FloatEngine)
+            return engine.model
+        self._loaded = None  # Two models may not fit at once.
+        model = LoraModel(Path(assignment.model_folder), Precision.FLOAT32, self._device)
+        model.adapt(recipe)
+        return model
 
     def engine_for(self, assignment: messages.Assignment) -> Engine:
         """Get an engine set to the task's model and recipe, loading the model only if new."""

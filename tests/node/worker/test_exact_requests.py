@@ -2,14 +2,12 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from msgspec.structs import replace
 from peft import PeftModel
-from safetensors.torch import load_file, save_file
 
 from node.worker import messages
 from node.worker.compute.exact import selection
@@ -113,17 +111,17 @@ def test_each_family_has_the_tensors_that_its_spec_describes(
     assert engine.base_parameter_count == bench.prepared.model_parameters
 
 
-def test_a_stored_copy_of_tied_embeddings_counts_once(llama, dispatcher, examples, tmp_path):
-    folder = Path(shutil.copytree(llama, tmp_path / "model"))
+def test_a_model_that_is_tied_but_stores_an_output_layer_trains_and_answers(
+    llama, dispatcher, examples, tmp_path
+):
+    folder = shutil.copytree(llama, tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
-    tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
-    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     bench = Workbench(tmp_path, folder, examples, **SETTINGS)
+    assignment = bench.train(dispatcher.engine_for(bench.assignment("adapter"))).assignment
 
-    engine = dispatcher.engine_for(bench.assignment("adapter"))
-    assert engine.base_parameter_count == bench.prepared.model_parameters
+    sample = ask(dispatcher, messages.GenerateSample(assignment, str(bench.held_out_file)))
+    assert sample.before != sample.after
 
 
 def test_a_task_that_this_worker_cannot_match_is_refused(bench, gpt2, dispatcher):
