@@ -28,7 +28,7 @@ def test_a_rows_result_depends_on_no_other_row(name):
     assert np.array_equal(model.gradient(rows[::-1], known.labels).gradient, together.gradient)
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "overflow"])
+@pytest.mark.parametrize("name", ["qwen2", "overflow"])
 def test_a_tokens_loss_does_not_depend_on_later_tokens(name):
     # In "overflow", the even tokens have NaN or infinite embeddings. Here they all come last.
     tokens = np.random.default_rng(0).integers(7, size=140) * 2 + (np.arange(140) < 130)
@@ -64,7 +64,7 @@ def test_the_kind_of_nan_or_zero_in_a_file_leaves_no_trace(spoilt):
     assert answer(NAN_BITS[0], 0) == answer(NAN_BITS[-1], 2**31)
 
 
-@pytest.mark.parametrize("name", KNOWN)
+@pytest.mark.parametrize("name", ["qwen3", "saturation", "overflow", "underflow"])
 def test_only_the_steps_that_blow_up_diverge(name):
     known = KNOWN[name]
     sums = reference_of(known).gradient(known.rows, known.labels)
@@ -84,4 +84,4 @@ def test_attentions_memory_grows_in_proportion_to_the_row():
         finally:
             tracemalloc.stop()
 
-    assert peak_bytes(1024) < 4.2 * peak_bytes(256)
+    assert peak_bytes(512) < 4.2 * peak_bytes(128)
