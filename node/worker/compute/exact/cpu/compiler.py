@@ -15,7 +15,8 @@ from platformdirs import user_cache_path
 from node.common.files import write_atomically
 from node.worker.compute.exact.cpu import attention, elementwise, linear
 from node.worker.compute.exact.cpu.language import Float, Routine
-from node.worker.compute.exact.cpu.targets import INSTRUCTION_SETS, InstructionSet
+from node.worker.compute.exact.cpu.targets import INSTRUCTION_SETS, InstructionSet, instruction_sets
+from protocol.errors import LocalError
 from protocol.exact import ARITHMETIC
 from protocol.hashing import content_hash, digest
 
@@ -52,6 +53,8 @@ class CompiledKernels:
 
 @cache
 def load_kernels(instruction_set: str) -> CompiledKernels:
+    if instruction_set not in instruction_sets():  # Its code would end the process.
+        raise LocalError(f"this processor does not have the instruction set {instruction_set}")
     return CompiledKernels(INSTRUCTION_SETS[instruction_set])
 
 

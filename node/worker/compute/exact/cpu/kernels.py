@@ -14,6 +14,7 @@ from node.worker.compute.exact.cpu.products import BLOCK_TILES
 from node.worker.compute.exact.cpu.threads import KernelThreads
 from node.worker.compute.exact.cpu.tiles import (
     AlignedVectors,
+    HostArray,
     PackedMatrix,
     RoundedTiles,
     TilePacking,
@@ -49,20 +50,20 @@ class CpuKernels(Kernels):
     def running_pass(self) -> AbstractContextManager[object]:
         return self._threads.running_pass()
 
-    def upload(self, values: Floats) -> Floats:
-        return np.array(values, np.float32, order="C")
+    def upload(self, values: Floats) -> HostArray:
+        return np.array(values, np.float32, order="C").view(HostArray)
 
-    def zeros(self, size: int) -> NDArray[np.int64]:
-        return np.zeros(size, np.int64)
+    def zeros(self, size: int) -> HostArray:
+        return np.zeros(size, np.int64).view(HostArray)
 
-    def download(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
-        return values
+    def download(self, values: HostArray) -> NDArray[np.int64]:
+        return np.asarray(values)
 
     def matrix(self, integers: NDArray[np.int16]) -> PackedMatrix:
         return PackedMatrix(integers)
 
     def factors(
-        self, a: Floats, b: Floats, a_scales: Floats, b_scales: Floats
+        self, a: Floats, b: Floats, a_scales: HostArray, b_scales: HostArray
     ) -> tuple[TileFactors, TileFactors]:
         with np.errstate(all="ignore"):
             a, b = a * a_scales, b * b_scales[:, None]
@@ -81,7 +82,7 @@ class CpuKernels(Kernels):
         result = Tiles(ceil_div(tokens, LANES), padded_width or width)
         steps = (each // values.itemsize for each in values.strides)
         to_tiles = self._compiled[elementwise.to_tiles]
-        to_tiles(tokens, width, address_of(values), *steps, result.stride, result.address)
+        to_tiles(tokens, width, values.ctypes.data, *steps, result.stride, result.address)
         return result
 
     def to_host(self, values: Tiles) -> Floats:
@@ -94,12 +95,12 @@ class CpuKernels(Kernels):
         add_to.floats[tokens // LANES, :, tokens % LANES] = self.to_host(values)[: len(tokens)]
         return add_to
 
-    def round(self, values: Tiles, scales: Floats | None = None) -> RoundedTiles:
+    def round(self, values: Tiles, scales: HostArray | None = None) -> RoundedTiles:
         result = RoundedTiles(values.tiles, values.width)
         self._by_tile(elementwise.round_tiles, values, address_of(scales), *result.addresses)
         return result
 
-    def norm(self, inputs: Tiles, norm: NormWeights, scales: Floats) -> RoundedTiles:
+    def norm(self, inputs: Tiles, norm: NormWeights, scales: HostArray) -> RoundedTiles:
         result = RoundedTiles(inputs.tiles, inputs.width)
         self._by_tile(elementwise.norm, inputs, *_of(norm), address_of(scales), *result.addresses)
         return result
@@ -143,10 +144,10 @@ class CpuKernels(Kernels):
 
     def add_factor_gradient(
         self,
-        total: NDArray[np.int64],
+        total: HostArray,
         low_rank: Tiles,
         wide: RoundedTiles,
-        scales: Floats,
+        scales: HostArray,
         units: np.float32,
         rows: TilePacking,
         *,
@@ -160,13 +161,13 @@ class CpuKernels(Kernels):
             *(address_of(scales), float(units), transposed, address_of(total)),
         )
 
-    def swiglu(self, gate: Tiles, up: Tiles, scales: Floats) -> RoundedTiles:
+    def swiglu(self, gate: Tiles, up: Tiles, scales: HostArray) -> RoundedTiles:
         result = RoundedTiles(gate.tiles, gate.width)
         self._by_tile(elementwise.swiglu, gate, up.address, address_of(scales), *result.addresses)
         return result
 
     def swiglu_backward(
-        self, gradient: Tiles, gate: Tiles, up: Tiles, gate_scales: Floats, up_scales: Floats
+        self, gradient: Tiles, gate: Tiles, up: Tiles, gate_scales: HostArray, up_scales: HostArray
     ) -> tuple[RoundedTiles, RoundedTiles]:
         grad_gate, grad_up = RoundedTiles(up.tiles, up.width), RoundedTiles(up.tiles, up.width)
         self._by_tile(
@@ -232,7 +233,7 @@ class CpuKernels(Kernels):
         return grad_q, self._add_sharing_heads(grad_k, keys), self._add_sharing_heads(grad_v, keys)
 
     def cross_entropy(
-        self, logits: Tiles, targets: Indices, scales: Floats | None
+        self, logits: Tiles, targets: Indices, scales: HostArray | None
     ) -> tuple[Floats, Floats, RoundedTiles | None]:
         padded = np.zeros(logits.tiles * LANES, np.int32)
         padded[: len(targets)] = targets
@@ -241,7 +242,8 @@ class CpuKernels(Kernels):
         self._by_tile(
             elementwise.cross_entropy,
             logits,
-            *map(address_of, (padded, exp_sums, target_logits, scales)),
+            *(each.ctypes.data for each in (padded, exp_sums, target_logits)),
+            address_of(scales),
             *(gradient.addresses if gradient else (0, 0)),
         )
         return exp_sums[: len(targets)], target_logits[: len(targets)], gradient

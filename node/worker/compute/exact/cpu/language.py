@@ -17,7 +17,8 @@ from llvmlite import ir
 from node.worker.compute.exact.cpu.targets import InstructionSet
 
 LANES = 16
-FLOAT, INT16, INT32, INT64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
+FLOAT = ir.FloatType()
+INT8, INT16, INT32, INT64 = map(ir.IntType, (8, 16, 32, 64))
 POINTER = ir.PointerType()
 P = TypeVar("P", bound="Pointer")
 
@@ -199,6 +200,9 @@ class Pointer:
 
     def cast(self, kind: type[P]) -> P:
         return kind(self.raw)
+
+    def unless(self, condition: Value, other: Self) -> Self:
+        return type(self)(builder().select(condition.raw, other.raw, self.raw))
 
     def is_given(self) -> Value:
         return Value(builder().ptrtoint(self.raw, INT64)) > 0

@@ -3,6 +3,7 @@
 A kernel's first two parameters say which of how many threads runs it.
 """
 
+from node.worker.compute.exact.cpu import amx
 from node.worker.compute.exact.cpu.arithmetic import (
     GROUP,
     blocks_of,
@@ -26,6 +27,7 @@ from node.worker.compute.exact.cpu.language import (
     loop,
     minimum,
     select,
+    target,
     vector_of,
     when,
 )
@@ -101,6 +103,43 @@ def project_down(
 
 
 @Routine
+def _multiply_frozen(
+    result: FloatVectors,
+    result_stride: Value,
+    is_first: Value,
+    tiles: Value,
+    left: PairVectors,
+    left_stride: Value,
+    left_scales: FloatVectors,
+    left_scales_stride: Value,
+    outputs: Value,
+    size: Value,
+    block: PairVectors,
+    ahead: PairVectors,
+    stride: Value,
+    is_backward: Value,
+) -> None:
+    """Add the product with one block of frozen weights, and prefetch the block at `ahead`."""
+    sums = result, result_stride, is_first
+    ours = *sums, tiles, left, left_stride, left_scales, left_scales_stride
+    on_vectors = constant(1, INT64, 0) > 0
+    if target().has_amx:
+        on_vectors = (outputs < amx.OUTPUTS) | (size % amx.DEPTH > 0)
+        with when(on_vectors.equals(0)):
+            amx.multiply_frozen(*ours, size // amx.DEPTH, block, ahead, stride, is_backward)
+    with when(on_vectors & (is_backward < 1)):
+        theirs = outputs, size // 2, block, stride, ahead, stride
+        multiply_block(*ours, *theirs, by_column=False, scaled=False)
+    with when(on_vectors & (is_backward > 0)):
+        # A last tile that is half full meets the matrix's rows of zeros.
+        row_tiles = count_blocks(size, LANES)
+        columns = PairVectors.on_stack(FEATURE_BLOCK // LANES * PANEL // 2)
+        to_columns(block, stride, row_tiles, outputs // 2, columns)
+        theirs = outputs, row_tiles * (LANES // 2), columns, outputs // 2, ahead, stride
+        multiply_block(*ours, *theirs, by_column=True, scaled=False)
+
+
+@Routine
 def project(
     thread: Value,
     threads: Value,
@@ -125,7 +164,14 @@ def project(
     stride, panels = count_blocks(outputs, GROUP) * GROUP, count_blocks(outputs, PANEL)
     blocks, rank_blocks = (count_blocks(each, FEATURE_BLOCK) for each in (width, rank))
     sweeps = count_blocks(tiles, MAX_TILES)
-    columns = PairVectors.on_stack(FEATURE_BLOCK // LANES * PANEL // 2)
+    pairs = select(is_backward > 0, stride, width) // 2  # In a row of the stored matrix.
+
+    def weights_at(feature: Value, output: Value) -> PairVectors:
+        row = select(is_backward > 0, feature, output)
+        return matrix + row // LANES * pairs + (feature + output - row) // 2
+
+    if target().has_amx:
+        amx.configure()
     for unit in loop(sweeps * panels, thread, threads):
         sweep, output = unit // panels, unit % panels * PANEL
         tile = sweep * tiles // sweeps
@@ -138,20 +184,8 @@ def project(
             has_more = first + FEATURE_BLOCK < width
             next_first = select(has_more, first + FEATURE_BLOCK, 0)
             next_output = select(has_more, output, (unit + threads) % panels * PANEL)
-            with when(is_backward < 1):
-                pairs = width // 2
-                block = matrix + output // LANES * pairs + first // 2
-                ahead = matrix + next_output // LANES * pairs + next_first // 2
-                theirs = panel, size // 2, block, pairs, ahead, pairs
-                multiply_block(*ours, *theirs, by_column=False, scaled=False)
-            with when(is_backward > 0):
-                # A last tile that is half full meets the matrix's rows of zeros.
-                pairs, row_tiles = stride // 2, count_blocks(size, LANES)
-                block = matrix + first // LANES * pairs + output // 2
-                ahead = matrix + next_first // LANES * pairs + next_output // 2
-                to_columns(block, pairs, row_tiles, panel // 2, columns)
-                theirs = panel, row_tiles * (LANES // 2), columns, panel // 2, ahead, pairs
-                multiply_block(*ours, *theirs, by_column=True, scaled=False)
+            block, ahead = weights_at(first, output), weights_at(next_first, next_output)
+            _multiply_frozen(*ours, panel, size, block, ahead, pairs, is_backward)
         _add_dot(
             *(sums, stride, 0, count, panel, rank),
             *(low_rank + tile * (rank // 2), low_rank_scales + tile * rank_blocks),
@@ -168,6 +202,8 @@ def project(
                     result[place] += bias[at]
                 with when(residual.is_given()):
                     result[place] += residual[place]
+    if target().has_amx:
+        amx.release()
 
 
 @Routine
@@ -207,6 +243,16 @@ def add_factor_gradient(
         block, first_rank = unit // rank_tiles, unit % rank_tiles * LANES
         first, ranks = block * FEATURE_BLOCK, minimum(rank - first_rank, LANES)
         size = minimum(width - first, FEATURE_BLOCK)
+        # Each line of the totals would otherwise be a wait for memory.
+        by_rank_first = total + first_rank * width + first
+        start = by_rank_first.unless(is_transposed > 0, total + first * rank + first_rank)
+        runs, run, step = (
+            select(is_transposed > 0, *pair)
+            for pair in ((size, ranks), (ranks, size), (rank, width))
+        )
+        for each in loop(runs):
+            for at in loop(run, step=8):
+                (start + each * step + at).prefetch()
         for row in loop(row_count):
             for token, tokens in blocks_of(rows[2 * row + 1], TOKEN_BLOCK):
                 tile, tiles = rows[2 * row] + token // LANES, count_blocks(tokens, LANES)

@@ -1,5 +1,6 @@
 """The instruction sets that the kernels can be built for, and which of them this processor has."""
 
+import ctypes
 import platform
 from dataclasses import dataclass
 
@@ -19,14 +20,23 @@ class InstructionSet:
     tiles: int  # The inner loop sums so many tiles of tokens,
     outputs: int  # for so many outputs.
 
+    @property
+    def has_amx(self) -> bool:
+        return "amx-int8" in self.features
+
 
 _AVX2 = ("avx2", "bmi2", "fma")
 _AVX512 = ("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_AMX = ("amx-tile", "amx-int8")
 _X86 = "x86_64"
 # From the fastest.
 INSTRUCTION_SETS = {
     each.name: each
     for each in (
+        InstructionSet(
+            "amx", _X86, "x86-64-v4", (*_AVX512, "avx512vnni", "avx512vbmi", *_AMX),
+            "llvm.x86.avx512.vpdpwssd.512", lanes=16, tiles=3, outputs=8,
+        ),
         InstructionSet(
             "avx512-vnni", _X86, "x86-64-v4", (*_AVX512, "avx512vnni"),
             "llvm.x86.avx512.vpdpwssd.512", lanes=16, tiles=3, outputs=8,
@@ -64,4 +74,12 @@ def instruction_sets() -> list[str]:
         for each in INSTRUCTION_SETS.values()
         if each.machine == _MACHINES.get(machine, machine)
         and all(llvm.get_host_cpu_features().get(name) for name in each.features)
+        and (not each.has_amx or _request_amx())
     ]
+
+
+def _request_amx() -> bool:
+    """Ask Linux to let this process use the matrix unit's registers."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    is_linux = platform.system() == "Linux"
+    return is_linux and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +17,16 @@ def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def address_of(values: NDArray[np.generic] | None) -> int:
-    return 0 if values is None else values.ctypes.data
+class HostArray(np.ndarray):
+    """An array that remembers its address, which NumPy is slow to give."""
+
+    @cached_property
+    def address(self) -> int:
+        return self.ctypes.data
+
+
+def address_of(values: HostArray | None) -> int:
+    return 0 if values is None else values.address
 
 
 class AlignedVectors:
@@ -26,7 +35,7 @@ class AlignedVectors:
     __slots__ = ("_memory", "_offset", "address")
 
     def __init__(self, count: int) -> None:
-        # There is one spare tile's worth, which a backward product may read and multiply by zero.
+        # A backward product may read a few vectors past the end, and multiply them by zero.
         self._memory = np.empty((count + LANES + 1) * _VECTOR_BYTES, np.uint8)
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory.data))
         self._offset = -start % _VECTOR_BYTES
@@ -82,7 +91,7 @@ class TilePacking:
     def __init__(self, starts: Sequence[int], lengths: Sequence[int]) -> None:
         self._rows = np.array([[at // LANES for at in starts], lengths], np.int64).T.copy()
         self._places = np.concatenate([np.arange(ceil_div(x, LANES)) for x in lengths], dtype="i8")
-        self.rows = len(lengths), address_of(self._rows)  # Each one's first tile, and its length.
-        self.places = address_of(self._places)  # Which tile of its row each tile is.
+        self.rows = len(lengths), self._rows.ctypes.data  # Each one's first tile, and its length.
+        self.places = self._places.ctypes.data  # Which tile of its row each tile is.
         self.longest = max(lengths)
         self.rotary: list[Tiles] = []  # The cosines and sines, once a layer has needed them.
