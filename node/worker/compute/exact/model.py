@@ -85,6 +85,8 @@ class ExactModel:
         *,
         witness: bool,
     ) -> tuple[list[int], dict[int, bytes]]:
+        if max(row.tokens.max() for row in rows) >= self.architecture.vocabulary:
+            raise ValueError("a token is outside the vocabulary")  # Kernels check no index.
         longest = max(row.length for row in rows)
         if longest > len(self._rotary[0]):
             cos, sin = self.architecture.rotary.tables(1 << longest.bit_length())
