@@ -5,7 +5,7 @@ import numpy as np
 from node.worker.compute.exact.kernels import Kernels, LinearMap
 from node.worker.compute.exact.model import ExactModel
 from node.worker.memory_estimate import MicroBatchPlan
-from protocol.exact.arithmetic import round_features, weighted_sum
+from protocol.exact.arithmetic import LOG2_E, exp, round_features, total, weighted_sum
 from protocol.exact.step import gradient_units
 from protocol.exact.vectors import (
     ADAPTER_SCALE,
@@ -26,6 +26,8 @@ def find_fault(kernels: Kernels) -> str | None:
         return "its matrix products are not exact on worst-case sums over features"
     if not _sums_tokens_exactly(kernels):
         return "its matrix products are not exact on worst-case sums over tokens"
+    if not _breaks_ties_to_even(kernels):
+        return "its exponential is not exact"
     for known in KNOWN_STEPS:
         if answer_of(kernels, known) != known.expected:
             return f'it gives other bits than the test vector "{known.name}"'
@@ -68,9 +70,9 @@ def _sums_tokens_exactly(kernels: Kernels) -> bool:
     weights, values = worst_case_tokens()
     units, (tokens, width) = np.float32(2.0**24), values.shape
     expected = gradient_units(weighted_sum(weights.T, round_features(values)), units)
-    ones, total = kernels.upload(np.ones(width, np.float32)), kernels.zeros(expected.size)
+    ones, found = kernels.upload(np.ones(width, np.float32)), kernels.zeros(expected.size)
     kernels.add_factor_gradient(
-        total.reshape(expected.shape),
+        found.reshape(expected.shape),
         kernels.activations(weights),
         kernels.round(kernels.activations(values), ones),
         ones,
@@ -78,4 +80,12 @@ def _sums_tokens_exactly(kernels: Kernels) -> bool:
         kernels.packing([0], [tokens]),
         transposed=False,
     )
-    return np.array_equal(kernels.download(total), expected.ravel())
+    return np.array_equal(kernels.download(found), expected.ravel())
+
+
+def _breaks_ties_to_even(kernels: Kernels) -> bool:
+    """Try exponents that lie half-way between two whole numbers, which no test vector meets."""
+    logits = np.zeros((16, 8), np.float32)
+    logits[:, 1:] = -(np.arange(16, dtype=np.float32)[:, None] + 0.5) / LOG2_E
+    found = kernels.cross_entropy(kernels.activations(logits), np.zeros(16, np.int64), None)[0]
+    return np.array_equal(found, total(exp(logits))[:, 0])

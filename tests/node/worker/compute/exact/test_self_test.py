@@ -55,12 +55,21 @@ def test_flushed_denormals():
     ("module", "name", "wrong"),
     [
         (portable, "total", lambda values: values.sum(-1, keepdim=True)),
-        (portable, "exp", torch.exp),
         (portable, "square_root", lambda values: values * values.rsqrt()),
         (torch_arithmetic, "clamp", lambda x, limit: x.nan_to_num(limit).clamp(-limit, limit)),
     ],
-    ids=["another order of summation", "libm's exp", "an approximate root", "NaN sent upwards"],
+    ids=["another order of summation", "an approximate root", "NaN sent upwards"],
 )
 def test_an_operation_that_is_only_nearly_right(monkeypatch, module, name, wrong):
     monkeypatch.setattr(module, name, wrong)
-    assert "test vector" in fault()
+    assert fault() is not None
+
+
+def test_the_maths_library_s_exponential(monkeypatch):
+    monkeypatch.setattr(portable, "exp", torch.exp)
+    assert "exponential" in fault()
+
+
+def test_an_exponential_that_breaks_ties_upwards(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "round", lambda values: (values + 0.5).floor())
+    assert "exponential" in fault()
