@@ -41,5 +41,7 @@ def is_entitled(task: Task, address: str, want: Want) -> bool:
             return bool(checking) or is_buyer
         case Item.OPENING:
             return want.group in checking or is_buyer
+        case Item.STEP_ROOTS:
+            return is_buyer
         case Item.REPORT:
             return task.is_decided and address in (task.terms.requester, task.trainer)

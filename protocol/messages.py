@@ -86,6 +86,7 @@ class Item(StrEnum):
     ADAPTER = "adapter"
     OPENING = "opening"
     REPORT = "report"
+    STEP_ROOTS = "step roots"  # Only of an exact task: released nodes do not know this item.
 
 
 class Want(Record, frozen=True):

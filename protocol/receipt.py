@@ -31,6 +31,10 @@ CARD_FILE = "README.md"
 METRICS_FILE = "metrics.json"
 RECEIPT_FILE = "receipt.json"
 CONTRIBUTIONS_FOLDER = "contributions"
+# Only a replay reads these two, so a result is whole without them.
+REPLAY_FILE = "replay.json"
+REPLAY_START_FILE = "replay_start.enc"
+REPLAY_FILES = (REPLAY_FILE, REPLAY_START_FILE)
 
 
 class ReceiptError(PeertuneError):

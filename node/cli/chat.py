@@ -2,7 +2,6 @@
 
 import importlib
 import math
-import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -12,7 +11,7 @@ import click
 
 from node.cli.job_steps import adapter_argument
 from node.cli.merge import base_option
-from node.cli.options import FiniteFloat, json_option
+from node.cli.options import FiniteFloat, checked_device, json_option
 from node.cli.output import complain, say, show, show_json
 from protocol.errors import UserError
 
@@ -45,7 +44,9 @@ _AskSide = Callable[[str, tuple[str, ...]], "Reply"]
     default=0,
     help="Seeds the sampling, at a temperature above 0.",
 )
-@click.option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
+@click.option(
+    "--device", default="auto", callback=checked_device, help="auto, cpu, cuda or cuda:N."
+)
 @json_option
 def chat(
     adapter: str,
@@ -62,8 +63,6 @@ def chat(
 
     ADAPTER is a folder or a Hub name. With no PROMPT, it answers each line that you type.
     """
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
-        raise click.BadParameter("expected auto, cpu, cuda or cuda:N", param_hint="--device")
     if math.isnan(temperature):
         raise click.BadParameter("expected a number", param_hint="--temperature")
     if as_json and prompt is None:

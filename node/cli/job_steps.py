@@ -21,6 +21,8 @@ _RESULT_FILES = (
     "receipt.json",
     "README.md",
     "metrics.json",
+    "replay.json",
+    "replay_start.enc",
     "contributions",
     "tokenizer.json",
     "tokenizer_config.json",

@@ -1,14 +1,13 @@
 """A node's settings. A flag beats its PEERTUNE_ variable, which beats the config file."""
 
 import os
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import click
 
-from node.cli.options import PATH, POSITIVE, F, home_option, to_wei, with_options
+from node.cli.options import PATH, POSITIVE, F, checked_device, home_option, to_wei, with_options
 from node.cli.settings_file import CommandWithSettingsFile
 from node.common.config import NodeConfig, SpendingCaps, TrainerLimits, available_cores
 from node.worker.torchrun import torchrun_rank
@@ -20,12 +19,6 @@ _TRAINER_ONLY = ("price", "min_bid", "max_tokens", "max_row_tokens", "max_log_gb
 def _setting(flag: str, *names: str, **how: Any) -> Callable[[F], F]:
     variable = "PEERTUNE" + flag.partition("/")[0][1:].replace("-", "_").upper()
     return click.option(flag, *names, envvar=variable, **how)
-
-
-def _checked_device(_context: click.Context, _option: click.Parameter, device: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
-        raise click.BadParameter("expected auto, cpu, cuda or cuda:N")
-    return device
 
 
 _OPTIONS: list[Any] = [
@@ -113,7 +106,7 @@ _OPTIONS: list[Any] = [
         help="The most that such jobs spend in 24 hours. [default: as much as three stakes]",
     ),
     _setting(
-        "--device", default="auto", callback=_checked_device, help="auto, cpu, cuda or cuda:N."
+        "--device", default="auto", callback=checked_device, help="auto, cpu, cuda or cuda:N."
     ),
     _setting(
         "--devices",

@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -36,6 +37,14 @@ class _UserPath(click.Path):
 
 
 PATH = _UserPath(path_type=Path)
+
+
+def checked_device(
+    _context: click.Context, _option: click.Parameter, device: str | None
+) -> str | None:
+    if device is not None and not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
+        raise click.BadParameter("expected auto, cpu, cuda or cuda:N")
+    return device
 
 
 def to_wei(_context: click.Context, _option: click.Parameter, text: str | None) -> int | None:
@@ -171,7 +180,7 @@ _JOB_OPTIONS = [
     ),
     click.option(
         "--precision",
-        type=click.Choice(["float32", "bfloat16"]),
+        type=click.Choice(["exact", "float32", "bfloat16"]),
         help="The type to train in. An audit of bfloat16 misses small cheats. [default: float32]",
     ),
     click.option(

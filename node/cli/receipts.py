@@ -5,8 +5,9 @@ from pathlib import Path
 
 import click
 
-from node.cli.options import PATH, home_option, json_option
+from node.cli.options import PATH, checked_device, home_option, json_option
 from node.cli.output import Json, say, show, show_json, show_table, show_wrapped
+from node.cli.replay import REPLAY_DIFFERS, run_replay, show_replay
 from node.cli.report import show_outcome
 from node.cli.wording import counted, describe_movement
 from protocol.errors import UserError
@@ -21,23 +22,62 @@ from protocol.money import format_coins, short_address
     help="The JSON-RPC address of the chain to compare with. [default: the home's]",
 )
 @click.option("--offline", is_flag=True, help="Do not contact any chain.")
+@click.option(
+    "--replay",
+    "data",
+    metavar="DATA",
+    help="Train an exact job again here from its data, and compare every step.",
+)
+@click.option("--split", help="With --replay: the split of a Hub dataset. [default: train]")
+@click.option("--subset", help="With --replay: the subset of a Hub dataset that has several.")
+@click.option(
+    "--model",
+    metavar="FOLDER",
+    help="With --replay: where the base model is. [default: the adapter's own base]",
+)
+@click.option(
+    "--device",
+    callback=checked_device,
+    help="With --replay: auto, cpu, cuda or cuda:N. [default: auto]",
+)
 @home_option
 @json_option
-def verify(folder: Path, rpc: str | None, offline: bool, home: Path, as_json: bool) -> int:
+def verify(
+    folder: Path,
+    rpc: str | None,
+    offline: bool,
+    data: str | None,
+    home: Path,
+    as_json: bool,
+    **replay_options: str | None,
+) -> int:
     """Check a result folder against its receipt.
 
     Shows what the verifiers checked and who was paid. Exits with 0 only if the adapter was
-    accepted and is unchanged.
+    accepted and is unchanged, and with 3 if --replay finds a difference.
     """
     from node.results.verify import verify_folder
     from node.store.home import Home
     from protocol.receipt import ReceiptError
 
+    for name, value in replay_options.items():
+        if value is not None and data is None:
+            raise click.UsageError(f"--{name} goes with --replay.")
     try:
         result = verify_folder(folder, Home(home), rpc, offline=offline)
+        if data is not None:
+            if not result["replayable"]:
+                raise UserError(f"{folder} cannot be replayed: {result['why_not_replayable']}.")
+            result["replay"] = run_replay(folder, data, **replay_options)
     except ReceiptError as error:
         raise ReceiptError(f"{folder} does not verify: {error}.") from error
-    show_json(result) if as_json else _explain(result)
+    if as_json:
+        show_json(result)
+    else:
+        _explain(result)
+        show_replay(result, folder)
+    if "replay" in result and not result["replay"]["same"]:
+        return REPLAY_DIFFERS
     return 0 if result["verdict"] == "accepted" else 1
 
 

@@ -161,7 +161,7 @@ def _show_votes(task: Json) -> None:
     for reason, names in verifiers.items():
         who = "Each" if len(names) == len(task["votes"]) else ", ".join(names)
         show_wrapped(f"{who} reported: {reason}.", "  ", "    ")
-    if is_recomputed:
+    if is_recomputed and task["recipe"]["precision"] != "exact":
         show(
             "  Machines round differently, so a recomputed gradient need only match within a "
             "tolerance."

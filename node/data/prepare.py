@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -82,9 +83,10 @@ def prepare(
     train_on_prompt: bool = False,
     skip_bad_rows: bool = False,
     columns: Columns = _AUTO_COLUMNS,
+    today: date | None = None,
 ) -> PreparedData:
     """Tokenise and label a whole file. Raises `UserError` rather than return no rows."""
-    stream = RowStream(DataFile(path, columns), tokenizer, max_length, train_on_prompt)
+    stream = RowStream(DataFile(path, columns), tokenizer, max_length, train_on_prompt, today)
     rows = list(stream.rows(skip_bad_rows=skip_bad_rows))
     return PreparedData(stream.shape, rows, dict(stream.dropped), stream.truncated, stream.notes)
 
@@ -98,6 +100,7 @@ class RowStream:
         tokenizer: "PreTrainedTokenizerBase",
         max_length: int,
         train_on_prompt: bool,
+        today: date | None = None,
     ) -> None:
         if max_length < 2:
             raise UserError(
@@ -108,6 +111,7 @@ class RowStream:
         self._encoder = Encoder(tokenizer)
         self._max_length = max_length
         self._train_on_prompt = train_on_prompt
+        self._today = today
         self._pending_texts: list[str] = []
         self._pending_answers: list[tuple[Rendered, bytes]] = []
         self._pending_chars = 0
@@ -165,7 +169,8 @@ class RowStream:
         needs no working template.
         """
         if self._tokenizer.chat_template:
-            return ChatFormat(self._tokenizer, self._encoder.end_token, self._encoder.special)
+            encoder = self._encoder
+            return ChatFormat(self._tokenizer, encoder.end_token, encoder.special, self._today)
         return PlainFormat(self._file.shape, self._encoder.end_token)
 
     def _add_text(self, text: str) -> None:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from datetime import date
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from node.data.readers.examples import BadRow, Conversation, Message, ToolCall
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 _Tools = Sequence[dict[str, Any]]
 
 _PROBE = "PeertuneProbe"
+_DATE_CALL = re.compile(r"""\bstrftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 # Some templates require an id of nine letters and digits.
 _TOOL_PROBE = Conversation(
     (
@@ -117,6 +119,12 @@ def _joined(prompt: str, answer: str) -> Rendered:
     return Rendered(text, ((len(prompt), len(text)),), needs_end_token=True)
 
 
+@lru_cache(4)
+def _with_date(template: str, today: date) -> str:
+    """Write `today` into a template that asks for the date. transformers offers only the clock."""
+    return _DATE_CALL.sub(lambda call: repr(today.strftime(call[2])), template)
+
+
 class ChatFormat:
     """The layout of conversations by the model's own chat template.
 
@@ -128,9 +136,14 @@ class ChatFormat:
     adds_start_tokens = False
 
     def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", end_token: str, special: re.Pattern[str]
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        end_token: str,
+        special: re.Pattern[str],
+        today: date | None = None,
     ) -> None:
         self._tokenizer = tokenizer
+        self._today = today or date.today()  # One for all rows, and the job's own in a replay.
         self._special = special
         self._split_count = 0
         self._plain_tools_count = 0
@@ -236,10 +249,13 @@ class ChatFormat:
     def _apply(
         self, messages: Sequence[Message], tools: _Tools, *, add_generation_prompt: bool = False
     ) -> str:
+        schemas: Any = [{"type": "function", "function": tool} for tool in tools] or None
         try:
+            template = self._tokenizer.get_chat_template(tools=schemas)
             text = self._tokenizer.apply_chat_template(
                 [self._turn(message) for message in messages],
-                tools=[{"type": "function", "function": tool} for tool in tools] or None,
+                tools=schemas,
+                chat_template=_with_date(template, self._today),
                 add_generation_prompt=add_generation_prompt,
                 tokenize=False,
             )

@@ -28,12 +28,16 @@ class JobFolder:
         self.result = path / "result"
         self._shards = path / "shards"
         self._adapters = path / "adapters"
+        self._step_roots = path / "step_roots"
 
     def holds_only_a_quote(self) -> bool:
         return set(self.path.iterdir()) <= {self.rows, self.eval_rows, self.tokenizer, self.start}
 
     def adapter(self, content_hash: bytes) -> Path:
         return self._adapters / content_hash.hex()
+
+    def step_roots(self, log_root: bytes) -> Path:
+        return self._step_roots / log_root.hex()
 
     def checkpoint(self, number: int) -> Path:
         return self.path / f"checkpoint-{number}"
@@ -53,5 +57,7 @@ class JobFolder:
     def clear(self, *, keep_checkpoints: bool) -> None:
         self.rows.unlink(missing_ok=True)
         spent = [self.eval_rows, self._shards]
-        for folder in spent if keep_checkpoints else [*spent, self.tokenizer, self._adapters]:
+        if not keep_checkpoints:
+            spent += [self.tokenizer, self._adapters, self._step_roots]
+        for folder in spent:
             shutil.rmtree(folder, ignore_errors=True)

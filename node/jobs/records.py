@@ -5,7 +5,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from node.worker.messages import Prompting
+from node.store.replay_key import WrappedKey
+from node.worker.messages import Prompting, RowSettings
 from protocol.codec import Hash, Record, TaggedRecord, Wei
 from protocol.job_plan import JobPlan, Round, Slot
 from protocol.pay import Reward
@@ -52,6 +53,14 @@ class JobOptions(Record, frozen=True):
     denied_trainers: tuple[str, ...] = ()
 
 
+class ReplayInputs(Record, frozen=True):
+    """What makes an exact job's rows again from their data file. `salt_key` stays in the home."""
+
+    settings: RowSettings
+    salt_key: Hash
+    wrapped_key: WrappedKey
+
+
 class JobQuote(Record, frozen=True):
     """What preparing and pricing the job found. It never changes."""
 
@@ -64,6 +73,7 @@ class JobQuote(Record, frozen=True):
     check_turns: int = 1  # How many of a round's checks each verifier is given time for.
     prompting: Prompting | None = None
     eval_rows: int = 0  # Of the user's own --eval-file.
+    replay: ReplayInputs | None = None  # For an exact job.
 
 
 class JobProgress(Record, frozen=True):

@@ -17,6 +17,7 @@ from node.jobs.records import (
     JobResult,
     JobState,
     Posting,
+    ReplayInputs,
     TrainerChoice,
 )
 from node.store.database import Database
@@ -62,6 +63,7 @@ class JobRow(TaggedRecord, frozen=True):
     evaluation: Evaluation | None = None
     why_not_evaluated: str | None = None
     merged_held_out: Evaluation | None = None
+    replay: ReplayInputs | None = None
 
     @classmethod
     def of(cls, job: Job) -> "JobRow":

@@ -25,7 +25,7 @@ MAX_RETRY_S = 5.0
 _HEAD_START_S = 10.0
 _FAIR_BYTES_PER_S = 20e6
 _SWEEP_S = 30
-_KEPT_AFTER_CLOSE = ("adapter", "report", "announcement")
+_KEPT_AFTER_CLOSE = ("adapter", "report", "announcement", "step_roots")
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
 

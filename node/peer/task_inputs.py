@@ -11,6 +11,7 @@ from contracts.rpc import ChainError
 from node.chain.interface import Chain
 from node.chain.reconcile import RETRY_S
 from node.common.concurrency import in_thread
+from node.common.files import read_frame, write_atomically
 from node.peer.blob_store import BlobStore, unchecked
 from node.peer.messenger import Messenger
 from node.store.row_files import read_held_out_rows, read_training_rows
@@ -19,7 +20,7 @@ from protocol.adapter import max_adapter_bytes
 from protocol.errors import PeerError
 from protocol.ledger import Task
 from protocol.messages import Announcement, Item, Want
-from protocol.opening import max_opening_bytes
+from protocol.opening import OpeningHeader, max_frame_bytes, max_opening_bytes
 from protocol.rows import max_bundle_bytes, split_block
 from protocol.task import Spec
 
@@ -98,6 +99,18 @@ class TaskInputs:
         return await self._blob_store.obtain(
             want, sources, validate, max_bytes=max_bytes, until=until
         )
+
+    async def keep_step_roots(self, task: Task, spec: Spec, opening: Path) -> None:
+        """Keep the step roots of a checked opening, to serve if the trainer withholds them."""
+
+        def write() -> None:
+            with opening.open("rb") as file:
+                header = read_frame(file, OpeningHeader, max_frame_bytes(spec))
+            path = self._blob_store.path(Want(task.id, Item.STEP_ROOTS))
+            write_atomically(path, header.step_roots)
+
+        with suppress(OSError, PeerError):  # They are not worth a vote.
+            await in_thread(write)
 
     async def opening(
         self,

@@ -17,6 +17,7 @@ from protocol.receipt import (
     CONFIG_FILE,
     METRICS_FILE,
     RECEIPT_FILE,
+    REPLAY_FILES,
     Receipt,
     ReceiptError,
     check_receipt,
@@ -43,14 +44,20 @@ def open_adapter(folder: Path, model: str | None) -> tuple[AdapterOnBase, ModelP
     return opened, base.pin
 
 
+def find_base(folder: Path, pin: ModelPin, model: str | None) -> LocalModel:
+    """Find the files that a result's receipt pins: in `model`, or else where its config says."""
+    return _pinned_base(pin, _read_config(folder), model)
+
+
 def _checked_receipt(folder: Path) -> Receipt:
     """Read and check the folder's receipt, allowing for an edited model card.
 
-    People edit a card before they publish it, and it has no bearing on the model.
+    People edit a card before they publish it, and may leave out the replay's files. Neither has
+    any bearing on the model.
     """
     try:
         receipt = read_receipt(folder)
-        check_receipt(receipt, read_covered_files(folder, receipt), may_differ=[CARD_FILE])
+        check_receipt(receipt, read_covered_files(folder, receipt), [CARD_FILE, *REPLAY_FILES])
         check_nothing_added(folder, receipt)
     except ReceiptError as error:
         raise UserError(

@@ -12,6 +12,17 @@ from protocol.rules import Rules
 from protocol.task import AuditMode, Spec
 from protocol.votes import Verdict
 
+_HOW_TO_REPLAY = """## How to replay it
+
+The job ran in exact arithmetic, which gives the same bits on every machine. So whoever has its \
+training data can check it without trusting any verifier:
+
+```sh
+peertune verify . --replay DATA
+```
+
+This trains every step again, and gives the same adapter or names the first step that differs."""
+
 
 def model_card(job: Job, history: JobHistory, metrics: Json, rules: Rules) -> str:
     """Return the card of a job's adapter."""
@@ -27,6 +38,7 @@ def model_card(job: Job, history: JobHistory, metrics: Json, rules: Rules) -> st
         _losses(job, metrics),
         _recipe(spec, history, metrics),
         _audit(history, rules),
+        _HOW_TO_REPLAY if job.quote.replay else None,
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
 

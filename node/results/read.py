@@ -10,6 +10,7 @@ from protocol.job_plan import JobPlan
 from protocol.receipt import RECEIPT_FILE, Receipt, ReceiptError, contribution_file, parse_receipt
 
 MAX_RECEIPT_BYTES = 128 * 2**20
+_MAX_OTHER_BYTES = 256 * 2**20  # For a tokenizer, or a million steps' losses or roots.
 # transformers reads these wherever it finds them, so adding one changes what the folder does.
 _READ_BY_LOADERS = (
     "added_tokens.json",
@@ -42,8 +43,13 @@ def read_receipt(folder: Path) -> Receipt:
 def read_covered_files(folder: Path, receipt: Receipt) -> dict[str, bytes]:
     """Read those of the files named in the receipt that exist."""
     paths = [folder / file.name for file in receipt.files]
+    max_bytes = max_adapter_bytes(receipt.course.whole.adapter_parameters) + _MAX_OTHER_BYTES
     try:
-        return {path.name: path.read_bytes() for path in paths if path.is_file()}
+        found = [path for path in paths if path.is_file()]
+        for path in found:
+            if path.stat().st_size > max_bytes:
+                raise ReceiptError(f"{path.name} is larger than any file of this result can be")
+        return {path.name: path.read_bytes() for path in found}
     except OSError as error:
         raise ReceiptError(f"cannot read {error.filename}: {error.strerror}") from error
 

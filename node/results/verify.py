@@ -1,7 +1,8 @@
 """Check a result folder against its receipt, and the receipt against the chain."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from bootstrap.network_file import read_network_file
@@ -17,23 +18,30 @@ from node.results.read import (
     read_covered_files,
     read_receipt,
 )
+from node.results.replay_files import ReplayFile, parse_replay_file, why_not_replayable
 from node.store.home import Home
 from protocol import audit_claims, ledger
 from protocol.adapter import MalformedAdapterError
 from protocol.adapter_config import fits_spec
 from protocol.bounded_json import parse_json
+from protocol.errors import PeerError
 from protocol.hashing import content_hash
-from protocol.job_history import JobHistory
+from protocol.job_history import JobHistory, TaskReceipt
+from protocol.jsonform import to_json
+from protocol.ledger import Task
 from protocol.merge import merge_files
 from protocol.receipt import (
     CONFIG_FILE,
     METRICS_FILE,
+    REPLAY_FILE,
+    REPLAY_FILES,
     Receipt,
     ReceiptError,
     check_receipt,
     has_signed_verdict,
     signed_votes,
 )
+from protocol.rows import split_block
 from protocol.task import Spec
 
 
@@ -44,8 +52,9 @@ def verify_folder(folder: Path, home: Home, rpc: str | None, *, offline: bool) -
     """
     receipt = read_receipt(folder)
     files = read_covered_files(folder, receipt)
-    check_receipt(receipt, files)
+    check_receipt(receipt, files, may_differ=set(REPLAY_FILES) - files.keys())
     check_nothing_added(folder, receipt)
+    replay = parse_replay_file(files[REPLAY_FILE]) if REPLAY_FILE in files else None
 
     history, part = receipt.history, receipt.history.last
     assert part
@@ -55,7 +64,9 @@ def verify_folder(folder: Path, home: Home, rpc: str | None, *, offline: bool) -
         if METRICS_FILE in files:
             _check_metrics(files[METRICS_FILE], held_out_losses(history))
     merges = sum(_repeat_merge(folder, history, at) for at in range(len(receipt.rounds)))
-    why_offline = "--offline was given" if offline else _compare_with_chain(receipt, home, rpc)
+    why_offline = (
+        "--offline was given" if offline else _compare_with_chain(receipt, replay, home, rpc)
+    )
     signed = {each.state.id: signed_votes(receipt, each) for each in receipt.tasks}
     if why_offline is not None:
         _require_signed_verdicts(receipt, signed)
@@ -63,9 +74,12 @@ def verify_folder(folder: Path, home: Home, rpc: str | None, *, offline: bool) -
     summary = summarise_outcome(history, part, signed.__getitem__)
     summary |= {"valid": True, "checked_on_chain": why_offline is None, "why_offline": why_offline}
     summary |= {"model": spec.model.label, "steps": spec.steps, "merges_repeated": merges}
+    summary["recipe"] = to_json(spec.recipe)
     summary |= {"audit": summarise_audit([each for each, _ in audited] or [spec])}
     summary |= {"chain_id": receipt.chain.chain_id, "market": receipt.chain.market}
-    summary |= {"files": [file.name for file in receipt.files]}
+    summary |= {"files": list(files)}
+    why_not = why_not_replayable(receipt, files.keys())
+    summary |= {"replayable": why_not is None, "why_not_replayable": why_not}
     summary["votes_cast"] = sum(len(x.ballots) for each in receipt.tasks for x in each.state.checks)
     summary["votes_signed"] = sum(len(each.reports) for each in receipt.tasks)
     if audited:
@@ -118,7 +132,9 @@ def _require_signed_verdicts(receipt: Receipt, signed: Mapping[bytes, Reports]) 
             )
 
 
-def _compare_with_chain(receipt: Receipt, home: Home, rpc: str | None) -> str | None:
+def _compare_with_chain(
+    receipt: Receipt, replay: ReplayFile | None, home: Home, rpc: str | None
+) -> str | None:
     """Check the receipt against the chain. Return why that could not be done, if it could not."""
     chain = receipt.chain
     endpoint = rpc or _known_endpoint(receipt, home)
@@ -130,18 +146,36 @@ def _compare_with_chain(receipt: Receipt, home: Home, rpc: str | None) -> str | 
         )
         if reader.contracts.rules != receipt.rules:
             raise ReceiptError("the network's rules on chain differ from the receipt's")
-        head = reader.head().block
+        read_task = partial(_read_task, reader, chain.deploy_block, reader.head().block)
         for part in receipt.tasks:
-            task = None
-            for log in reader.logs(chain.deploy_block, head, part.state.id):
-                task = ledger.apply(task, decode_event(log))
-            if task != part.state:
+            if read_task(part.state.id) != part.state:
                 raise ReceiptError("the chain's record of the task differs from the receipt's")
+        # With another order of rows, a replay would blame an honest trainer.
+        if replay and replay.split_seed != _split_seed(reader, read_task, receipt.tasks[0]):
+            raise ReceiptError(f"the split's seed in {REPLAY_FILE} differs from the chain's")
     except ChainError:
         if rpc is not None:
             raise
         return "its chain cannot be reached"
     return None
+
+
+def _read_task(reader: ChainReader, first_block: int, head: int, task_id: bytes) -> Task | None:
+    task = None
+    for log in reader.logs(first_block, head, task_id):
+        task = ledger.apply(task, decode_event(log))
+    return task
+
+
+def _split_seed(
+    reader: ChainReader, read_task: Callable[[bytes], Task | None], part: TaskReceipt
+) -> bytes | None:
+    origin = read_task(part.spec.origin.task) if part.spec.origin else None
+    try:
+        block = split_block(part.state, part.spec, {origin.id: origin} if origin else {})
+    except PeerError as error:
+        raise ReceiptError(str(error)) from error
+    return reader.block_hash(block)
 
 
 def _known_endpoint(receipt: Receipt, home: Home) -> str | None:

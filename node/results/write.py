@@ -17,6 +17,7 @@ from node.jobs.rounds import history_of
 from node.jobs.store import JobStore
 from node.results.metrics import json_file, metrics_of
 from node.results.model_card import model_card
+from node.results.replay_files import replay_files
 from node.store.home import Home
 from protocol.adapter_config import adapter_config
 from protocol.errors import LocalError, UserError
@@ -29,11 +30,14 @@ from protocol.receipt import (
     CONFIG_FILE,
     METRICS_FILE,
     RECEIPT_FILE,
+    REPLAY_FILE,
+    REPLAY_FILES,
     ChainReference,
     FileHash,
     Receipt,
     contribution_file,
 )
+from protocol.rows import split_block
 
 
 class ResultWriter:
@@ -84,15 +88,24 @@ class ResultWriter:
             votes = self._jobs.votes(task.state.id)
             tasks.append(replace(task, reports=votes.reports if votes else ()))
         history, events = JobHistory(job.plan, tasks, job.rounds), self._jobs.events(job.id)
+        split_seed = None
+        if job.quote.replay and job.rounds and (part := history.last):
+            block = split_block(part.state, part.spec, self._chain.state.tasks)
+            split_seed = await self._chain.block_hash(block)
         try:
-            await in_thread(lambda: self._write_files(job, history, events, out))
+            await in_thread(lambda: self._write_files(job, history, events, split_seed, out))
         except FileNotFoundError as error:
             raise LocalError(f"{error.filename} is missing from the home.") from error
         except OSError as error:
             raise LocalError(f"Cannot write the result to {out}: {error.strerror}.") from error
 
     def _write_files(
-        self, job: Job, history: JobHistory, events: Sequence[JobEvent], out: Path
+        self,
+        job: Job,
+        history: JobHistory,
+        events: Sequence[JobEvent],
+        split_seed: bytes | None,
+        out: Path,
     ) -> None:
         folder, files = JobFolder(self._home, job.id), {}
         if job.rounds:
@@ -106,6 +119,8 @@ class ResultWriter:
                 CARD_FILE: model_card(job, history, metrics, self._chain.contracts.rules).encode(),
                 METRICS_FILE: json_file(metrics),
             }
+        if job.quote.replay and split_seed:
+            files |= replay_files(job.quote.replay, history, split_seed, folder)
         for round_ in range(len(history.rounds)):
             for name, source in _merged_files(history, folder, round_).items():
                 link_or_copy(source, out / name)
@@ -136,11 +151,13 @@ class ResultWriter:
         )
 
 
-def checkpoint_names(history: JobHistory, folder: JobFolder) -> Iterator[list[str]]:
+def checkpoint_names(job: Job, history: JobHistory, folder: JobFolder) -> Iterator[list[str]]:
     """Yield the names of each checkpoint's files, whether or not they have been written yet."""
     paths = [*_tokenizer_files(folder), *folder.result.glob("[!.]*")]
     names = {path.name for path in paths if path.is_file()} - {ADAPTER_FILE, CONFIG_FILE}
     names |= {CARD_FILE, METRICS_FILE, RECEIPT_FILE}
+    if job.quote.replay:
+        names |= set(REPLAY_FILES if job.spec.start_adapter else [REPLAY_FILE])
     for round_ in range(len(history.rounds)):
         names |= _merged_files(history, folder, round_).keys()
         yield [ADAPTER_FILE, CONFIG_FILE, *sorted(names)]

@@ -20,6 +20,7 @@ from protocol.messages import Item, Want
 from protocol.open_recipe import as_trained
 from protocol.pay import fault_in_terms
 from protocol.rules import Tariff
+from protocol.task import Precision
 from protocol.votes import MAX_DISTANCE, Ballot, Reason, Verdict
 
 
@@ -106,7 +107,11 @@ class AuditRun:
                 opening_file,
                 held_out_file,
             )
-            return await self.worker.run(request, Finding)
+            finding = await self.worker.run(request, Finding)
+            is_accepted = finding.ballot.verdict == Verdict.ACCEPTED
+            if opening and is_accepted and spec.recipe.precision == Precision.EXACT:
+                await inputs.keep_step_roots(task, spec, opening)
+            return finding
 
         # Side by side: neither a silent party nor a busy worker may use up the other party's time.
         async with background_tasks(fetch_held_out, fetch_opening):

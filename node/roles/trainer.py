@@ -34,7 +34,7 @@ from protocol.open_recipe import as_trained
 from protocol.opening import trainer_disk_bytes
 from protocol.rows import max_bundle_bytes, split_block
 from protocol.rules import TRAINERS, Tariff
-from protocol.task import Spec
+from protocol.task import Precision, Spec
 from protocol.votes import Verdict
 
 MAX_WAITING_OFFERS = 32
@@ -176,6 +176,7 @@ class Trainer:
                 task = tasks[task_id]
                 if (commitment := await self._train_or_withdraw(task, spec)) is None:
                     return
+                await self.share_step_roots(task, spec)
                 await self._commit(task, commitment)
             finally:
                 self._training.release()
@@ -277,6 +278,14 @@ class Trainer:
         chain = self._chain
         with suppress(RevertedError):  # The commit came first, or the time has passed.
             await chain.send(chain.contracts.answer(chain.state.tasks[challenge[0]].terms))
+
+    async def share_step_roots(self, task: Task, spec: Spec) -> None:
+        """Serve an exact task's step roots to its requester, for a replay. They outlive the log."""
+        if spec.recipe.precision != Precision.EXACT:
+            return
+        path, log = self._blob_store.path(Want(task.id, Item.STEP_ROOTS)), self.log_of(task, spec)
+        with suppress(OSError, LocalError):  # They are not worth a bond.
+            await in_thread(lambda: write_atomically(path, b"".join(log.roots())))
 
     async def _commit(self, task: Task, commitment: Commitment) -> None:
         """Put the hashes of the log and the adapter on chain."""

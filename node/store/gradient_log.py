@@ -24,6 +24,10 @@ class StepHashes:
     weight_hashes: list[bytes]
     leaves: list[bytes]
 
+    @property
+    def root(self) -> bytes:
+        return MerkleTree.whole(self.leaves).root
+
 
 class GradientLog:
     """The folder that holds a task's logged steps, and its weights at the start and the end.
@@ -45,14 +49,17 @@ class GradientLog:
     def append(self, weights: Vector, entry: bytes) -> None:
         if len(entry) != self.grid.width * self.grid.size:
             raise LocalError(f"A log entry of {len(entry):,} bytes does not fit this adapter.")
-        weight_hashes = self.grid.weight_hashes(weights)
-        leaves = self.grid.leaves(weight_hashes, entry)
+        hashes = self.hash_step(weights, entry)
         self._folder.mkdir(parents=True, exist_ok=True)
         with self._file.open("ab") as file:
             file.truncate(len(self) * self._record_bytes)  # Drops a record torn by a crash.
-            file.writelines([MerkleTree.whole(leaves).root, *weight_hashes, *leaves, entry])
+            file.writelines([hashes.root, *hashes.weight_hashes, *hashes.leaves, entry])
             file.flush()
             os.fsync(file.fileno())
+
+    def hash_step(self, weights: Vector, entry: bytes) -> StepHashes:
+        weight_hashes = self.grid.weight_hashes(weights)
+        return StepHashes(weight_hashes, self.grid.leaves(weight_hashes, entry))
 
     def roots(self) -> list[bytes]:
         return [self._read(step, 0, 32) for step in range(len(self))]

@@ -2,16 +2,16 @@
 
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
 from node.common.config import available_cores
 from node.common.files import frame, read_frame
 from node.worker.client import decode_response, describe_exit, worker_command
-from node.worker.environment import worker_environment
-from node.worker.messages import Packet, R
-from protocol.codec import Record, encode
+from node.worker.environment import training_environment, worker_environment
+from node.worker.messages import Packet, R, StepDone
+from protocol.codec import Record, decode, encode
 from protocol.errors import LocalError, PeerError, UserError
 
 _MAX_RESPONSE_BYTES = 2**26
@@ -25,7 +25,12 @@ class BlockingWorker:
         self._process = process
         self._log = log
 
-    def run(self, request: Record, response_type: type[R]) -> R:
+    def run(
+        self,
+        request: Record,
+        response_type: type[R],
+        on_step: Callable[[StepDone], None] | None = None,
+    ) -> R:
         """Send one request and wait for its response. The worker's errors are raised here."""
         process = self._process
         assert process.stdin and process.stdout
@@ -33,6 +38,10 @@ class BlockingWorker:
             process.stdin.write(frame(Packet(type(request).__name__, encode(request))))
             process.stdin.flush()
             packet = read_frame(process.stdout, Packet, _MAX_RESPONSE_BYTES)
+            while packet.kind == StepDone.__name__:
+                if on_step is not None:
+                    on_step(decode(packet.body, StepDone))
+                packet = read_frame(process.stdout, Packet, _MAX_RESPONSE_BYTES)
         except UnicodeEncodeError as error:
             raise UserError(f"The name {error.object!a} is not UTF-8. Rename it.") from None
         except (BrokenPipeError, PeerError):
@@ -45,7 +54,9 @@ class BlockingWorker:
 
 
 @contextmanager
-def blocking_worker(device: str, module: str = "node.worker") -> Iterator[BlockingWorker]:
+def blocking_worker(
+    device: str, module: str = "node.worker", *, for_training: bool = False
+) -> Iterator[BlockingWorker]:
     """Start a worker process, and kill it on leaving, so that it can write nothing more."""
     with (
         tempfile.TemporaryFile() as log,
@@ -54,7 +65,7 @@ def blocking_worker(device: str, module: str = "node.worker") -> Iterator[Blocki
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
-            env=worker_environment(),
+            env=training_environment() if for_training else worker_environment(),
             start_new_session=True,
         ) as process,
     ):

@@ -27,6 +27,7 @@ from node.worker.handlers.lr_search import OpenRecipeTraining
 from node.worker.handlers.merge import merge_adapter
 from node.worker.handlers.prepare import prepare_job
 from node.worker.handlers.prompts import export_tokenizer
+from node.worker.handlers.replay import rebuild_rows, replay_task
 from node.worker.handlers.train import TrainingLoop
 from protocol.codec import Record, decode
 from protocol.errors import PeerError
@@ -60,6 +61,8 @@ class WorkerDispatcher:
                 return self._describe_device()
             case messages.PrepareEval():
                 return prepare_eval(request)
+            case messages.RebuildRows():
+                return rebuild_rows(request)
             case messages.SaveTokenizer():
                 return export_tokenizer(request)
             case messages.Merge():
@@ -74,6 +77,8 @@ class WorkerDispatcher:
                 return self._train(request, report)
         engine = self.engine_for(request.assignment)
         match request:
+            case messages.Replay():
+                return replay_task(engine, request, report)
             case messages.CheckForm():
                 return check_form(engine, request)
             case messages.CheckWork():

@@ -1,20 +1,24 @@
 """The requests that a node sends to its worker, and the responses.
 
-A request is named with a verb. Large things travel as paths. A node stores `Finding` and
-`Prompting`, so their field names and enum values never change.
+A request is named with a verb. Large things travel as paths. A node stores `Finding`, `Prompting`
+and `RowSettings`, so their field names and enum values never change.
 """
 
 from collections.abc import Callable
+from datetime import date
 from enum import StrEnum
-from typing import Protocol, TypeVar
+from typing import Annotated, Protocol, TypeVar
+
+from msgspec import Meta
 
 from node.data.readers.examples import Columns
+from node.store.replay_key import WrappedKey
 from protocol.adapter import Layout
 from protocol.codec import Record
 from protocol.early_stopping import Incentive as Incentive
 from protocol.ledger import Commitment
 from protocol.rows import Row
-from protocol.task import Dataset, Spec
+from protocol.task import MAX_ROW_TOKENS, Dataset, Spec
 from protocol.votes import Ballot
 
 
@@ -59,6 +63,28 @@ class Prepare(Record, frozen=True):
     start_file: str | None = None  # Gets it, in the job's layout.
 
 
+class RowSettings(Record, frozen=True):
+    """How a data file became token rows: all that decides them but the file and the tokenizer."""
+
+    max_length: Annotated[int, Meta(ge=2, le=MAX_ROW_TOKENS)]
+    train_on_prompt: bool
+    skip_bad_rows: bool
+    columns: Columns
+    # Some chat templates write the day's date into every row. As `date.toordinal` gives it.
+    day: Annotated[int, Meta(ge=1, le=date.max.toordinal())]
+    # These two only help to explain why rows differ.
+    shape: Annotated[str, Meta(max_length=64)]
+    libraries: Annotated[str, Meta(max_length=200)]
+
+
+class RowSource(Record, frozen=True):
+    """Where a job's rows came from. Either secret would let anyone test guesses at them."""
+
+    settings: RowSettings
+    salt_key: bytes
+    rows_digest: bytes
+
+
 class Preparation(Record, frozen=True):
     """What planning a job needs to know of its tokenised data and of its adapter."""
 
@@ -73,6 +99,7 @@ class Preparation(Record, frozen=True):
     start_adapter: bytes | None = None
     rank: int | None = None
     alpha: float | None = None
+    source: RowSource | None = None
 
 
 class PrepareEval(Record, frozen=True):
@@ -142,6 +169,55 @@ class StepDone(Record, frozen=True):
     steps_done: int
     loss: float
     tokens: int
+
+
+class RebuildRows(Record, frozen=True):
+    """A request to make a job's rows again, in `rows_file`. The response is `RebuiltRows`.
+
+    It fails with a `UserError` unless they are the rows that `data` commits to.
+    """
+
+    data_file: str
+    tokenizer_folder: str
+    settings: RowSettings
+    wrapped_key: WrappedKey
+    data: Dataset
+    rows_file: str
+
+
+class RebuiltRows(Record, frozen=True):
+    """The key of the rows' salts, which only the job's own rows unwrap."""
+
+    salt_key: bytes
+
+
+class Replay(Record, frozen=True):
+    """A request to train a task again, up to its first difference. The response is `Replayed`.
+
+    The assignment's spec is the one that was trained, and `StepDone` is sent after each step.
+    """
+
+    assignment: Assignment
+    rows_file: str
+    commitment: Commitment
+    step_roots_file: str | None
+
+
+class Mismatch(StrEnum):
+    """How a trainer's commitment differs from a replay of its task."""
+
+    STEP = "step"  # A step's weights or gradient.
+    LOG = "log"  # The same, but no step can be named without the steps' roots.
+    STOPPED_EARLY = "stopped early"  # At a step that does not diverge.
+    PASSED_DIVERGENCE = "passed divergence"  # It went on with a step that diverges.
+    ADAPTER = "adapter"  # Though every step is the same.
+
+
+class Replayed(Record, frozen=True):
+    """The end of a task's replay. With no mismatch, its adapter is in the assignment's file."""
+
+    steps_matched: int  # From the task's first. A mismatch at a step is at the next one.
+    mismatch: Mismatch | None
 
 
 class CheckForm(Record, frozen=True):

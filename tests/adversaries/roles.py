@@ -60,6 +60,14 @@ class ScriptedTrainer(Trainer):
         if not _conduct_of(self).get("no_answer"):
             await super().answer_challenge(challenge)
 
+    async def share_step_roots(self, task, spec):
+        match _conduct_of(self).get("step_roots"):
+            case None:
+                await super().share_step_roots(task, spec)
+            case "false":
+                path = self._blob_store.path(Want(task.id, Item.STEP_ROOTS))
+                path.write_bytes(bytes(32 * spec.steps))
+
     async def _open_to_groups(self, task, spec):
         if "declares" not in _conduct_of(self):
             await super()._open_to_groups(task, spec)

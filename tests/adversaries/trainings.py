@@ -72,6 +72,15 @@ class FlippedBit(TrainingLoop):
         return dataclasses.replace(result, gradient=gradient)
 
 
+class FlippedBitOnce(FlippedBit):
+    """Does so only at the step that its conduct names."""
+
+    def compute_step(self, step, weights):
+        forged = conduct_of(Path(self.assignment.adapter_file).parents[2])["forged_step"]
+        kind = FlippedBit if self.spec.first_step + step + 1 == forged else TrainingLoop
+        return kind.compute_step(self, step, weights)
+
+
 class IgnoredDivergence(TrainingLoop):
     def compute_step(self, step, weights):
         return dataclasses.replace(super().compute_step(step, weights), diverges=False)

@@ -3,6 +3,7 @@
 import json
 import tomllib
 from contextlib import suppress
+from datetime import date
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,12 +24,17 @@ from node.net.addresses import best_addresses, id_of, parse_listen_address, pars
 from node.net.peer_id import peer_id, peer_key_of
 from node.net.wire import BlobOffer, Channel, RequestHeader, ResponseHeader
 from node.peer.lookup import parse_address
+from node.results.replay_files import ReplayFile, parse_replay_file
 from node.store.seed import read_seed_file, seed_text
+from node.store.step_roots import parse_step_roots
 from node.worker.memory_estimate import PROCESS_BYTES, min_worker_bytes
 from protocol.bounded_json import parse_json
 from protocol.codec import encode
 from protocol.errors import PeerError, UserError
+from protocol.grid import log_root
 from protocol.jsonform import to_json
+from protocol.ledger import Commitment
+from protocol.receipt import ReceiptError
 from tests.bootstrap.test_network_file import TEXT as NETWORK_TEXT
 from tests.fuzz.cases import Case, Target
 from tests.fuzz.damage import damage_bytes, damage_json, damage_msgpack, damage_text, damage_value
@@ -153,6 +159,24 @@ def model_anatomy(chance, folder):
     yield Case(files[name], damage, read, UnusableModelError, holds)
 
 
+def replay_file(chance, folder):
+    def holds(data, value):
+        return parse_replay_file(value.to_bytes()) == value and date.fromordinal(value.rows.day)
+
+    data = make_record(chance, ReplayFile).to_bytes()
+    yield Case(data, damage_json, parse_replay_file, ReceiptError, holds)
+
+
+def step_roots(chance, folder):
+    roots = [chance.randbytes(32) for _ in range(chance.randrange(1, 6))]
+    commitment = Commitment(log_root(roots), bytes(32), len(roots))
+
+    def read(data):
+        return parse_step_roots(data, commitment)
+
+    yield Case(b"".join(roots), damage_bytes, read, PeerError, lambda _, found: found == roots)
+
+
 def _damage_multiaddr(chance, text):
     if chance.random() < 0.3:
         return damage_text(chance, text)
@@ -245,6 +269,8 @@ TARGETS = [
     Target("wire-frames", wire_frames, 6),
     Target("relay-message", relay_message, 6),
     Target("model-anatomy", model_anatomy, 10),
+    Target("replay-file", replay_file, 10),
+    Target("step-roots", step_roots, 5),
     Target("listen-address", listen_address, 10),
     Target("peer-address", peer_address, 10),
     Target("claimed-address", claimed_address, 10),

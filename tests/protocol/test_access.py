@@ -80,6 +80,7 @@ def test_once_every_group_accepts_the_requester_may_repeat_the_checks():
     payable = {
         name: f"requester {SEATS[name]}" for name in ("adapter", "opening", "second opening")
     }
+    payable["step roots"] = "requester"
     assert entitled(task_in(Phase.CHECKING, check(), check())) == SEATS | REPORTS | payable
 
 
@@ -91,7 +92,7 @@ def test_a_requester_that_is_to_be_refunded_gets_no_adapter(verdict):
 
 
 def test_after_settlement_only_the_parties_are_served():
-    payable = dict.fromkeys(("adapter", "opening", "second opening"), "requester")
+    payable = dict.fromkeys(("adapter", "opening", "second opening", "step roots"), "requester")
     assert entitled(task_in(Phase.CLOSED, check(), check(), outcome=ACCEPTED)) == REPORTS | payable
 
 

@@ -18,6 +18,7 @@ import trio
 from node.chain import reader
 from node.common.memory import Memory
 from node.peer import capacity
+from node.store import replay_key
 from node.worker.compute import micro_batching
 from tests.simulation import threads
 from tests.simulation.process import current_process, wall_time
@@ -52,6 +53,7 @@ def simulated_system(seed):
             stack.enter_context(patch.object(module, name, _in_a_process(module, name, stand_in)))
         stack.enter_context(patch.object(trio.to_thread, "run_sync", threads.run_in_thread))
         stack.enter_context(patch.object(capacity, "core_flops", lambda: _CORE_FLOPS))
+        stack.enter_context(patch.object(replay_key, "MEMORY_MIB", 1))  # Saves 1 s a job.
         for module in (capacity, micro_batching):
             stack.enter_context(patch.object(module, "find_memory", lambda: _MEMORY))
         # The hooks that trio keeps for Hypothesis: tasks that are ready run in a seeded order.

@@ -31,7 +31,7 @@ def checkpoints_of(manager: JobManager, record: FineTuningJob) -> dict[str, Json
         line.steps_done: line.loss for line in curve_of(manager.requester.jobs.events(job.id))
     }
     found = {}
-    for round_, names in enumerate(checkpoint_names(history, folder)):
+    for round_, names in enumerate(checkpoint_names(job, history, folder)):
         number, step = round_ + 1, history.steps_after(round_)
         checkpoint_id = f"{checkpoint_prefix(record)}{number:04}"
         file_prefix = f"{FILE_PREFIX}{_id_suffix(record)}-checkpoint-{number}-"

@@ -31,6 +31,7 @@ from node.results.write import ResultWriter
 from node.roles.requester.bidding import BidCollector
 from node.roles.requester.final_eval import FinalEval
 from node.roles.requester.quote import Quoter
+from node.roles.requester.step_roots import StepRootCollector
 from node.roles.requester.task_runner import TaskRunner
 from node.roles.requester.votes import VoteCollector
 from node.store.home import Home
@@ -69,6 +70,7 @@ class Requester:
         bids = BidCollector(chain, messenger, jobs, tariff, reputation)
         self._quoter = Quoter(keys, chain, messenger, home, jobs, worker, tariff)
         self._tasks = self.task_runner_class(chain, messenger, blob_store, worker, tariff, bids)
+        self._step_roots = StepRootCollector(chain, blob_store)
         self.jobs = jobs
         self.votes = VoteCollector(chain, messenger, blob_store, jobs)
         self.final_eval = FinalEval(chain, inputs, home, worker)
@@ -198,6 +200,7 @@ class Requester:
         await self.votes.fetch_once(task)
         if task.outcome == Verdict.ACCEPTED:
             await self._tasks.download_adapter(handle, posting, task)
+            await self._step_roots.fetch(handle, task)
         return True
 
     async def _close_round(self, handle: JobHandle) -> None:
@@ -223,6 +226,7 @@ class Requester:
         tasks = tasks_of(handle.job, self._chain.state)
         gas_used = sum([await self._chain.gas_used(task) for task in tasks])
         await self.votes.fetch_missing(handle.job)
+        await self._step_roots.fetch_missing(handle)
         result = replace(await self.final_eval.measure(handle), gas_used=gas_used)
         await self.results.write(replace(handle.job, result=result))
         job = self.jobs.finish(handle.id, result)

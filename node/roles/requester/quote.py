@@ -15,7 +15,7 @@ from node.data.readers.read import check_readable
 from node.jobs.attempts import terms_of, unposted_wei
 from node.jobs.folder import JobFolder, checkpoints_bytes
 from node.jobs.plan import plan_job, plan_reward, plan_spec
-from node.jobs.records import Job, JobOptions, JobQuote, JobState
+from node.jobs.records import Job, JobOptions, JobQuote, JobState, ReplayInputs
 from node.jobs.request import SHAPE_IS_THE_ADAPTERS, JobRequest
 from node.jobs.store import JobStore
 from node.models.resolve import LocalModel, resolve_model
@@ -25,6 +25,7 @@ from node.peer.messenger import Messenger
 from node.results.adapter_folder import open_adapter
 from node.roles.requester.continuation import earlier_origin, job_that_gave, rows_done, salt_key
 from node.store.home import Home
+from node.store.replay_key import wrap_key
 from node.worker.messages import (
     EvalPreparation,
     Preparation,
@@ -43,7 +44,7 @@ from protocol.messages import PoolRequest
 from protocol.model import ModelPin
 from protocol.money import format_coins
 from protocol.rules import TRAINERS, Tariff
-from protocol.task import AuditMode
+from protocol.task import AuditMode, Precision
 
 POOL_TIMEOUT_S = 45
 _POOL_REQUEST_EVERY_S = 5
@@ -178,7 +179,8 @@ class Quoter:
 
         # Priced once before the pool is raised, so that nobody stakes for a job that cannot pay.
         await priced(self._rules.group_size)
-        return await priced(await self._require_pool(model.pin))
+        job = await priced(await self._require_pool(model.pin))
+        return await in_thread(lambda: _with_replay_inputs(job, prepared))
 
     def _cautions(self, plan: JobPlan) -> Iterator[str]:
         whole, state = plan.whole, self._chain.state
@@ -269,6 +271,15 @@ class Quoter:
                 f"`peertune node --verifier --model {pin.hub_name or 'FOLDER'}`. Nothing was spent."
             )
         return seats()
+
+
+def _with_replay_inputs(job: Job, prepared: Preparation) -> Job:
+    if job.spec.recipe.precision != Precision.EXACT or prepared.source is None:
+        return job
+    source = prepared.source
+    wrapped = wrap_key(source.salt_key, source.rows_digest)
+    inputs = ReplayInputs(source.settings, source.salt_key, wrapped)
+    return replace(job, quote=replace(job.quote, replay=inputs))
 
 
 def _check_files(request: JobRequest) -> None:

@@ -1,7 +1,10 @@
 """The requester's first step: tokenise and mask once, commit to the rows, lay out the adapter."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from datetime import date
+from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +19,15 @@ from node.data.stats import DatasetStats, group_rows
 from node.worker.compute import lora
 from node.worker.compute.loading import load_tokenizer
 from node.worker.handlers.start_adapter import StartAdapter
-from node.worker.messages import Preparation, Prepare
+from node.worker.messages import Preparation, Prepare, RowSettings, RowSource
 from protocol.adapter import write_adapter
 from protocol.codec import encode
 from protocol.errors import UserError
 from protocol.hashing import HashStream, content_hash, digest
 from protocol.rows import SALT_BYTES, Row, commit_rows
+from protocol.task import Dataset
+
+_TOKENISING_LIBRARIES = ("peertune", "transformers", "tokenizers")
 
 
 def prepare_job(request: Prepare) -> Preparation:
@@ -39,6 +45,7 @@ def prepare_job(request: Prepare) -> Preparation:
     transposed = lora.is_transposed(model, targets)
 
     max_length = resolve_max_length(request.max_length, lora.max_positions(model.config))
+    today = date.today()
     prepared = prepare(
         Path(request.data_file),
         tokenizer,
@@ -46,6 +53,7 @@ def prepare_job(request: Prepare) -> Preparation:
         train_on_prompt=request.train_on_prompt,
         skip_bad_rows=request.skip_bad_rows,
         columns=request.columns,
+        today=today,
     )
     stats = DatasetStats()
     for row in prepared.rows:
@@ -57,15 +65,30 @@ def prepare_job(request: Prepare) -> Preparation:
 
     notes = prepared.report(max_length) + stats.notes
     groups = group_rows(prepared.rows)
-    salts = _salts(request.salt_key, prepared.rows)
-    data, bundle = commit_rows([[_salted(row, salts) for row in group] for group in groups])
-    write_atomically(Path(request.rows_file), encode(bundle))
+    salt_key = _salt_key(request.salt_key, prepared.rows)
+    data = write_rows(Path(request.rows_file), groups, salt_key)
+    settings = RowSettings(
+        max_length=max_length,
+        train_on_prompt=request.train_on_prompt,
+        skip_bad_rows=request.skip_bad_rows,
+        columns=request.columns,
+        day=today.toordinal(),
+        shape=prepared.shape,
+        libraries=library_versions(),
+    )
 
     with torch.device("meta"):
         adapted = lora.add_lora(model, start.rank if start else request.rank, 1, targets)
     layout = lora.layout_of(lora.lora_parameters(adapted))
     preparation = Preparation(
-        data, layout, model_parameters, targets, transposed, prepared.shape, tuple(notes)
+        data,
+        layout,
+        model_parameters,
+        targets,
+        transposed,
+        prepared.shape,
+        tuple(notes),
+        source=RowSource(settings, salt_key, rows_digest(groups)),
     )
     if start is None or request.start_file is None:
         return preparation
@@ -73,6 +96,24 @@ def prepare_job(request: Prepare) -> Preparation:
     write_atomically(Path(request.start_file), adapter)
     found = {"start_adapter": content_hash(adapter), "rank": start.rank, "alpha": start.alpha}
     return replace(preparation, notes=(*notes, *start.notes), **found)
+
+
+def write_rows(path: Path, groups: Sequence[Sequence[TokenRow]], salt_key: bytes) -> Dataset:
+    """Salt the rows, write them to `path`, and return the commitment to them."""
+    salts = HashStream("salts", salt_key)
+    data, bundle = commit_rows([[_salted(row, salts) for row in group] for group in groups])
+    write_atomically(path, encode(bundle))
+    return data
+
+
+def rows_digest(groups: Iterable[Iterable[TokenRow]]) -> bytes:
+    """Hash all of the rows with no salt, in the order that they are committed in."""
+    return _chained("rows digest", b"", chain.from_iterable(groups))
+
+
+def library_versions() -> str:
+    """Name the versions of the code that turns a file into tokens."""
+    return ", ".join(f"{name} {version(name)}" for name in _TOKENISING_LIBRARIES)
 
 
 def _meta_model_and_tokenizer(folder: str) -> tuple[Any, Any]:
@@ -104,13 +145,15 @@ def _targets(model: Any, asked: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(sorted(set(asked)) or available)
 
 
-def _salts(key: bytes | None, rows: Iterable[TokenRow]) -> HashStream:
-    """Draw the rows' salts. With a key they depend on every row, so two jobs share none."""
-    if key is None:
-        return HashStream("salts", secrets.token_bytes(32))
+def _salt_key(key: bytes | None, rows: Iterable[TokenRow]) -> bytes:
+    """Derive the key of these rows' salts. It depends on every row, so two jobs share none."""
+    return secrets.token_bytes(32) if key is None else _chained("salt key", key, rows)
+
+
+def _chained(tag: str, state: bytes, rows: Iterable[TokenRow]) -> bytes:
     for row in rows:
-        key = digest("salt key", key, row.tokens.astype("<u4").tobytes(), row.labelled.tobytes())
-    return HashStream("salts", key)
+        state = digest(tag, state, row.tokens.astype("<u4").tobytes(), row.labelled.tobytes())
+    return state
 
 
 def _salted(row: TokenRow, salts: HashStream) -> Row:

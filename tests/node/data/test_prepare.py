@@ -1,4 +1,5 @@
 import json
+from datetime import date
 from importlib.resources import files
 from itertools import groupby
 
@@ -433,3 +434,11 @@ def test_a_template_runs_in_a_sandbox(run, llama, code, cause):
     llama.chat_template = "{{ " + code + " }}" + CHAT_TEMPLATE
     with pytest.raises(UserError, match=cause):
         run(llama, PAIR)
+
+
+@pytest.mark.parametrize("call", ['strftime_now("%d %b %Y")', "strftime_now( '%d %b %Y' )"])
+def test_a_template_that_asks_for_the_date_is_told_the_given_one(call, llama, run):
+    llama.chat_template = f"{{% if strftime_now is defined %}}{{{{ {call} }}}}{{% endif %}}"
+    llama.chat_template += CHAT_TEMPLATE
+    (row,) = run(llama, PAIR, today=date(2020, 2, 29)).rows
+    assert llama.decode(row.tokens).startswith("29 Feb 2020<s>")

@@ -41,14 +41,14 @@ class InProcessWorker:
             self.dispatcher = WorkerDispatcher("cpu", 1)
         self.answers = []
 
-    def run(self, request, answer):
-        found = self.dispatcher.handle(Packet(type(request).__name__, encode(request)), print)
+    def run(self, request, answer, on_step=print):
+        found = self.dispatcher.handle(Packet(type(request).__name__, encode(request)), on_step)
         self.answers.append(decode(encode(found), answer))
         return self.answers[-1]
 
 
 @contextmanager
-def in_process(_device):
+def in_process(_device, **_options):
     yield InProcessWorker()
 
 
@@ -74,6 +74,7 @@ class Requesting:
             contracts=SimpleNamespace(rules=DEVNET_RULES),
             balance_wei=giving(10**24),
             gas_used=giving(1),
+            block_hash=giving(bytes(32)),
         )
         self.role = job_runner.Requester(
             keys=sample.REQUESTER,

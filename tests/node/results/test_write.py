@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -26,6 +27,7 @@ from protocol.job_plan import JobPlan
 from protocol.receipt import FileHash, ReceiptError
 from protocol.rules import DEVNET_RULES
 from protocol.votes import Verdict
+from tests.driver import call_json
 from tests.node.jobs.samples import changed
 from tests.node.results.samples import Requesting
 from tests.protocol.test_receipt import REQUESTER
@@ -103,6 +105,18 @@ def test_verify_minds_an_added_file_only_if_it_would_be_loaded(copy):
     assert verify(copy)["valid"]
     (copy / "special_tokens_map.json").write_text("{}")
     with pytest.raises(ReceiptError, match=r"special_tokens_map\.json is not in the receipt"):
+        verify(copy)
+
+
+def test_a_float32_result_says_why_it_cannot_be_replayed(copy, examples):
+    found = call_json("verify", copy, "--offline", "--replay", examples, status=1)
+    assert "cannot be replayed: it was trained in float32" in found["error"]
+    assert "--replay" not in (copy / "README.md").read_text()
+
+
+def test_verify_does_not_read_a_file_that_is_far_too_large(copy):
+    os.truncate(copy / "tokenizer.json", 2**30)
+    with pytest.raises(ReceiptError, match=r"tokenizer\.json is larger than any file"):
         verify(copy)
 
 
