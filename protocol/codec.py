@@ -27,6 +27,10 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     the hash of any earlier record.
     """
 
+    # The JSON form has every other field, default or not. These were added to a record that
+    # released receipts hold, whose text must not change, so they are left out while None.
+    OMITTED_FROM_JSON: ClassVar[tuple[str, ...]] = ()
+
 
 class TaggedRecord(Record, frozen=True):
     """A record that is stored, signed or routed under its `TAG`.

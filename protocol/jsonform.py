@@ -17,7 +17,9 @@ _type_info = cache(inspect.type_info)
 
 def to_json(value: Any) -> Any:
     if isinstance(value, Record):
-        return {name: to_json(getattr(value, name)) for name in value.__struct_fields__}
+        fields = msgspec.structs.asdict(value).items()
+        omitted = value.OMITTED_FROM_JSON
+        return {name: to_json(x) for name, x in fields if x is not None or name not in omitted}
     if isinstance(value, dict):
         return {key: to_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

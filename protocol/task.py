@@ -51,6 +51,8 @@ class Schedule(StrEnum):
 class Recipe(Record, frozen=True):
     """Every hyper-parameter, resolved. None takes its value from a default, which could change."""
 
+    OMITTED_FROM_JSON = ("arithmetic",)
+
     rank: Annotated[int, Meta(ge=1, le=512)]
     alpha: Annotated[float, Meta(gt=0, le=1e4)]
     target_modules: Annotated[tuple[_ModuleName, ...], Meta(min_length=1, max_length=64)]

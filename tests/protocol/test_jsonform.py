@@ -4,10 +4,11 @@ from contextlib import suppress
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from protocol.codec import Hash, Record, Wei, encode
 from protocol.jsonform import from_json, to_json
-from protocol.task import Spec
+from protocol.task import Precision, Spec
 from protocol.votes import Verdict
 from tests.protocol.samples import SEEDED, SPEC
 
@@ -88,3 +89,10 @@ def test_any_json_is_refused_or_can_be_encoded(document):
     with suppress(ValueError):
         record = from_json(document, Entry)
     assert encode(record)
+
+
+def test_only_an_exact_recipe_has_the_key_that_released_receipts_lack():
+    exact = replace(SPEC.recipe, precision=Precision.EXACT, arithmetic="exact-1")
+    assert "arithmetic" not in to_json(SPEC.recipe)
+    assert to_json(exact)["arithmetic"] == "exact-1"
+    assert to_json(SPEC)["start_adapter"] is None
