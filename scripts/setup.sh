@@ -75,6 +75,13 @@ pip_install() {
         --no-compile "$@" >>"$log" 2>&1 || explain_failure
 }
 
+# A GPU build of torch brings its own Triton, which must stay. Triton is built only for Linux.
+triton_for_tests() {
+    [ "$(uname -s)" = Linux ] || return 0
+    grep -qi '^Requires-Dist:.*triton' "$venv"/lib/*/site-packages/torch-*.dist-info/METADATA ||
+        grep -o 'triton==[0-9.]*' pyproject.toml
+}
+
 # pip would do this on one core. Some packages ship files that are not meant to compile.
 # What is seldom imported, such as most of transformers' models, is compiled when it first is.
 seldom='/site-packages/(.*/tests/|transformers/models/(?!auto/)|openai/|torch/testing/|fontTools/|mypyc?/)'
@@ -101,7 +108,7 @@ say "[1/3] torch (several GB where it comes with CUDA)"
 pip_install --constraint requirements.lock torch
 compile "$venv"/lib/*/site-packages/torch "$venv"/lib/*/site-packages/sympy &
 say "[2/3] the other pinned packages"
-pip_install --no-deps --requirement requirements.lock
+pip_install --no-deps --requirement requirements.lock $(triton_for_tests)
 say "[3/3] peertune"
 pip_install --no-deps --no-build-isolation --editable .
 wait

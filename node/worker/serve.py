@@ -24,6 +24,11 @@ _MAX_REQUEST_BYTES = 2**24
 
 
 def _default_dispatcher(device: str, threads: int) -> "WorkerDispatcher":
+    import torch
+
+    if device == "cpu" or not torch.cuda.is_available():
+        # transformers would load Triton, which takes 75 MB and is of use only with a GPU.
+        sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
     from node.worker.dispatch import WorkerDispatcher
 
     return WorkerDispatcher(device, threads)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 
 import torch
 
@@ -24,7 +25,17 @@ def candidates(device: torch.device, threads: int) -> dict[str, Callable[[], Ker
     found: dict[str, Callable[[], Kernels]] = {}
     if device.type == "cpu":
         found |= {name: partial(CpuKernels, threads, name) for name in instruction_sets()}
+    if device.type == "cuda":
+        found["cuda"] = partial(_triton_kernels, device)
     return found | {"portable": partial(PortableKernels, device)}
+
+
+def _triton_kernels(device: torch.device) -> Kernels:
+    if find_spec("triton") is None:
+        raise LocalError("Triton is not installed. torch's CUDA build for Linux comes with it")
+    from node.worker.compute.exact.cuda.kernels import TritonKernels
+
+    return TritonKernels(device)
 
 
 def select_kernels(device: torch.device, threads: int) -> Selection:
