@@ -39,6 +39,7 @@ class DevnetNode:
     arguments: tuple[str, ...]
     ready_file: Path
     module: str = "node"
+    exact_seats: int = 0  # Each takes a stake, which the embedded chain gives on top of its funds.
 
 
 @dataclass(frozen=True)
@@ -222,8 +223,10 @@ def _deploy_network(
     if options.funder_key is not None:
         for node in planned:
             # With no faucet, the embedded chain's newcomers are funded from the first node.
-            treasury_wei = TREASURY_WEI if options.rpc is None and node == planned[0] else 0
-            deployer.send(node.address, value_wei=options.funds_wei + treasury_wei)
+            treasury_wei = TREASURY_WEI if node == planned[0] else 0
+            free_wei = treasury_wei + node.exact_seats * rules.stake_wei
+            extra_wei = free_wei if options.rpc is None else 0
+            deployer.send(node.address, value_wei=options.funds_wei + extra_wei)
     with chain_errors(w3):
         chain_id = w3.eth.chain_id
     return NetworkFile(

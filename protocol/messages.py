@@ -12,7 +12,7 @@ from protocol.hashing import digest
 from protocol.identity import Keys, is_signed
 from protocol.ledger import Commitment
 from protocol.model import ModelPin
-from protocol.task import Spec
+from protocol.task import Precision, Spec, Terms
 from protocol.votes import Ballot
 
 VERSION = 1
@@ -54,6 +54,43 @@ class Announcement(TaggedRecord, frozen=True):
 
     task: Hash
     spec: Spec
+
+    def __post_init__(self) -> None:
+        # The first release cannot read an exact spec, and penalises whoever forwards one to it.
+        if (self.spec.recipe.precision == Precision.EXACT) != isinstance(self, ExactAnnouncement):
+            raise ValueError("an exact task is announced as one, and no other task is")
+
+
+class ExactAnnouncement(Announcement, frozen=True):
+    """Gossiped, on a topic of its own: a funded task in exact arithmetic is open for bids."""
+
+    TAG = "ExactAnnouncement"
+
+
+ANNOUNCEMENT_KINDS = (Announcement, ExactAnnouncement)
+
+
+class ExactInquiry(TaggedRecord, frozen=True):
+    """Sent to a trainer before a job is quoted: would it bid on this exact task?"""
+
+    TAG = "ExactInquiry"
+
+    spec: Spec
+    terms: Terms
+
+
+class Willingness(StrEnum):
+    """Whether a trainer would bid on an exact task. It is no promise."""
+
+    WILLING = "willing"
+    NOT_IN_EXACT = "not in exact"  # It might in another precision.
+    UNWILLING = "unwilling"  # In any precision.
+
+
+class ExactReply(Record, frozen=True):
+    """The reply to an `ExactInquiry`."""
+
+    willingness: Willingness
 
 
 class Bid(TaggedRecord, frozen=True):
@@ -110,6 +147,18 @@ class Report(TaggedRecord, frozen=True):
 
 
 M = TypeVar("M", bound=TaggedRecord)
+
+
+def announcement_of(task: bytes, spec: Spec) -> Announcement:
+    """Build the task's announcement, of the kind that its precision needs."""
+    is_exact = spec.recipe.precision == Precision.EXACT
+    return ExactAnnouncement(task, spec) if is_exact else Announcement(task, spec)
+
+
+def announcement_kind(sealed: bytes) -> type[Announcement]:
+    """Return the kind to unseal an announcement as. Raises `PeerError` if it is no envelope."""
+    is_exact = decode(sealed, Envelope).kind == ExactAnnouncement.TAG
+    return ExactAnnouncement if is_exact else Announcement
 
 
 def seal(message: TaggedRecord, keys: Keys, network_id: bytes) -> bytes:

@@ -39,7 +39,7 @@ class ModelPin(TaggedRecord, frozen=True):
 
     @property
     def id(self) -> bytes:
-        """The hash of the model's files, which is also the id of its pool of verifiers."""
+        """The hash of the model's files, which is also the id of its ordinary pool."""
         return digest("model", *map(encode, self.files))
 
     @property
@@ -49,3 +49,11 @@ class ModelPin(TaggedRecord, frozen=True):
     @property
     def label(self) -> str:
         return self.hub_name or f"model {self.id.hex()[:12]}"
+
+
+def pool_id(model_id: bytes, arithmetic: str | None) -> bytes:
+    """Return the id of the pool whose verifiers check a model's tasks in this arithmetic.
+
+    The chain draws from a whole pool, so those who have proved an exact arithmetic need their own.
+    """
+    return model_id if arithmetic is None else digest("exact pool", model_id, arithmetic.encode())

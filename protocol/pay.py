@@ -204,7 +204,7 @@ def fair_terms(
     checking_s, reward = check_s(spec, tariff, rules), reward or default_reward(spec)
     return Terms(
         requester=requester,
-        pool=spec.model.id,
+        pool=spec.pool,
         spec_hash=spec.hash,
         budget_wei=budget_wei,
         fee_wei=fee_wei(spec, tariff),
@@ -228,7 +228,7 @@ def mismatch(terms: Terms, spec: Spec) -> str | None:
     The chain sees only the terms, so they repeat what it must know of the spec.
     """
     repeated = {
-        "pool": spec.model.id,
+        "pool": spec.pool,
         "spec_hash": spec.hash,
         "steps": spec.steps,
         "base_steps": spec.base_steps,

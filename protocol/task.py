@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from protocol.codec import Address, Count, Hash, Record, Wei, encode
 from protocol.hashing import content_hash, digest
-from protocol.model import ModelPin
+from protocol.model import ModelPin, pool_id
 from protocol.rules import MAX_GROUPS
 
 MAX_ROWS = 2_000_000
@@ -163,6 +163,11 @@ class Spec(Record, frozen=True):
     def base_steps(self) -> int:
         """The steps that a bid pays for. In an open recipe, any more are for the bonus."""
         return self.bounds.min_steps if self.bounds else self.steps
+
+    @property
+    def pool(self) -> bytes:
+        """The id of the pool that its verifiers are drawn from."""
+        return pool_id(self.model.id, self.recipe.arithmetic)
 
     @property
     def body_hash(self) -> bytes:

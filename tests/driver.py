@@ -13,7 +13,9 @@ from node.cli.main import main
 from node.client.http import NodeClient
 from node.models.resolve import resolve_model
 from node.store.home import Home
+from protocol.exact import ARITHMETIC
 from protocol.ledger import Phase
+from protocol.model import pool_id
 from tests.adversaries.conduct import set_conduct
 
 
@@ -66,7 +68,9 @@ class NetworkDriver(ABC):
         self.examples = examples
         self.verifiers = verifiers
         self.home = folder / "requester"
-        self._pool = resolve_model(str(model)).pin.id
+        model_id = resolve_model(str(model)).pin.id
+        self.pools = {"ordinary": model_id, "exact": pool_id(model_id, ARITHMETIC)}
+        self.exact_verifiers = None  # If not all of them.
 
     @abstractmethod
     def state(self):
@@ -84,9 +88,14 @@ class NetworkDriver(ABC):
         block, client = self.state().head.block, NodeClient(Home(home))
         self.wait_until(lambda: client.get("/node")["block"] >= block)
 
+    def seats(self):
+        state = self.state()
+        return {name: len(state.pool(pool)) for name, pool in self.pools.items()}
+
     def wait_for_verifiers(self):
-        """Wait until the pool is whole, and the requester knows of every seat."""
-        self.wait_until(lambda: len(self.state().pool(self._pool)) == self.verifiers)
+        """Wait until both pools are whole, and the requester knows of every seat."""
+        exact = self.verifiers if self.exact_verifiers is None else self.exact_verifiers
+        self.wait_until(lambda: self.seats() == {"ordinary": self.verifiers, "exact": exact})
         self.catch_up(self.home)
 
     def submit(self, *flags, **conduct):

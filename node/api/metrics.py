@@ -18,7 +18,9 @@ from contracts.rpc import ChainError
 from node.chain.interface import Chain
 from node.common.summaries import role_in
 from node.net.interface import Network
+from node.store.database import Database
 from node.store.home import Home
+from node.wallet.stakes import Stakes
 from protocol.jsonform import to_json
 from protocol.money import COIN
 
@@ -30,11 +32,14 @@ _BALANCE_EVERY_S = 10
 class MetricsRoute:
     """The route /metrics, and the Prometheus collector behind it."""
 
-    def __init__(self, address: str, network: Network, chain: Chain, home: Home) -> None:
+    def __init__(
+        self, address: str, network: Network, chain: Chain, home: Home, database: Database
+    ) -> None:
         self._address = address
         self._network = network
         self._chain = chain
         self._home = home
+        self._stakes = Stakes(chain, database, address)
         self._process = ProcessCollector(registry=None)
         self._balance_wei: int | None = None
         self._balance_lock = trio.Lock()
@@ -58,12 +63,14 @@ class MetricsRoute:
     def collect(self) -> Iterator[Metric]:
         state = self._chain.state
         stakes = state.stakes(self._address).values()
+        seats = Counter(map(self._stakes.is_exact, self._stakes.held()))
         gauges = {
             "peers": ("Connected peers.", len(set(self._network.connected_peers()))),
             "chain_up": ("Whether the chain answered.", self._balance_wei is not None),
             "chain_block": ("The newest block seen.", state.head.block),
             "chain_lag_seconds": ("That block's age.", time.time() - state.head.time),
-            "seats": ("Stakes that are active.", sum(stake.free_at is None for stake in stakes)),
+            "seats": ("Active stakes, for training and in ordinary pools.", seats[False]),
+            "exact_seats": ("Active stakes in exact pools.", seats[True]),
             "staked_coins": (
                 "Locked in stakes, active or not.",
                 sum(x.amount_wei for x in stakes) / COIN,

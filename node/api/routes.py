@@ -1,7 +1,7 @@
 """The node's own routes, under /api/v1. All speak JSON, and an error is {"error": message}."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import trio
 from starlette.requests import Request
@@ -18,7 +18,7 @@ from node.dashboard.page import page_routes
 from node.jobs.events import PACE_EVENTS, progress_of
 from node.jobs.job_summary import summarise_job
 from node.jobs.records import Job, JobState
-from node.jobs.request import JobRequest
+from node.jobs.request import JobRequest, with_new_defaults
 from node.jobs.rounds import history_of
 from node.net.interface import Network
 from node.net.peer_id import peer_id
@@ -139,7 +139,7 @@ class NodeRoutes:
         return JSONResponse({"jobs": [self._summary(job) for job in started]})
 
     async def _quote(self, request: Request) -> JSONResponse:
-        asked = await _read(request, JobRequest)
+        asked = await _read(request, JobRequest, with_new_defaults)
         return JSONResponse(self._summary(await self._requester.quote(asked)))
 
     async def _job(self, request: Request) -> JSONResponse:
@@ -217,10 +217,12 @@ class NodeRoutes:
         return summary | {"created_at": job.created_at, "result": result}
 
 
-async def _read(request: Request, kind: type[R]) -> R:
+async def _read(
+    request: Request, kind: type[R], complete: Callable[[Any], Any] = lambda given: given
+) -> R:
     body = await request.body()
     try:
-        return from_json(parse_json(body or b"{}"), kind)
+        return from_json(complete(parse_json(body or b"{}")), kind)
     except ValueError as error:
         raise UserError(f"The settings are not valid: {error}.") from error
 

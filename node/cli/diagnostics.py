@@ -21,11 +21,14 @@ from node.cli.wording import coins, counted
 from node.client.http import NodeClient
 from node.common.config import NodeConfig
 from node.common.summaries import Json
+from node.peer.exact_proof import describe_tests, proved_backend
 from node.store.home import Home
 from node.wallet.stakes import DUTY_GAS
 from node.worker import blocking_client
 from node.worker.messages import Device, FindDevice
 from protocol.errors import PeertuneError, UserError
+from protocol.exact import ARITHMETIC
+from protocol.model import pool_id
 from protocol.rules import TRAINERS
 
 DIAL_TIMEOUT_S = 5
@@ -81,7 +84,15 @@ def run_checks(config: NodeConfig) -> Iterator[HealthCheck]:
             fix = f"The chain's URL is `rpc` in {config.network_file or home.network_file}."
             yield HealthCheck("chain", Health.FAILED, str(error), fix)
     yield _disk(home, config)
-    yield _device(config)
+    try:
+        with blocking_client.blocking_worker(config.device) as worker:
+            device = worker.run(FindDevice(), Device)
+    except PeertuneError as error:
+        fix = "Check the driver with `nvidia-smi`, or pass --device cpu."
+        yield HealthCheck("device", Health.FAILED, str(error), fix)
+    else:
+        yield _device(config, device)
+        yield _exact(config, device)
 
 
 def _key(home: Home, address: str) -> HealthCheck:
@@ -195,7 +206,8 @@ def _funds(
     state, rules = ChainState(network.id), reader.contracts.rules
     for log in reader.logs(network.deploy_block, reader.head().block):
         state.apply(decode_event(log))
-    staked = state.stakes(address).keys()
+    staked = set(state.stakes(address))
+    staked -= {pool_id(pool, ARITHMETIC) for pool in staked}  # A node needs no exact seat.
     pools = max(1, len(config.models)) if config.verifier else 0
     stakes = (config.trainer and TRAINERS not in staked) + max(0, pools - len(staked - {TRAINERS}))
     entry_wei = rules.entry_wei if config.trainer and address not in state.entered else 0
@@ -228,16 +240,30 @@ def _disk(home: Home, config: NodeConfig) -> HealthCheck:
     return HealthCheck("disk", Health.OK, detail)
 
 
-def _device(config: NodeConfig) -> HealthCheck:
-    try:
-        with blocking_client.blocking_worker(config.device) as worker:
-            device = worker.run(FindDevice(), Device)
-    except PeertuneError as error:
-        fix = "Check the driver with `nvidia-smi`, or pass --device cpu."
-        return HealthCheck("device", Health.FAILED, str(error), fix)
+def _device(config: NodeConfig, device: Device) -> HealthCheck:
     memory_bytes = device.memory_bytes or psutil.virtual_memory().total
     detail = f"Workers run on {device.name}, with {memory_bytes / _GB:,.1f} GB of memory."
     if config.device == "auto" and device.memory_bytes is None and shutil.which("nvidia-smi"):
         fix = "Check the driver with `nvidia-smi`, and that torch is a CUDA build."
         return HealthCheck("device", Health.WARNING, f"{detail} torch finds no GPU.", fix)
     return HealthCheck("device", Health.OK, detail)
+
+
+def _exact(config: NodeConfig, device: Device) -> HealthCheck:
+    """Report the start-up test. It only ever warns, as a node without it still works in float32."""
+    tests = device.exact_tests
+    detail = describe_tests(tests)
+    if not config.exact:
+        return HealthCheck("exact", Health.OK, f"{detail} With --no-exact it takes no exact task.")
+    if not any(test.fault for test in tests):
+        return HealthCheck("exact", Health.OK, detail)
+    fix = "Check that torch and the other packages are the versions in requirements.lock"
+    if device.memory_bytes is not None:
+        fix += ", and the driver with `nvidia-smi`, or pass --device cpu"
+    if os.environ.get("PEERTUNE_EXACT_BACKEND"):
+        fix = "Unset PEERTUNE_EXACT_BACKEND, so that every back end is tried"
+    if proved_backend(tests):
+        fix = f"The results are the same, but may come more slowly. {fix}."
+    else:
+        fix = f"It still takes float32 and bfloat16 tasks. {fix}. Then start the node again."
+    return HealthCheck("exact", Health.WARNING, detail, fix)

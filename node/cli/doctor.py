@@ -18,8 +18,8 @@ _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 def doctor(context: click.Context, /, as_json: bool, **given: Any) -> int:
     """Find what keeps a node from working, and say how to fix it.
 
-    It checks the key, peers, chain, clock, funds, disk and device, and reads the same flags,
-    variables and config file as `peertune node`.
+    It checks the key, peers, chain, clock, funds, disk, device and exact arithmetic, and reads the
+    same flags, variables and config file as `peertune node`.
     """
     config = read_config(context, given)
     from node.cli.diagnostics import Health, run_checks

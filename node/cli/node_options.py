@@ -40,6 +40,12 @@ _OPTIONS: list[Any] = [
         help="Earn by checking others' training. Locks a deposit, the stake, for each model.",
     ),
     _setting(
+        "--exact/--no-exact",
+        default=True,
+        help="Also take tasks in exact arithmetic, once this machine has passed its test. A "
+        "verifier locks a second stake for each model, if it can spare one.",
+    ),
+    _setting(
         "--model",
         "models",
         multiple=True,
@@ -181,6 +187,7 @@ def read_config(context: click.Context, given: dict[str, Any]) -> NodeConfig:
         relay=given["relay"],
         trainer=given["trainer"],
         verifier=given["verifier"],
+        exact=given["exact"],
         models=given["models"],
         any_model=any_model,
         max_model_bytes=_in_bytes(given["max_model_gb"]),

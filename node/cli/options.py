@@ -180,8 +180,10 @@ _JOB_OPTIONS = [
     ),
     click.option(
         "--precision",
-        type=click.Choice(["exact", "float32", "bfloat16"]),
-        help="The type to train in. An audit of bfloat16 misses small cheats. [default: float32]",
+        type=click.Choice(["auto", "exact", "float32", "bfloat16"]),
+        help="The arithmetic to train in. exact gives the same bits on every machine, so a checked "
+        "step hides no cheat. An audit of bfloat16 misses small ones. [default: auto, which is "
+        "exact where the model and the network allow it, and otherwise float32]",
     ),
     click.option(
         "--seed",

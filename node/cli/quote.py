@@ -18,6 +18,8 @@ def say_quote(job: Json, trainers: list[Json]) -> None:
     for note in job["notes"]:
         _say("", note)
     _say("Training", _training(job))
+    if why := job.get("why_precision"):
+        _say("", f"The precision is {job['precision']}, because {why}.")
     if has_many_tasks(job):
         _say_tasks(job)
     _say("Bonus", _bonus(job))
@@ -84,12 +86,16 @@ def _audit(job: Json) -> str:
 def _assurance(job: Json) -> str:
     if job["audit"]["mode"] == "none":
         return "This shows only that the adapter is well formed and lowers the loss."
+    if job["audit"]["mode"] == "full" and job["recipe"]["precision"] == "exact":
+        return "This shows that the agreed training was followed, bit for bit."
     if job["audit"]["mode"] == "full" and job["recipe"]["precision"] == "float32":
         return "This shows that the agreed training was followed."
     chance = int(job["catch_chance"]["10%"] * 100)
     caught = f"A trainer who fakes a tenth of the steps is caught {chance}% of the time"
     if has_many_tasks(job):
         caught += ", and only the task that was caught is trained again"
+    if job["recipe"]["precision"] == "exact":
+        return f"{caught}. A change in a step that is not picked, such as a backdoor, can pass."
     return f"{caught}. A small, deliberate change, such as a backdoor, can still pass."
 
 

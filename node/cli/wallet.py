@@ -23,6 +23,11 @@ _TOTALS = {
     "entry_fee": ("Entry fee", "paid once, to become a trainer"),
 }
 model_option = click.option("--model", help="The stake for verifying this Hub model or folder.")
+exact_option = click.option(
+    "--exact/--no-exact",
+    default=None,
+    help="With --model: only the stake for exact tasks, or only the other. [default: both]",
+)
 trainer_option = click.option("--trainer", is_flag=True, help="The stake for training.")
 
 
@@ -85,29 +90,33 @@ def send(to: str, amount: str, yes: bool, home: Path, as_json: bool) -> None:
 
 @wallet.command()
 @model_option
+@exact_option
 @trainer_option
 @home_option
 @json_option
-def stake(model: str | None, trainer: bool, home: Path, as_json: bool) -> None:
+def stake(model: str | None, exact: bool | None, trainer: bool, home: Path, as_json: bool) -> None:
     """Lock a deposit, to work as trainer or verifier.
 
     The node must be running. This also tops up a stake after a penalty, which has stopped the
     node from being picked.
     """
-    _show_summary(_call_wallet(home, "stake", _stake_request(model, trainer)), as_json)
+    _show_summary(_call_wallet(home, "stake", _stake_request(model, exact, trainer)), as_json)
 
 
 @wallet.command()
 @model_option
+@exact_option
 @trainer_option
 @home_option
 @json_option
-def unstake(model: str | None, trainer: bool, home: Path, as_json: bool) -> None:
+def unstake(
+    model: str | None, exact: bool | None, trainer: bool, home: Path, as_json: bool
+) -> None:
     """Leave a role, or all of them, and release the stake.
 
     The stake stays locked for a time that the network sets, and then comes back.
     """
-    summary = _call_wallet(home, "unstake", _stake_request(model, trainer))
+    summary = _call_wallet(home, "unstake", _stake_request(model, exact, trainer))
     if any(not each["seated"] for each in summary["stakes"]):
         say("Once a stake unlocks, a running node collects it. Otherwise `wallet withdraw` does.")
     _show_summary(summary, as_json)
@@ -124,8 +133,8 @@ def withdraw(home: Path, as_json: bool) -> None:
     _show_summary(_call_wallet(home, "withdraw", {}), as_json)
 
 
-def _stake_request(model: str | None, trainer: bool) -> Json:
-    return {"model": model and model_argument(model), "trainer": trainer}
+def _stake_request(model: str | None, exact: bool | None, trainer: bool) -> Json:
+    return {"model": model and model_argument(model), "exact": exact, "trainer": trainer}
 
 
 def _call_wallet(home: Path, action: str | None = None, request: Json | None = None) -> Json:

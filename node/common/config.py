@@ -39,6 +39,7 @@ class NodeConfig:
     relay: bool = False
     trainer: bool = False
     verifier: bool = False
+    exact: bool = True  # Whether a trainer or verifier takes work in exact arithmetic.
     models: tuple[str, ...] = ()
     any_model: bool = False  # Whether to fetch Hub models that peers ask for.
     max_model_bytes: int = 4 * 10**9

@@ -97,6 +97,12 @@ def unposted_wei(job: Job, tariff: Tariff, rules: Rules) -> int:
     )
 
 
+def first_task(job: Job, tariff: Tariff, rules: Rules, requester: str) -> tuple[Spec, Terms]:
+    """Work out the spec and the terms that the job would be posted with."""
+    spec, budget_wei = job.plan.task_spec(0), _shares_wei(job, tariff, rules)[0]
+    return spec, terms_of(job, spec, tariff, rules, requester, budget_wei)
+
+
 def _shares_wei(job: Job, tariff: Tariff, rules: Rules) -> list[int]:
     """The share of the budget that one task of each round gets."""
     estimates = [

@@ -59,6 +59,7 @@ class EventKind(StrEnum):
     NO_RECHECK = auto()
     LOST = auto()
     # The job as a whole.
+    PRECISION = auto()
     LEFT_OUT = auto()
     CHECKPOINT = auto()
     EVALUATING = auto()

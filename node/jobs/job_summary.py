@@ -47,6 +47,8 @@ def summarise_job(
         "steps": spec.steps,
         "tokens": plan.trainers * sum(map(pay.training_tokens, specs)),
         "recipe": to_json(spec.recipe),
+        "precision": spec.recipe.precision,
+        "why_precision": job.quote.why_precision,
         "start_adapter": to_json(spec.start_adapter),
         "audit": summarise_audit(specs * plan.trainers),
         "catch_chance": audit_claims.catch_chances([(x, x.steps) for x in specs] * plan.trainers),

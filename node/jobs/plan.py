@@ -46,6 +46,7 @@ def plan_spec(request: JobRequest, pin: ModelPin, prepared: Preparation, max_gro
     steps = request.steps or math.ceil(request.epochs * training_rows / rows_a_step)
     warmup_steps, bounds = request.warmup_steps, _bounds(request, steps)
     most_groups = min(max_groups, bounds.min_steps if bounds else steps)
+    precision = Precision(request.precision)  # The quote has resolved "auto".
     recipe = Recipe(
         rank=prepared.rank or request.rank,
         alpha=prepared.alpha or request.alpha,
@@ -60,8 +61,8 @@ def plan_spec(request: JobRequest, pin: ModelPin, prepared: Preparation, max_gro
         beta1=0.9,
         beta2=0.999,
         epsilon=1e-8,
-        precision=request.precision,
-        arithmetic=ARITHMETIC if request.precision == Precision.EXACT else None,
+        precision=precision,
+        arithmetic=ARITHMETIC if precision == Precision.EXACT else None,
         seed=secrets.randbits(32) if request.seed is None else request.seed,
     )
     spec = Spec(

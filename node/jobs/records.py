@@ -74,6 +74,7 @@ class JobQuote(Record, frozen=True):
     prompting: Prompting | None = None
     eval_rows: int = 0  # Of the user's own --eval-file.
     replay: ReplayInputs | None = None  # For an exact job.
+    why_precision: str | None = None  # A clause. The first release's jobs have none.
 
 
 class JobProgress(Record, frozen=True):

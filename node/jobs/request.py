@@ -1,13 +1,14 @@
 """What a user asks for. The defaults here are the command line's."""
 
-from typing import Annotated
+from enum import StrEnum
+from typing import Annotated, Any
 
 from msgspec import Meta
 
 from node.data.readers.examples import Columns
 from protocol.codec import Record, Wei
 from protocol.job_plan import MAX_TASKS
-from protocol.task import MAX_SHARDS, MAX_STEPS, AuditMode, Precision, Schedule
+from protocol.task import MAX_SHARDS, MAX_STEPS, AuditMode, Schedule
 
 MAX_ATTEMPTS = 32
 USUAL_RATE = 2e-4
@@ -19,6 +20,15 @@ _Rate = Annotated[float, Meta(ge=1e-9, le=10)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Peers = Annotated[tuple[str, ...], Meta(max_length=256)]
 _Steps = Annotated[int, Meta(ge=1, le=MAX_STEPS)]
+
+
+class PrecisionChoice(StrEnum):
+    """The precision that a user asks for: one of a recipe's, or the best that can be had."""
+
+    AUTO = "auto"  # Exact where the model and the network allow it, and otherwise float32.
+    EXACT = "exact"
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
 
 
 class JobRequest(Record, frozen=True):
@@ -38,7 +48,8 @@ class JobRequest(Record, frozen=True):
     batch_size: Annotated[int, Meta(ge=1)] = 8
     clip_norm: float = 1.0
     weight_decay: float = 0.0
-    precision: Precision = Precision.FLOAT32
+    # Stored requests rely on this default. A new one gets AUTO, from `with_new_defaults`.
+    precision: PrecisionChoice = PrecisionChoice.FLOAT32
     seed: int | None = (
         None  # None draws one, so that no earlier adapter starts where this one does.
     )
@@ -88,3 +99,8 @@ class JobRequest(Record, frozen=True):
     def is_open(self) -> bool:
         bounds = (self.min_steps, self.min_learning_rate, self.max_learning_rate)
         return self.open_recipe or any(bound is not None for bound in bounds)
+
+
+def with_new_defaults(given: Any) -> Any:
+    """Complete the JSON of a new request with the defaults that a stored one does not have."""
+    return {"precision": PrecisionChoice.AUTO.value} | given if isinstance(given, dict) else given

@@ -64,6 +64,7 @@ class JobRow(TaggedRecord, frozen=True):
     why_not_evaluated: str | None = None
     merged_held_out: Evaluation | None = None
     replay: ReplayInputs | None = None
+    why_precision: str | None = None
 
     @classmethod
     def of(cls, job: Job) -> "JobRow":

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
@@ -31,8 +31,19 @@ class ModelDimensions:
         return rank * self.layers * (11 * self.width + 3 * self.inner_width)
 
 
+class TensorHeader(NamedTuple):
+    """What a weights file says of one tensor."""
+
+    shape: list[int]
+    dtype: str  # As safetensors names it, such as BF16.
+
+
 def tensor_shapes(folder: Path) -> dict[str, list[int]]:
-    shapes: dict[str, list[int]] = {}
+    return {name: header.shape for name, header in tensor_headers(folder).items()}
+
+
+def tensor_headers(folder: Path) -> dict[str, TensorHeader]:
+    headers: dict[str, TensorHeader] = {}
     names = loaded_files(folder, file_names(folder))
     paths = [folder / name for name in names if name.endswith(".safetensors")]
     if sum(map(_header_bytes, paths)) > MAX_HEADER_BYTES:
@@ -43,10 +54,12 @@ def tensor_shapes(folder: Path) -> dict[str, list[int]]:
         for path in paths:
             file: Any = safe_open(path, framework="numpy")
             keys = file.keys()
-            shapes |= {key: file.get_slice(key).get_shape() for key in keys}
+            for key in keys:
+                tensor = file.get_slice(key)
+                headers[key] = TensorHeader(tensor.get_shape(), tensor.get_dtype())
     except SafetensorError as error:
         raise UnusableModelError("its weights are cut short or damaged.") from error
-    return shapes
+    return headers
 
 
 def _header_bytes(path: Path) -> int:

@@ -10,6 +10,7 @@ from pathlib import Path
 from node.common.files import user_path
 from node.models.dimensions import ModelDimensions, read_dimensions
 from node.models.errors import ModelUnavailableError, UnusableModelError, reported_as
+from node.models.exact_coverage import ExactCoverage, read_exact_coverage
 from node.models.hub import download_latest, download_pinned, find_cached, is_hub_name
 from node.models.layout import CONFIG, file_names, loaded_files
 from node.models.pins import check_same_content, check_same_files, pin_folder
@@ -29,6 +30,11 @@ class LocalModel:
     def dimensions(self) -> ModelDimensions:
         with reported_as(PeerError, self.pin.label):
             return read_dimensions(self.folder)
+
+    @cached_property
+    def exact_coverage(self) -> ExactCoverage:
+        with reported_as(PeerError, self.pin.label):
+            return read_exact_coverage(self.folder)
 
 
 def resolve_model(name_or_folder: str) -> LocalModel:

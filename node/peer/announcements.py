@@ -4,21 +4,21 @@ import random
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import trio
 
 from node.chain.interface import Chain, wait_for
 from node.chain.reconcile import reconcile
 from node.common.backoff import Backoff
-from node.net.interface import GossipVerdict, Network
+from node.net.interface import GossipVerdict, Network, RefusedError
 from node.peer.blob_store import BlobStore
 from node.peer.messenger import CHAIN_LAG_S, Messenger
 from protocol.errors import PeerError
 from protocol.ledger import Phase, Task
-from protocol.messages import Announcement, Item, Want
+from protocol.messages import ANNOUNCEMENT_KINDS, Announcement, Item, Want, announcement_kind
 from protocol.task import Spec
 
-SERVICE = "Announcement"
 PULL_AFTER_S = 5.0
 # Longer than a requester waits to announce again, and shorter than a bid lives.
 REMIND_AFTER_S = 25.0
@@ -55,10 +55,12 @@ class Announcements:
             bytes, _Received
         ] = {}  # Of open tasks only, so each has cost an escrow.
         self._pulls = trio.Semaphore(MAX_PULLS_AT_ONCE)
-        self._network.serve(SERVICE, self._serve)
+        for kind in ANNOUNCEMENT_KINDS:
+            self._network.serve(kind.TAG, partial(self._serve, kind))
 
     async def run(self) -> None:
-        await self._messenger.subscribe(Announcement, self._validate)
+        for kind in ANNOUNCEMENT_KINDS:
+            await self._messenger.subscribe(kind, self._validate)
         await reconcile(self._chain, self._wanted, self._track)
 
     def _wanted(self) -> list[bytes]:
@@ -111,12 +113,25 @@ class Announcements:
                 if task_id in self._received:
                     return
                 with suppress(PeerError):
-                    sealed = await self._network.request(
-                        source, SERVICE, task_id, timeout_s=_PULL_TIMEOUT_S
-                    )
-                    self._accept(*self._messenger.unseal(sealed, Announcement), sealed)
+                    await self._pull_from(source, task_id)
 
-    async def _serve(self, _caller: bytes, task_id: bytes) -> bytes:
+    async def _pull_from(self, source: bytes, task_id: bytes) -> None:
+        """Ask for each kind in turn, since the chain does not say which one a task has."""
+        for kind in ANNOUNCEMENT_KINDS:
+            with suppress(RefusedError):
+                sealed = await self._network.request(
+                    source, kind.TAG, task_id, timeout_s=_PULL_TIMEOUT_S
+                )
+                self._accept(*self._messenger.unseal(sealed, kind), sealed)
+                return
+
+    async def _serve(self, kind: type[Announcement], _caller: bytes, task_id: bytes) -> bytes:
+        sealed = self._held(task_id)
+        if announcement_kind(sealed) is not kind:
+            raise PeerError("the task has another kind of announcement")
+        return sealed
+
+    def _held(self, task_id: bytes) -> bytes:
         if received := self._received.get(task_id):
             return received.sealed
         if task_id in self._chain.state.open_tasks:

@@ -12,7 +12,7 @@ import psutil
 from node.common.config import NodeConfig, available_cores
 from node.common.memory import find_memory
 from node.models.dimensions import ModelDimensions
-from node.worker.memory_estimate import min_trainer_bytes, min_worker_bytes
+from node.worker.memory_estimate import min_exact_worker_bytes, min_trainer_bytes, min_worker_bytes
 from node.worker.messages import Device
 from protocol import pay
 from protocol.log_encoding import entry_width
@@ -23,6 +23,7 @@ from protocol.task import Precision, Spec
 SPARE_DISK_BYTES = 200 * 10**6  # So that the database can always record a vote.
 DISK_LEFT_BY_MODELS_BYTES = 5 * 10**9  # Anyone can ask for one, at no cost.
 _SHARE_OF_PEAK = 0.5  # What training makes of a device's speed at bare matrix products.
+_PORTABLE_SLOWDOWN = 4  # Of that exact back end beside float32, rounded up. The others keep up.
 # A seat is taken before its tasks are known, so it is judged by a large one of the default recipe.
 _USUAL_RANK, _USUAL_LONGEST_ROW, _USUAL_CHECKED_STEPS, _USUAL_CHECKED_TOKENS = 16, 1024, 60, 135_000
 
@@ -51,33 +52,49 @@ class Capacity:
         return self._shortage(need, self._all_memory(), cache, 0)
 
     def why_not_train(
-        self, spec: Spec, dimensions: ModelDimensions, disk_bytes: int, by_s: int
+        self,
+        spec: Spec,
+        dimensions: ModelDimensions,
+        disk_bytes: int,
+        by_s: int,
+        exact_backend: str | None = None,
     ) -> str | None:
         precision = spec.recipe.precision
         memory_bytes = self._sharing_memory * min_trainer_bytes(spec, dimensions)
-        seconds = self._seconds(pay.max_training_work(spec))
+        seconds = self._seconds(pay.max_training_work(spec), exact_backend)
         if precision == Precision.BFLOAT16:
             seconds *= self._bfloat16_slowdown
         need = Requirements(memory_bytes, disk_bytes, seconds)
         return self._shortage(need, self._memory_now(), self._home, by_s)
 
     def why_not_verify(
-        self, dimensions: ModelDimensions, tariff: Tariff, rules: Rules
+        self,
+        dimensions: ModelDimensions,
+        tariff: Tariff,
+        rules: Rules,
+        exact_backend: str | None = None,
     ) -> str | None:
+        """Judge a seat in the model's ordinary pool, or with `exact_backend` in its exact pool."""
+        precision = Precision.EXACT if exact_backend else Precision.FLOAT32
         adapter = dimensions.adapter_parameters(_USUAL_RANK)
         longest_row = min(_USUAL_LONGEST_ROW, dimensions.positions)
         work = _USUAL_CHECKED_TOKENS * (dimensions.parameters + adapter)
+        if exact_backend:
+            memory_bytes = min_exact_worker_bytes(dimensions, adapter, longest_row)
+        else:
+            memory_bytes = min_worker_bytes(dimensions, adapter, longest_row, 4, checking=True)
         need = Requirements(
-            memory_bytes=min_worker_bytes(dimensions, adapter, longest_row, 4, checking=True),
-            disk_bytes=_USUAL_CHECKED_STEPS * 2 * entry_width(Precision.FLOAT32) * adapter,
-            seconds=self._seconds(work),
+            memory_bytes=memory_bytes,
+            disk_bytes=_USUAL_CHECKED_STEPS * 2 * entry_width(precision) * adapter,
+            seconds=self._seconds(work, exact_backend),
         )
         # The first half of the time is for the evidence to arrive.
         by_s = pay.time_to_check_s(tariff, rules, work, need.disk_bytes) // 2
         return self._shortage(need, self._all_memory(), self._home, by_s)
 
-    def _seconds(self, work: int) -> float:
-        return pay.FLOPS_PER_WORK * work / (_SHARE_OF_PEAK * self._flops)
+    def _seconds(self, work: int, exact_backend: str | None) -> float:
+        slowdown = _PORTABLE_SLOWDOWN if exact_backend == "portable" else 1
+        return slowdown * pay.FLOPS_PER_WORK * work / (_SHARE_OF_PEAK * self._flops)
 
     def _all_memory(self) -> int:
         return (self._gpu and self._gpu.memory_bytes) or find_memory().total_bytes

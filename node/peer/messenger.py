@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from node.chain.state import ChainState
 from node.net.interface import GossipVerdict, Network
-from protocol.codec import TaggedRecord
+from protocol.codec import Record, TaggedRecord, decode, encode
 from protocol.errors import PeerError
 from protocol.identity import Keys
 from protocol.messages import LaterVersionError, seal, unseal
@@ -13,6 +13,7 @@ from protocol.messages import LaterVersionError, seal, unseal
 # A message can outrun the block that it speaks of.
 CHAIN_LAG_S = 3.0
 M = TypeVar("M", bound=TaggedRecord)
+R = TypeVar("R", bound=Record)
 
 
 class Messenger:
@@ -38,22 +39,40 @@ class Messenger:
 
     async def send(self, address: str, message: TaggedRecord) -> None:
         """Send a message to one peer. Raises `PeerError` if it is unreachable, or refuses."""
+        await self._request(address, message)
+
+    async def ask(self, address: str, question: TaggedRecord, reply_kind: type[R]) -> R:
+        """Send a message to one peer, and return its reply. Raises `PeerError`."""
+        return decode(await self._request(address, question), reply_kind)
+
+    async def _request(self, address: str, message: TaggedRecord) -> bytes:
         identity = self._state.identities.get(address)
         if identity is None:
             raise PeerError(f"{address} has not proven its peer key")
-        await self._network.request(identity.peer_key, message.TAG, self.seal(message))
+        return await self._network.request(identity.peer_key, message.TAG, self.seal(message))
 
     def on_message(self, kind: type[M], handler: Callable[[str, M], None]) -> None:
         """Call `handler` for each message sent to this node. It refuses one with `PeerError`."""
 
         async def receive(caller: bytes, data: bytes) -> bytes:
-            sender, message = self.unseal(data, kind)
-            if sender is None or sender != self._state.addresses.get(caller):
-                raise PeerError("the message is not from the registered peer that sent it")
-            handler(sender, message)
+            handler(*self._unseal_from(caller, data, kind))
             return b""
 
         self._network.serve(kind.TAG, receive)
+
+    def on_question(self, kind: type[M], handler: Callable[[str, M], Awaitable[Record]]) -> None:
+        """Reply to each such message with what `handler` returns."""
+
+        async def receive(caller: bytes, data: bytes) -> bytes:
+            return encode(await handler(*self._unseal_from(caller, data, kind)))
+
+        self._network.serve(kind.TAG, receive)
+
+    def _unseal_from(self, caller: bytes, data: bytes, kind: type[M]) -> tuple[str, M]:
+        sender, message = self.unseal(data, kind)
+        if sender is None or sender != self._state.addresses.get(caller):
+            raise PeerError("the message is not from the registered peer that sent it")
+        return sender, message
 
     async def publish(self, message: TaggedRecord) -> None:
         await self._network.publish(self.topic(type(message)), self.seal(message))

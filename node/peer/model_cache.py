@@ -37,8 +37,13 @@ class ModelCache:
             self.own.append(model)
         return self._models.setdefault(model.pin.id, model)
 
-    def held(self, pool: bytes) -> LocalModel:
-        return self._models[pool]
+    def find(self, pin: ModelPin) -> LocalModel | None:
+        """Return the model, or None if it would be fetched. Raises `PeerError` if it would not."""
+        if pin.id not in self._models:
+            self._require_allowed(pin)
+            if pin.hub_name is None:
+                raise PeerError(f"{pin.label} is not on the Hub")
+        return self._models.get(pin.id)
 
     async def obtain(self, pin: ModelPin) -> LocalModel:
         """The pinned model, fetched from the Hub if the operator allows. Raises `PeerError`."""

@@ -19,7 +19,7 @@ from node.worker.messages import Assignment
 from protocol.adapter import max_adapter_bytes
 from protocol.errors import PeerError
 from protocol.ledger import Task
-from protocol.messages import Announcement, Item, Want
+from protocol.messages import Item, Want, announcement_kind
 from protocol.opening import OpeningHeader, max_frame_bytes, max_opening_bytes
 from protocol.rows import max_bundle_bytes, split_block
 from protocol.task import Spec
@@ -40,7 +40,8 @@ class TaskInputs:
 
     async def spec(self, task: Task, sources: Sequence[str], until: int) -> Spec:
         async def read(path: Path) -> Spec:
-            spec = self._messenger.unseal(path.read_bytes(), Announcement)[1].spec
+            sealed = path.read_bytes()
+            spec = self._messenger.unseal(sealed, announcement_kind(sealed))[1].spec
             if spec.hash != task.terms.spec_hash:
                 raise PeerError("it is not this task's")
             return spec

@@ -1,6 +1,7 @@
 """A result's model card, README.md. It is for publishing, so it names no path and quotes no row."""
 
 import json
+import re
 
 from node.common.summaries import Json, trained_spec
 from node.jobs.records import Job
@@ -37,6 +38,7 @@ def model_card(job: Job, history: JobHistory, metrics: Json, rules: Rules) -> st
         _how_to_prompt(job.quote.prompting) if job.quote.prompting else None,
         _losses(job, metrics),
         _recipe(spec, history, metrics),
+        _why_precision(job),
         _audit(history, rules),
         _HOW_TO_REPLAY if job.quote.replay else None,
     ]
@@ -199,6 +201,14 @@ def _recipe(spec: Spec, history: JobHistory, metrics: Json) -> str:
         ("Precision", recipe.precision),
         ("Seed", str(recipe.seed)),
     )
+
+
+def _why_precision(job: Job) -> str | None:
+    if job.quote.why_precision is None:
+        return None
+    # The reason can quote a stranger's config.json.
+    why = re.sub(r"[][\\`*_<>&~$@:]", r"\\\g<0>", job.quote.why_precision)
+    return f"The precision is {job.spec.recipe.precision}, because {why}."
 
 
 def _audit(history: JobHistory, rules: Rules) -> str:

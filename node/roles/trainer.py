@@ -16,7 +16,9 @@ from node.common.concurrency import background_tasks, in_thread
 from node.common.config import TrainerLimits
 from node.common.files import write_atomically
 from node.common.logs import current_task
+from node.models.resolve import LocalModel
 from node.peer.blob_store import BlobStore
+from node.peer.exact_proof import ExactProof
 from node.peer.messenger import Messenger
 from node.peer.model_cache import ModelCache
 from node.peer.task_inputs import TaskInputs
@@ -27,14 +29,15 @@ from node.store.row_files import read_training_rows
 from node.worker.messages import Incentive, StepDone, Train, Worker
 from protocol import pay
 from protocol.errors import LocalError, PeerError, PeertuneError
+from protocol.exact import ARITHMETIC
 from protocol.ledger import Commitment, Phase, Task
-from protocol.messages import Bid, Item, Progress, Want
+from protocol.messages import Bid, ExactInquiry, ExactReply, Item, Progress, Want, Willingness
 from protocol.money import PPM, format_coins
 from protocol.open_recipe import as_trained
 from protocol.opening import trainer_disk_bytes
 from protocol.rows import max_bundle_bytes, split_block
 from protocol.rules import TRAINERS, Tariff
-from protocol.task import Precision, Spec
+from protocol.task import Precision, Spec, Terms
 from protocol.votes import Verdict
 
 MAX_WAITING_OFFERS = 32
@@ -56,7 +59,9 @@ class Trainer:
         tariff: Tariff,
         limits: TrainerLimits,
         devices: int = 1,
+        exact_proof: ExactProof | None = None,
     ) -> None:
+        """With no `exact_proof`, it takes no task in exact arithmetic."""
         self._address = messenger.address
         self._chain = chain
         self._rules = chain.contracts.rules
@@ -68,6 +73,7 @@ class Trainer:
         self._tariff = tariff
         self._limits = limits
         self._devices = devices
+        self._exact_proof = exact_proof
         self._price_wei = tariff.price_wei if limits.price_wei is None else limits.price_wei
         self._training = trio.StrictFIFOLock()
         self._bidding: set[bytes] = set()
@@ -76,6 +82,7 @@ class Trainer:
         self._offer_in, self._offers = trio.open_memory_channel[tuple[Task, Spec, bytes]](8)
 
     async def run(self) -> None:
+        self._messenger.on_question(ExactInquiry, self._on_inquiry)
         async with background_tasks(
             partial(reconcile, self._chain, self._duties, self._run_task),
             partial(reconcile, self._chain, self._challenges, self.answer_challenge),
@@ -84,6 +91,22 @@ class Trainer:
                 if task.id not in self._bidding and len(self._bidding) < MAX_WAITING_OFFERS:
                     self._bidding.add(task.id)
                     nursery.start_soon(self._bid, task, spec, announcement)
+
+    async def _on_inquiry(self, _requester: str, inquiry: ExactInquiry) -> ExactReply:
+        """Say whether this node would bid on an exact task, without fetching its model."""
+        spec, terms = inquiry.spec, inquiry.terms
+        try:
+            await self._price(terms, spec, terms.budget_wei)
+            model = self._model_cache.find(spec.model)
+        except PeerError:
+            return ExactReply(Willingness.UNWILLING)
+        try:
+            backend = await self._backend_for(spec)
+            if model is not None:
+                self._require_able(terms, spec, model, backend)
+        except PeerError:
+            return ExactReply(Willingness.NOT_IN_EXACT)
+        return ExactReply(Willingness.WILLING)
 
     def on_announcement(self, task: Task, spec: Spec, announcement: bytes) -> None:
         """Queue an open task for a bid. Tasks are announced again, so one can be dropped."""
@@ -110,43 +133,67 @@ class Trainer:
 
     async def _quote(self, task: Task, spec: Spec) -> int:
         """This node's price for the task. Raises `PeerError` if it cannot or should not take it."""
-        chain, terms = self._chain, task.terms
+        backend = await self._backend_for(spec)
+        price_wei = await self._price(task.terms, spec, task.escrow_wei)
+        split_block(task, spec, self._chain.state.tasks)
+        if not self._can_be_checked(task):
+            raise PeerError("too few other verifiers are left to check this node")
+        self._require_able(task.terms, spec, await self._model_cache.obtain(spec.model), backend)
+        return price_wei
+
+    async def _backend_for(self, spec: Spec) -> str | None:
+        """Name the proved back end for an exact task. Raises `PeerError` if there is none."""
+        arithmetic = spec.recipe.arithmetic
+        if arithmetic is None:
+            return None
+        if self._exact_proof is None:
+            raise PeerError("the task is exact, and this node runs with --no-exact")
+        if arithmetic != ARITHMETIC:
+            raise PeerError(f"the task's arithmetic is {arithmetic}, and this node's {ARITHMETIC}")
+        if (backend := await self._exact_proof.backend()) is None:
+            raise PeerError("the task is exact, and this machine has not proved that arithmetic")
+        return backend
+
+    async def _price(self, terms: Terms, spec: Spec, escrow_wei: int) -> int:
+        """Price the task. Raises `PeerError` if its terms or its size do not suit this node."""
+        chain = self._chain
         price_wei = max(pay.bid_wei(spec, self._tariff, self._price_wei), self._limits.min_bid_wei)
         if not chain.state.is_seated(TRAINERS, self._address):
             raise PeerError("this node has no trainer's stake; `peertune wallet stake --trainer`")
         if fault := pay.fault_in_terms(terms, spec, self._tariff, self._rules):
             raise PeerError(fault)
-        split_block(task, spec, chain.state.tasks)
-        if pay.most_wei(terms, self._rules, price_wei) > task.escrow_wei:
+        if pay.most_wei(terms, self._rules, price_wei) > escrow_wei:
             raise PeerError("the budget is below this node's price")
-        if not self._can_be_checked(task):
-            raise PeerError("too few other verifiers are left to check this node")
-        if await chain.balance_wei() < self._at_stake_wei(task, price_wei):
+        self._require_within_limits(spec)
+        if await chain.balance_wei() < self._at_stake_wei(terms, price_wei):
             raise PeerError("this node cannot afford the bond, and an appeal if it needed one")
-        disk_bytes = trainer_disk_bytes(spec)
-        self._require_within_limits(spec, disk_bytes)
-        model = await self._model_cache.obtain(spec.model)
-        disk_bytes += max_bundle_bytes(spec.data)
+        return price_wei
+
+    def _require_able(
+        self, terms: Terms, spec: Spec, model: LocalModel, exact_backend: str | None
+    ) -> None:
+        if exact_backend and (why := model.exact_coverage.why_not(spec)):
+            raise PeerError(why)
+        disk_bytes = trainer_disk_bytes(spec) + max_bundle_bytes(spec.data)
         if why := self._model_cache.capacity.why_not_train(
-            spec, model.dimensions, disk_bytes, terms.train_s
+            spec, model.dimensions, disk_bytes, terms.train_s, exact_backend
         ):
             raise PeerError(why)
-        return price_wei
 
     def _can_be_checked(self, task: Task) -> bool:
         others = self._chain.state.pool(task.terms.pool) - {self._address, task.terms.requester}
         return len(others) >= self._rules.group_size and self._messenger.has_peers()
 
-    def _at_stake_wei(self, task: Task, price_wei: int) -> int:
-        terms, gas_wei = task.terms, self._tariff.flat_fee_wei
+    def _at_stake_wei(self, terms: Terms, price_wei: int) -> int:
+        gas_wei = self._tariff.flat_fee_wei
         appeals_wei = terms.groups * self._rules.appeal_size * terms.fee_wei
         return pay.bond_wei(terms, self._rules, price_wei) + appeals_wei + gas_wei
 
-    def _require_within_limits(self, spec: Spec, disk_bytes: int) -> None:
+    def _require_within_limits(self, spec: Spec) -> None:
         for flag, needed, limit in (
             ("--max-tokens", pay.training_tokens(spec), self._limits.max_tokens),
             ("--max-row-tokens", spec.data.longest_row, self._limits.max_row_tokens),
-            ("--max-log-gb", disk_bytes, self._limits.max_log_bytes),
+            ("--max-log-gb", trainer_disk_bytes(spec), self._limits.max_log_bytes),
         ):
             if limit is not None and needed > limit:
                 raise PeerError(f"the task is over {flag}")

@@ -1,6 +1,7 @@
 """The homes and flags of a devnet's nodes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from bootstrap.devnet import DevnetNode
@@ -40,7 +41,7 @@ def plan_nodes(
         devnet_node(folder / REQUESTER, ["--relay"]),
         devnet_node(folder / "trainer", ["--relay", *trainer]),
         *(
-            devnet_node(folder / f"verifier-{n + 1}", verifier)
+            replace(devnet_node(folder / f"verifier-{n + 1}", verifier), exact_seats=len(models))
             for n in range(verifiers_among(nodes))
         ),
         *(devnet_node(folder / f"trainer-{n + 1}", trainer) for n in range(1, trainers)),

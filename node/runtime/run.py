@@ -173,7 +173,9 @@ async def _run_roles(
         nursery.start_soon(job_manager.run)
         others = (
             OpenAiRoutes(job_manager),
-            MetricsRoute(parts.keys.address, parts.network, parts.chain, parts.home),
+            MetricsRoute(
+                parts.keys.address, parts.network, parts.chain, parts.home, parts.database
+            ),
         )
         port = choose_api_port(config.api_port, parts.database)
         api_url = await start_api(routes, parts.home, nursery, *others, port=port)

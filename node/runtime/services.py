@@ -15,6 +15,7 @@ from node.jobs.store import JobStore
 from node.net.interface import GossipVerdict, Network
 from node.peer.announcements import Announcements
 from node.peer.blob_store import BlobStore
+from node.peer.exact_proof import ExactProof
 from node.peer.messenger import Messenger
 from node.peer.model_cache import ModelCache
 from node.peer.task_inputs import TaskInputs
@@ -103,17 +104,22 @@ class Services:
             reputation=self.attestations.view,
         )
         self.roles: dict[str, Role] = {"requester": self.requester}
+        workers = {role: new_worker() for role in ("trainer", "verifier") if getattr(config, role)}
+        # One test speaks for both roles. It leaves that worker started, and its kernels compiled.
+        tested = workers.get("verifier") or workers.get("trainer")
+        self._exact_proof = ExactProof(tested) if tested and config.exact else None
         on_announcement = None
         if config.trainer:
             self.roles["trainer"] = trainer = classes.trainer(
                 chain=chain,
                 messenger=messenger,
                 blob_store=blob_store,
-                worker=new_worker(),
+                worker=workers["trainer"],
                 model_cache=model_cache,
                 tariff=tariff,
                 limits=config.trainer_limits,
                 devices=config.devices,
+                exact_proof=self._exact_proof,
             )
             on_announcement = trainer.on_announcement
         if config.verifier:
@@ -122,7 +128,7 @@ class Services:
                 messenger=messenger,
                 blob_store=blob_store,
                 database=database,
-                worker=new_worker(),
+                worker=workers["verifier"],
                 model_cache=model_cache,
                 tariff=tariff,
             )
@@ -134,6 +140,7 @@ class Services:
             tariff,
             trainer=config.trainer,
             verifier=config.verifier,
+            exact_proof=self._exact_proof,
         )
         self._announcements = Announcements(chain, network, messenger, blob_store, on_announcement)
 
@@ -141,6 +148,8 @@ class Services:
         """Run everything but the taking and leaving of the operator's seats."""
         parts = self._parts
         async with trio.open_nursery() as nursery:
+            if self._exact_proof is not None:  # First, or it could queue behind hours of training.
+                nursery.start_soon(self._exact_proof.backend)
             nursery.start_soon(Keeper(parts.chain, parts.keys.address).run)
             nursery.start_soon(retry_forever, parts.blob_store.sweep_forever)
             for role in self.roles.values():

@@ -22,9 +22,11 @@ from node.wallet.stakes import DUTY_GAS, Stakes
 from protocol.codec import Record, Wei
 from protocol.deadlines import DeadlineCall, due_calls
 from protocol.errors import UserError
+from protocol.exact import ARITHMETIC
 from protocol.identity import Keys
 from protocol.jsonform import to_json
 from protocol.ledger import Task
+from protocol.model import pool_id
 from protocol.money import format_coins
 from protocol.rules import TRAINERS
 from protocol.settlement import NOBODY
@@ -45,6 +47,7 @@ class WalletRequest(Record, frozen=True):
     everything: bool = False
     model: str | None = None
     trainer: bool = False
+    exact: bool | None = None  # Picks one of the model's two seats. None is both.
 
 
 class Wallet:
@@ -77,6 +80,8 @@ class Wallet:
         }
         if action not in actions:
             raise UserError(f"The wallet can send, {', '.join(actions)}, but not {action!r}.")
+        if request.exact is not None and request.model is None:
+            raise UserError("--exact and --no-exact pick one of a model's seats, so give --model.")
         await actions[action](request)
         return await self.summary()
 
@@ -102,6 +107,7 @@ class Wallet:
                 {
                     "pool": to_json(pool),
                     "for": self._stakes.label(pool),
+                    "exact": self._stakes.is_exact(pool),
                     "seated": stake.free_at is None,
                     "free_in_s": stake.free_at and max(stake.free_at - state.head.time, 0),
                     **amount("amount", stake.amount_wei),
@@ -177,17 +183,21 @@ class Wallet:
                 "while its node is down loses part of its stake. `peertune node --trainer` and "
                 "`--verifier` stake by themselves."
             )
-        await self._seats.add(request.model)
+        await self._seats.add(request.model, request.exact)
 
     async def _unstake(self, request: WalletRequest) -> None:
         """Leave the pools that the request names, or every pool if it names none."""
-        pools = [TRAINERS] if request.trainer else []
+        named = [[TRAINERS]] if request.trainer else []
         if (model := request.model) is not None:
-            pools.append((await in_thread(lambda: resolve_model(model))).pin.id)
+            ordinary = (await in_thread(lambda: resolve_model(model))).pin.id
+            seats = {False: ordinary, True: pool_id(ordinary, ARITHMETIC)}
+            named.append(list(seats.values()) if request.exact is None else [seats[request.exact]])
         staked = self._stakes.pools()
-        if not staked or not set(pools) <= set(staked):
+        if not staked or any(set(pools).isdisjoint(staked) for pools in named):
             raise UserError("This node has no such stake. `peertune wallet` lists its stakes.")
-        for pool in pools or staked:
+        # A model's exact seat is given up even if it is not held, or a requester could ask for it.
+        everything = [*staked, *(pool_id(pool, ARITHMETIC) for pool in staked)]
+        for pool in [pool for pools in named for pool in pools] or everything:
             if self._seats is not None:
                 self._seats.give_up(pool)
             await self._stakes.leave(pool)

@@ -16,9 +16,9 @@ DUTY_GAS = 1_000_000  # Enough for all that one task or one stake asks of a node
 
 
 class Stakes:
-    """One account's stakes: for training, and in the pool of each model that it verifies.
+    """One account's stakes: for training, and in the pools of each model that it verifies.
 
-    The home keeps the pin of every model that this node has ever staked for, to name its pool.
+    The home keeps the pin of every model that this node has ever staked for, to name its pools.
     """
 
     def __init__(self, chain: Chain, database: Database, address: str) -> None:
@@ -34,11 +34,17 @@ class Stakes:
         """List the pools in which this account has a seat."""
         return [pool for pool in self.pools() if self._chain.state.is_seated(pool, self._address)]
 
+    def is_exact(self, pool: bytes) -> bool:
+        """Whether the pool is a model's exact one, and not its ordinary one or the trainers'."""
+        pin = self._database.get(ModelPin, pool.hex())
+        return pin is not None and pin.id != pool
+
     def label(self, pool: bytes) -> str:
         if pool == TRAINERS:
             return "training"
         pin = self._database.get(ModelPin, pool.hex())
-        return f"verifying {pin.label if pin else pool.hex()[:12]}"
+        label = f"verifying {pin.label if pin else pool.hex()[:12]}"
+        return f"{label} (exact)" if self.is_exact(pool) else label
 
     def cost_wei(self, pool: bytes) -> int:
         """Return what it costs to take a seat. Stake that is still unbonding counts towards it."""

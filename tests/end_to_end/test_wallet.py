@@ -47,12 +47,14 @@ def test_an_operator_stakes_unstakes_and_takes_its_money_away(network, gpt2, tmp
 
 
 def test_a_running_verifier_can_stake_for_another_model(network, gpt2):
+    """Exact arithmetic covers the network's model, which so has two seats, and not this one."""
+
     def wallet(action):
         return call_json("wallet", action, "--model", gpt2, "--home", network.folder / "verifier-1")
 
-    assert [stake["seated"] for stake in wallet("stake")["stakes"]] == [True, True]
-    assert [stake["seated"] for stake in wallet("unstake")["stakes"]] == [True, False]
+    assert [stake["seated"] for stake in wallet("stake")["stakes"]] == [True, True, True]
+    assert [stake["seated"] for stake in wallet("unstake")["stakes"]] == [True, True, False]
     network.pass_time(network.reader.head().time + network.rules.unbond_s)
     network.wait_until(
-        lambda: len(call_json("wallet", "--home", network.folder / "verifier-1")["stakes"]) == 1
+        lambda: len(call_json("wallet", "--home", network.folder / "verifier-1")["stakes"]) == 2
     )

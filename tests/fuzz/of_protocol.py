@@ -44,7 +44,7 @@ from tests.protocol.samples import LAYOUT, NETWORK, SEED, SPEC, keys_of, make_ro
 _SENDER = keys_of("sender")
 _SEALED = (
     *(messages.PoolRequest, messages.Announcement, messages.Bid, messages.Progress),
-    *(messages.Report, Attestation),
+    *(messages.Report, Attestation, messages.ExactAnnouncement, messages.ExactInquiry),
 )
 _honest_run = cache(opening.Run)
 

@@ -71,6 +71,9 @@ def with_recipe(spec=SPEC, **changes):
     return replace(spec, recipe=replace(spec.recipe, **changes))
 
 
+EXACT = with_recipe(precision=Precision.EXACT, arithmetic=ARITHMETIC)
+
+
 @cache
 def keys_of(name):
     return Keys(name.encode())

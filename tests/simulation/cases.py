@@ -38,6 +38,8 @@ class NodePlan:
     jobs: int = 0
     trainer: bool = False
     verifier: bool = False
+    exact: bool = True
+    has_faulty_kernels: bool = False  # Then no exact back end passes its test.
     classes: RoleClasses = field(default_factory=RoleClasses)
     lag_blocks: int = 0
     lost_replies: float = 0.0

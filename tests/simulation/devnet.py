@@ -5,7 +5,9 @@ a condition or for a node's answer.
 """
 
 import json
+from collections import Counter
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
@@ -14,11 +16,13 @@ import httpx
 import outcome
 import trio
 
+from contracts.binding import decode_event
 from node.api import server
 from node.api.routes import NodeRoutes
 from node.chain import follower, reader
 from node.wallet.account import Wallet
 from protocol.rules import DEVNET_RULES
+from tests.adversaries.conduct import set_conduct
 from tests.adversaries.roles import SCRIPTED_ROLES
 from tests.adversaries.trainings import scripted_training
 from tests.driver import NetworkDriver
@@ -75,6 +79,23 @@ class SimulatedDevnet(NetworkDriver):
             self._perform(partial(trio.sleep, _POLL_S))
         return value
 
+    def restart(self, address, **changes):
+        """Kill a node, and have it start again, honest and with these changes to its plan."""
+        machine = self._world.machines[self._world.name_of(address)]
+
+        async def kill():
+            machine.kill(0)
+
+        self._perform(kill)
+        machine.plan = replace(machine.plan, **changes)
+        set_conduct(self.folder)
+
+    def joins(self, address):
+        """Count, for each pool, the times that an account has taken a seat in it."""
+        events = map(decode_event, self._world.chain.logs)
+        joined = (event.fields for event in events if event.name == "Joined")
+        return Counter(each["pool"] for each in joined if each["holder"] == address)
+
     def write_network_file(self):
         """Give the requester's home the file through which `ledger` finds the chain."""
         (self.home / "network.toml").write_text(self._world.network_file.to_toml())
@@ -107,14 +128,18 @@ class SimulatedDevnet(NetworkDriver):
 
 
 @contextmanager
-def simulated_devnet(dispatcher, examples, trainers=("trainer",)):
-    """Yield a `SimulatedDevnet`. It fails if a node logs an error, or the money does not add up."""
+def simulated_devnet(dispatcher, examples, trainers=("trainer",), changes=None):
+    """Yield a `SimulatedDevnet`. It fails if a node logs an error, or the money does not add up.
+
+    `changes` holds, by a node's name, the fields of its plan that differ.
+    """
     plan = partial(NodePlan, classes=SCRIPTED_ROLES, scenario=_serve_api)
     plans = (
         plan("requester"),
         *(plan(name, trainer=True) for name in trainers),
         *(plan(f"verifier-{number + 1}", verifier=True) for number in range(VERIFIERS)),
     )
+    plans = tuple(replace(each, **(changes or {}).get(each.name, {})) for each in plans)
     trace, apps = [], []
     world = _SteppedWorld(Case("devnet", 0, plans), dispatcher, trace.append)
     loop = greenlet.greenlet(world.run)

@@ -92,6 +92,7 @@ class Machine:
         """As `node.runtime` does, less libp2p and the HTTP API."""
         world, keys, home, process = self.world, self.keys, self.home, self.process
         roles = {"trainer": self.plan.trainer, "verifier": self.plan.verifier}
+        roles["exact"] = self.plan.exact
         config = NodeConfig(home.path, models=(str(world.dispatcher.model),), threads=1, **roles)
         with closing(Database(home.database_file)) as database:
             chain = await open_chain(world.network_file, keys, database)

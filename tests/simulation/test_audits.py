@@ -9,7 +9,7 @@ def test_a_full_audit_is_sharded_over_groups(network, tmp_path):
     assert job["verdict"] == "accepted"
     assert [vote["group"] for vote in job["votes"]] == [0, 0, 0, 1, 1, 1]
     assert {vote["reason"] for vote in job["votes"]} == {
-        "5 steps recomputed and 128 slices of the adapter rebuilt, all matching"
+        "5 steps recomputed and 128 slices of the adapter rebuilt, all matching bit for bit"
     }
     assert network.verify(job, tmp_path)["catch_chance"]["1%"] == 1
 

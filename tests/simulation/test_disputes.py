@@ -1,5 +1,7 @@
 """Verifiers and requesters that misbehave, among honest nodes that answer by themselves."""
 
+import pytest
+
 from tests.driver import judgements, paid, penalties
 
 
@@ -39,8 +41,10 @@ def test_a_requester_that_rechecks_overturns_a_whole_group_of_colluders(network)
     assert judgements(job) == ["lied"] * 3 + ["paid"] * 4
 
 
-def test_a_requester_appeals_on_the_witness_alone(network):
-    job = network.outcome(network.submit("--recheck", seats=["wrong witness"] * 3))
+@pytest.mark.parametrize("precision", ["exact", "float32"])
+def test_a_requester_appeals_on_the_witness_alone(network, precision):
+    flags = ["--recheck", "--precision", precision]
+    job = network.outcome(network.submit(*flags, seats=["wrong witness"] * 3))
 
     assert (job["verdict"], job["appeals"]) == ("accepted", [job["requester"]])
     assert judgements(job) == ["lazy"] * 3 + ["paid"] * 4

@@ -13,9 +13,10 @@ def printed(network, *arguments, home=None):
 
 
 def test_a_job_is_explained_from_its_quote_to_its_payments(network, tmp_path):
-    job = (network.examples, "--model", network.model, "--steps", 10)
+    job = (network.examples, "--model", network.model, "--steps", 10, "--precision", "float32")
     submitted = printed(network, "submit", *job, "-y", "--out", tmp_path)
     for words in (
+        "The precision is float32, because it was asked for.",
         "verifiers recompute 3 of the steps, picked at random",
         "A trainer who fakes a tenth of the steps is caught 22% of the time",
         "Each reported: 3 steps recomputed and 64 slices of the adapter rebuilt, all matching.",

@@ -7,17 +7,22 @@ from tests.driver import judgements, paid
 
 
 @pytest.mark.parametrize(
-    ("training", "outcome", "reason"),
+    ("training", "precision", "outcome", "reason"),
     [
-        ("TruncatedAdapter", "malformed", "not a safetensors file"),
-        ("SwappedAdapter", "forged", "the adapter does not follow from the logged gradients"),
-        ("ReusedGradients", "forged", "times the bound away"),
+        ("TruncatedAdapter", "exact", "malformed", "not a safetensors file"),
+        (
+            "SwappedAdapter",
+            "exact",
+            "forged",
+            "the adapter does not follow from the logged gradients",
+        ),
+        ("ReusedGradients", "float32", "forged", "times the bound away"),
     ],
 )
 def test_a_cheat_is_rejected_and_the_requester_refunded(
-    network, training, outcome, reason, tmp_path
+    network, training, precision, outcome, reason, tmp_path
 ):
-    job = network.outcome(network.submit(training=training))
+    job = network.outcome(network.submit("--precision", precision, training=training))
 
     assert (job["verdict"], job["outcome"]) == ("rejected", outcome)
     assert reason in job["reason"]

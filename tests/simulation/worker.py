@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from node.common.files import write_atomically
 from node.worker import messages
 from node.worker.client import decode_response
+from node.worker.compute.exact.selection import BACKEND_VARIABLE
 from node.worker.dispatch import WorkerDispatcher
 from node.worker.handlers.train import TrainingLoop
 from node.worker.serve import to_failure
@@ -69,9 +70,17 @@ class SharedDispatcher(WorkerDispatcher):
         self.examples = write_examples(folder / "examples.jsonl", 40)
         self._scratch = folder / "prepared"
         self._prepared, self._checked, self._engines = {}, {}, {}
+        self._described = None
 
     def answer(self, request, report):
+        if current_process.get().machine.plan.has_faulty_kernels and _needs_exact(request):
+            with patch.dict(os.environ, {BACKEND_VARIABLE: "faulty"}):
+                packet = messages.Packet(type(request).__name__, encode(request))
+                return Context().run(WorkerDispatcher("cpu", 1).handle, packet, report)
         match request:
+            case messages.FindDevice():
+                self._described = self._described or Context().run(self._handle, request)
+                return self._described
             case messages.Prepare():
                 return self._prepare(request, "rows_file")
             case messages.SaveTokenizer():
@@ -124,6 +133,12 @@ class SharedDispatcher(WorkerDispatcher):
             self._loaded = None
             self._engines[key] = Context().run(super().engine_for, assignment)
         return self._engines[key]
+
+
+def _needs_exact(request):
+    assignment = getattr(request, "assignment", None)
+    is_exact = assignment is not None and assignment.spec.recipe.arithmetic is not None
+    return is_exact or isinstance(request, messages.FindDevice)
 
 
 class SimulatedWorker:

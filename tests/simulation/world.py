@@ -12,8 +12,10 @@ import trio
 import trio.testing
 
 from bootstrap.network_file import NetworkFile
-from node.jobs.request import JobRequest
+from node.jobs.request import JobRequest, PrecisionChoice
 from node.models.resolve import resolve_model
+from protocol.exact import ARITHMETIC
+from protocol.model import pool_id
 from protocol.rules import DEVNET_TARIFF, TRAINERS
 from tests.simulation import invariants
 from tests.simulation.cases import SHORT_OUTAGE_S
@@ -53,8 +55,10 @@ class World:
             rank=2,
             target_modules=("v_proj",),
             learning_rate=0.01,
+            precision=PrecisionChoice.AUTO,
         )
-        self._pool = resolve_model(str(dispatcher.model)).pin.id
+        model_id = resolve_model(str(dispatcher.model)).pin.id
+        self._pools = model_id, pool_id(model_id, ARITHMETIC)
         self._show = show
         self._trace = hashlib.sha256()
         self._faults_end_at = 0.0
@@ -99,7 +103,7 @@ class World:
         is_late = trio.current_time() > 60
         has_scenario = any(plan.scenario for plan in self.case.plans)
         trainers = sum(plan.trainer for plan in self.case.plans) if has_scenario else 1
-        is_whole = len(state.pool(self._pool)) == verifiers
+        is_whole = all(len(state.pool(pool)) == verifiers for pool in self._pools)
         return len(state.pool(TRAINERS)) >= trainers and (is_late or is_whole)
 
     def inject_at(self, machine, moment, number):

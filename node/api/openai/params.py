@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from msgspec import Meta
 
 from node.api.errors import ApiError
-from node.jobs.request import USUAL_RATE, JobRequest
+from node.jobs.request import USUAL_RATE, JobRequest, with_new_defaults
 from protocol.bounded_json import parse_json
 from protocol.codec import Count, Record
 from protocol.errors import excerpt
@@ -93,7 +93,7 @@ def job_request(params: JobParams, training: Path, validation: Path | None) -> J
         "batch_size": chosen.get("batch_size", DEFAULTS.batch_size),
         "learning_rate": multiplier and multiplier * USUAL_RATE,
     }
-    return _parse((params.peertune or {}) | fields, JobRequest, "peertune")
+    return _parse(with_new_defaults(params.peertune or {}) | fields, JobRequest, "peertune")
 
 
 def _hyperparameters(params: JobParams) -> dict[str, float]:

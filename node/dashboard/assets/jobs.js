@@ -250,6 +250,7 @@ function recipeCard(job) {
       ],
       ["Precision", recipe.precision],
     ),
+    job.why_precision && ui.note(`The precision is ${job.precision}, because ${job.why_precision}.`),
     job.notes.map((text) => ui.note(text)),
   );
 }

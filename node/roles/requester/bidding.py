@@ -22,7 +22,7 @@ from protocol import pay
 from protocol.errors import PeerError
 from protocol.job_plan import Slot
 from protocol.ledger import Phase, Task
-from protocol.messages import Announcement, Bid
+from protocol.messages import Bid, announcement_of
 from protocol.reputation import Reputation
 from protocol.rules import TRAINERS, Rules, Tariff
 from protocol.scheduling import Decision, Offer, choose, is_failing
@@ -170,7 +170,7 @@ class BidCollector:
         handle, posting = auction.handle, auction.posting
         backoff = Backoff(ANNOUNCE_S, MAX_ANNOUNCE_S, factor=1.3)
         while True:
-            await self._messenger.publish(Announcement(posting.task, posting.spec))
+            await self._messenger.publish(announcement_of(posting.task, posting.spec))
             await backoff.sleep()
             if backoff.delay_s == MAX_ANNOUNCE_S:
                 text = labelled(handle.job.plan, auction.slot, self._why_waiting(posting))
@@ -182,7 +182,8 @@ class BidCollector:
             return "Waiting for a better trainer than those that are free."
         if not staked:
             return "No trainer is staked that this job may still hire. Waiting for one to join."
-        return "No bid yet: trainers are busy, dearer than the budget, or lack the model."
+        lack = "the model or exact arithmetic" if posting.spec.recipe.arithmetic else "the model"
+        return f"No bid yet: trainers are busy, dearer than the budget, or lack {lack}."
 
     def _on_bid(self, trainer: str, bid: Bid) -> None:
         """Keep a valid bid, even from another shard's trainer: a refusal pauses its bidding."""

@@ -30,6 +30,7 @@ from node.worker.messages import (
 from protocol.codec import encode
 from protocol.errors import LocalError, PeertuneError, UserError
 from protocol.receipt import ADAPTER_FILE
+from protocol.task import Precision
 
 _BYTES_A_PARAMETER = 6  # The weights in float32, and room to work.
 
@@ -82,7 +83,12 @@ class FinalEval:
         first = job.postings[0]
         seed = await self._inputs.split_seed(self._chain.state.tasks[first.task], first.spec)
         start = str(JobFolder(self._home, job.id).start) if job.spec.start_adapter else None
-        return Assignment(job.options.model_folder, job.spec, seed, start, str(adapter))
+        spec = job.spec
+        if spec.recipe.precision == Precision.EXACT:
+            # The adapter is for the unrounded base, and this machine need not have proved anything.
+            recipe = replace(spec.recipe, precision=Precision.FLOAT32, arithmetic=None)
+            spec = replace(spec, recipe=recipe)
+        return Assignment(job.options.model_folder, spec, seed, start, str(adapter))
 
     async def _on_held_out_rows(self, assignment: Assignment, folder: JobFolder) -> Evaluation:
         spec, part = assignment.spec, folder.eval_rows / "held-out"

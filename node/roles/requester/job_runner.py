@@ -104,6 +104,9 @@ class Requester:
 
     async def _run_job(self, handle: JobHandle) -> None:
         """Run the rounds, wait until every task has settled, and write the result."""
+        if why := handle.job.quote.why_precision:
+            text = f"The precision is {handle.job.spec.recipe.precision}, because {why}."
+            handle.emit(EventKind.PRECISION.event(text))
         ended: dict[Slot, trio.Event] = {}
 
         def start_slot(slot: Slot) -> trio.Event:

@@ -3,8 +3,9 @@
 import math
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import trio
 from msgspec.structs import replace
@@ -12,18 +13,25 @@ from msgspec.structs import replace
 from node.chain.interface import Chain, wait_for
 from node.common.concurrency import in_thread
 from node.data.readers.read import check_readable
-from node.jobs.attempts import terms_of, unposted_wei
+from node.jobs.attempts import first_task, terms_of, unposted_wei
 from node.jobs.folder import JobFolder, checkpoints_bytes
 from node.jobs.plan import plan_job, plan_reward, plan_spec
 from node.jobs.records import Job, JobOptions, JobQuote, JobState, ReplayInputs
-from node.jobs.request import SHAPE_IS_THE_ADAPTERS, JobRequest
+from node.jobs.request import SHAPE_IS_THE_ADAPTERS, JobRequest, PrecisionChoice
 from node.jobs.store import JobStore
 from node.models.resolve import LocalModel, resolve_model
 from node.peer.capacity import SPARE_DISK_BYTES
+from node.peer.exact_proof import ExactProof
 from node.peer.lookup import find_peer, parse_address
 from node.peer.messenger import Messenger
 from node.results.adapter_folder import open_adapter
 from node.roles.requester.continuation import earlier_origin, job_that_gave, rows_done, salt_key
+from node.roles.requester.precision import (
+    ask_trainers,
+    why_not_trainers,
+    why_not_verifiers,
+    why_weaker,
+)
 from node.store.home import Home
 from node.store.replay_key import wrap_key
 from node.worker.messages import (
@@ -40,14 +48,22 @@ from protocol.errors import UserError
 from protocol.identity import Keys
 from protocol.job_history import JobHistory
 from protocol.job_plan import JobPlan
-from protocol.messages import PoolRequest
+from protocol.messages import ExactInquiry, PoolRequest
 from protocol.model import ModelPin
 from protocol.money import format_coins
 from protocol.rules import TRAINERS, Tariff
-from protocol.task import AuditMode, Precision
+from protocol.task import AuditMode, Precision, Spec
 
 POOL_TIMEOUT_S = 45
 _POOL_REQUEST_EVERY_S = 5
+_AS_ASKED = "it was asked for"
+_AS_ALLOWED = "the model and the network allow it"
+
+
+class _Pricing(Protocol):
+    """Plans and prices one prepared job, in a precision and for so many verifiers."""
+
+    async def __call__(self, precision: PrecisionChoice, verifiers: int, why: str) -> Job: ...
 
 
 class Quoter:
@@ -70,6 +86,7 @@ class Quoter:
         self._home = home
         self._jobs = jobs
         self._worker = worker
+        self._exact_proof = ExactProof(worker)
         self._tariff = tariff
 
     async def quote(self, request: JobRequest) -> Job:
@@ -97,19 +114,27 @@ class Quoter:
         }
         if both := allowed & denied:
             raise UserError(f"{min(both)} is named by both --allow-trainer and --deny-trainer.")
-        if allowed and not allowed & (state.pool(TRAINERS) - {self._keys.address}):
+        if allowed and not allowed & self._others_in(TRAINERS):
             raise UserError(
                 "No trainer that --allow-trainer names is running with a stake. Nothing was spent."
             )
-        staked = state.pool(TRAINERS) - denied - {self._keys.address}
-        if request.trainers > max(1, count := len(staked & (allowed or staked))):
+        request = replace(
+            request, allowed_trainers=tuple(sorted(allowed)), denied_trainers=tuple(sorted(denied))
+        )
+        if request.trainers > max(1, count := len(self._trainers_for(request))):
             raise UserError(
                 f"--trainers {request.trainers} needs as many staked trainers that the job may "
                 f"hire, and there are {count}. Nothing was spent."
             )
-        return replace(
-            request, allowed_trainers=tuple(sorted(allowed)), denied_trainers=tuple(sorted(denied))
-        )
+        return request
+
+    def _trainers_for(self, request: JobRequest) -> set[str]:
+        """List the staked trainers that the job may hire."""
+        staked = self._others_in(TRAINERS).difference(request.denied_trainers)
+        return staked.intersection(request.allowed_trainers or staked)
+
+    def _others_in(self, pool: bytes) -> set[str]:
+        return self._chain.state.pool(pool) - {self._keys.address}
 
     async def _prepare_and_price(
         self,
@@ -146,8 +171,9 @@ class Quoter:
         )
         prompting = await self._worker.run(saving, Prompting)
 
-        async def priced(verifiers: int) -> Job:
-            spec = plan_spec(request, model.pin, prepared, verifiers // self._rules.group_size)
+        async def priced(precision: PrecisionChoice, verifiers: int, why: str) -> Job:
+            groups = verifiers // self._rules.group_size
+            spec = plan_spec(replace(request, precision=precision), model.pin, prepared, groups)
             origin = earlier_origin(self._chain.state, self._jobs, spec)
             spec = replace(spec, job=int(job_id, 16), origin=origin)
             spec = replace(spec, skipped_rows=rows_done(before, spec, request.trainers))
@@ -171,16 +197,82 @@ class Quoter:
                 check_turns=min(pay.MAX_CHECK_FACTOR, math.ceil(seats / verifiers)),
                 prompting=prompting,
                 eval_rows=own_rows.rows,
+                why_precision=why,
             )
             job = Job(job_id, self._chain.state.head.time, options, quote)
             self._require_fair(job)
             self._require_disk(plan)
             return job
 
-        # Priced once before the pool is raised, so that nobody stakes for a job that cannot pay.
-        await priced(self._rules.group_size)
-        job = await priced(await self._require_pool(model.pin))
+        job = await self._price_in_best_precision(request, model, priced)
         return await in_thread(lambda: _with_replay_inputs(job, prepared))
+
+    async def _price_in_best_precision(
+        self, request: JobRequest, model: LocalModel, priced: _Pricing
+    ) -> Job:
+        """Price the job in the precision asked for. For "auto", try exact and then float32."""
+        precision, why = request.precision, _AS_ASKED
+        if precision in (PrecisionChoice.AUTO, PrecisionChoice.EXACT):
+            exact = await self._price_in_exact(request, model, priced)
+            if isinstance(exact, Job):
+                return exact
+            if precision == PrecisionChoice.EXACT:
+                raise UserError(
+                    f"The job cannot have --precision exact, because {exact}. Leave --precision "
+                    "out, and it falls back to float32. Nothing was spent."
+                )
+            precision, why = PrecisionChoice.FLOAT32, exact
+        # Priced once before the pool is raised, so that nobody stakes for a job that cannot pay.
+        await priced(precision, self._rules.group_size, why)
+        await self._ask_for_verifiers(model.pin, [model.pin.id])
+        if not self._can_check([model.pin.id]):
+            raise self._too_few_verifiers(model.pin)
+        return await priced(precision, len(self._others_in(model.pin.id)), why)
+
+    async def _price_in_exact(
+        self, request: JobRequest, model: LocalModel, priced: _Pricing
+    ) -> Job | str:
+        """Price the job in exact arithmetic, or say in a clause why it cannot have that."""
+        pin, by_default = model.pin, request.precision == PrecisionChoice.AUTO
+        because = _AS_ALLOWED if by_default else _AS_ASKED
+        try:
+            job = await priced(PrecisionChoice.EXACT, self._rules.group_size, because)
+        except UserError:
+            if not by_default:
+                raise
+            # Most such faults stop float32 too, and are reported then.
+            return "the job's settings do not fit the tasks of an exact job"
+        if why := await in_thread(lambda: model.exact_coverage.why_not(job.spec)):
+            return why
+        # A verifier that joins on demand takes its exact seat first. So by default the pools are
+        # judged as soon as either can check a task, and nobody waits for seats that will not come.
+        pools = (job.spec.pool, pin.id) if by_default else (job.spec.pool,)
+        if self._can_check(pools) and (why := self._why_not_pool(job.spec, by_default)):
+            return why
+        if request.recheck and await self._exact_proof.backend() is None:
+            return "--recheck repeats the audit on a machine that has not proved exact arithmetic"
+        if why := await self._why_not_trainers(request, job, by_default):
+            return why
+        await self._ask_for_verifiers(pin, pools)
+        if by_default and not self._can_check(pools):
+            raise self._too_few_verifiers(pin)
+        if why := self._why_not_pool(job.spec, by_default):
+            return why
+        return await priced(PrecisionChoice.EXACT, len(self._others_in(job.spec.pool)), because)
+
+    async def _why_not_trainers(
+        self, request: JobRequest, job: Job, by_default: bool
+    ) -> str | None:
+        inquiry = ExactInquiry(*first_task(job, self._tariff, self._rules, self._keys.address))
+        trainers, needed = self._trainers_for(request), request.trainers
+        answers = await ask_trainers(self._messenger, trainers, inquiry, needed)
+        return why_not_trainers(answers, needed, by_default=by_default)
+
+    def _why_not_pool(self, spec: Spec, by_default: bool) -> str | None:
+        exact, ordinary = self._others_in(spec.pool), self._others_in(spec.model.id)
+        if why := why_not_verifiers(exact, self._rules):
+            return why
+        return why_weaker(exact, ordinary, self._rules) if by_default else None
 
     def _cautions(self, plan: JobPlan) -> Iterator[str]:
         whole, state = plan.whole, self._chain.state
@@ -190,7 +282,10 @@ class Quoter:
             )
         elif whole.start_adapter and not whole.origin:
             yield "If that adapter was trained on these rows, the held-out loss will flatter it."
-        do_both = state.pool(TRAINERS) & state.pool(whole.model.id) - {self._keys.address}
+        verifiers, ordinary = self._others_in(whole.pool), self._others_in(whole.model.id)
+        if why := why_weaker(verifiers, ordinary, self._rules):
+            yield f"The audit is easier to outvote than one in float32, as {why}."
+        do_both = state.pool(TRAINERS) & verifiers
         if plan.trainers > 1 and whole.audit.mode != AuditMode.NONE and do_both:
             yield (
                 f"{len(do_both)} trainer(s) also verify this model. One that is drawn to check "
@@ -248,29 +343,26 @@ class Quoter:
                 f"{free / 1e9:,.1f} free. Make room, or use fewer --rounds or a lower --rank."
             )
 
-    async def _require_pool(self, pin: ModelPin) -> int:
-        """How many verifiers could check the job. If too few, others are asked to join."""
+    def _can_check(self, pools: Sequence[bytes]) -> bool:
+        return any(len(self._others_in(pool)) >= self._rules.group_size for pool in pools)
 
-        def seats() -> int:
-            return len(self._chain.state.pool(pin.id) - {self._keys.address})
-
-        needed = self._rules.group_size
+    async def _ask_for_verifiers(self, pin: ModelPin, pools: Sequence[bytes]) -> None:
+        """Ask others to join, until one of the model's `pools` can check a task or time is up."""
         # Peers can fetch only a Hub model, so for a folder there is nothing to wait for.
         with trio.move_on_after(POOL_TIMEOUT_S if pin.hub_name else 0):
-            while seats() < needed:
+            while not self._can_check(pools):
                 await self._messenger.publish(PoolRequest(pin))
                 with trio.move_on_after(_POOL_REQUEST_EVERY_S):
-                    await wait_for(self._chain, lambda: seats() >= needed)
-        if seats() < needed:
-            asked = (
-                "Others were asked to join, and may still be downloading it. Try again, or start"
-            )
-            raise UserError(
-                f"Too few verifiers serve {pin.label}: {seats()}, and a task needs {needed}. "
-                f"{asked if pin.hub_name else 'Start'} more with "
-                f"`peertune node --verifier --model {pin.hub_name or 'FOLDER'}`. Nothing was spent."
-            )
-        return seats()
+                    await wait_for(self._chain, lambda: self._can_check(pools))
+
+    def _too_few_verifiers(self, pin: ModelPin) -> UserError:
+        seats, needed = len(self._others_in(pin.id)), self._rules.group_size
+        asked = "Others were asked to join, and may still be downloading it. Try again, or start"
+        return UserError(
+            f"Too few verifiers serve {pin.label}: {seats}, and a task needs {needed}. "
+            f"{asked if pin.hub_name else 'Start'} more with "
+            f"`peertune node --verifier --model {pin.hub_name or 'FOLDER'}`. Nothing was spent."
+        )
 
 
 def _with_replay_inputs(job: Job, prepared: Preparation) -> Job:

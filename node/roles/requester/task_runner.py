@@ -27,7 +27,7 @@ from node.worker.messages import Worker
 from protocol.access import is_payable
 from protocol.errors import LocalError, PeerError, PeertuneError
 from protocol.ledger import Phase, Task
-from protocol.messages import Announcement, Item, Progress, Want
+from protocol.messages import Item, Progress, Want, announcement_of
 from protocol.rules import Tariff
 from protocol.task import Spec
 from protocol.votes import Verdict
@@ -133,7 +133,7 @@ class TaskRunner:
         for item, path in files.items():
             shared = self._blob_store.path(Want(posting.task, item))
             await in_thread(partial(link_or_copy, path, shared))
-        announcement = self._messenger.seal(Announcement(posting.task, spec))
+        announcement = self._messenger.seal(announcement_of(posting.task, spec))
         write_atomically(self._blob_store.path(Want(posting.task, Item.ANNOUNCEMENT)), announcement)
 
     async def run_until_settled(self, handle: JobHandle, posting: Posting) -> None:

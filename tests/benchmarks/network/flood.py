@@ -13,7 +13,6 @@ from nacl.signing import SigningKey
 
 from node.net.addresses import id_of
 from node.net.rate_limits import Rate, RateLimiter
-from node.peer.announcements import SERVICE
 from protocol.errors import PeerError
 from protocol.hashing import digest
 from protocol.identity import Keys
@@ -73,5 +72,5 @@ class Flood:
         while True:
             self.sent["requests"] += 1
             with suppress(PeerError):
-                await self._peer.network.request(target, SERVICE, self._announcement.task)
+                await self._peer.network.request(target, Announcement.TAG, self._announcement.task)
                 self.sent["requests answered"] += 1

@@ -81,6 +81,8 @@ async def test_auto_is_the_command_lines_default(api):
     job = await api.started(hyperparameters=dict.fromkeys(CHOSEN, "auto"), integrations=[])
     resolved = {"n_epochs": 1, "batch_size": 8, "learning_rate_multiplier": 1}
     assert job.hyperparameters.to_dict() == resolved
+    await api.started(extra_body={"peertune": {"precision": "float32"}})
+    assert [request.precision for request in api.requester.asked] == ["auto", "float32"]
 
 
 async def test_bad_parameters_are_refused_by_name(api):

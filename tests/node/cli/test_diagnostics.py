@@ -17,7 +17,8 @@ from contracts.sender import Sender
 from node.cli import diagnostics
 from node.cli.main import peertune
 from node.store.home import Home
-from node.worker import blocking_client
+from node.worker import blocking_client, dispatch
+from node.worker.messages import BackendTest
 from protocol.deadlines import Head
 from protocol.money import COIN
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
@@ -71,7 +72,7 @@ def test_funds_must_cover_the_roles_of_the_config(home, deployed):
     assert examined(home.path)["funds"]["fix"] == f"Send funds to {address}."
     take_from_faucet(connect(deployed.rpc), address, DEVNET_RULES.stake_wei + COIN // 2)
     checks = examined(home.path, "--verifier")
-    assert list(checks) == ["key", "peers", "chain", "clock", "funds", "disk", "device"]
+    assert list(checks) == ["key", "peers", "chain", "clock", "funds", "disk", "device", "exact"]
     assert not failed(checks)
     (home.path / "config.toml").write_text("trainer = true")  # It also owes the entry fee.
     assert failed(examined(home.path)) == {"funds"}
@@ -140,3 +141,23 @@ def test_reachability_is_what_peers_found(dialable, places, relays, health, word
         {"dialable": dialable, "dialled_at": places, "relays": relays}
     )
     assert found.health == health and words in found.detail
+
+
+@pytest.mark.parametrize(
+    ("faults", "flags", "health", "words"),
+    [
+        ([None], [], "ok", 'is proved on the back end "first"'),
+        (["it is wrong", None], [], "warning", '"second". "first" is not used: it is wrong.'),
+        (["it is wrong", "it is slow"], [], "warning", "not proved, so this node does no exact"),
+        (["it is wrong"], ["--no-exact"], "ok", "With --no-exact it takes no exact task"),
+    ],
+)
+def test_exact_arithmetic_is_reported_for_each_back_end(
+    home, monkeypatch, faults, flags, health, words
+):
+    tests = tuple(map(BackendTest, ("first", "second"), faults))
+    monkeypatch.setattr(dispatch, "backend_tests", lambda *_: tests)
+    found = examined(home.path, *flags)["exact"]
+
+    assert found["health"] == health and words in found["detail"]
+    assert (found["fix"] is not None) == (health == "warning")

@@ -2,6 +2,7 @@ from types import SimpleNamespace
 from unittest.mock import AsyncMock
 
 import pytest
+from msgspec.structs import replace
 
 from node.common.config import TrainerLimits
 from node.common.files import write_atomically
@@ -10,17 +11,17 @@ from node.peer.blob_store import BlobStore
 from node.roles.trainer import Trainer
 from protocol import pay
 from protocol.errors import PeerError
-from protocol.messages import Item, Want
+from protocol.messages import ExactInquiry, Item, Want, Willingness
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from tests.node.fakes import HandChain
 from tests.node.markets import add_task, address, state_with
 from tests.node.peer.test_blob_store import Holders
-from tests.protocol.samples import SPEC
+from tests.protocol.samples import EXACT, SPEC, with_recipe
 
 TOKENS = pay.training_tokens(SPEC)
 
 
-def trainer_and_task(shortage=None, blob_store=None, worker=None, **limits):
+def trainer_and_task(shortage=None, blob_store=None, worker=None, exact_proof=None, **limits):
     state = state_with("me", "requester")
     task = add_task(state, "requester")
     state._pools[task.terms.pool] = {"one", "two", "three"}
@@ -35,9 +36,10 @@ def trainer_and_task(shortage=None, blob_store=None, worker=None, **limits):
         messenger=SimpleNamespace(address=address("me"), has_peers=lambda: True),
         blob_store=blob_store,
         worker=worker,
-        model_cache=SimpleNamespace(obtain=AsyncMock(), capacity=capacity),
+        model_cache=SimpleNamespace(obtain=AsyncMock(), capacity=capacity, find=lambda _: None),
         tariff=DEVNET_TARIFF,
         limits=TrainerLimits(**limits),
+        exact_proof=exact_proof,
     )
     return trainer, task
 
@@ -88,3 +90,38 @@ async def test_a_fault_of_the_worker_keeps_the_rows_and_is_reported_as_itself(
     with pytest.raises(PeerError, match=r"^the model has no such layer$"):
         await trainer.train(task, SPEC, 0)
     assert rows.exists()
+
+
+def proving(backend):
+    return {"exact_proof": SimpleNamespace(backend=AsyncMock(return_value=backend))}
+
+
+@pytest.mark.parametrize(
+    ("settings", "spec", "why", "willingness"),
+    [
+        ({}, EXACT, "--no-exact", Willingness.NOT_IN_EXACT),
+        (proving(None), EXACT, "has not proved", Willingness.NOT_IN_EXACT),
+        (
+            proving("portable"),
+            with_recipe(EXACT, arithmetic="exact-0"),
+            "arithmetic is exact-0",
+            Willingness.NOT_IN_EXACT,
+        ),
+        (proving("portable") | {"max_tokens": 1}, EXACT, "--max-tokens", Willingness.UNWILLING),
+    ],
+)
+async def test_an_exact_task_needs_that_very_arithmetic_proved(settings, spec, why, willingness):
+    trainer, task = trainer_and_task(**settings)
+    terms = replace(task.terms, pool=spec.pool, spec_hash=spec.hash)
+
+    with pytest.raises(PeerError, match=why):
+        await trainer._quote(replace(task, terms=terms), spec)
+    assert (await trainer._on_inquiry("", ExactInquiry(spec, terms))).willingness == willingness
+
+
+async def test_an_exact_task_that_would_draw_unproved_verifiers_gets_no_bid():
+    trainer, task = trainer_and_task(**proving("portable"))
+    terms = replace(task.terms, spec_hash=EXACT.hash)
+
+    with pytest.raises(PeerError, match="differ in pool"):
+        await trainer._quote(replace(task, terms=terms), EXACT)
