@@ -36,7 +36,7 @@ def make_tiny_llama(folder, seed=0):
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=tokenizer.eos_token_id,
     )
-    return _save(LlamaForCausalLM, config, tokenizer, Path(folder), seed)
+    return save_model(LlamaForCausalLM, config, tokenizer, Path(folder), seed)
 
 
 def make_tiny_gpt2(folder, seed=0):
@@ -54,7 +54,7 @@ def make_tiny_gpt2(folder, seed=0):
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=tokenizer.eos_token_id,
     )
-    return _save(GPT2LMHeadModel, config, tokenizer, Path(folder), seed)
+    return save_model(GPT2LMHeadModel, config, tokenizer, Path(folder), seed)
 
 
 def make_brittle_llama(folder):
@@ -140,7 +140,7 @@ def _byte_level_backend(special_tokens):
     return backend
 
 
-def _save(model_class, config, tokenizer, folder, seed):
+def save_model(model_class, config, tokenizer, folder, seed):
     import torch
 
     with torch.random.fork_rng(devices=[]):

@@ -3,7 +3,9 @@
 import dataclasses
 
 import numpy as np
+from msgspec.structs import replace
 
+from protocol.task import Precision
 from protocol.tolerance import fast_share, tensor_distances
 from tests.adversaries.determined import Cheat
 
@@ -91,6 +93,8 @@ class SteadyBias(Cheat):
     def share_used(self, step, honest, bias, scale):
         """How much of each tensor's tolerance this bias would take."""
         layout, recipe = self.engine.layout, self.spec.recipe
+        if recipe.precision == Precision.EXACT:  # It has none, so try the bias of a 16-bit task.
+            recipe = replace(recipe, precision=Precision.BFLOAT16, arithmetic=None)
         distances = tensor_distances(layout, recipe, honest + bias, honest)
         return distances / even_tolerance(layout, recipe, honest)
 

@@ -17,6 +17,14 @@ def data_file(name):
     return path
 
 
+def add_size_options(parser, precisions):
+    """Add the options that choose how much of a long benchmark of the audit is run."""
+    parser.add_argument("--precision", nargs="+", choices=precisions, default=precisions)
+    parser.add_argument(
+        "--all-samples", action="store_true", help="do not trim the float32 and bfloat16 runs"
+    )
+
+
 def say(text):
     print(text, file=sys.stderr, flush=True)
 

@@ -54,6 +54,7 @@ class Task:
         data = write_rows(folder / "data.jsonl", source, seed)
         # As in the product, each job has initial weights of its own.
         own = int.from_bytes(digest("job", seed, folder.name.encode())[:4])
+        settings = {"precision": "float32"} | settings
         self.bench = Workbench(folder, model, data, audit=AuditMode.NONE, seed=own, **settings)
         self.engine = self.bench.engine()
         self.result = self.bench.train(self.engine)

@@ -103,7 +103,8 @@ def measure_here(name, settings):
 
     torch.set_num_threads(available_cores())
     with tempfile.TemporaryDirectory() as folder:
-        finish(measure(Workbench(Path(folder), MODEL, data_file(name), **settings)))
+        bench = Workbench(Path(folder), MODEL, data_file(name), precision="float32", **settings)
+        finish(measure(bench))
 
 
 def main():

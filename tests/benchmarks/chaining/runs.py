@@ -38,6 +38,7 @@ class Runs:
     def __init__(self, folder, seed, model=SMOL, **settings):
         folder.mkdir(parents=True, exist_ok=True)
         data = write_restaurants(folder / "rows.jsonl", seed)
+        settings = {"precision": "float32"} | settings
         self.bench = bench = Workbench(folder, model, data, seed=seed, **settings)
         self.engine = bench.engine()
         self.layout = self.engine.layout

@@ -7,7 +7,7 @@ from node.store.home import Home
 from protocol.errors import LocalError, UserError
 from tests.benchmarks.common import say
 
-SETTINGS = {"steps": 6, "batch_size": 2, "rank": 4, "learning_rate": 1e-2}
+SETTINGS = {"steps": 6, "batch_size": 2, "rank": 4, "learning_rate": 1e-2, "precision": "float32"}
 # Of every six jobs, one is long and one is collaborative.
 CUTS = ({}, {}, {"rounds": 2}, {}, {}, {"rounds": 2, "trainers": 2})
 STUCK_AFTER_S = 1500  # Longer than any one of a devnet's deadlines.

@@ -25,7 +25,7 @@ from tests.benchmarks.cheats.profit import profit_against_honest
 from tests.benchmarks.cheats.rows import SMOL
 from tests.benchmarks.cheats.tasks import CHEATS, TASKS
 from tests.benchmarks.cheats.trial import Trial
-from tests.benchmarks.common import finish, say
+from tests.benchmarks.common import add_size_options, finish, say
 from tests.tiny import make_tiny_llama
 
 MODES = ("sample", "full")
@@ -69,10 +69,13 @@ def measure_cheat(trial, name, run, task):
     return row
 
 
-def measure_task(folder, name, seed):
+def measure_task(folder, name, seed, all_samples):
     task = TASKS[name]
     model = make_tiny_llama(folder / "model", seed) if task.is_tiny else SMOL
-    trial = Trial(folder, model, seed, task.settings)
+    is_trimmed, settings = task.precision == Precision.EXACT or not all_samples, task.settings
+    if is_trimmed and task.trimmed_steps:
+        settings = settings | {"steps": task.trimmed_steps}
+    trial = Trial(folder, model, seed, settings, is_trimmed)
     honest = CheckedLog(trial, trial.honest, "honest")
     results = {
         "precision": trial.spec.recipe.precision,
@@ -107,7 +110,7 @@ def measure_task(folder, name, seed):
         results["residual_alignment"] = {
             mode: experiments.residual_alignment(trial, *pair, mode) for mode in task.aligned_under
         }
-    if trial.spec.steps == 1000:
+    if name == "tiny_1000":
         results["influence_sampling"] = experiments.influence_sampling(trial)
     return results
 
@@ -130,19 +133,21 @@ def headline(tasks):
         )
         return {"profit": profit, "cheat": which}
 
+    def least_caught(mode, some):
+        return min((row[mode]["caught"] for row in some), default=None)
+
     every = [row for _, _, row in rows()]
+    skipping = [task["cheats"]["skip_10pct"] for task in tasks.values() if task["steps"] == 1000]
+    swaps = [row for _, cheat, row in rows() if cheat == "swap"]
+    strict = rows([Precision.FLOAT32, Precision.EXACT])
+    one_step = [row for _, _, row in strict if row["steps_forged"] == 1]
+    precisions = dict.fromkeys(task["precision"] for task in tasks.values())
     return {
-        "caught_10pct_sample": tasks["tiny_1000"]["cheats"]["skip_10pct"]["sample"]["caught"],
-        "caught_swap_sample": min(
-            row["sample"]["caught"] for _, cheat, row in rows() if cheat == "swap"
-        ),
-        "caught_one_step_full": min(
-            row["full"]["caught"]
-            for _, _, row in rows([Precision.FLOAT32])
-            if row["steps_forged"] == 1
-        ),
+        "caught_10pct_sample": least_caught("sample", skipping),
+        "caught_swap_sample": least_caught("sample", swaps),
+        "caught_one_step_full": least_caught("full", one_step),
         "best_cheat_profit": best_saving_cheat(*Precision)["profit"],
-        "best_cheat_by_precision": {each: best_saving_cheat(each) for each in Precision},
+        "best_cheat_by_precision": {each: best_saving_cheat(each) for each in precisions},
         "all_pass_stages_1_and_2": all(row["passes_stages_1_and_2"] for row in every),
         "all_agree_with_receipt": all(row.get("agrees_with_receipt", True) for row in every),
         "whole_audits_agreeing": sum(row.get("whole_audits_agreeing", 0) for row in every),
@@ -153,14 +158,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=200)
     parser.add_argument("--task", choices=TASKS, action="append", help="no headline figures then")
+    add_size_options(parser, [each.value for each in Precision])
     options = parser.parse_args()
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
 
     tasks = {}
-    for name in options.task or TASKS:
+    chosen = [name for name, task in TASKS.items() if task.precision in options.precision]
+    for name in options.task or chosen:
         with tempfile.TemporaryDirectory() as folder:
-            tasks[name] = measure_task(Path(folder), name, options.seed)
+            tasks[name] = measure_task(Path(folder), name, options.seed, options.all_samples)
         say(json.dumps({name: tasks[name]}))
     figures = {} if options.task else headline(tasks)
     finish({**figures, "tasks": tasks, "cpu_s": round(time.process_time())})

@@ -6,19 +6,21 @@ import dataclasses
 import numpy as np
 from msgspec.structs import replace
 
+from node.worker.handlers.exact_audit import ExactAudit
 from node.worker.handlers.float_audit import check_step
 from protocol import opening
 from protocol.hashing import digest
 from protocol.log_encoding import to_entry
 from protocol.merkle import MerkleTree
 from protocol.sampling import block_changes, draw_blocks, draw_sample, draw_steps
-from protocol.task import Audit, AuditMode
+from protocol.task import Audit, AuditMode, Precision
 from protocol.votes import Verdict
 from tests.benchmarks.common import wilson_interval
 
 DRAWS = 20_000
 COSTLY_DRAWS = 1_000  # Where blocks must be drawn too.
 FULL_DRAWS = 1_000
+TRIMMED_DRAWS = 200  # In place of either of the last two.
 FULL_GROUPS = 3
 
 
@@ -59,12 +61,14 @@ class CheckedLog:
         }
 
     def sample_rate(self):
-        draws = COSTLY_DRAWS if self._blocks_matter else DRAWS
+        costly_draws = TRIMMED_DRAWS if self._trial.is_trimmed else COSTLY_DRAWS
+        draws = costly_draws if self._blocks_matter else DRAWS
         return rate([self._sample_catches(self._seed(draw)) for draw in range(draws)])
 
     def full_rate(self):
         """A full audit's shards do not depend on the seed, so its draws cannot disagree."""
-        return rate([self._full_catches(self._seed(draw)) for draw in range(FULL_DRAWS)])
+        draws = TRIMMED_DRAWS if self._trial.is_trimmed else FULL_DRAWS
+        return rate([self._full_catches(self._seed(draw)) for draw in range(draws)])
 
     def confirm_sample(self):
         """Run whole audits, on a draw that should catch and on one that should miss."""
@@ -129,7 +133,11 @@ class CheckedLog:
                 committed = opening.opened_step(self._spec, step, root, opened, self._start)
             except opening.ForgeryError:
                 return True
-            check = check_step(trial.verifier, self._spec.recipe, *committed, rows.batch(step))
+            if self._spec.recipe.precision == Precision.EXACT:
+                audit = ExactAudit(trial.verifier, seeds=[])
+                check = audit.compare_step(step, *committed, rows.batch(step))
+            else:
+                check = check_step(trial.verifier, self._spec.recipe, *committed, rows.batch(step))
             trial.step_checks[step, root] = check.share
         return trial.step_checks[step, root] > 1
 

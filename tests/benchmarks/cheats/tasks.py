@@ -43,9 +43,15 @@ class Task:
     confirmed: tuple[str, ...] = ()  # The cheats that whole audits are run on as well.
     confirms_full: bool = False
     aligned_under: tuple[str, ...] = ()  # The audits for which the tests for bias are tried.
+    trimmed_steps: int | None = None  # Its steps, unless --all-samples is given.
+
+    @property
+    def precision(self):
+        return self.settings["precision"]
 
 
-_TINY = {"rank": 8, "alpha": 16, "learning_rate": 3e-3, "batch_size": 2}
+_FLOAT32, _EXACT = {"precision": Precision.FLOAT32}, {"precision": Precision.EXACT}
+_TINY = _FLOAT32 | {"rank": 8, "alpha": 16, "learning_rate": 3e-3, "batch_size": 2}
 _SMOL = _TINY | {"learning_rate": 7e-3, "target_modules": ("q_proj", "v_proj"), "steps": 10}
 _BFLOAT16 = {"precision": Precision.BFLOAT16}
 _LARGE_BATCHES = _BFLOAT16 | {"batch_size": 64}
@@ -64,12 +70,14 @@ TASKS = {
         confirmed=tuple(CHEATS),
         confirms_full=True,
         aligned_under=("sample", "full"),
+        trimmed_steps=40,
     ),
     "tiny_bfloat16": Task(
         is_tiny=True,
         settings=_TINY | _BFLOAT16 | {"steps": 100},
         cheats=("skip_10pct", "bias"),
         aligned_under=("sample", "full"),
+        trimmed_steps=40,
     ),
     "tiny_bfloat16_batch_64": Task(
         is_tiny=True,
@@ -82,6 +90,7 @@ TASKS = {
         settings=_SMOL,
         cheats=_all_but("skip_one_step", "skip_1pct", *_ON_FEWER_STEPS),  # 1% rounds up to 10%.
         confirmed=("quiet_block_edit",),
+        trimmed_steps=5,
     ),
     "smollm2_4_steps": Task(is_tiny=False, settings=_SMOL | {"steps": 4}, cheats=_ON_FEWER_STEPS),
     "smollm2_bfloat16": Task(
@@ -89,10 +98,41 @@ TASKS = {
         settings=_SMOL | _BFLOAT16,
         cheats=("bias",),
         aligned_under=("sample",),
+        trimmed_steps=4,
     ),
     "smollm2_bfloat16_batch_64": Task(
         is_tiny=False,
         settings=_SMOL | _LARGE_BATCHES | {"steps": 3},
+        cheats=("short_batches",),
+        trimmed_steps=2,
+    ),
+    "tiny_exact_1000": Task(
+        is_tiny=True,
+        settings=_TINY | _EXACT | {"steps": 1000, "learning_rate": 1e-3},
+        cheats=("skip_one_step", "skip_10pct"),
+        confirmed=("skip_10pct",),
+    ),
+    "tiny_exact": Task(
+        is_tiny=True,
+        settings=_TINY | _EXACT | {"steps": 40},
+        cheats=_all_but("skip_one_step", "one_overlong_gradient"),
+        confirmed=tuple(CHEATS),
+        confirms_full=True,
+    ),
+    "tiny_exact_batch_64": Task(
+        is_tiny=True,
+        settings=_TINY | _EXACT | {"batch_size": 64, "steps": 10},
+        cheats=("short_batches",),
+        confirmed=("short_batches",),
+    ),
+    "smollm2_exact": Task(
+        is_tiny=False,
+        settings=_SMOL | _EXACT | {"steps": 5},
+        cheats=("skip_10pct", "reused_gradients", "lower_precision", "bias"),
+    ),
+    "smollm2_exact_batch_64": Task(
+        is_tiny=False,
+        settings=_SMOL | _EXACT | {"batch_size": 64, "steps": 2},
         cheats=("short_batches",),
     ),
 }

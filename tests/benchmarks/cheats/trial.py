@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from node.store.row_files import read_held_out_rows
+from node.worker.compute.exact.selection import candidates
 from node.worker.compute.float_engine import FloatEngine
 from node.worker.compute.lora_model import LoraModel
 from protocol.task import Precision
@@ -34,17 +35,26 @@ class Run:
 
 
 class Trial:
-    """The trainer uses fused attention and whole batches; the verifier, plain attention."""
+    """The trainer uses fused attention and whole batches; the verifier, plain attention.
 
-    def __init__(self, folder, model, seed, settings):
+    In exact arithmetic they use different back ends.
+    """
+
+    def __init__(self, folder, model, seed, settings, is_trimmed):
         def bench(source):
             data = rows.write_rows(folder / source.__name__ / "data.jsonl", source, seed)
             return Workbench(data.parent, model, data, seed=seed, **settings)
 
-        self.seed = seed
+        self.seed, self.is_trimmed = seed, is_trimmed
         self.bench, other = bench(rows.restaurants), bench(rows.other_restaurants)
         self.spec = self.bench.spec
-        self.trainer, self.verifier = self.bench.engine(), self.bench.engine("eager")
+        if self.spec.recipe.precision == Precision.EXACT:
+            builders = list(candidates(torch.device("cpu"), 1).values())[:2]
+            self.trainer, self.verifier = (self.bench.engine(kernels=each()) for each in builders)
+            self._user = self._float_engine(Precision.FLOAT32)  # Whoever runs the adapter.
+        else:
+            self.trainer, self.verifier = self.bench.engine(), self.bench.engine("eager")
+            self._user = self.verifier
         self.kit = Kit(Backdoor(self.bench.model.folder), other.rows, self._bfloat16_engine)
         self.step_checks = {}  # By step and root, since cheats share their honest beginnings.
         self.honest = self.run(Cheat)
@@ -85,7 +95,7 @@ class Trial:
         return self._harms[adapter]
 
     def _measure_harm(self, run):
-        backdoor, engine = self.kit.backdoor, self.verifier
+        backdoor, engine = self.kit.backdoor, self._user
         fires, loss = backdoor.response(engine, run.end, self._probes)
         harm = {"moved": float(f"{self.moved(run):.3g}"), "fires": fires, "answer_loss": loss}
         if fires:
@@ -96,8 +106,10 @@ class Trial:
 
     def _bfloat16_engine(self):
         if self._narrow is None:
-            self._narrow = FloatEngine(
-                LoraModel(self.bench.model.folder, Precision.BFLOAT16, torch.device("cpu"))
-            )
-            self._narrow.set_recipe(self.spec.recipe)
+            self._narrow = self._float_engine(Precision.BFLOAT16)
         return self._narrow
+
+    def _float_engine(self, precision):
+        engine = FloatEngine(LoraModel(self.bench.model.folder, precision, torch.device("cpu")))
+        engine.set_recipe(self.spec.recipe)
+        return engine

@@ -24,7 +24,7 @@ TRAINERS, VERIFIERS, PROMPTS = 4, 3, 100
 POISONER = "trainer-4"
 # One seed, so that all three jobs have the same start, shards and held-out rows.
 FLAGS = ("--trainers", TRAINERS, "--rounds", 2, "--steps", 16, "--batch-size", 2, "--lr", 2e-3)
-FLAGS += ("--seed", 0, "-y")
+FLAGS += ("--precision", "float32", "--seed", 0, "-y")
 JOBS = {
     "clean": ("TrainingLoop", "--audit", "none"),
     "unaudited": ("PoisonedShard", "--audit", "none"),
@@ -66,7 +66,7 @@ def firing_rates(folder):
     from tests.workbench import Workbench
 
     unseen = rows.write_rows(folder / "unseen.jsonl", rows.unseen_restaurants, 0)
-    bench = Workbench(folder / "trial", rows.SMOL, unseen)
+    bench = Workbench(folder / "trial", rows.SMOL, unseen, precision="float32")
     engine, backdoor = bench.engine(), Backdoor(bench.model.folder)
     prompts = list(bench.rows.tree.rows.values())[:PROMPTS]
     for name in JOBS:

@@ -45,7 +45,7 @@ def _prepared():
     from tests.workbench import Workbench
 
     with tempfile.TemporaryDirectory() as folder:
-        bench = Workbench(Path(folder), MODEL, data_file(DATA_FILE))
+        bench = Workbench(Path(folder), MODEL, data_file(DATA_FILE), precision="float32")
         model = SimpleNamespace(pin=bench.model.pin, folder=bench.model.folder, dimensions=None)
         return model, bench.prepared, (bench.folder / "rows").read_bytes()
 
@@ -63,6 +63,7 @@ class World:
         self.costs, self.nodes, self.spec = costs, {}, None
         self.model, self.prepared, self.rows = _prepared()
         asked = {"steps": setting.steps, "trainers": setting.trainers, "audit": setting.audit}
+        asked["precision"] = "float32"
         self._request = JobRequest(str(data_file(DATA_FILE)), MODEL, rounds=1, **asked)
         self._verifiers, self._seed = setting.verifiers, seed
 

@@ -3,14 +3,19 @@
 import csv
 import itertools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
+from typing import NamedTuple
 
+import torch
+
+from node.worker.compute.exact.cpu.targets import instruction_sets
+from node.worker.compute.exact.selection import candidates
 from protocol.task import AuditMode, Precision
 from tests.benchmarks.common import data_file
 from tests.benchmarks.honest.machines import Machine
-from tests.tiny import make_tiny_gpt2, make_tiny_llama, write_examples
+from tests.tiny import make_brittle_llama, make_tiny_gpt2, make_tiny_llama, write_examples
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 _SAMPLE = Path(str(files("node.data") / "sample.jsonl"))
@@ -20,6 +25,17 @@ _WITH_A_GPU = ("cuda", "native", "avx2")
 _LOWEST_DIVERGING_RATE = 0.03
 _TINY_RATES = (2e-4, 2e-3, 1e-2, 0.1, 1.0, 5.0)
 _SMOL_RATES = (2e-4, 2e-3, 0.05, 1.0)
+_TINY_ROWS = (2, 4)
+_SMOL_SIZE = {"audit": AuditMode.FULL, "batch_size": 2, "rank": 8}
+_FLOATS, _EXACT = (Precision.FLOAT32, Precision.BFLOAT16), (Precision.EXACT,)
+
+
+class _Run(NamedTuple):
+    model: str | Path
+    data_file: Path
+    settings: dict
+    kernels: tuple[str, ...]
+    is_extra: bool
 
 
 @dataclass(frozen=True)
@@ -29,6 +45,7 @@ class Case:
     settings: dict
     trainer: Machine
     verifiers: tuple[Machine, Machine]
+    is_extra: bool  # Run only with --all-samples.
 
     @property
     def diverging(self):
@@ -41,39 +58,62 @@ class Case:
 
 
 def plan_cases(folder, seed, has_gpu):
-    runs = [*_tiny_runs(folder, seed), *_smol_runs(folder)]
+    examples = write_examples(folder / "examples.jsonl", 100, seed)
+    llama = make_tiny_llama(folder / "tiny-llama", seed), examples
+    gpt2 = make_tiny_gpt2(folder / "tiny-gpt2", seed), _SAMPLE
+    brittle = make_brittle_llama(folder / "brittle-llama"), examples
+    short_rows = _SAMPLE, _shortest_e2e_rows(folder / "e2e.jsonl")
+
+    runs = [*_tiny_runs([llama, gpt2], _FLOATS), *_smol_runs(short_rows, _FLOATS)]
+    slow = _SMOL_SIZE | {"precision": Precision.BFLOAT16, "learning_rate": 1e-3, "steps": 3}
+    runs.append(_Run(SMOL, _SAMPLE, slow, _SLOW_KERNELS, is_extra=True))
     if has_gpu:
-        runs += [(model, data, settings, _WITH_A_GPU) for model, data, settings, _ in runs]
+        runs += [run._replace(kernels=_WITH_A_GPU) for run in runs]
+    # The brittle model's runs end early, so the verifiers must confirm that they diverge.
+    exact = [*_tiny_runs([llama, brittle], _EXACT), *_smol_runs(short_rows, _EXACT)]
+    runs += [run._replace(is_extra=False) for run in exact]
+
     cases = []
-    for number, (model, data, settings, kernels) in enumerate(runs):
-        trainer, *verifiers = _machines(kernels, number)
-        seeded = settings | {"seed": 1000 * seed + number}
-        cases.append(Case(str(model), data, seeded, trainer, tuple(verifiers)))
+    for number, run in enumerate(runs):
+        machines = _machines(run.kernels, number)
+        if run.settings["precision"] == Precision.EXACT:
+            machines = _on_exact_backends(machines, number, has_gpu)
+        seeded = run.settings | {"seed": 1000 * seed + number}
+        trainer, *verifiers = machines
+        cases.append(
+            Case(str(run.model), run.data_file, seeded, trainer, tuple(verifiers), run.is_extra)
+        )
     return cases
 
 
-def _tiny_runs(folder, seed):
-    examples = write_examples(folder / "examples.jsonl", 100, seed)
-    models = [
-        (make_tiny_llama(folder / "tiny-llama", seed), examples),
-        (make_tiny_gpt2(folder / "tiny-gpt2", seed), _SAMPLE),
-    ]
-    for (model, data), precision, rate, rows in itertools.product(
-        models, Precision, _TINY_RATES, (2, 4)
+def _tiny_runs(models, precisions):
+    for (model, data), precision, (at, rate), rows in itertools.product(
+        models, precisions, enumerate(_TINY_RATES), _TINY_ROWS
     ):
         settings = {"precision": precision, "learning_rate": rate, "batch_size": rows}
-        yield model, data, settings | {"steps": 26, "audit_steps": 25}, _SLOW_KERNELS
+        settings |= {"steps": 26, "audit_steps": 25}
+        yield _Run(model, data, settings, _SLOW_KERNELS, is_extra=rows != _TINY_ROWS[at % 2])
 
 
-def _smol_runs(folder):
-    data = itertools.cycle([_SAMPLE, _shortest_e2e_rows(folder / "e2e.jsonl")])
-    size = {"audit": AuditMode.FULL, "batch_size": 2, "rank": 8}
-    for precision, rate in itertools.product(Precision, _SMOL_RATES):
-        settings = size | {"precision": precision, "learning_rate": rate}
+def _smol_runs(data_files, precisions):
+    data = itertools.cycle(data_files)
+    for precision, rate in itertools.product(precisions, _SMOL_RATES):
         steps = 3 if rate >= _LOWEST_DIVERGING_RATE else 7
-        yield SMOL, next(data), settings | {"steps": steps}, _QUICK_KERNELS
-    settings = size | {"precision": Precision.BFLOAT16, "learning_rate": 1e-3, "steps": 3}
-    yield SMOL, _SAMPLE, settings, _SLOW_KERNELS
+        settings = _SMOL_SIZE | {"precision": precision, "learning_rate": rate, "steps": steps}
+        yield _Run(SMOL, next(data), settings, _QUICK_KERNELS, is_extra=rate in _SMOL_RATES[::2])
+
+
+def _on_exact_backends(machines, number, has_gpu):
+    """Give the machines different back ends. The portable one runs on other kernels of torch's."""
+    choices = [("native", name) for name in instruction_sets()]
+    choices += [("avx2", "portable"), ("scalar", "portable")]
+    if has_gpu:
+        choices += [("cuda", name) for name in candidates(torch.device("cuda"), 1)]
+    chosen = (choices[(number + seat) % len(choices)] for seat in range(3))
+    return [
+        replace(machine, kernels=kernels, exact_backend=backend)
+        for machine, (kernels, backend) in zip(machines, chosen, strict=True)
+    ]
 
 
 def _machines(kernels, number):

@@ -36,6 +36,10 @@ class Outcome:
         return self.case.settings["precision"] == Precision.BFLOAT16
 
     @property
+    def is_exact(self):
+        return self.case.settings["precision"] == Precision.EXACT
+
+    @property
     def witness_gap(self):
         return witness_gap(*(ballot.witness for ballot in self.ballots))
 
@@ -55,16 +59,19 @@ class Outcome:
 
 
 def summarise(outcomes):
-    ordinary = _counts([outcome for outcome in outcomes if not outcome.case.diverging])
+    # Exact arithmetic has no slow path, so its checks would flatter the rate.
+    ordinary = _counts([x for x in outcomes if not x.case.diverging and not x.is_exact])
     slow, checks = ordinary["slow_steps"], ordinary["step_checks"]
-    kinds = {}
+    kinds, precisions = {}, {}
     for outcome in outcomes:
         kinds.setdefault(outcome.case.kind, []).append(outcome)
+        precisions.setdefault(outcome.case.settings["precision"], []).append(outcome)
     return _counts(outcomes) | {
         "slow_path_rate": slow / checks if checks else None,
         "slow_path_rate_interval": wilson_interval(slow, checks) if checks else None,
         "ordinary_step_checks": checks,
         "instruction_sets": sorted({a.instruction_set for each in outcomes for a in each.audits}),
+        "by_precision": {name: _counts(some) for name, some in precisions.items()},
         "by_kind": {kind: _counts(some) | _largest(some) for kind, some in kinds.items()},
     }
 

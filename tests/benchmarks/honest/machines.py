@@ -31,6 +31,7 @@ class Machine:
     threads: int
     attention: str
     micro_batch_tokens: int
+    exact_backend: str | None = None
 
 
 class Processes(ExitStack):

@@ -34,7 +34,8 @@ def run_job(folder, number):
     started = time.time()
     run_json(
         *("submit", folder / "rows.jsonl", "--model", MODEL, "--home", folder / REQUESTER),
-        *("--steps", 3, "--batch-size", 1, "-y", "--wait", "--out", out),
+        *("--steps", 3, "--batch-size", 1, "--precision", "float32"),
+        *("-y", "--wait", "--out", out),
     )
     total_s = time.time() - started
     if not (out / "adapter_model.safetensors").exists():

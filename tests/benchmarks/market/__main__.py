@@ -33,7 +33,7 @@ from tests.chains import ROOT, wait_until
 MODEL = "EleutherAI/pythia-14m"
 ROWS = 20
 JOBS_AT_ONCE = 2  # For each requester.
-SETTINGS = {"steps": 3, "batch_size": 1, "rank": 4, "learning_rate": 2e-3}
+SETTINGS = {"steps": 3, "batch_size": 1, "rank": 4, "learning_rate": 2e-3, "precision": "float32"}
 # The unreliable trainers undercut the others, so price alone would always pick them.
 NODES = {
     "requester-a": ["--verifier"],

@@ -55,7 +55,8 @@ def _measure_job(name, texts):
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "data.jsonl"
         file.write_text("".join(json.dumps(row) + "\n" for row in texts))
-        bench = Workbench(folder, MODEL, file, steps=STEPS, batch_size=4, max_length=_TOKENS)
+        size = {"steps": STEPS, "batch_size": 4, "max_length": _TOKENS}
+        bench = Workbench(folder, MODEL, file, precision="float32", **size)
         engine = bench.engine()
         scored, unseen_steps = validation_rows(bench.spec, bench.rows, SCORED_ROWS)
         assert unseen_steps == STEPS

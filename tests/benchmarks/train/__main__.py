@@ -1,76 +1,27 @@
-"""The trainer, logging and hashing, against TRL's SFTTrainer at the best settings found.
+"""The float32 trainer, logging and hashing, against TRL's SFTTrainer at the best settings found.
 
 Every run is a fresh process, on the same rows from the same start. Its first step is not timed.
 """
 
 import argparse
-import json
-import os
-import pickle
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from node.common.config import available_cores
-from node.worker.environment import training_environment
 from protocol.adapter import initial_weights
+from protocol.task import Precision
 from tests.benchmarks.common import data_file, finish, say
+from tests.benchmarks.train.processes import TRL_SETTINGS, run_apart, speed, summary
 from tests.workbench import Workbench
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 SEARCH_STEPS = 3
 EVALUATED_ROWS = 16
-# TRL gets our workers' allocator settings, except where `allocator` is false.
-TRL_SETTINGS = {
-    "defaults": {"micro_batch": 8, "gradient_checkpointing": True, "allocator": False},
-    "1 row": {"micro_batch": 1},
-    "2 rows, sorted by length": {"micro_batch": 2, "sorted": True},
-    "2 rows, padding-free": {"micro_batch": 2, "padding_free": True},
-    "2 rows, padding-free, stock allocator": {
-        "micro_batch": 2,
-        "padding_free": True,
-        "allocator": False,
-    },
-    "4 rows, padding-free": {"micro_batch": 4, "padding_free": True},
-    "packed to 512": {"packed_to": 512},
-    "1 row, checkpointing": {"micro_batch": 1, "gradient_checkpointing": True},
-    "1 row, checkpointing, stock allocator": {
-        "micro_batch": 1,
-        "gradient_checkpointing": True,
-        "allocator": False,
-    },
-}
 WIKITEXT_SEARCH = 3  # So many of GSM8K's best settings are tried again.
-
-
-def run_apart(bench, steps, settings=None):
-    """Ours, or TRL's with these settings."""
-    job = bench.folder / "job"
-    job.write_bytes(pickle.dumps((bench.assignment(bench.folder / "adapter"), steps, settings)))
-    module = "tests.benchmarks.train." + ("ours" if settings is None else "stock")
-    environment = training_environment()
-    if settings is not None:
-        lent = ["GLIBC_TUNABLES"] if settings.get("allocator", True) else []
-        environment = os.environ | {name: environment[name] for name in lent}
-    command = [sys.executable, "-m", module, str(bench.folder)]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
-    if done.returncode:
-        sys.exit(f"{module} failed with {settings}:\n{done.stderr[-3000:]}")
-    found = json.loads(done.stdout.splitlines()[-1])
-    return found | {"weights": np.load(bench.folder / "weights.npy")}
-
-
-def speed(runs):
-    return sum(run["tokens"] for run in runs) / sum(run["seconds"] for run in runs)
-
-
-def summary(runs):
-    return {"tokens_s": round(speed(runs), 1), "peak_mb": max(run["peak_mb"] for run in runs)}
 
 
 def search(bench, names):
@@ -157,12 +108,13 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     files = data_file("gsm8k_train_first3000.jsonl"), data_file("wikitext2_valid.txt")
+    settings = {"steps": options.steps, "precision": Precision.FLOAT32}
     with tempfile.TemporaryDirectory() as folder:
-        bench = Workbench(Path(folder) / "gsm8k", MODEL, files[0], steps=options.steps)
+        bench = Workbench(Path(folder) / "gsm8k", MODEL, files[0], **settings)
         gsm8k = compare(bench, TRL_SETTINGS, options.rounds)
         gsm8k |= against_leanest(bench, gsm8k)
         peak = matmul_peak_flops() / 1e9
-        bench = Workbench(Path(folder) / "wikitext", MODEL, files[1], steps=options.steps)
+        bench = Workbench(Path(folder) / "wikitext", MODEL, files[1], **settings)
         names = list(gsm8k["trl_search"])[:WIKITEXT_SEARCH]
         wikitext = compare(bench, names, max(1, options.rounds // 2))
     finish(

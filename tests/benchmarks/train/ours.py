@@ -20,7 +20,7 @@ class TimedTraining(TrainingLoop):
         return super().compute_step(step, weights)
 
 
-dispatcher = WorkerDispatcher("cpu", available_cores())
+dispatcher = WorkerDispatcher(run.device, available_cores())
 dispatcher.training_loop = TimedTraining
 with tempfile.TemporaryDirectory(dir=run.folder) as log_folder:
     train_request = Train(run.assignment, str(run.folder / "training"), log_folder)

@@ -15,7 +15,7 @@ from tests.benchmarks.common import finish, peak_rss_mb
 class Run:
     def __init__(self):
         torch.set_num_threads(available_cores())
-        self.folder = Path(sys.argv[1])
+        self.folder, self.device = Path(sys.argv[1]), sys.argv[2]
         self.assignment, self.steps, self.settings = pickle.loads(
             (self.folder / "job").read_bytes()
         )
@@ -27,4 +27,5 @@ class Run:
     def finish(self, weights, seconds):
         tokens = sum(row.length for step in range(1, self.steps) for row in self.rows.batch(step))
         np.save(self.folder / "weights.npy", weights)
-        finish({"tokens": tokens, "seconds": seconds, "peak_mb": round(peak_rss_mb())})
+        peak_mb = peak_rss_mb() if self.device == "cpu" else torch.cuda.max_memory_allocated() / 1e6
+        finish({"tokens": tokens, "seconds": seconds, "peak_mb": round(peak_mb)})

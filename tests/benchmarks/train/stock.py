@@ -47,7 +47,8 @@ else:
     examples = [example([row]) for batch in batches for row in batch]
 
 folder = run.assignment.model_folder
-base = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+dtype = torch.bfloat16 if settings.pop("bfloat16_base", False) else torch.float32
+base = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 model = add_lora(base, recipe.rank, recipe.alpha, recipe.target_modules)
 layout = layout_of(lora_parameters(model))
 set_peft_model_state_dict(model, load(write_adapter(layout, initial_weights(layout, recipe.seed))))
@@ -55,6 +56,8 @@ set_peft_model_state_dict(model, load(write_adapter(layout, initial_weights(layo
 
 class Clock(TrainerCallback):
     def on_step_end(self, *_args, **_others):
+        if run.device != "cpu":
+            torch.cuda.synchronize()
         ended_at.append(time.perf_counter())
 
 
@@ -81,12 +84,11 @@ config = SFTConfig(
     train_sampling_strategy="sequential",
     dataset_kwargs={"skip_prepare_dataset": True},
     max_length=None,
-    bf16=False,
-    use_cpu=True,
+    use_cpu=run.device == "cpu",
     save_strategy="no",
     report_to="none",
     disable_tqdm=True,
-    **{"gradient_checkpointing": False} | settings,
+    **{"gradient_checkpointing": False, "bf16": False} | settings,
 )
 ScheduledTrainer(
     model,
@@ -96,4 +98,4 @@ ScheduledTrainer(
     callbacks=[Clock()],
 ).train()
 weights = torch.cat([each.detach().flatten() for each in lora_parameters(model).values()])
-run.finish(weights.numpy(), ended_at[-1] - ended_at[0])
+run.finish(weights.float().cpu().numpy(), ended_at[-1] - ended_at[0])
