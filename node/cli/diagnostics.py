@@ -25,7 +25,8 @@ from node.peer.exact_proof import describe_tests, proved_backend
 from node.store.home import Home
 from node.wallet.stakes import DUTY_GAS
 from node.worker import blocking_client
-from node.worker.messages import Device, FindDevice
+from node.worker.blocking_client import BlockingWorker
+from node.worker.messages import BackendTests, Device, FindDevice, ProveExact
 from protocol.errors import PeertuneError, UserError
 from protocol.exact import ARITHMETIC
 from protocol.model import pool_id
@@ -84,15 +85,15 @@ def run_checks(config: NodeConfig) -> Iterator[HealthCheck]:
             fix = f"The chain's URL is `rpc` in {config.network_file or home.network_file}."
             yield HealthCheck("chain", Health.FAILED, str(error), fix)
     yield _disk(home, config)
-    try:
-        with blocking_client.blocking_worker(config.device) as worker:
+    with blocking_client.blocking_worker(config.device) as worker:
+        try:
             device = worker.run(FindDevice(), Device)
-    except PeertuneError as error:
-        fix = "Check the driver with `nvidia-smi`, or pass --device cpu."
-        yield HealthCheck("device", Health.FAILED, str(error), fix)
-    else:
-        yield _device(config, device)
-        yield _exact(config, device)
+        except PeertuneError as error:
+            fix = "Check the driver with `nvidia-smi`, or pass --device cpu."
+            yield HealthCheck("device", Health.FAILED, str(error), fix)
+        else:
+            yield _device(config, device)
+            yield _exact(config, device, worker)
 
 
 def _key(home: Home, address: str) -> HealthCheck:
@@ -249,13 +250,16 @@ def _device(config: NodeConfig, device: Device) -> HealthCheck:
     return HealthCheck("device", Health.OK, detail)
 
 
-def _exact(config: NodeConfig, device: Device) -> HealthCheck:
+def _exact(config: NodeConfig, device: Device, worker: BlockingWorker) -> HealthCheck:
     """Report the start-up test. It only ever warns, as a node without it still works in float32."""
-    tests = device.exact_tests
-    detail = describe_tests(tests)
+    try:
+        tests = worker.run(ProveExact(), BackendTests).tests
+        detail = describe_tests(tests)
+    except PeertuneError as error:  # A faulty kernel can end the process.
+        tests, detail = (), f"{describe_tests(())} {error}"
     if not config.exact:
         return HealthCheck("exact", Health.OK, f"{detail} With --no-exact it takes no exact task.")
-    if not any(test.fault for test in tests):
+    if tests and not any(test.fault for test in tests):
         return HealthCheck("exact", Health.OK, detail)
     fix = "Check that torch and the other packages are the versions in requirements.lock"
     if device.memory_bytes is not None:

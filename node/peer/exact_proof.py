@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import trio
 
-from node.worker.messages import BackendTest, Device, FindDevice, Worker
+from node.worker.messages import BackendTest, BackendTests, ProveExact, Worker
 from protocol.errors import PeertuneError
 from protocol.exact import ARITHMETIC
 
@@ -29,7 +29,7 @@ class ExactProof:
 
     async def _test(self) -> Sequence[BackendTest]:
         try:
-            tests = (await self._worker.run(FindDevice(), Device)).exact_tests
+            tests = (await self._worker.run(ProveExact(), BackendTests)).tests
         except PeertuneError as error:
             logger.warning("Exact arithmetic could not be tested, so it is not used. %s", error)
             return ()

@@ -59,6 +59,8 @@ class WorkerDispatcher:
                 return prepare_job(request)
             case messages.FindDevice():
                 return self._describe_device()
+            case messages.ProveExact():
+                return messages.BackendTests(backend_tests(self._device, self._threads))
             case messages.PrepareEval():
                 return prepare_eval(request)
             case messages.RebuildRows():
@@ -101,13 +103,12 @@ class WorkerDispatcher:
 
     def _describe_device(self) -> messages.Device:
         flops = _matmul_flops(self._device)  # A driver can list a GPU, yet fail on it.
-        tests = backend_tests(self._device, self._threads)
         if self._device.type != "cuda":
-            return messages.Device("the CPU", None, flops, exact_tests=tests)
+            return messages.Device("the CPU", None, flops)
         found = torch.cuda.get_device_properties(self._device)
         count = torch.cuda.device_count() - (self._device.index or 0)
         folds = folds_exactly(SELF_TEST_RECIPE, self._device)
-        return messages.Device(found.name, found.total_memory, flops, count, folds, tests)
+        return messages.Device(found.name, found.total_memory, flops, count, folds)
 
     def _chat_model_for(self, source: messages.AdapterOnBase) -> ChatModel:
         if self._chat_model is None or self._chat_model.source != source:

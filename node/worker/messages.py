@@ -26,13 +26,6 @@ class FindDevice(Record, frozen=True):
     """A request to describe the worker's device. The response is a `Device`."""
 
 
-class BackendTest(Record, frozen=True):
-    """The result of one exact back end's test on known answers."""
-
-    backend: str
-    fault: str | None  # A clause that says why it is not used. None if it passed.
-
-
 class Device(Record, frozen=True):
     """The device that a worker computes on, with its measured speed."""
 
@@ -41,8 +34,23 @@ class Device(Record, frozen=True):
     flops: float  # At float32 matrix products.
     count: int = 1  # Of GPUs, from this one on.
     folds_exactly: bool = True
-    # In the order tried. Exact arithmetic is proved here only if the last one passed.
-    exact_tests: tuple[BackendTest, ...] = ()
+
+
+class ProveExact(Record, frozen=True):
+    """A request to test the exact back ends on known answers. The response is `BackendTests`."""
+
+
+class BackendTest(Record, frozen=True):
+    """The result of one exact back end's test on known answers."""
+
+    backend: str
+    fault: str | None  # A clause that says why it is not used. None if it passed.
+
+
+class BackendTests(Record, frozen=True):
+    """The tests in the order tried. Exact arithmetic is proved only if the last one passed."""
+
+    tests: tuple[BackendTest, ...]
 
 
 class Prepare(Record, frozen=True):

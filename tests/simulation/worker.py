@@ -70,7 +70,7 @@ class SharedDispatcher(WorkerDispatcher):
         self.examples = write_examples(folder / "examples.jsonl", 40)
         self._scratch = folder / "prepared"
         self._prepared, self._checked, self._engines = {}, {}, {}
-        self._described = None
+        self._proved = None
 
     def answer(self, request, report):
         if current_process.get().machine.plan.has_faulty_kernels and _needs_exact(request):
@@ -78,9 +78,9 @@ class SharedDispatcher(WorkerDispatcher):
                 packet = messages.Packet(type(request).__name__, encode(request))
                 return Context().run(WorkerDispatcher("cpu", 1).handle, packet, report)
         match request:
-            case messages.FindDevice():
-                self._described = self._described or Context().run(self._handle, request)
-                return self._described
+            case messages.ProveExact():
+                self._proved = self._proved or Context().run(self._handle, request)
+                return self._proved
             case messages.Prepare():
                 return self._prepare(request, "rows_file")
             case messages.SaveTokenizer():
@@ -138,7 +138,7 @@ class SharedDispatcher(WorkerDispatcher):
 def _needs_exact(request):
     assignment = getattr(request, "assignment", None)
     is_exact = assignment is not None and assignment.spec.recipe.arithmetic is not None
-    return is_exact or isinstance(request, messages.FindDevice)
+    return is_exact or isinstance(request, messages.ProveExact)
 
 
 class SimulatedWorker:

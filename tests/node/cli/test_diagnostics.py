@@ -20,6 +20,7 @@ from node.store.home import Home
 from node.worker import blocking_client, dispatch
 from node.worker.messages import BackendTest
 from protocol.deadlines import Head
+from protocol.errors import LocalError
 from protocol.money import COIN
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from tests.chains import embedded_chain
@@ -161,3 +162,14 @@ def test_exact_arithmetic_is_reported_for_each_back_end(
 
     assert found["health"] == health and words in found["detail"]
     assert (found["fix"] is not None) == (health == "warning")
+
+
+def test_a_crash_in_the_exact_test_is_no_fault_of_the_device(home, monkeypatch):
+    def crash(*_):
+        raise LocalError("The worker crashed.")
+
+    monkeypatch.setattr(dispatch, "backend_tests", crash)
+    checks = examined(home.path)
+
+    assert (checks["device"]["health"], checks["exact"]["health"]) == ("ok", "warning")
+    assert "no exact work. The worker crashed." in checks["exact"]["detail"]

@@ -12,7 +12,7 @@ from node.peer.model_cache import ModelCache
 from node.store.database import Database
 from node.wallet.account import Wallet, WalletRequest
 from node.wallet.seats import Seats
-from node.worker.messages import BackendTest, Device
+from node.worker.messages import BackendTest, BackendTests
 from protocol.errors import LocalError, UserError
 from protocol.exact import ARITHMETIC
 from protocol.ledger import Event
@@ -56,7 +56,7 @@ class Operator:
         async def run(*_):
             if not tests:
                 raise LocalError("The worker crashed.")
-            return Device("the CPU", None, 1e9, exact_tests=tests)
+            return BackendTests(tests)
 
         proof = ExactProof(SimpleNamespace(run=run)) if exact else None
         roles = {"trainer": trainer, "verifier": True, "exact_proof": proof}

@@ -179,7 +179,9 @@ def test_a_wrong_back_end_gives_way_to_the_next_and_each_is_tested_once(
     bench, dispatcher, monkeypatch
 ):
     built = offer(monkeypatch, wrong=OneBitOff, right=PortableKernels)
-    wrong, right = ask(dispatcher, messages.FindDevice()).exact_tests
+    ask(dispatcher, messages.FindDevice())
+    assert not built  # A node needs that answer to start, even with --no-exact.
+    wrong, right = ask(dispatcher, messages.ProveExact()).tests
     engine = dispatcher.engine_for(bench.assignment("adapter"))
 
     assert (wrong.backend, "not exact" in wrong.fault) == ("wrong", True)
