@@ -25,6 +25,7 @@ from node.worker.dispatch import WorkerDispatcher
 from node.worker.messages import Packet
 from protocol.adapter import initial_weights, write_adapter
 from protocol.codec import decode, encode
+from protocol.errors import PeerError
 from protocol.hashing import HashStream, content_hash
 from protocol.ledger import Commitment
 from protocol.messages import unseal
@@ -59,6 +60,10 @@ def giving(value):
     return give
 
 
+async def _withheld(*_arguments, **_limits):
+    raise PeerError("no peer serves it")
+
+
 class Requesting:
     def __init__(self, folder, model):
         self.model, self.home, self.worker = model, Home(folder), InProcessWorker()
@@ -88,7 +93,7 @@ class Requesting:
             ),
             chain=self.chain,
             messenger=SimpleNamespace(unseal=self._unseal, on_message=lambda *_: None),
-            blob_store=None,
+            blob_store=SimpleNamespace(obtain=_withheld),
             home=self.home,
             jobs=JobStore(Database(self.home.database_file)),
             worker=self,
