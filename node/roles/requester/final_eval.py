@@ -83,12 +83,7 @@ class FinalEval:
         first = job.postings[0]
         seed = await self._inputs.split_seed(self._chain.state.tasks[first.task], first.spec)
         start = str(JobFolder(self._home, job.id).start) if job.spec.start_adapter else None
-        spec = job.spec
-        if spec.recipe.precision == Precision.EXACT:
-            # The adapter is for the unrounded base, and this machine need not have proved anything.
-            recipe = replace(spec.recipe, precision=Precision.FLOAT32, arithmetic=None)
-            spec = replace(spec, recipe=recipe)
-        return Assignment(job.options.model_folder, spec, seed, start, str(adapter))
+        return Assignment(job.options.model_folder, job.spec, seed, start, str(adapter))
 
     async def _on_held_out_rows(self, assignment: Assignment, folder: JobFolder) -> Evaluation:
         spec, part = assignment.spec, folder.eval_rows / "held-out"
@@ -124,6 +119,11 @@ class FinalEval:
         base = await in_thread(lambda: resolve_model(model_folder))
         if base.pin.id != assignment.spec.model.id:
             raise LocalError(f"The model in {model_folder} has changed since the job began.")
+        spec = assignment.spec
+        if spec.recipe.precision == Precision.EXACT:
+            # The adapter is for the unrounded base, and this machine need not have proved anything.
+            recipe = replace(spec.recipe, precision=Precision.FLOAT32, arithmetic=None)
+            assignment = replace(assignment, spec=replace(spec, recipe=recipe))
         parts: list[SummedLosses] = []
         for path in files:
             before(sum(part.rows for part in parts))

@@ -9,6 +9,7 @@ import pytest
 import trio
 from safetensors.numpy import load_file, save_file
 
+from node.jobs.folder import JobFolder
 from node.jobs.request import JobRequest, PrecisionChoice, with_new_defaults
 from node.models.resolve import resolve_model
 from node.net.interface import RefusedError, UnreachableError
@@ -105,6 +106,21 @@ def test_a_recheck_needs_this_machine_proved_and_an_eval_file_does_not(
 
     job, _ = node.collect(node.quote(examples, precision=AUTO, eval_file=str(examples)))
     assert job.spec.recipe.precision == "exact" and job.result.evaluation.rows == 100
+
+
+def test_an_exact_job_answers_though_transformers_counts_its_weights_otherwise(
+    requester, examples, llama, tmp_path
+):
+    folder = shutil.copytree(llama, tmp_path / "tied")  # It also stores an output layer.
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    node = requester(folder)
+    job = node.quote(examples, precision=AUTO)
+    JobFolder(node.home, job.id).split(job.plan, bytes(32))
+    job, _ = node.collect(job)
+
+    sample = trio.run(node.role.final_eval.sample, job)
+    assert job.spec.recipe.precision == "exact" and sample.before != sample.after
 
 
 def test_a_weaker_pool_is_used_only_if_asked_for_and_then_with_a_warning(requester, examples):
