@@ -42,7 +42,7 @@ def messenger_of(answers):
             raise answer
         return ExactReply(answer)
 
-    return SimpleNamespace(ask=ask)
+    return SimpleNamespace(ask=ask, publish=lambda _: trio.lowlevel.checkpoint())
 
 
 @pytest.fixture
