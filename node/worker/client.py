@@ -43,7 +43,7 @@ def describe_exit(status: int) -> str:
 
 
 class WorkerProcess:
-    """A `Worker` in a child process, which starts on demand and stops when idle or stuck."""
+    """A `Worker` in a child process, which starts on demand and stops when idle or unusable."""
 
     def __init__(self, module: str, device: str, threads: int, log_file: Path) -> None:
         self._command = worker_command(module, device, threads)
@@ -65,6 +65,8 @@ class WorkerProcess:
             except BaseException:
                 await self._stop()
                 raise
+            if packet.kind == Failure.__name__ and decode(packet.body, Failure).needs_restart:
+                await self._stop()
             self._last_used = trio.current_time()
         return decode_response(packet, response_type)
 

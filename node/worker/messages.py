@@ -348,6 +348,7 @@ class Failure(Record, frozen=True):
     error_type: str
     message: str
     data_file: str | None = None  # The file at fault, if it was a `DataFileError`.
+    needs_restart: bool = False  # Whether the process may fail every later request too.
 
 
 class Packet(Record, frozen=True):

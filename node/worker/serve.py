@@ -80,4 +80,6 @@ def to_failure(error: Exception) -> Failure:
     for error_type in (UserError, PeerError, LocalError):
         if isinstance(error, error_type):
             return Failure(error_type.__name__, str(error))
-    return Failure(LocalError.__name__, f"The worker failed: {type(error).__name__}: {error}"[:500])
+    message = f"The worker failed: {type(error).__name__}: {error}"[:500]
+    # Once a kernel has faulted, CUDA refuses all further work from that process.
+    return Failure(LocalError.__name__, message, needs_restart="CUDA" in str(error))

@@ -25,6 +25,8 @@ class Dispatcher:
             os.kill(os.getpid(), signal.SIGKILL)
         if command == "hang":
             signal.pause()
+        if command == "fault":
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
         if command == "refuse":
             raise UserError("your fault")
         return SampleAnswers(command, "", str(1 / len(command)))
@@ -58,6 +60,13 @@ async def test_a_failed_order_keeps_its_fault_and_the_worker(ask):
         await ask("")
     assert (await ask("ok")).after == "0.5"
     assert len(set(ask.pids)) == 1
+
+
+async def test_a_worker_whose_gpu_faulted_is_replaced(ask):
+    with pytest.raises(LocalError, match="illegal memory access"):
+        await ask("fault")
+    assert (await ask("ok")).after == "0.5"
+    assert len(set(ask.pids)) == 2
 
 
 async def test_a_killed_worker_is_reported_and_replaced(ask):
