@@ -134,7 +134,9 @@ def withdraw(home: Path, as_json: bool) -> None:
 
 
 def _stake_request(model: str | None, exact: bool | None, trainer: bool) -> Json:
-    return {"model": model and model_argument(model), "exact": exact, "trainer": trainer}
+    request: Json = {"model": model and model_argument(model), "trainer": trainer}
+    # A node that has run since before an upgrade refuses a key that it does not know.
+    return request if exact is None else request | {"exact": exact}
 
 
 def _call_wallet(home: Path, action: str | None = None, request: Json | None = None) -> Json:

@@ -1,6 +1,7 @@
 import pytest
 from click.testing import CliRunner
 
+from node.cli import wallet
 from node.cli.main import peertune
 from node.store.home import Home
 from protocol.identity import Keys
@@ -37,3 +38,11 @@ def test_an_unclear_share_is_refused(share, complaint):
 def test_a_number_must_be_finite(arguments):
     result = CliRunner().invoke(peertune, [*arguments, "file", "--model", "m"])
     assert "is not a finite number" in result.stderr
+
+
+@pytest.mark.parametrize(("flags", "added"), [([], {}), (["--no-exact"], {"exact": False})])
+def test_a_stake_request_has_only_the_first_releases_keys_unless_asked(flags, added, monkeypatch):
+    sent = []
+    monkeypatch.setattr(wallet, "_call_wallet", lambda *given: sent.append(given[2]) or {})
+    CliRunner().invoke(peertune, ["wallet", "stake", "--trainer", "--json", *flags])
+    assert sent == [{"model": None, "trainer": True} | added]
