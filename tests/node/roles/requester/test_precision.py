@@ -4,6 +4,7 @@ import json
 import shutil
 from collections import Counter
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 import trio
@@ -42,7 +43,7 @@ def messenger_of(answers):
             raise answer
         return ExactReply(answer)
 
-    return SimpleNamespace(ask=ask, publish=lambda _: trio.lowlevel.checkpoint())
+    return SimpleNamespace(ask=ask, publish=AsyncMock())
 
 
 @pytest.fixture
