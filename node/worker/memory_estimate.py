@@ -115,8 +115,7 @@ def min_exact_worker_bytes(
 ) -> int:
     """Estimate the same in exact arithmetic, where a verifier needs no more than a trainer."""
     plan = MicroBatchPlan(longest_row, recomputes=True)
-    # Deriving the integers holds the largest matrix in its file, in float32 and in two layouts.
-    loading = 12 * dimensions.width * max(dimensions.vocabulary, 2 * dimensions.inner_width)
+    loading = _freezing_bytes(dimensions, max(dimensions.vocabulary, 2 * dimensions.inner_width))
     running = exact_pass_bytes(dimensions, plan, longest_row, 2 * dimensions.width, _EXACT_LOGITS)
     return (
         PROCESS_BYTES
@@ -124,6 +123,17 @@ def min_exact_worker_bytes(
         + 4 * _ADAPTER_COPIES * adapter_parameters
         + max(loading, running)
     )
+
+
+def exact_loading_threads(dimensions: ModelDimensions, spare_bytes: int) -> int:
+    """Count the layers that may be loaded at once. `min_exact_worker_bytes` allows for only one."""
+    layer_bytes = _freezing_bytes(dimensions, 2 * dimensions.inner_width)
+    return max(1, spare_bytes // 2 // layer_bytes)  # Half is left for other workers.
+
+
+def _freezing_bytes(dimensions: ModelDimensions, outputs: int) -> int:
+    # Deriving a matrix's integers holds it in its file, in float32 and in two layouts.
+    return 12 * dimensions.width * outputs
 
 
 def min_trainer_bytes(spec: Spec, dimensions: ModelDimensions) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import transformers
 from msgspec.structs import replace
 from peft import PeftModel
 
+from node.common.memory import Memory
 from node.worker import messages
 from node.worker.compute.exact import selection
 from node.worker.compute.exact.engine import ExactEngine
@@ -19,6 +21,7 @@ from protocol.adapter import initial_weights
 from protocol.adapter_config import adapter_config
 from protocol.codec import encode
 from protocol.errors import LocalError, PeerError
+from protocol.exact.frozen import freeze
 from protocol.receipt import ADAPTER_FILE, CONFIG_FILE
 from tests.tiny import make_llama_tokenizer
 from tests.workbench import Workbench
@@ -204,3 +207,21 @@ def test_a_forced_back_end_is_the_only_one_tried_and_must_pass(name, why, llama,
 
     with pytest.raises(LocalError, match=f"No back end has proved .* on cpu.*{why}"):
         ExactEngine(llama, CPU, 1)
+
+
+@pytest.mark.parametrize("has_spare_memory", [True, False])
+def test_layers_are_loaded_side_by_side_only_with_memory_to_spare(
+    has_spare_memory, bench, monkeypatch
+):
+    weights_bytes, threads = 2 * bench.spec.model_parameters, set()
+    memory = Memory(2**40, 2**40 if has_spare_memory else weights_bytes)
+
+    def noting_the_thread(weights):
+        threads.add(threading.current_thread())
+        return freeze(weights)
+
+    monkeypatch.setattr("node.worker.compute.exact.engine.find_memory", lambda: memory)
+    monkeypatch.setattr("node.worker.compute.exact.model.freeze", noting_the_thread)
+    ExactEngine(bench.model.folder, CPU, 64, PortableKernels(CPU))
+
+    assert (threads != {threading.current_thread()}) == has_spare_memory

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from node.common.memory import find_memory
 from node.models.dimensions import read_dimensions
 from node.models.layout import CONFIG, read_json
 from node.worker.compute.batch import labels_in
@@ -18,14 +19,19 @@ from node.worker.compute.exact.kernels import Kernels
 from node.worker.compute.exact.model import ExactModel
 from node.worker.compute.exact.selection import proved_kernels
 from node.worker.compute.micro_batching import MicroBatcher
-from node.worker.memory_estimate import MicroBatchPlan, exact_pass_bytes
+from node.worker.memory_estimate import (
+    MicroBatchPlan,
+    bytes_per_weight,
+    exact_loading_threads,
+    exact_pass_bytes,
+)
 from protocol.adapter import Layout, Vector
 from protocol.errors import PeerError
 from protocol.exact import ARITHMETIC
 from protocol.exact.architecture import OUTPUT_LAYER, Architecture, NotCoveredError
 from protocol.exact.step import LOSS_UNIT, ExactSums, finish_step
 from protocol.rows import Row
-from protocol.task import Recipe
+from protocol.task import Precision, Recipe
 
 
 @dataclass(frozen=True)
@@ -45,12 +51,13 @@ class ExactEngine(Engine):
         self, folder: Path, device: torch.device, threads: int, kernels: Kernels | None = None
     ) -> None:
         self.kernels = kernels or proved_kernels(device, threads)
+        self._dimensions = read_dimensions(folder)
+        loaders = min(threads, exact_loading_threads(self._dimensions, self._spare_bytes(device)))
         try:
             files = BaseFiles(folder)
-            self._model = ExactModel(files.architecture, files, self.kernels, threads)
+            self._model = ExactModel(files.architecture, files, self.kernels, loaders)
         except NotCoveredError as error:
             raise PeerError(f"exact arithmetic does not cover the model: {error}") from error
-        self._dimensions = read_dimensions(folder)
         self.device = device
         self.layout = Layout(())
         self.base_parameter_count = _count_parameters(files.architecture, folder)
@@ -103,6 +110,11 @@ class ExactEngine(Engine):
 
     def parallel_passes(self, rows: Sequence[Row]) -> int:
         return self._model.parallel_passes(rows)
+
+    def _spare_bytes(self, device: torch.device) -> int:
+        """Measure how much of the machine's free memory the frozen weights will leave."""
+        weights_bytes = bytes_per_weight(Precision.EXACT) * self._dimensions.parameters
+        return find_memory().free_bytes - (weights_bytes if device.type == "cpu" else 0)
 
     def _sums(
         self, weights: Vector, rows: Sequence[Row], labels: int, *, witness: bool
