@@ -148,13 +148,14 @@ class Seats:
     async def _join_for_a_requester(self, model: LocalModel) -> None:
         unjoined = self._unjoined(model.pin)
         ordinary = self._remember(model) if model.pin.id in unjoined else None
+        balance_wei = await self._chain.balance_wei()  # Now, or the exact seat's gas would count.
         # Exact first: a requester that sees the ordinary seat must not have to wait for the other.
         if unjoined - {ordinary}:
             await self._try_exact(self._remember(model, ARITHMETIC), ordinary)
         if ordinary is not None:
             # Strangers' requests must never leave this node without the bond for an appeal.
             needed_wei = self._stakes.cost_wei(ordinary) + self._chain.contracts.rules.stake_wei
-            if await self._chain.balance_wei() < needed_wei:
+            if balance_wei < needed_wei:
                 raise PeerError("another stake would leave too little for an appeal")
             await self._join(ordinary)
 

@@ -25,7 +25,9 @@ PASSED, FAILED = BackendTest("portable", None), BackendTest("avx2", "it gives ot
 
 
 class Operator:
-    """One account, on a chain that mines each call at once and charges no gas."""
+    """One account, on a chain that mines each call at once and charges `gas_wei` for it."""
+
+    gas_wei = 0
 
     def __init__(self, home, model, stakes):
         self.state, self.funds_wei, self.joined = state_with(), int(stakes * STAKE), []
@@ -45,7 +47,7 @@ class Operator:
 
     async def send(self, call):
         name, fields = call
-        self.funds_wei -= fields.get("paid_wei", 0)
+        self.funds_wei -= fields.get("paid_wei", 0) + self.gas_wei
         if name == "Joined":
             self.joined.append(self.names[fields["pool"]])
         self.state.apply(Event(name, fields | {"holder": "me"}, 1, b""))
@@ -139,6 +141,7 @@ async def test_a_model_that_is_not_covered_has_one_seat(operator, gpt2, caplog):
 )
 async def test_on_demand_the_exact_seat_comes_first(operator, nursery, stakes, test, joined):
     node = operator(stakes)
+    node.gas_wei = STAKE // 10**4
     node.models.own.clear()  # As if it had been fetched.
     seats = node.start(test)
     nursery.start_soon(seats.join_on_demand)
