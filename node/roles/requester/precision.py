@@ -65,6 +65,11 @@ def why_not_trainers(answers: Counter[Willingness], needed: int, *, by_default: 
     By default it must also keep half of its trainers, or a few would have every job to themselves.
     """
     willing, others = answers[Willingness.WILLING], answers[Willingness.NOT_IN_EXACT]
+    if not willing and not others and answers[Willingness.UNWILLING]:
+        return (
+            "no trainer that answered would take the job in any precision (each lacks the model "
+            "or the bond, or wants a higher price or a smaller task)"
+        )
     if not willing:
         return "no trainer offers to train the job in exact arithmetic"
     if willing < needed:

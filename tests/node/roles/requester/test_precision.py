@@ -75,6 +75,7 @@ def falls_back(node, examples, why, **settings):
         ({"exact": 2}, "have proved exact arithmetic: 2, and a task needs 3"),
         ({"trainers": [RefusedError("no such service")]}, "no trainer offers"),
         ({"trainers": []}, "no trainer offers"),
+        ({"trainers": [UNWILLING]}, "would take the job in any precision"),
     ],
 )
 def test_a_network_that_cannot_serve_exact(requester, examples, network, why):
