@@ -128,3 +128,9 @@ def show_replay(result: Json, folder: Path) -> None:
         "Your data and the base model are the job's own, so neither is the cause. Do not use this "
         f"adapter. To train it again, submit the job with --deny-trainer {difference['trainer']}."
     )
+    if not result["checked_on_chain"]:
+        show_wrapped(
+            "The order of the rows was not compared with the chain, so whoever made this folder "
+            "could have changed it to blame an honest trainer. To rule that out, verify it with "
+            "--rpc."
+        )

@@ -303,6 +303,9 @@ def test_a_requester_cannot_sign_a_replay_file_that_frames_its_trainer(copy, exa
     assert receipt.course.whole.origin  # It keeps the split of a task that is not in its receipt.
     found = call_json("verify", signed_with(split_seed=bytes(32)), "--rpc", URL, status=1)
     assert "the split's seed in replay.json differs from the chain's" in found["error"]
+    offline = call(*replaying(copy, examples))
+    assert offline.returncode == 3
+    assert "could have changed it to blame an honest trainer" in " ".join(offline.stdout.split())
     damaged = signed_with(step_roots=(replace(roots, box=roots.box[::-1]),))
     assert "in replay.json, the step roots are not" in refusal(damaged, examples)
     assert "is not a version 1 replay file" in refusal(signed_with(version=2), examples)
