@@ -4,7 +4,6 @@ import json
 import shutil
 from collections import Counter
 from types import SimpleNamespace
-from unittest.mock import AsyncMock
 
 import pytest
 import trio
@@ -43,7 +42,10 @@ def messenger_of(answers):
             raise answer
         return ExactReply(answer)
 
-    return SimpleNamespace(ask=ask, publish=AsyncMock())
+    async def publish(_message):
+        await trio.lowlevel.checkpoint()  # Where a wait of no time ends.
+
+    return SimpleNamespace(ask=ask, publish=publish)
 
 
 @pytest.fixture
