@@ -11,7 +11,7 @@ from protocol.codec import Record, TaggedRecord
 from protocol.job_plan import JobPlan
 from protocol.messages import ExactAnnouncement
 from protocol.rows import Row
-from protocol.task import Origin, Spec
+from protocol.task import Origin, Recipe, Spec
 from tests.protocol.samples import EXACT, SEED, SPEC, UNAUDITED, keys_of, make_row
 
 _ROOT = Path(__file__).parents[2]
@@ -20,6 +20,7 @@ _PACKAGES = ("protocol", "contracts", "bootstrap", "node")
 _SHARDED = JobPlan(SPEC, 2, 3)
 _SAMPLES = {
     Spec: (SPEC, UNAUDITED, _SHARDED.task_spec(1, 2, SEED, Origin(SEED, SEED))),
+    Recipe: (SPEC.recipe, EXACT.recipe),
     ExactAnnouncement: (ExactAnnouncement(SEED, EXACT),),
     JobPlan: (JobPlan(SPEC), _SHARDED),
     Row: (make_row(0), make_row(7, 2)),

@@ -89,7 +89,7 @@ def finished_jobs(world):
 
 def _listed_files(job, state, folder):
     """The OpenAI routes name a checkpoint's files before they are written."""
-    for number, names in enumerate(checkpoint_names(history_of(job, state), folder), 1):
+    for number, names in enumerate(checkpoint_names(job, history_of(job, state), folder), 1):
         written = folder.result if number == len(job.rounds) else folder.checkpoint(number)
         found = [file.filename for file in files_in(written, "", 0)]
         if RECEIPT_FILE in found and found != names:

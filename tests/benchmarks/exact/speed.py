@@ -19,9 +19,10 @@ from tests.benchmarks.train.processes import TRL_SETTINGS, run_apart, speed, sum
 SEARCH_STEPS = 2
 EVALUATED_ROWS = 4
 _BFLOAT16 = {"bf16": True, "bfloat16_base": True}
-# By family. Those in float32 are the two fastest of `make bench-train`.
+# By family. Those in float32 are the fastest of `make bench-train`.
+_FLOAT32 = ("packed to 512", "1 row", "2 rows, padding-free")
 TRL_ON_A_CPU = {
-    "float32": {name: TRL_SETTINGS[name] for name in ("packed to 512", "1 row")},
+    "float32": {name: TRL_SETTINGS[name] for name in _FLOAT32},
     "bfloat16": {
         "bf16=True, packed to 512": {"bf16": True, "packed_to": 512},
         "bfloat16 base, packed to 512": {"bfloat16_base": True, "packed_to": 512},
