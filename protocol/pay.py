@@ -141,6 +141,11 @@ def bond_wei(terms: Terms, rules: Rules, price_wei: int) -> int:
     return max(price_wei, fees_wei(terms, rules))
 
 
+def appeal_bond_wei(terms: Terms, rules: Rules) -> int:
+    """Return what an appeal of one group's verdict puts up, and loses if it changes nothing."""
+    return rules.appeal_size * terms.fee_wei
+
+
 def most_wei(terms: Terms, rules: Rules, price_wei: int) -> int:
     """Return the most that a task can cost at this price."""
     return price_wei + price_wei * terms.bonus_ppm // PPM + fees_wei(terms, rules)

@@ -13,7 +13,7 @@ from node.common.config import NodeConfig, SpendingCaps, TrainerLimits, availabl
 from node.worker.torchrun import torchrun_rank
 
 CONFIG_FILE = "config.toml"
-_TRAINER_ONLY = ("price", "min_bid", "max_tokens", "max_row_tokens", "max_log_gb")
+_TRAINER_ONLY = ("price", "min_bid", "max_tokens", "max_row_tokens", "max_log_gb", "max_bond")
 
 
 def _setting(flag: str, *names: str, **how: Any) -> Callable[[F], F]:
@@ -80,6 +80,13 @@ _OPTIONS: list[Any] = [
         "--max-log-gb",
         type=POSITIVE,
         help="The most disk for one task's log of gradients. [default: all that is free]",
+    ),
+    _setting(
+        "--max-bond",
+        callback=to_wei,
+        metavar="COINS",
+        help="The most that a trainer has locked in bonds at one time, and so can lose. [default: "
+        "a quarter of its funds]",
     ),
     _setting(
         "--listen",
@@ -197,6 +204,7 @@ def read_config(context: click.Context, given: dict[str, Any]) -> NodeConfig:
             given["max_tokens"],
             given["max_row_tokens"],
             None if given["max_log_gb"] is None else _in_bytes(given["max_log_gb"]),
+            given["max_bond"],
         ),
         api_port=given["api_port"],
         api_caps=SpendingCaps(given["api_job_cap"], given["api_day_cap"]),

@@ -26,6 +26,7 @@ from node.roles.appeals import answer_verdicts
 from node.store.gradient_log import GradientLog
 from node.store.opening import write_opening
 from node.store.row_files import read_training_rows
+from node.wallet.reserve import bonded_tasks, defence_wei, spare_wei
 from node.worker.messages import Incentive, StepDone, Train, Worker
 from protocol import pay
 from protocol.errors import LocalError, PeerError, PeertuneError
@@ -42,6 +43,7 @@ from protocol.votes import Verdict
 
 MAX_WAITING_OFFERS = 32
 _LOCAL_ATTEMPTS = 3
+_BONDED_PPM = 250_000  # Of its funds, unless the operator sets --max-bond.
 logger = logging.getLogger(__name__)
 
 
@@ -165,8 +167,7 @@ class Trainer:
         if pay.most_wei(terms, self._rules, price_wei) > escrow_wei:
             raise PeerError("the budget is below this node's price")
         self._require_within_limits(spec)
-        if await chain.balance_wei() < self._at_stake_wei(terms, price_wei):
-            raise PeerError("this node cannot afford the bond, and an appeal if it needed one")
+        await self._require_affordable(terms, price_wei)
         return price_wei
 
     def _require_able(
@@ -184,10 +185,28 @@ class Trainer:
         others = self._chain.state.pool(task.terms.pool) - {self._address, task.terms.requester}
         return len(others) >= self._rules.group_size and self._messenger.has_peers()
 
-    def _at_stake_wei(self, terms: Terms, price_wei: int) -> int:
-        gas_wei = self._tariff.flat_fee_wei
-        appeals_wei = terms.groups * self._rules.appeal_size * terms.fee_wei
-        return pay.bond_wei(terms, self._rules, price_wei) + appeals_wei + gas_wei
+    async def _require_affordable(self, terms: Terms, price_wei: int) -> None:
+        """Refuse a bond that is over the operator's limit, or that this node could not defend.
+
+        The requester sets the bond, by the fee and by the size that it claims, and can win it.
+        """
+        chain, rules = self._chain, self._rules
+        bond_wei, free_wei = (
+            pay.bond_wei(terms, rules, price_wei),
+            await spare_wei(chain, self._address),
+        )
+        if free_wei < bond_wei + defence_wei(terms, rules, await chain.gas_price_wei()):
+            raise PeerError("this node cannot afford the bond, its gas, and an appeal")
+        held = bonded_tasks(chain.state, self._address)
+        held_wei = sum(pay.bond_wei(task.terms, rules, task.price_wei) for task in held)
+        limit_wei = self._limits.max_bond_wei
+        if limit_wei is None:
+            limit_wei = (free_wei + held_wei) * _BONDED_PPM // PPM
+        if held_wei + bond_wei > limit_wei:
+            raise PeerError(
+                f"a bond of {format_coins(bond_wei, 6)} would take this node's bonds over "
+                f"--max-bond, which is {format_coins(limit_wei, 6)}"
+            )
 
     def _require_within_limits(self, spec: Spec) -> None:
         for flag, needed, limit in (
@@ -237,9 +256,10 @@ class Trainer:
         with trio.move_on_after(self._rules.accept_s / 3):  # Just after a restart.
             await wait_for(chain, lambda: chain.state.is_seated(TRAINERS, self._address))
         try:
-            # A requester can assign anyone at any price, so the quote is worked out again.
-            if task.price_wei < await self._quote(task, spec):
-                raise PeerError("the price is below this node's")
+            # A requester can assign anyone at any price, and a higher price is a higher bond. The
+            # bid is worked out again and not remembered, so it outlasts a restart.
+            if task.price_wei != await self._quote(task, spec):
+                raise PeerError("the price is not this node's bid")
         except PeerError as error:
             await self._decline(task, str(error))
             return False

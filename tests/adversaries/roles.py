@@ -6,6 +6,7 @@ A verifier's conduct goes by the seat that it was drawn to, so no test depends o
 import trio
 from msgspec.structs import replace
 
+from node.chain.interface import wait_for_task
 from node.roles.requester.job_runner import Requester
 from node.roles.requester.task_runner import TaskRunner
 from node.roles.trainer import Trainer
@@ -13,7 +14,9 @@ from node.roles.verifier import Verifier
 from node.runtime.services import RoleClasses
 from node.wallet.seats import Seats
 from node.worker.messages import Finding
+from protocol.ledger import Phase
 from protocol.messages import Item, Want
+from protocol.rules import TRAINERS
 from protocol.votes import MAX_DISTANCE, Ballot, Reason, Verdict
 from tests.adversaries.conduct import conduct_of, home_of
 from tests.adversaries.edited_log import EditedLog
@@ -30,6 +33,20 @@ def _conduct_of(role):
 
 
 class _ScriptedTaskRunner(TaskRunner):
+    async def _act_on_phases(self, handle, posting):
+        if price_wei := _conduct_of(self).get("assigns_at"):
+            await self._assign_at(posting, price_wei)
+        await super()._act_on_phases(handle, posting)
+
+    async def _assign_at(self, posting, price_wei):
+        """Name a price of its own, and challenge the trainer as soon as its bond is locked."""
+        chain = self._chain
+        (trainer,) = chain.state.pool(TRAINERS)
+        await chain.send(chain.contracts.assign(posting.terms, trainer, price_wei))
+        task = await wait_for_task(chain, posting.task, lambda task: task.phase != Phase.ASSIGNED)
+        if task.phase == Phase.TRAINING:
+            await chain.send(chain.contracts.challenge(posting.terms))
+
     async def share_files(self, handle, posting):
         await super().share_files(handle, posting)
         for name in _conduct_of(self).get("withhold", []):

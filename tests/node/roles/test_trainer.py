@@ -11,7 +11,9 @@ from node.peer.blob_store import BlobStore
 from node.roles.trainer import Trainer
 from protocol import pay
 from protocol.errors import PeerError
+from protocol.ledger import Phase
 from protocol.messages import ExactInquiry, Item, Want, Willingness
+from protocol.money import COIN
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from tests.node.fakes import HandChain
 from tests.node.markets import add_task, address, state_with
@@ -29,6 +31,7 @@ def trainer_and_task(shortage=None, blob_store=None, worker=None, exact_proof=No
         state=state,
         contracts=SimpleNamespace(rules=DEVNET_RULES),
         balance_wei=AsyncMock(return_value=10**20),
+        gas_price_wei=AsyncMock(return_value=10**9),
     )
     capacity = SimpleNamespace(why_not_train=lambda *_: shortage)
     trainer = Trainer(
@@ -64,12 +67,41 @@ async def test_the_floor_raises_a_bid_until_it_leaves_the_budget():
         ({"max_tokens": TOKENS - 1}, "--max-tokens"),
         ({"max_row_tokens": SPEC.data.longest_row - 1}, "--max-row-tokens"),
         ({"max_log_bytes": 1000}, "--max-log-gb"),
+        ({"max_bond_wei": 1000}, "--max-bond"),
         ({"shortage": "too little memory"}, "too little memory"),
     ],
 )
 async def test_a_task_past_a_limit_gets_no_bid(limit, flag):
     with pytest.raises(PeerError, match=flag):
         await quote(**limit)
+
+
+async def test_a_task_that_claims_a_huge_size_cannot_bond_most_of_the_wallet():
+    trainer, task = trainer_and_task()
+    spec = replace(SPEC, model_parameters=10**12)  # A bid of 40 coins, and the wallet has 100.
+    terms = pay.fair_terms(spec, DEVNET_TARIFF, DEVNET_RULES, "them", 10**3 * COIN, recheck=False)
+    with pytest.raises(PeerError, match="--max-bond"):
+        await trainer._quote(replace(task, terms=terms), spec)
+
+    trainer, _ = trainer_and_task(max_bond_wei=41 * COIN)
+    assert await trainer._quote(replace(task, terms=terms), spec) > 40 * COIN
+
+
+async def test_the_bonds_that_it_holds_count_towards_the_limit():
+    trainer, task = trainer_and_task(max_bond_wei=COIN)
+    assert await trainer._quote(task, SPEC)
+    add_task(trainer._chain.state, "requester", "me", phase=Phase.CHECKING, price_wei=COIN)
+    with pytest.raises(PeerError, match="--max-bond"):
+        await trainer._quote(task, SPEC)
+
+
+async def test_gas_is_kept_at_its_real_price_and_for_every_bond():
+    trainer, task = trainer_and_task()
+    trainer._chain.gas_price_wei.return_value = 6 * 10**12  # 6 coins for a million gas.
+    assert await trainer._quote(task, SPEC)
+    add_task(trainer._chain.state, "requester", "me", phase=Phase.CHECKING)
+    with pytest.raises(PeerError, match="cannot afford the bond, its gas"):
+        await trainer._quote(task, SPEC)
 
 
 async def test_a_fault_of_the_worker_keeps_the_rows_and_is_reported_as_itself(

@@ -1,0 +1,33 @@
+"""The money that a node keeps back, so that it can defend what it already has at stake."""
+
+from node.chain.interface import Chain
+from node.chain.state import ChainState
+from node.wallet.stakes import DUTY_GAS
+from protocol.ledger import Phase, Task
+from protocol.pay import appeal_bond_wei
+from protocol.rules import Rules
+from protocol.task import Terms
+
+# A transaction must cover twice the gas price before it is sent, and the price may double first.
+_GAS_HEADROOM = 4
+
+
+def bonded_tasks(state: ChainState, address: str) -> list[Task]:
+    """List the open tasks that hold a bond of this trainer."""
+    tasks = state.open_tasks.values()
+    return [task for task in tasks if task.trainer == address and task.phase >= Phase.TRAINING]
+
+
+def defence_wei(terms: Terms, rules: Rules, gas_price_wei: int) -> int:
+    """Return what a trainer may need beside its bond, to answer challenges, draw and appeal."""
+    gas_wei = _GAS_HEADROOM * DUTY_GAS * (1 + terms.groups) * gas_price_wei
+    return gas_wei + terms.groups * appeal_bond_wei(terms, rules)
+
+
+async def spare_wei(chain: Chain, address: str) -> int:
+    """Return the balance, less what the node's bonds and votes may yet need. It can be negative."""
+    balance_wei, price_wei = await chain.balance_wei(), await chain.gas_price_wei()
+    state, rules = chain.state, chain.contracts.rules
+    bonds_wei = sum(defence_wei(x.terms, rules, price_wei) for x in bonded_tasks(state, address))
+    votes = sum(task.verifiers.count(address) for task in state.open_tasks.values())
+    return balance_wei - bonds_wei - _GAS_HEADROOM * DUTY_GAS * (1 + votes) * price_wei
