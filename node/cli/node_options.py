@@ -86,7 +86,7 @@ _OPTIONS: list[Any] = [
         callback=to_wei,
         metavar="COINS",
         help="The most that a trainer has locked in bonds at one time, and so can lose. [default: "
-        "a quarter of its funds]",
+        "half of its funds, and at least two stakes]",
     ),
     _setting(
         "--listen",

@@ -18,7 +18,7 @@ class TrainerLimits:
     max_tokens: int | None = None
     max_row_tokens: int | None = None
     max_log_bytes: int | None = None
-    max_bond_wei: int | None = None  # Over all its tasks. None for a quarter of its funds.
+    max_bond_wei: int | None = None  # Over all its tasks. None follows its funds.
 
 
 @dataclass(frozen=True)

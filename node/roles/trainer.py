@@ -43,7 +43,7 @@ from protocol.votes import Verdict
 
 MAX_WAITING_OFFERS = 32
 _LOCAL_ATTEMPTS = 3
-_BONDED_PPM = 250_000  # Of its funds, unless the operator sets --max-bond.
+_BONDED_STAKES = 2  # With no --max-bond, it risks this much, or half of its funds if that is more.
 logger = logging.getLogger(__name__)
 
 
@@ -191,17 +191,15 @@ class Trainer:
         The requester sets the bond, by the fee and by the size that it claims, and can win it.
         """
         chain, rules = self._chain, self._rules
-        bond_wei, free_wei = (
-            pay.bond_wei(terms, rules, price_wei),
-            await spare_wei(chain, self._address),
-        )
+        bond_wei = pay.bond_wei(terms, rules, price_wei)
+        free_wei = await spare_wei(chain, self._address)
         if free_wei < bond_wei + defence_wei(terms, rules, await chain.gas_price_wei()):
             raise PeerError("this node cannot afford the bond, its gas, and an appeal")
         held = bonded_tasks(chain.state, self._address)
         held_wei = sum(pay.bond_wei(task.terms, rules, task.price_wei) for task in held)
         limit_wei = self._limits.max_bond_wei
         if limit_wei is None:
-            limit_wei = (free_wei + held_wei) * _BONDED_PPM // PPM
+            limit_wei = max((free_wei + held_wei) // 2, _BONDED_STAKES * rules.stake_wei)
         if held_wei + bond_wei > limit_wei:
             raise PeerError(
                 f"a bond of {format_coins(bond_wei, 6)} would take this node's bonds over "

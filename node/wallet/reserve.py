@@ -26,8 +26,9 @@ def defence_wei(terms: Terms, rules: Rules, gas_price_wei: int) -> int:
 
 async def spare_wei(chain: Chain, address: str) -> int:
     """Return the balance, less what the node's bonds and votes may yet need. It can be negative."""
-    balance_wei, price_wei = await chain.balance_wei(), await chain.gas_price_wei()
     state, rules = chain.state, chain.contracts.rules
-    bonds_wei = sum(defence_wei(x.terms, rules, price_wei) for x in bonded_tasks(state, address))
+    bonded = bonded_tasks(state, address)
     votes = sum(task.verifiers.count(address) for task in state.open_tasks.values())
-    return balance_wei - bonds_wei - _GAS_HEADROOM * DUTY_GAS * (1 + votes) * price_wei
+    price_wei = await chain.gas_price_wei() if bonded or votes else 0
+    bonds_wei = sum(defence_wei(task.terms, rules, price_wei) for task in bonded)
+    return await chain.balance_wei() - bonds_wei - _GAS_HEADROOM * DUTY_GAS * votes * price_wei

@@ -11,6 +11,7 @@ from node.models.resolve import LocalModel
 from node.peer.exact_proof import ExactProof
 from node.peer.model_cache import ModelCache
 from node.store.database import Database
+from node.wallet.reserve import spare_wei
 from node.wallet.stakes import Stakes
 from protocol.errors import PeerError, PeertuneError, UserError
 from protocol.exact import ARITHMETIC
@@ -148,14 +149,15 @@ class Seats:
     async def _join_for_a_requester(self, model: LocalModel) -> None:
         unjoined = self._unjoined(model.pin)
         ordinary = self._remember(model) if model.pin.id in unjoined else None
-        balance_wei = await self._chain.balance_wei()  # Now, or the exact seat's gas would count.
+        # Read now, or the exact seat's gas would count.
+        free_wei = await spare_wei(self._chain, self._address)
         # Exact first: a requester that sees the ordinary seat must not have to wait for the other.
         if unjoined - {ordinary}:
             await self._try_exact(self._remember(model, ARITHMETIC), ordinary)
         if ordinary is not None:
             # Strangers' requests must never leave this node without the bond for an appeal.
             needed_wei = self._stakes.cost_wei(ordinary) + self._chain.contracts.rules.stake_wei
-            if balance_wei < needed_wei:
+            if free_wei < needed_wei:
                 raise PeerError("another stake would leave too little for an appeal")
             await self._join(ordinary)
 
@@ -205,7 +207,7 @@ class Seats:
         others = (self._own_ordinary() | {next_pool or pool}) - {pool, *self._stakes.held()}
         kept_wei = self._chain.contracts.rules.stake_wei + sum(map(self._stakes.cost_wei, others))
         cost_wei = self._stakes.cost_wei(pool)
-        if cost_wei and await self._chain.balance_wei() < cost_wei + kept_wei:
+        if cost_wei and await spare_wei(self._chain, self._address) < cost_wei + kept_wei:
             raise UserError(
                 f"No seat is taken for {self._stakes.label(pool)}: it takes a stake of "
                 f"{format_coins(cost_wei)}, and this node keeps {format_coins(kept_wei)} for its "

@@ -34,6 +34,7 @@ from node.roles.requester.precision import (
 )
 from node.store.home import Home
 from node.store.replay_key import wrap_key
+from node.wallet.reserve import spare_wei
 from node.worker.messages import (
     EvalPreparation,
     Preparation,
@@ -305,7 +306,7 @@ class Quoter:
                 f"{total}: {base} for training, up to {bonus} of bonus and {fees} for verifiers. "
                 "Raise --budget, or leave it out."
             )
-        balance_wei = await self._chain.balance_wei()
+        balance_wei = max(0, await spare_wei(self._chain, self._keys.address))
         promised_wei = sum(self._still_needs_wei(job) for job in self._jobs.all())
         if balance_wei < promised_wei + budget_wei + plan.tasks * tariff.flat_fee_wei:
             beside = ""

@@ -78,13 +78,28 @@ async def test_a_task_past_a_limit_gets_no_bid(limit, flag):
 
 async def test_a_task_that_claims_a_huge_size_cannot_bond_most_of_the_wallet():
     trainer, task = trainer_and_task()
-    spec = replace(SPEC, model_parameters=10**12)  # A bid of 40 coins, and the wallet has 100.
+    spec = replace(SPEC, model_parameters=15 * 10**11)  # A bid of 60 coins, of the wallet's 100.
     terms = pay.fair_terms(spec, DEVNET_TARIFF, DEVNET_RULES, "them", 10**3 * COIN, recheck=False)
     with pytest.raises(PeerError, match="--max-bond"):
         await trainer._quote(replace(task, terms=terms), spec)
 
-    trainer, _ = trainer_and_task(max_bond_wei=41 * COIN)
-    assert await trainer._quote(replace(task, terms=terms), spec) > 40 * COIN
+    trainer, _ = trainer_and_task(max_bond_wei=61 * COIN)
+    assert await trainer._quote(replace(task, terms=terms), spec) > 60 * COIN
+
+
+@pytest.mark.parametrize(
+    ("funds", "steps", "bid"),
+    [(989, 4000, 448), (14, 100, 11)],
+    ids=["from the faucet", "from --funds"],
+)
+async def test_a_devnets_trainer_bids_on_a_7b_model_with_no_flag(funds, steps, bid):
+    trainer, task = trainer_and_task()
+    trainer._chain.balance_wei.return_value = funds * COIN
+    spec = with_recipe(batch_size=32, total_steps=steps)
+    spec = replace(spec, model_parameters=7 * 10**9, steps=steps)
+    terms = pay.fair_terms(spec, DEVNET_TARIFF, DEVNET_RULES, "them", 10**3 * COIN, recheck=False)
+
+    assert await trainer._quote(replace(task, terms=terms), spec) // COIN == bid
 
 
 async def test_the_bonds_that_it_holds_count_towards_the_limit():
@@ -97,7 +112,7 @@ async def test_the_bonds_that_it_holds_count_towards_the_limit():
 
 async def test_gas_is_kept_at_its_real_price_and_for_every_bond():
     trainer, task = trainer_and_task()
-    trainer._chain.gas_price_wei.return_value = 6 * 10**12  # 6 coins for a million gas.
+    trainer._chain.gas_price_wei.return_value = 10**13  # 10 coins for a million gas.
     assert await trainer._quote(task, SPEC)
     add_task(trainer._chain.state, "requester", "me", phase=Phase.CHECKING)
     with pytest.raises(PeerError, match="cannot afford the bond, its gas"):

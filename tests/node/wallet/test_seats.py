@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import trio.testing
+from msgspec.structs import replace
 
 from node.common.config import NodeConfig
 from node.peer.exact_proof import ExactProof
@@ -15,10 +16,10 @@ from node.wallet.seats import Seats
 from node.worker.messages import BackendTest, BackendTests
 from protocol.errors import LocalError, UserError
 from protocol.exact import ARITHMETIC
-from protocol.ledger import Event
+from protocol.ledger import Deposit, Event, Phase
 from protocol.model import pool_id
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF, TRAINERS
-from tests.node.markets import state_with
+from tests.node.markets import add_task, state_with
 
 STAKE = DEVNET_RULES.stake_wei
 PASSED, FAILED = BackendTest("portable", None), BackendTest("avx2", "it gives other bits")
@@ -44,6 +45,9 @@ class Operator:
 
     async def balance_wei(self):
         return self.funds_wei
+
+    async def gas_price_wei(self):
+        return 1
 
     async def send(self, call):
         name, fields = call
@@ -150,6 +154,20 @@ async def test_on_demand_the_exact_seat_comes_first(operator, nursery, stakes, t
         await trio.testing.wait_all_tasks_blocked()
 
     assert node.joined == joined
+
+
+async def test_a_strangers_request_does_not_stake_what_defends_a_bond(operator, nursery):
+    node = operator(3)
+    node.models.own.clear()
+    task = add_task(node.state, "requester", phase=Phase.TRAINING)
+    terms = replace(task.terms, fee_wei=STAKE // 4)
+    node.state.open_tasks[task.id] = replace(task, trainer="me", terms=terms)
+    seats = node.start(PASSED)
+    nursery.start_soon(seats.join_on_demand)
+    seats.on_pool_request(node.pin)
+    await trio.testing.wait_all_tasks_blocked()
+
+    assert node.joined == []
 
 
 async def test_the_wallet_moves_both_of_a_models_seats_or_the_one_named(operator, llama):
