@@ -17,6 +17,7 @@ _PRICED_WORK = 10**6 * 10**9  # A million tokens through a billion parameters.
 FLOPS_PER_WORK = 6
 _SLOW_PATH_FACTOR = 3
 MAX_CHECK_FACTOR = 4
+MAX_FEE_FACTOR = 4
 # In an open recipe the trainer also tries learning rates, and watches its gain.
 _OPEN_TIME_PPM = 1_500_000
 
@@ -117,6 +118,21 @@ def train_s(spec: Spec, tariff: Tariff) -> int:
 def check_s(spec: Spec, tariff: Tariff, rules: Rules) -> int:
     """Return the time that a verifier is allowed."""
     return time_to_check_s(tariff, rules, checking_work(spec), max_opening_bytes(spec))
+
+
+def opening_s(spec: Spec, tariff: Tariff, copies: int) -> int:
+    """Return the time to send so many copies of each group's opening, on the slowest link."""
+    return -(-copies * spec.audit.groups * max_opening_bytes(spec) // tariff.slowest_bytes_per_s)
+
+
+def ample_check_s(spec: Spec, tariff: Tariff, rules: Rules) -> int:
+    """Return a time to check whose first half lets the trainer open to every seat by itself.
+
+    It is never more than verifiers accept.
+    """
+    least_s = check_s(spec, tariff, rules)
+    wanted_s = 2 * opening_s(spec, tariff, rules.group_size)
+    return max(least_s, min(wanted_s, MAX_CHECK_FACTOR * least_s, MAX_PHASE_S))
 
 
 def time_to_check_s(tariff: Tariff, rules: Rules, work: int, opening_bytes: int) -> int:
@@ -265,4 +281,17 @@ def fault_in_terms(terms: Terms, spec: Spec, tariff: Tariff, rules: Rules) -> st
         return "the time to appeal holds back pay for too long"
     if max(terms.train_s, terms.check_s, terms.appeal_s) > MAX_PHASE_S:
         return "the task would take more than 90 days"
+    return None
+
+
+def risk_to_trainer(terms: Terms, spec: Spec, tariff: Tariff) -> str | None:
+    """Say why a trainer should not lock a bond under these terms, if there is a reason.
+
+    Verifiers do not go by this. If they did, a trainer that took such a task would go unpaid.
+    """
+    if terms.fee_wei > MAX_FEE_FACTOR * fee_wei(spec, tariff):
+        return "the verifiers' fee, which sets the bond and the cost of an appeal, is too high"
+    # A group's seats pass their opening on, so one copy each is the least that can do.
+    if opening_s(spec, tariff, 1) > terms.check_s // 2:
+        return "the time to check is too short to send every group its opening"
     return None

@@ -134,4 +134,4 @@ def terms_of(
         spec, tariff, rules, requester, budget_wei, recheck=job.options.recheck, reward=reward
     )
     queued_s = min(job.quote.check_turns * terms.check_s, MAX_PHASE_S)
-    return replace(terms, check_s=max(terms.check_s, queued_s))
+    return replace(terms, check_s=max(pay.ample_check_s(spec, tariff, rules), queued_s))

@@ -164,6 +164,8 @@ class Trainer:
             raise PeerError("this node has no trainer's stake; `peertune wallet stake --trainer`")
         if fault := pay.fault_in_terms(terms, spec, self._tariff, self._rules):
             raise PeerError(fault)
+        if risk := pay.risk_to_trainer(terms, spec, self._tariff):
+            raise PeerError(risk)
         if pay.most_wei(terms, self._rules, price_wei) > escrow_wei:
             raise PeerError("the budget is below this node's price")
         self._require_within_limits(spec)

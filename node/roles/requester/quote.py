@@ -331,7 +331,8 @@ class Quoter:
         tariff, rules = self._tariff, self._rules
         largest = max(job.plan.round_specs(), key=lambda spec: (spec.steps, spec.audit.steps))
         terms = terms_of(job, largest, tariff, rules, self._keys.address, job.quote.budget_wei)
-        if fault := pay.fault_in_terms(terms, largest, tariff, rules):
+        fault = pay.fault_in_terms(terms, largest, tariff, rules)
+        if fault := fault or pay.risk_to_trainer(terms, largest, tariff):
             raise UserError(
                 f"No trainer would take this job: {fault}. Use fewer steps, or more --rounds."
             )

@@ -15,6 +15,7 @@ from protocol.ledger import Phase
 from protocol.messages import ExactInquiry, Item, Want, Willingness
 from protocol.money import COIN
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
+from protocol.task import Audit, AuditMode
 from tests.node.fakes import HandChain
 from tests.node.markets import add_task, address, state_with
 from tests.node.peer.test_blob_store import Holders
@@ -100,6 +101,29 @@ async def test_a_devnets_trainer_bids_on_a_7b_model_with_no_flag(funds, steps, b
     terms = pay.fair_terms(spec, DEVNET_TARIFF, DEVNET_RULES, "them", 10**3 * COIN, recheck=False)
 
     assert await trainer._quote(replace(task, terms=terms), spec) // COIN == bid
+
+
+async def test_a_fee_over_four_times_the_standard_gets_no_bid():
+    trainer, task = trainer_and_task()
+
+    def paying(fee_wei):
+        return replace(task, terms=replace(task.terms, fee_wei=fee_wei, budget_wei=COIN))
+
+    assert await trainer._quote(paying(4 * task.terms.fee_wei), SPEC)
+    with pytest.raises(PeerError, match=r"fee.* is too high"):
+        await trainer._quote(paying(4 * task.terms.fee_wei + 1), SPEC)
+
+
+async def test_a_task_gets_a_bid_only_with_time_to_send_every_opening():
+    trainer, task = trainer_and_task()
+    spec = replace(SPEC, adapter_parameters=3 * 10**7, audit=Audit(AuditMode.FULL, 20, 8))
+    network = DEVNET_TARIFF, DEVNET_RULES
+    terms = pay.fair_terms(spec, *network, "them", COIN, recheck=False)
+    with pytest.raises(PeerError, match="too short to send every group its opening"):
+        await trainer._quote(replace(task, terms=terms), spec)
+
+    ample = replace(terms, check_s=pay.ample_check_s(spec, *network))
+    assert await trainer._quote(replace(task, terms=ample), spec)
 
 
 async def test_the_bonds_that_it_holds_count_towards_the_limit():
