@@ -44,6 +44,22 @@ def due_calls(task: Task, head: Head) -> list[tuple[DeadlineCall, int]]:
     return calls
 
 
+def calls_to_try(task: Task, head: Head) -> list[tuple[DeadlineCall, int]]:
+    """List the due calls, and each draw whose seed is lost only by the count of blocks.
+
+    On some rollups a contract counts the parent chain's blocks, which come far more slowly than
+    those that a node sees. A call that would revert is never sent, so trying costs nothing.
+    """
+    calls = due_calls(task, head)
+    return calls + [
+        (DeadlineCall.DRAW, group)
+        for kind, group in calls
+        if kind == DeadlineCall.ADVANCE_CHECK
+        and task.checks[group].phase == CheckPhase.DRAWING
+        and head.time < task.checks[group].deadline
+    ]
+
+
 def _is_final(check: Check, head: Head) -> bool:
     lapsed = check.phase == CheckPhase.DECIDED and head.time > check.deadline
     return lapsed or check.phase == CheckPhase.FINAL

@@ -8,7 +8,7 @@ from contracts.binding import Call
 from contracts.rpc import RevertedError
 from node.chain.interface import Chain
 from node.chain.reconcile import reconcile
-from protocol.deadlines import DeadlineCall, due_calls
+from protocol.deadlines import DeadlineCall, calls_to_try
 from protocol.ledger import Task
 
 # Anyone may make these calls, so each waits its turn, and usually only one pays for it.
@@ -39,13 +39,13 @@ class Keeper:
             (task.id, kind, group)
             for task in state.open_tasks.values()
             if task.involves(self._address)
-            for kind, group in due_calls(task, state.head)
+            for kind, group in calls_to_try(task, state.head)
         ]
 
     async def _make_call(self, duty: _Duty) -> None:
         task_id, kind, group = duty
         task, contracts = self._chain.state.tasks[task_id], self._chain.contracts
-        await trio.sleep(_TURN_S * self._turn(task, kind))
+        await trio.sleep(_TURN_S * self._turn(task, kind, group))
         match kind:
             case DeadlineCall.DRAW:
                 call = contracts.draw(task.terms, group)
@@ -55,11 +55,13 @@ class Keeper:
                 call = contracts.advance(task.terms)
         await self._send_until_cancelled(call)
 
-    def _turn(self, task: Task, kind: DeadlineCall) -> int:
+    def _turn(self, task: Task, kind: DeadlineCall, group: int) -> int:
         """Return this node's position in the order in which the task's parties try the call."""
         order = [task.terms.requester, task.trainer]
         if kind == DeadlineCall.DRAW:
-            order.reverse()  # A lapsed draw costs the trainer.
+            # Whoever a lapse would cost goes first: on a fast chain, a seed lasts about a minute.
+            appellant = task.checks[group].appellant
+            order = [appellant, *reversed(order)] if appellant else order[::-1]
         order += task.verifiers
         return order.index(self._address)
 
