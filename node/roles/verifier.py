@@ -17,12 +17,15 @@ from node.peer.task_inputs import TaskInputs
 from node.roles.appeals import appeal
 from node.roles.audit import AuditRun
 from node.store.database import Database
+from node.wallet.reserve import spare_wei
 from node.worker.messages import Finding, Worker
 from protocol.codec import Hash, TaggedRecord
 from protocol.errors import LocalError, PeertuneError
-from protocol.ledger import CheckPhase, Task
+from protocol.ledger import CheckPhase, Seat, Task
 from protocol.messages import Item, Report, Want
 from protocol.model import ModelPin
+from protocol.money import format_coins
+from protocol.pay import appeal_bond_wei
 from protocol.rules import Tariff
 from protocol.votes import Ballot, Judgement, Reason, Verdict, vote_commitment
 
@@ -117,8 +120,10 @@ class Verifier:
             await self.reveal(task, group, seat, vote)
 
         task = await wait_for_task(chain, task_id, lambda task: task.checks[group].is_decided)
-        grounds = self.grounds_for_appeal(task, group, seat)
-        if grounds is not None:
+        check, grounds = task.checks[group], self.grounds_for_appeal(task, group, seat)
+        if grounds is None or check.phase != CheckPhase.DECIDED:
+            return
+        if await self._can_risk_appeal(task, check.seats[seat]):
             await appeal(chain, task_id, group, grounds)
 
     @staticmethod
@@ -175,14 +180,37 @@ class Verifier:
         """Why to appeal, if so. Only a real check, against votes that claim otherwise, can win."""
         check = task.checks[group]
         mine = check.seats[seat]
-        if mine.ballot is None or not mine.ballot.is_measured or mine.judgement == Judgement.PAID:
+        if mine.ballot is None or mine.judgement == Judgement.PAID:
             return None
-        if check.verdict in (Verdict.WITHHELD, Verdict.UNDECIDED):
+        if mine.ballot.verdict == Verdict.WITHHELD and check.verdict == Verdict.ACCEPTED:
+            # Honest seats pass evidence on, so either they are not, or this node is cut off.
+            is_connected = self._messenger.has_peers()
+            return "work was accepted that nobody would show this node" if is_connected else None
+        if not mine.ballot.is_measured or check.verdict in (Verdict.WITHHELD, Verdict.UNDECIDED):
             return None
         agreed = mine.ballot.verdict == Verdict.ACCEPTED == check.verdict
         if agreed and mine.ballot.loss_before == 0 and any(b.loss_before for b in check.ballots):
             return None
         return "this node's check was outvoted"
+
+    async def _can_risk_appeal(self, task: Task, mine: Seat) -> bool:
+        """Whether to put up the appeal's bond, which the requester sets and its seats can win."""
+        if mine.judgement == Judgement.LIED:
+            return True  # The Court takes a stake only if the appeal costs no more than that.
+        rules = self._chain.contracts.rules
+        is_measured = mine.ballot is not None and mine.ballot.is_measured
+        # Withholding takes no work, so it must not put more at risk than an absence does.
+        limit_wei = rules.stake_wei if is_measured else rules.stake_wei // 10
+        limit_wei = min(limit_wei, max(0, await spare_wei(self._chain, self._address)))
+        bond_wei = appeal_bond_wei(task.terms, rules)
+        if bond_wei > limit_wei:
+            logger.warning(
+                "Task %s: not appealing, as that takes %s, and this node risks at most %s.",
+                task.id.hex()[:8],
+                format_coins(bond_wei, 6),
+                format_coins(limit_wei, 6),
+            )
+        return bond_wei <= limit_wei
 
     def _write_report(self, task: Task, group: int, finding: Finding) -> None:
         assert task.commitment
