@@ -20,18 +20,15 @@ from node.peer.blob_store import KEEP_S, BlobStore
 from node.peer.messenger import Messenger
 from node.peer.task_inputs import TaskInputs
 from node.roles.appeals import answer_verdicts
-from node.roles.audit import AuditRun
 from node.roles.requester.bidding import BidCollector
+from node.roles.requester.review import VerdictReview
 from node.roles.requester.stall_detector import StallDetector
 from node.worker.messages import Worker
-from protocol.access import is_payable
-from protocol.errors import LocalError, PeerError, PeertuneError
+from protocol.errors import LocalError, PeerError
 from protocol.ledger import Phase, Task
 from protocol.messages import Item, Progress, Want, announcement_of
 from protocol.rules import Tariff
 from protocol.task import Spec
-from protocol.votes import Verdict
-from protocol.witness import disputes
 
 _POST_RETRY_S = 5
 _SILENT_CHAIN_S = 60
@@ -178,8 +175,19 @@ class TaskRunner:
                     await chain.send(chain.contracts.challenge(task.terms))
             await chain.changed()
         if task.outcome is None:
-            grounds = partial(self._grounds_for_appeal, handle, posting)
+            grounds = self._review(handle, posting).grounds_for_appeal
             await answer_verdicts(chain, self._messenger.address, posting.task, grounds)
+
+    def _review(self, handle: JobHandle, posting: Posting) -> VerdictReview:
+        return VerdictReview(
+            chain=self._chain,
+            messenger=self._messenger,
+            blob_store=self._blob_store,
+            worker=self._worker,
+            tariff=self._tariff,
+            handle=handle,
+            posting=posting,
+        )
 
     def _should_withdraw(self, handle: JobHandle, posting: Posting) -> bool:
         job = handle.job
@@ -213,39 +221,6 @@ class TaskRunner:
             detector = StallDetector(attempt, self._chain.state.head.time)
             self._stall_detectors[task.id] = detector
         return detector
-
-    async def _grounds_for_appeal(
-        self, handle: JobHandle, posting: Posting, task: Task, group: int
-    ) -> str | None:
-        """Repeat the group's audit, with --recheck. Otherwise appeals are left to the verifiers."""
-        options = handle.job.options
-        if not options.recheck:
-            return None
-        task = await wait_for_task(self._chain, task.id, lambda task: task.is_decided)
-        if not is_payable(task):
-            return None
-        emit = partial(handle.emit_for_task, posting)
-        emit(EventKind.RECHECK.event("Repeating the verifiers' checks here."))
-        audit = AuditRun(
-            chain=self._chain,
-            inputs=self._inputs,
-            worker=self._worker,
-            tariff=self._tariff,
-            task=task,
-            group=group,
-            model_folder=Path(options.model_folder),
-            until=task.checks[group].deadline - task.terms.appeal_s // 2,
-        )
-        try:
-            finding = await audit.run()
-        except PeertuneError as error:
-            emit(EventKind.NO_RECHECK.event(f"Could not repeat the checks. {error}"))
-            return None
-        if finding.ballot.verdict != Verdict.ACCEPTED:
-            return finding.detail
-        if disputes(finding.ballot, task.checks[group].ballots, task.terms.half_precision):
-            return "most verifiers' evidence differs from this node's own"
-        return None
 
     async def download_adapter(self, handle: JobHandle, posting: Posting, task: Task) -> None:
         """Download the accepted adapter. Raises `PeerError` to be tried again, as it is paid for.
