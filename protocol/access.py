@@ -3,7 +3,7 @@
 Every peer that holds a file applies the same rule.
 """
 
-from protocol.ledger import Phase, Task
+from protocol.ledger import CheckPhase, Phase, Task
 from protocol.messages import Item, Want
 from protocol.votes import Verdict, median_ballot
 
@@ -17,9 +17,31 @@ def is_payable(task: Task) -> bool:
         return False
     if any(check.verdict != Verdict.ACCEPTED for check in task.checks):
         return False
-    # With no audit, a gain below the minimum is accepted by the group and still goes unpaid.
-    median = median_ballot(task.checks[0].ballots)
-    return task.terms.audited or (median is not None and median.gain_ppm >= task.terms.min_gain_ppm)
+    return task.terms.audited or _reaches_minimum_gain(task)
+
+
+def _reaches_minimum_gain(task: Task) -> bool:
+    """With no audit, a gain below the minimum is accepted by the group and still goes unpaid."""
+    check, least_ppm = task.checks[0], task.terms.min_gain_ppm
+    median = median_ballot(check.ballots)
+    if median is None or median.gain_ppm < least_ppm:
+        return False
+    if task.outcome or check.phase == CheckPhase.FINAL or task.terms.requester in task.waived:
+        return True
+    # A requester that kept the held-out rows back could still show them to an appeal.
+    gains = (ballot.gain_ppm for ballot in check.ballots if ballot.loss_before)
+    return max(gains, default=0) >= least_ppm
+
+
+def forfeited_held_out_rows(task: Task) -> bool:
+    """Whether an unaudited task's first seats all went without the held-out rows.
+
+    An older node serves the adapter then, so the rows must not void the pay by turning up later.
+    """
+    check = task.checks[0]
+    first = [seat.ballot for seat in check.seats if seat.ballot and not seat.on_appeal]
+    is_unmeasured = not any(ballot.loss_before for ballot in first)
+    return not task.terms.audited and check.verdict == Verdict.ACCEPTED and is_unmeasured
 
 
 def is_entitled(task: Task, address: str, want: Want) -> bool:

@@ -14,6 +14,7 @@ from node.common.concurrency import background_tasks
 from node.peer.blob_store import unchecked
 from node.peer.task_inputs import TaskInputs
 from node.worker.messages import CheckForm, CheckWork, Finding, Worker
+from protocol.access import forfeited_held_out_rows
 from protocol.errors import PeerError
 from protocol.ledger import Task
 from protocol.messages import Item, Want
@@ -79,7 +80,7 @@ class AuditRun:
         async def fetch_held_out() -> None:
             nonlocal held_out_file
             with suppress(PeerError):  # Then quality counts as 1.
-                if self.group == 0:
+                if self.group == 0 and not forfeited_held_out_rows(task):
                     want = Want(task.id, Item.HELD_OUT_ROWS)
                     holders = [task.terms.requester, *seats]
                     held_out_file = str(await inputs.rows(want, assignment, holders, until))
