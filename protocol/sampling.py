@@ -30,16 +30,24 @@ def draw_sample(
     spec: Spec, steps_done: int, group: int, seed: bytes, start: Vector, end: Vector
 ) -> Sample:
     """Derive a group's sample from its seed, which nobody knew when the trainer committed."""
-    grid = Grid(spec)
+    grid, steps = Grid(spec), sampled_steps(spec, steps_done, group, seed)
     match spec.audit.mode:
         case AuditMode.NONE:
-            return Sample([], [])
+            return Sample(steps, [])
         case AuditMode.FULL:
-            groups = spec.audit.groups
-            return Sample(_shard(steps_done, group, groups), _shard(grid.blocks, group, groups))
+            return Sample(steps, _shard(grid.blocks, group, spec.audit.groups))
         case AuditMode.SAMPLE:
-            steps = draw_steps(steps_done, spec.audit.steps, seed)
             return Sample(steps, draw_blocks(block_changes(grid, start, end), seed))
+
+
+def sampled_steps(spec: Spec, steps_done: int, group: int, seed: bytes) -> list[int]:
+    match spec.audit.mode:
+        case AuditMode.NONE:
+            return []
+        case AuditMode.FULL:
+            return _shard(steps_done, group, spec.audit.groups)
+        case AuditMode.SAMPLE:
+            return draw_steps(steps_done, spec.audit.steps, seed)
 
 
 def draw_steps(steps_done: int, count: int, seed: bytes) -> list[int]:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from node.data.prepare import TokenRow
+from protocol.fair_rows import largest_fair_group
 from protocol.rows import largest_group
 
 
@@ -51,10 +52,25 @@ class DatasetStats:
     @property
     def notes(self) -> list[str]:
         sizes = _counts(self._prompts)
-        return [
+        notes = [
             f"{size:,} rows share one prompt, so it is held out and trained on."
             for size in sorted(sizes[sizes > largest_group(self.rows)].tolist(), reverse=True)
         ]
+        groups = self._group_sizes()
+        largest = largest_fair_group(groups.tolist()) if self.rows else 0
+        if len(broken := groups[groups > largest]):
+            notes.append(
+                f"Prompts with over {largest:,} row(s) would crowd the others out of the held-out "
+                f"rows, so they can be both held out and trained on (prompts: {len(broken):,})."
+            )
+        return notes
+
+    def _group_sizes(self) -> NDArray[np.intp]:
+        prompts = np.array(self._prompts)
+        _, prompt_of, sizes = np.unique(prompts, return_inverse=True, return_counts=True)
+        is_common = sizes[prompt_of] > largest_group(self.rows)
+        keys = np.where(is_common, np.array(self._prompts_and_tokens), prompts)
+        return np.unique(keys, return_counts=True)[1]
 
     def obstacle(self, name: str, vocabulary: int | None) -> str | None:
         """Say why no job could be made of these rows, if there is a reason."""
@@ -75,6 +91,16 @@ def _counts(keys: "array[int]") -> NDArray[np.intp]:
 
 
 def group_rows(rows: Sequence[TokenRow]) -> list[list[TokenRow]]:
+    """Group rows by prompt, except where that would make the held-out rows unlike the rest."""
+    groups = _holdable_groups(rows)
+    largest = largest_fair_group(map(len, groups))
+    fair: list[list[TokenRow]] = []
+    for group in groups:
+        fair += [group] if len(group) <= largest else [[row] for row in group]
+    return fair
+
+
+def _holdable_groups(rows: Sequence[TokenRow]) -> list[list[TokenRow]]:
     """Group rows by prompt, or by content where too many share a prompt to hold it out."""
     by_prompt = defaultdict(list)
     for row in rows:

@@ -3,6 +3,7 @@
 Drawn verifiers do this, and so does a requester that wants to check its verifiers.
 """
 
+import logging
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +11,11 @@ from pathlib import Path
 import trio
 
 from node.chain.interface import Chain
-from node.common.concurrency import background_tasks
+from node.common.concurrency import background_tasks, in_thread
 from node.peer.blob_store import unchecked
 from node.peer.task_inputs import TaskInputs
-from node.worker.messages import CheckForm, CheckWork, Finding, Worker
+from node.store.row_checks import is_opening_too_heavy, why_not_measure
+from node.worker.messages import Assignment, CheckForm, CheckWork, Finding, Worker
 from protocol.access import forfeited_held_out_rows
 from protocol.errors import PeerError
 from protocol.ledger import Task
@@ -21,8 +23,11 @@ from protocol.messages import Item, Want
 from protocol.open_recipe import as_trained
 from protocol.pay import fault_in_terms
 from protocol.rules import Tariff
+from protocol.sampling import sampled_steps
 from protocol.task import Precision
 from protocol.votes import MAX_DISTANCE, Ballot, Reason, Verdict
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +88,13 @@ class AuditRun:
                 if self.group == 0 and not forfeited_held_out_rows(task):
                     want = Want(task.id, Item.HELD_OUT_ROWS)
                     holders = [task.terms.requester, *seats]
-                    held_out_file = str(await inputs.rows(want, assignment, holders, until))
+                    rows = await inputs.rows(want, assignment, holders, until)
+                    # A vote with no loss agrees with any other, so this cannot cost the stake.
+                    if why := await in_thread(lambda: why_not_measure(rows, spec)):
+                        name = task.id.hex()[:8]
+                        logger.info("Task %s: not using the held-out rows, as %s.", name, why)
+                    else:
+                        held_out_file = str(rows)
             held_out_settled.set()
 
         async def fetch_opening() -> None:
@@ -97,6 +108,9 @@ class AuditRun:
 
         async def check_work(opening: Path | None) -> Finding:
             assert check.seed
+            if opening and await self._is_too_heavy(opening, assignment):
+                detail = "the sampled batches are far longer than those that were priced"
+                return Finding(Ballot(Verdict.UNDECIDED, Reason.UNFAIR_TERMS), detail)
             await held_out_settled.wait()
             opening_file = None if opening is None else str(opening)
             request = CheckWork(
@@ -129,3 +143,12 @@ class AuditRun:
                 return await check_work(None)
             # Only the check itself can show that a copy of the opening is not the committed one.
             return await inputs.opening(opening_want, spec, sources, until, check_work)
+
+    async def _is_too_heavy(self, opening: Path, assignment: Assignment) -> bool:
+        commitment, seed = self.task.commitment, self.task.checks[self.group].seed
+        assert commitment and seed
+        spec, steps_done = assignment.spec, commitment.steps_done
+        steps = sampled_steps(spec, steps_done, self.group, seed)
+        return await in_thread(
+            lambda: is_opening_too_heavy(opening, spec, assignment.split_seed, steps_done, steps)
+        )

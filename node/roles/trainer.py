@@ -25,6 +25,7 @@ from node.peer.task_inputs import TaskInputs
 from node.roles.appeals import answer_verdicts
 from node.store.gradient_log import GradientLog
 from node.store.opening import write_opening
+from node.store.row_checks import why_not_train
 from node.store.row_files import read_training_rows
 from node.wallet.reserve import bonded_tasks, defence_wei, spare_wei
 from node.worker.messages import Incentive, StepDone, Train, Worker
@@ -306,6 +307,11 @@ class Trainer:
         assignment = await self._inputs.assignment(task, spec, model.folder, [requester], rows_by)
         want = Want(task.id, Item.TRAINING_ROWS)
         rows = await self._inputs.rows(want, assignment, [requester], rows_by)
+        pay_needs_gain = not task.terms.audited and task.terms.min_gain_ppm > 0
+        is_new = not self.log_folder(task).exists()  # Once it has begun, stopping costs the bond.
+        check = partial(why_not_train, rows, spec, pay_needs_gain=pay_needs_gain)
+        if is_new and (why := await in_thread(check)):
+            raise PeerError(why)
         step_in, steps = trio.open_memory_channel[StepDone](64)
         all_sent = trio.Event()
 
