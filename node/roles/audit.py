@@ -21,7 +21,7 @@ from protocol.errors import PeerError
 from protocol.ledger import Task
 from protocol.messages import Item, Want
 from protocol.open_recipe import as_trained
-from protocol.pay import fault_in_terms
+from protocol.pay import MAX_CHECK_FACTOR, fault_in_terms
 from protocol.rules import Tariff
 from protocol.sampling import sampled_steps
 from protocol.task import Precision
@@ -62,8 +62,14 @@ class AuditRun:
         seats = [seat.holder for seat in check.seats]
         sources = [str(task.trainer), *seats]
 
-        spec = await inputs.spec(task, sources, until)
-        if fault := fault_in_terms(task.terms, spec, self.tariff, self.chain.contracts.rules):
+        rules = self.chain.contracts.rules
+        if task.terms.fee_wei < self.tariff.flat_fee_wei:
+            detail = "the verifiers' fee is below the network's standard price"
+            return Finding(Ballot(Verdict.UNDECIDED, Reason.UNFAIR_TERMS), detail)
+        # Only the spec can show that the time to check is fair, so that time is not trusted yet.
+        spec_by = min(until, self.chain.state.head.time + MAX_CHECK_FACTOR * rules.min_check_s)
+        spec = await inputs.spec(task, [*sources, task.terms.requester], spec_by)
+        if fault := fault_in_terms(task.terms, spec, self.tariff, rules):
             return Finding(Ballot(Verdict.UNDECIDED, Reason.UNFAIR_TERMS), fault)
         try:
             await inputs.split_seed(task, spec)
