@@ -201,7 +201,7 @@ async def _run_roles(
             )
             addresses = " or ".join(parts.network.addresses())
             logger.info("Those who can reach it can join with --bootstrap %s", addresses)
-            await retry_forever(seats.reclaim_forever)
+            await retry_forever(seats.maintain_forever)
         finally:
             parts.home.runtime_file.unlink(missing_ok=True)
             if not will_resume():

@@ -11,6 +11,7 @@ from node.models.resolve import LocalModel
 from node.peer.exact_proof import ExactProof
 from node.peer.model_cache import ModelCache
 from node.store.database import Database
+from node.wallet.penalties import recent_penalties, why_not_rejoin
 from node.wallet.reserve import spare_wei
 from node.wallet.stakes import Stakes
 from protocol.errors import PeerError, PeertuneError, UserError
@@ -19,7 +20,7 @@ from protocol.model import ModelPin, pool_id
 from protocol.money import format_coins
 from protocol.rules import TRAINERS, Tariff
 
-_RECLAIM_EVERY_S = 30
+_MAINTAIN_EVERY_S = 30
 logger = logging.getLogger(__name__)
 
 
@@ -60,13 +61,14 @@ class Seats:
                 self._own.add(self._remember(model, ARITHMETIC))
         self._logged: dict[bytes, str] = {}  # Why each exact seat was last not taken.
         self._joined: set[bytes] = set()
+        self._serving: set[bytes] = set()  # Joined, and not given up since.
         self._joining: set[bytes] = set()  # Asked for, and perhaps mined but not yet confirmed.
         self._request_in, self._requests = trio.open_memory_channel[ModelPin](4)
 
     def resume_from(self, earlier: "Seats") -> None:
         """Keep what the operator and requesters chose before the node's roles started again."""
         self._own, self._joined, self._joining = earlier._own, earlier._joined, earlier._joining
-        self._models = earlier._models
+        self._models, self._serving = earlier._models, earlier._serving
 
     async def take(self) -> None:
         """Join the operator's pools. Any other seat that a crash left behind is given up."""
@@ -113,6 +115,7 @@ class Seats:
     def give_up(self, pool: bytes) -> None:
         """Stop serving a pool: until the node stops, it neither rejoins nor keeps the stake."""
         self._own.discard(pool)
+        self._serving.discard(pool)
         self._joined.add(pool)
 
     async def leave(self, timeout_s: float) -> None:
@@ -164,17 +167,41 @@ class Seats:
     def _unjoined(self, pin: ModelPin) -> set[bytes]:
         """List the model's pools that a requester can still make this node join.
 
-        It joins each once a run, so a seat lost to a penalty stays lost until the operator acts.
+        It joins each once a run, so no request can win back a seat that was lost to a penalty.
         """
         exact = {pool_id(pin.id, ARITHMETIC)} if self._exact_proof else set()
         return {pin.id, *exact} - self._joined
 
-    async def reclaim_forever(self) -> None:
-        """Take back the stake of each pool that this node has left and does not mean to serve."""
+    async def maintain_forever(self) -> None:
+        """Answer each lost seat, and take back the stakes that this node no longer needs."""
         while True:
+            for pool in sorted(self._serving - set(self._stakes.held()), key=self._is_exact):
+                await self._answer_penalty(pool)
             for pool in set(self._stakes.pools()) - self._own:
                 await self._stakes.reclaim(pool)
-            await trio.sleep(_RECLAIM_EVERY_S)
+            await trio.sleep(_MAINTAIN_EVERY_S)
+
+    async def _answer_penalty(self, pool: bytes) -> None:
+        """Say why the seat was lost, and take it again if this node was only away."""
+        state, rules = self._chain.state, self._chain.contracts.rules
+        free_wei = await spare_wei(self._chain, self._address)
+        penalties = recent_penalties(state, self._address, pool)
+        if not penalties or pool not in self._serving:
+            self._serving.discard(pool)
+            return
+        lost = f"Lost the seat for {self._stakes.label(pool)}: {penalties[-1].description}."
+        why_not = why_not_rejoin(penalties, rules)
+        if why_not is None and free_wei <= self._stakes.cost_wei(pool):
+            why_not = "it cannot spare the money"
+        if why_not:
+            advice = "`peertune wallet stake` takes it again."
+            logger.warning("%s This node stays out, as %s. %s", lost, why_not, advice)
+            self._serving.discard(pool)
+        else:
+            logger.warning("%s Taking it again.", lost)
+            self._joining.add(pool)
+            await self._stakes.join(pool)
+            self._joining.discard(pool)
 
     def _remember(self, model: LocalModel, arithmetic: str | None = None) -> bytes:
         """Note which model a pool is for, and return the pool's id."""
@@ -261,3 +288,4 @@ class Seats:
                 raise
         self._joining.discard(pool)
         self._joined.add(pool)
+        self._serving.add(pool)

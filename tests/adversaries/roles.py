@@ -104,7 +104,7 @@ class ScriptedTrainer(Trainer):
 
 
 class StubbornSeats(Seats):
-    async def reclaim_forever(self):
+    async def maintain_forever(self):
         """Takes lost seats again at once, so that the next test finds the pool whole."""
         while True:
             await self._chain.changed()

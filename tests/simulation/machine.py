@@ -107,7 +107,7 @@ class Machine:
                 nursery.start_soon(services.run)
                 nursery.start_soon(self._submit_jobs)
                 await retry_forever(services.seats.take)
-                await retry_forever(services.seats.reclaim_forever)
+                await retry_forever(services.seats.maintain_forever)
 
     async def _submit_jobs(self):
         if self.plan.scenario:
