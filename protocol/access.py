@@ -34,14 +34,16 @@ def _reaches_minimum_gain(task: Task) -> bool:
 
 
 def forfeited_held_out_rows(task: Task) -> bool:
-    """Whether an unaudited task's first seats all went without the held-out rows.
+    """Whether an unaudited task's first seats all accepted it without the held-out rows.
 
     An older node serves the adapter then, so the rows must not void the pay by turning up later.
     """
     check = task.checks[0]
-    first = [seat.ballot for seat in check.seats if seat.ballot and not seat.on_appeal]
-    is_unmeasured = not any(ballot.loss_before for ballot in first)
-    return not task.terms.audited and check.verdict == Verdict.ACCEPTED and is_unmeasured
+    if task.terms.audited or check.verdict != Verdict.ACCEPTED:
+        return False
+    # Every one, or two seats could spare a useless adapter its measurement.
+    first = (seat.ballot for seat in check.seats if seat.ballot and not seat.on_appeal)
+    return all(ballot.verdict == Verdict.ACCEPTED and not ballot.loss_before for ballot in first)
 
 
 def is_entitled(task: Task, address: str, want: Want) -> bool:

@@ -34,11 +34,23 @@ def catch_chances(tasks: Audited) -> dict[str, float]:
     return {f"{x:.0%}": catch_chance(sizes, math.ceil(x * steps)) for x in FORGED_SHARES}
 
 
-def collusion_chance(share: float, seats: int) -> float:
-    """Return the chance that cheats, `share` of a large pool, hold most of `seats` drawn."""
+def forgery_chance(share: float, rules: Rules, *, is_dissent_heard: bool = True) -> float:
+    """Return the chance that cheats, `share` of a large pool, get forged work past one group.
+
+    The trainer appeals a rejection. An acceptance is appealed only if an honest seat was outvoted,
+    and then only if `is_dissent_heard`.
+    """
+    group, appeal = rules.group_size, rules.appeal_size
+
+    def drawn(count: int, seats: int) -> float:
+        return math.comb(seats, count) * share**count * (1 - share) ** (seats - count)
+
+    unopposed = group if is_dissent_heard else group // 2 + 1
     return sum(
-        math.comb(seats, count) * share**count * (1 - share) ** (seats - count)
-        for count in range(seats // 2 + 1, seats + 1)
+        drawn(first, group) * drawn(later, appeal)
+        for first in range(group + 1)
+        for later in range(appeal + 1)
+        if first >= unopposed or 2 * (first + later) > group + appeal
     )
 
 
@@ -117,16 +129,17 @@ def what_was_not_seen(history: JobHistory, rules: Rules) -> list[str]:
     if spec.audit.mode != AuditMode.NONE and spec.recipe.precision in _HIDDEN_BY_TOLERANCE:
         unseen.append(_HIDDEN_BY_TOLERANCE[spec.recipe.precision])
 
-    seats = rules.group_size + rules.appeal_size
+    shares = (0.1, 0.2)
+    heard = [forgery_chance(share, rules) for share in shares]
+    unheard = [forgery_chance(share, rules, is_dissent_heard=False) for share in shares]
     unseen.append(
         f"Verifiers who cheat together. A group of {rules.group_size} is picked at random, and "
         f"{rules.appeal_size} more if someone appeals. If 10% of this model's verifiers collude, "
-        f"they decide the final verdict {collusion_chance(0.1, seats):.1%} of the time; if 20% do, "
-        f"{collusion_chance(0.2, seats):.1%}. Without --recheck they pass faked work a little more "
-        "often."
+        f"they pass faked work {heard[0]:.1%} of the time; if 20% do, {heard[1]:.1%}. Where nobody "
+        f"appeals for an outvoted verifier, that is {unheard[0]:.1%} and {unheard[1]:.1%}."
     )
     if (groups := sum(each.audit.groups for each, _ in tasks)) > 1:
-        some = [1 - (1 - collusion_chance(share, seats)) ** groups for share in (0.1, 0.2)]
+        some = [1 - (1 - chance) ** groups for chance in heard]
         unseen.append(
             f"Collusion in any one of the job's {groups:,} groups, which is enough. It succeeds "
             f"{some[0]:.1%} of the time if 10% of the verifiers collude, and {some[1]:.1%} if 20% "

@@ -3,10 +3,13 @@
 A verifier's conduct goes by the seat that it was drawn to, so no test depends on the draw.
 """
 
+from functools import partial
+
 import trio
 from msgspec.structs import replace
 
 from node.chain.interface import wait_for_task
+from node.common.concurrency import background_tasks
 from node.roles.requester.job_runner import Requester
 from node.roles.requester.task_runner import TaskRunner
 from node.roles.trainer import Trainer
@@ -25,6 +28,7 @@ _MADE_UP = Ballot(Verdict.ACCEPTED, Reason.PASSED, 10, 6_000_000, 3_000_000, wit
 _UNCHECKED_VOTES = {
     "accept": _MADE_UP,
     "reject": Ballot(Verdict.FORGED, Reason.BLOCK, MAX_DISTANCE),
+    "withheld": Ballot(Verdict.WITHHELD, Reason.NOT_OPENED),
 }
 
 
@@ -36,7 +40,18 @@ class _ScriptedTaskRunner(TaskRunner):
     async def _act_on_phases(self, handle, posting):
         if price_wei := _conduct_of(self).get("assigns_at"):
             await self._assign_at(posting, price_wei)
+        if _conduct_of(self).get("late_rows"):
+            await self._show_rows_to_an_appeal(handle, posting)
         await super()._act_on_phases(handle, posting)
+
+    async def _show_rows_to_an_appeal(self, handle, posting):
+        """Wait for a verdict with no held-out rows, appeal it, and only then share them."""
+        chain = self._chain
+        async with background_tasks(partial(super()._act_on_phases, handle, posting)):
+            await wait_for_task(chain, posting.task, lambda task: task.phase == Phase.CHECKING)
+        await wait_for_task(chain, posting.task, lambda task: task.is_decided)
+        await chain.send(chain.contracts.appeal(posting.terms, 0))
+        await super().share_files(handle, posting)
 
     async def _assign_at(self, posting, price_wei):
         """Name a price of its own, and challenge the trainer as soon as its bond is locked."""
@@ -67,6 +82,8 @@ class ScriptedTrainer(Trainer):
         while self._stalls(spec):
             await self._chain.changed()
         commitment = await super().train(task, spec, rows_by)
+        if conduct.get("keeps_adapter"):
+            self._blob_store.path(Want(task.id, Item.ADAPTER)).unlink()
         return replace(commitment, **conduct.get("declares", {}))
 
     def _stalls(self, spec):

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from protocol.access import is_entitled
+from protocol.access import forfeited_held_out_rows, is_entitled
 from protocol.ledger import Check, CheckPhase, Phase, Seat, Task
 from protocol.messages import Item, Want
 from protocol.pay import MIN_GAIN_PPM, fair_terms
@@ -111,3 +111,35 @@ def test_an_unhelpful_adapter_is_not_served():
 
 def test_a_cancelled_task_serves_nothing():
     assert entitled(task_in(Phase.CLOSED, outcome=Verdict.CANCELLED)) == {}
+
+
+UNMEASURED, WITHHELD = Ballot(ACCEPTED, 0), Ballot(Verdict.WITHHELD, 0)
+HELPFUL, USELESS = (Ballot(ACCEPTED, 0, 0, 10**6, after) for after in (10**5, 10**6))
+
+
+def unaudited(*ballots, phase=CheckPhase.DECIDED):
+    seats = tuple(Seat("", False, ballot=ballot) for ballot in ballots)
+    checks = (Check(phase, 0, 0, seats, verdict=ACCEPTED),)
+    return replace(task_in(Phase.CHECKING, audited=False), checks=checks)
+
+
+@pytest.mark.parametrize(
+    ("task", "is_served"),
+    [
+        (unaudited(UNMEASURED, UNMEASURED, UNMEASURED), False),
+        (unaudited(UNMEASURED, UNMEASURED, USELESS), False),
+        (unaudited(UNMEASURED, UNMEASURED, HELPFUL), True),
+        (unaudited(UNMEASURED, UNMEASURED, phase=CheckPhase.FINAL), True),
+        (replace(unaudited(UNMEASURED, UNMEASURED), waived=("requester",)), True),
+        (replace(unaudited(UNMEASURED, UNMEASURED), waived=("trainer",)), False),
+        (replace(unaudited(UNMEASURED, UNMEASURED), outcome=ACCEPTED), True),
+    ],
+)
+def test_an_unaudited_adapter_is_not_served_while_an_appeal_could_void_its_pay(task, is_served):
+    assert is_entitled(task, "requester", Want(task.id, Item.ADAPTER)) == is_served
+
+
+@pytest.mark.parametrize("third", [UNMEASURED, USELESS, WITHHELD])
+def test_two_seats_cannot_make_an_appeal_ignore_the_held_out_rows(third):
+    task = unaudited(UNMEASURED, UNMEASURED, third)
+    assert forfeited_held_out_rows(task) == (third == UNMEASURED)

@@ -3,6 +3,7 @@ from msgspec.structs import replace
 
 from protocol import pay
 from protocol.money import COIN, PPM
+from protocol.opening import max_opening_bytes
 from protocol.rules import (
     DEVNET_RULES,
     DEVNET_TARIFF,
@@ -159,3 +160,15 @@ def test_a_phase_of_more_than_90_days_is_unfair():
 def test_a_raised_minimum_gain_is_unfair_where_it_decides_the_base():
     assert fault(min_gain_ppm=pay.MIN_GAIN_PPM + 1) is None
     assert "minimum gain" in fault(UNAUDITED, min_gain_ppm=pay.MIN_GAIN_PPM + 1)
+
+
+@pytest.mark.parametrize("adapter_parameters", [10**3, 10**7, 10**9])
+def test_the_time_to_send_every_opening_is_allowed_as_far_as_verifiers_accept(adapter_parameters):
+    spec = replace(SPEC, adapter_parameters=adapter_parameters, audit=Audit(AuditMode.FULL, 20, 8))
+    network = DEVNET_TARIFF, DEVNET_RULES
+    terms = pay.fair_terms(spec, *network, "requester", 1, recheck=False)
+    ample_s = pay.ample_check_s(spec, *network)
+    sent_bytes = ample_s // 2 * DEVNET_TARIFF.slowest_bytes_per_s
+
+    assert sent_bytes >= 24 * max_opening_bytes(spec) or ample_s == 4 * terms.check_s
+    assert pay.fault_in_terms(replace(terms, check_s=ample_s), spec, *network) is None

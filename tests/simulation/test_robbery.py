@@ -1,8 +1,16 @@
 """Parties that try to take an honest node's money or work, and what the node does about it."""
 
+import json
+from dataclasses import replace
+
+from node.data import stats
+from node.wallet.seats import Seats
 from protocol.ledger import Phase
 from protocol.money import COIN
-from tests.driver import paid
+from tests.adversaries.roles import SCRIPTED_ROLES
+from tests.driver import judgements, paid
+from tests.simulation.devnet import VERIFIERS, simulated_devnet
+from tests.tiny import write_examples
 
 
 def test_a_trainer_locks_no_bond_at_a_price_that_it_did_not_bid(network):
@@ -20,3 +28,58 @@ def test_a_trainer_that_restarts_after_its_bid_still_takes_the_task(network):
     job = network.outcome(job)
 
     assert (job["verdict"], job["attempts"]) == ("accepted", [])
+
+
+def test_a_seat_that_was_shown_nothing_overturns_two_that_accept(network):
+    job = network.outcome(network.submit(silent_trainer=True, seats=["accept", "accept"]))
+
+    assert (job["outcome"], job["appeals"]) == ("withheld", [job["votes"][2]["verifier"]])
+    assert paid(job, "requester", "refund") == job["budget_wei"]
+
+
+def test_a_requester_that_gets_no_adapter_appeals_and_does_not_pay(network):
+    job = network.outcome(network.submit(keeps_adapter=True, seats=["accept"] * 3))
+
+    assert (job["outcome"], job["appeals"]) == ("withheld", [job["requester"]])
+    assert paid(job, "requester", "refund") == job["budget_wei"]
+
+
+def test_a_requester_appeals_for_a_seat_that_does_not(network):
+    conduct = {"training": "ReusedGradients", "seats": ["accept", "accept", "withheld"]}
+    job = network.outcome(network.submit("--budget", 1, **conduct))
+
+    assert (job["outcome"], job["appeals"]) == ("forged", [job["requester"]])
+
+
+def test_held_out_rows_that_are_shown_only_to_an_appeal_do_not_void_the_pay(network):
+    flags = ["--audit", "none", "--lr", 1e-6]
+    job = network.outcome(network.submit(*flags, withhold=["HELD_OUT_ROWS"], late_rows=True))
+
+    assert (job["outcome"], job["appeals"]) == ("accepted", [job["requester"]])
+    assert judgements(job) == ["paid"] * 7
+    assert paid(job, "trainer", "base") > 0
+
+
+def test_junk_that_shares_a_prompt_cannot_erase_the_gain(network, tmp_path, monkeypatch):
+    monkeypatch.setattr(stats, "largest_fair_group", max)  # As a rigged requester groups them.
+    network.examples = write_examples(tmp_path / "rigged.jsonl", 300)
+    with network.examples.open("a") as file:
+        rows = ({"prompt": "x", "completion": f"#{number}%"} for number in range(100))
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+
+    job = network.outcome(network.submit())
+    assert (job["verdict"], job["loss_before"], job["quality"]) == ("accepted", None, 1)
+
+    job = network.outcome(network.submit("--audit", "none"))
+    assert [attempt["lapse"] for attempt in job["attempts"]] == ["withdrew"]
+
+
+def test_verifiers_that_were_away_say_so_and_come_back(dispatcher, examples, caplog):
+    stock = {"classes": replace(SCRIPTED_ROLES, seats=Seats)}
+    changes = {f"verifier-{number + 1}": stock for number in range(VERIFIERS)}
+    with simulated_devnet(dispatcher, examples, changes=changes) as network:
+        job = network.outcome(network.submit(seats=["never reveals"] * 3))
+        assert judgements(job)[:3] == ["absent"] * 3
+        network.wait_for_verifiers()
+
+    assert caplog.text.count(f"missed the deadline for its vote on task {job['task'][2:10]}") == 3

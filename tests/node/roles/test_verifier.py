@@ -1,14 +1,18 @@
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 import trio
+from msgspec.structs import replace
 
 from node.roles import verifier
 from node.worker.messages import Finding
 from protocol.errors import LocalError
+from protocol.ledger import Check, CheckPhase, Phase, Seat
 from protocol.rules import DEVNET_RULES
-from protocol.votes import Ballot, Reason, Verdict
+from protocol.votes import Ballot, Judgement, Reason, Verdict
 from tests.node.fakes import HandChain
+from tests.node.markets import add_task, terms_of
 
 DEADLINE = 1000
 ACCEPTED = Finding(Ballot(Verdict.ACCEPTED, Reason.PASSED), "")
@@ -59,3 +63,50 @@ async def test_a_passing_fault_of_this_machine_is_waited_out(
         return ACCEPTED
 
     assert (await check_with(inspect, monkeypatch))[0] == verdict
+
+
+STAKE = DEVNET_RULES.stake_wei
+FORGED, WITHHELD = Ballot(Verdict.FORGED, Reason.STEP), Ballot(Verdict.WITHHELD, Reason.NOT_OPENED)
+
+
+@pytest.mark.parametrize(
+    ("ballot", "judgement", "bond_wei", "node", "appeals"),
+    [
+        (FORGED, Judgement.UNPAID, STAKE, {}, True),
+        (FORGED, Judgement.UNPAID, STAKE + 4, {}, False),
+        (FORGED, Judgement.UNPAID, STAKE, {"balance_wei": STAKE}, False),
+        (FORGED, Judgement.LIED, STAKE, {"balance_wei": STAKE}, True),
+        (WITHHELD, Judgement.UNPAID, STAKE // 10, {}, True),
+        (WITHHELD, Judgement.UNPAID, STAKE // 10 + 4, {}, False),
+        (WITHHELD, Judgement.UNPAID, 4, {"has_peers": False}, False),
+        (Ballot(Verdict.UNDECIDED, Reason.OWN_FAILURE), Judgement.UNPAID, 4, {}, False),
+    ],
+)
+async def test_what_an_outvoted_seat_risks_on_an_appeal(
+    ballot, judgement, bond_wei, node, appeals, monkeypatch
+):
+    chain = HandChain()
+    chain.contracts = SimpleNamespace(rules=DEVNET_RULES, appeal=lambda *_: "appeal")
+    chain.balance_wei = AsyncMock(return_value=node.get("balance_wei", 100 * STAKE))
+    chain.gas_price_wei, chain.send = AsyncMock(return_value=1), AsyncMock()
+    seats = (Seat("me", False, True, ballot, judgement),)
+    task = add_task(
+        chain.state,
+        "requester",
+        phase=Phase.CHECKING,
+        terms=replace(terms_of("requester"), fee_wei=bond_wei // 4),
+        checks=(Check(CheckPhase.DECIDED, 0, 0, seats, verdict=Verdict.ACCEPTED),),
+    )
+    role = verifier.Verifier(
+        chain=chain,
+        messenger=SimpleNamespace(address="me", has_peers=lambda: node.get("has_peers", True)),
+        blob_store=None,
+        database=SimpleNamespace(get=lambda *_: verifier.Vote(Finding(ballot, ""), bytes(32))),
+        worker=None,
+        model_cache=None,
+        tariff=None,
+    )
+    monkeypatch.setattr(role, "_write_report", lambda *_: None)
+    await role._vote((task.id, 0, 0))
+
+    assert chain.send.called == appeals

@@ -197,3 +197,50 @@ async def test_the_wallet_moves_both_of_a_models_seats_or_the_one_named(operator
         await wallet.perform("unstake", WalletRequest(exact=True))
     with pytest.raises(UserError, match="has not proved exact arithmetic"):
         await node.start(FAILED).add(str(llama), exact=True)
+
+
+def penalise(node, kind, closed_at):
+    task = add_task(node.state, "requester", "trainer", closed_at=closed_at)
+    deposits = (Deposit("me", f"penalty: {kind}", STAKE // 10),)
+    terms = replace(task.terms, pool=node.pin.id)
+    node.state.tasks[task.id] = replace(task, terms=terms, deposits=deposits)
+    node.state.apply(Event("Left", {"pool": node.pin.id, "holder": "me", "free_at": 10**9}, 1, b""))
+    node.state.stakes("me")[node.pin.id].amount_wei -= STAKE // 10
+
+
+@pytest.mark.parametrize(
+    ("kinds", "apart_s", "stakes", "why_not"),
+    [
+        (["absent"] * 4, 60, 10, None),
+        (["absent"] * 5, 60, 10, "half a stake in a day"),
+        (["absent"] * 5, 30_000, 10, None),
+        (["lazy"], 60, 10, "its checks may be faulty"),
+        (["absent"], 60, 1.1, "it cannot spare the money"),
+    ],
+)
+async def test_a_seat_is_taken_again_only_after_a_few_absences(
+    operator, nursery, caplog, autojump_clock, kinds, apart_s, stakes, why_not
+):
+    node = operator(stakes)
+    seats = node.start(exact=False)
+    await seats.take()
+    nursery.start_soon(seats.maintain_forever)
+    for number, kind in enumerate(kinds):
+        penalise(node, kind, number * apart_s)
+        await trio.sleep(100)
+
+    assert node.seated() == (set() if why_not else {"ordinary"})
+    assert caplog.text.count("Lost the seat for verifying") == len(kinds)
+    assert (why_not or "Taking it again") in caplog.messages[-1] + caplog.messages[-2]
+
+
+async def test_a_seat_that_was_given_up_is_not_taken_again(operator, nursery, autojump_clock):
+    node = operator()
+    seats = node.start(exact=False)
+    await seats.take()
+    penalise(node, "absent", 0)
+    seats.give_up(node.pin.id)
+    nursery.start_soon(seats.maintain_forever)
+    await trio.sleep(100)
+
+    assert node.seated() == set()
