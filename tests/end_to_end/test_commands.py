@@ -75,7 +75,8 @@ def test_an_interrupted_demo_leaves_no_process(stop, llama, examples, tmp_path, 
         errors = demo.stderr.read()
         demo.wait()
 
-    assert len(children) == 6  # The chain, three nodes and two workers.
+    # The chain, three nodes and their workers. The verifier's has run the start-up test.
+    assert len(children) == 7
     if stop == signal.SIGINT:
         assert (demo.returncode, "Traceback" in errors) == (130, False)
         assert all_gone(children)

@@ -67,9 +67,10 @@ def test_stock_peft_shows_the_losses_that_the_verifiers_reported(network, job):
             total += model(tokens, labels=labels).loss.item() * row.labelled.sum()
         return total / sum(row.labelled.sum() for row in rows)
 
-    assert loss() == pytest.approx(job["loss_after"], abs=1e-4)
+    # The job is exact, so its verifiers ran the base model rounded to integers.
+    assert loss() == pytest.approx(job["loss_after"], rel=5e-4)
     with model.disable_adapter():
-        assert loss() == pytest.approx(job["loss_before"], abs=1e-4)
+        assert loss() == pytest.approx(job["loss_before"], rel=5e-4)
 
 
 def test_progress_is_told_step_by_step(network, job):
