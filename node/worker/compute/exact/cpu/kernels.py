@@ -10,7 +10,7 @@ from node.worker.compute.exact.cpu import attention, elementwise, linear
 from node.worker.compute.exact.cpu.arithmetic import GROUP
 from node.worker.compute.exact.cpu.compiler import load_kernels
 from node.worker.compute.exact.cpu.language import LANES, Routine
-from node.worker.compute.exact.cpu.products import BLOCK_TILES
+from node.worker.compute.exact.cpu.products import BLOCK_TILES, PANEL
 from node.worker.compute.exact.cpu.threads import KernelThreads
 from node.worker.compute.exact.cpu.tiles import (
     AlignedVectors,
@@ -133,7 +133,7 @@ class CpuKernels(Kernels):
         result = Tiles(tiles, outputs, ceil_div(outputs, GROUP) * GROUP)
         self._run(
             linear.project,
-            ceil_div(outputs, linear.PANEL) * ceil_div(tiles, linear.MAX_TILES),
+            ceil_div(outputs, PANEL) * ceil_div(tiles, linear.MAX_TILES),
             tiles * width * outputs // 2,
             *(tiles, width, outputs, *inputs.addresses),
             *(layer.matrix.address, layer.is_backward, *adapter),

@@ -33,6 +33,7 @@ from node.worker.compute.exact.cpu.language import (
 )
 from node.worker.compute.exact.cpu.products import (
     BLOCK_TILES,
+    PANEL,
     add_weighted_sum,
     multiply_block,
     to_columns,
@@ -40,7 +41,6 @@ from node.worker.compute.exact.cpu.products import (
 from protocol.exact.arithmetic import FEATURE_BLOCK, TOKEN_BLOCK
 from protocol.exact.step import MAX_GRADIENT_UNITS
 
-PANEL = 64  # Outputs that are finished together. One block of their weights stays in the L1 cache.
 MAX_TILES = 24  # For which a panel's sums stay in the L2 cache.
 LOW_RANK_TILES = 6
 
@@ -129,14 +129,14 @@ def _multiply_frozen(
             amx.multiply_frozen(*ours, size // amx.DEPTH, block, ahead, stride, is_backward)
     with when(on_vectors & (is_backward < 1)):
         theirs = outputs, size // 2, block, stride, ahead, stride
-        multiply_block(*ours, *theirs, by_column=False, scaled=False)
+        multiply_block(*ours, *theirs, by_column=False, scaled=False, winograd=target().winograd)
     with when(on_vectors & (is_backward > 0)):
         # A last tile that is half full meets the matrix's rows of zeros.
         row_tiles = count_blocks(size, LANES)
         columns = PairVectors.on_stack(FEATURE_BLOCK // LANES * PANEL // 2)
         to_columns(block, stride, row_tiles, outputs // 2, columns)
         theirs = outputs, row_tiles * (LANES // 2), columns, outputs // 2, ahead, stride
-        multiply_block(*ours, *theirs, by_column=True, scaled=False)
+        multiply_block(*ours, *theirs, by_column=True, scaled=False, winograd=target().winograd)
 
 
 @Routine

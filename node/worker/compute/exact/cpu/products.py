@@ -21,7 +21,6 @@ from node.worker.compute.exact.cpu.language import (
     Value,
     Variable,
     constant,
-    intrinsic,
     loop,
     minimum,
     select,
@@ -31,26 +30,19 @@ from node.worker.compute.exact.cpu.language import (
     when,
     while_,
 )
+from node.worker.compute.exact.cpu.multiply_add import (
+    PAIRS_IN_TILE,
+    column_corrections,
+    multiply_add,
+    tile_corrections,
+    winograd_factors,
+)
 from protocol.exact.arithmetic import FEATURE_BLOCK, TOKEN_BLOCK
 
 BLOCK_TILES = TOKEN_BLOCK // LANES
-_PAIRS_IN_TILE = LANES // 2
+PANEL = 64  # Outputs that are finished together. One block of their weights stays in the L1 cache.
 # A block of frozen weights is 16 KB. Each of 16 inner loops prefetches 16 lines of the next one.
 _PREFETCHES = 16
-
-
-def _multiply_add(sums: Value, left: Value, right: Value) -> Value:
-    """Add, to each 32-bit lane, the two products of the pairs in that lane."""
-    name, kind = target().multiply, sums.raw.type
-    if "smull" in name:
-        for shift in (0, 16):
-            halves = ((each >> shift).cast("trunc", INT16) for each in (left, right))
-            sums += intrinsic(name, kind, *halves)
-        return sums
-    pairs = [each.view(INT16, 2 * sums.lanes) for each in (left, right)]
-    if "vpdpwssd" in name:
-        return intrinsic(name, kind, sums, *pairs)
-    return sums + intrinsic(name, kind, *pairs)
 
 
 @Routine
@@ -72,24 +64,35 @@ def multiply_block(
     *,
     by_column: bool,
     scaled: bool,
+    winograd: bool = False,
 ) -> None:
     """Add a block's product to `result`, or write it there if `is_first`.
 
     The right side is rounded tiles whose "tokens" are the outputs or, if `by_column`, what
     `to_columns` made. If it is `scaled`, `extra` is its scales. If not, that is memory to prefetch.
+    `winograd` takes at most a `PANEL` of outputs.
     """
     lanes, width = target().lanes, target().outputs
-    pairs_a_turn = _PAIRS_IN_TILE if by_column else _PAIRS_IN_TILE // 2
+    pairs_a_turn = PAIRS_IN_TILE if by_column else PAIRS_IN_TILE // 2
     calls = Variable(constant(0, INT64, 0))
+    of_tokens, of_outputs = PairVectors.on_stack(target().tiles), Int32Pointer.on_stack(PANEL)
+
+    def part_of(vector: PairVectors, lane: int) -> Value:
+        return (vector.cast(Int32Pointer) + lane).load(vector_of(INT32, lanes))
+
+    def first_sum(tile: int, lane: int, output: Value) -> Value:
+        if winograd:
+            return part_of(of_tokens + tile, lane) + of_outputs[output]
+        return constant(0, INT32, lanes)
 
     def in_tile(start: PairVectors | FloatVectors, stride: Value, output: Value) -> Int32Pointer:
         return (start + output // LANES * stride).cast(Int32Pointer) + output % LANES
 
     def right_pair(output: Value, pair: Value) -> Callable[[int, int], Value]:
         if by_column:
-            tile = (right + pair // _PAIRS_IN_TILE * right_stride).cast(Int32Pointer)
-            first = tile + output * _PAIRS_IN_TILE
-            return lambda column, step: first[column * _PAIRS_IN_TILE + step]
+            tile = (right + pair // PAIRS_IN_TILE * right_stride).cast(Int32Pointer)
+            first = tile + output * PAIRS_IN_TILE
+            return lambda column, step: first[column * PAIRS_IN_TILE + step]
         first = in_tile(right, right_stride, output) + pair * LANES
         return lambda column, step: first[step * LANES + column]
 
@@ -100,7 +103,7 @@ def multiply_block(
 
     def inner_loop(first_tile: Value, count: int, output: Value) -> None:
         parts = [(tile, lane) for tile in range(count) for lane in range(0, LANES, lanes)]
-        sums = [[Variable(constant(0, INT32, lanes)) for _ in parts] for _ in range(width)]
+        sums = [[Variable(first_sum(*part, output + at)) for part in parts] for at in range(width)]
         ahead = None if scaled else to_prefetch()
         for pair in loop(pairs, step=pairs_a_turn):
             for line in range(pairs_a_turn // 4) if ahead else ():
@@ -108,13 +111,16 @@ def multiply_block(
                 (ahead + pair // 4 + line).prefetch()
             starts = [left + (first_tile + tile) * left_stride + pair for tile in range(count)]
             theirs = right_pair(output, pair)
-            for step in range(pairs_a_turn):
-                places = ((starts[tile] + step).cast(Int32Pointer) + lane for tile, lane in parts)
-                ours = [place.load(vector_of(INT32, lanes)) for place in places]
+            for step in range(0, pairs_a_turn, 1 + winograd):
+                steps = range(step, step + 1 + winograd)
+                ours = [[part_of(starts[tile] + at, lane) for at in steps] for tile, lane in parts]
                 for column, row in enumerate(sums):
-                    repeated = theirs(column, step).broadcast(lanes)
-                    for each, vector in zip(row, ours, strict=True):
-                        each.value = _multiply_add(each.value, vector, repeated)
+                    repeated = [theirs(column, at).broadcast(lanes) for at in steps]
+                    for each, vectors in zip(row, ours, strict=True):
+                        factors = (
+                            winograd_factors(vectors, repeated) if winograd else vectors + repeated
+                        )
+                        each.value = multiply_add(each.value, *factors)
 
         def store(*, adds: bool) -> None:
             floats = vector_of(FLOAT, lanes)
@@ -134,6 +140,12 @@ def multiply_block(
         with when(is_first < 1):
             store(adds=True)
 
+    if winograd and by_column:
+        column_corrections(right, right_stride, outputs, pairs, of_outputs)
+    elif winograd:
+        for output in loop(outputs, step=LANES):
+            tile_corrections(right + output // LANES * right_stride, pairs, of_outputs + output)
+
     done, most = Variable(constant(0, INT64, 0)), target().tiles
     for _ in while_(lambda: done.value < tiles):
         # A lone tile has too few sums to hide the instruction's latency, so 4 is not 3 and 1.
@@ -141,6 +153,10 @@ def multiply_block(
         taken = select(remaining.equals(most + 1), (most + 1) // 2, minimum(remaining, most))
         for count in range(1, most + 1):
             with when(taken.equals(count)):
+                for tile in range(count if winograd else 0):
+                    tile_corrections(
+                        left + (done.value + tile) * left_stride, pairs, of_tokens + tile
+                    )
                 for output in loop(outputs, step=width):
                     inner_loop(done.value, count, output)
         done.value += taken
@@ -190,7 +206,7 @@ def add_weighted_sum(
     multiply_block(
         *(result, result_stride, is_first),
         *(weight_tiles, integers, pairs, weight_scales, 1),
-        *(width, token_tiles * _PAIRS_IN_TILE, columns, width // 2, columns, 0),
+        *(width, token_tiles * PAIRS_IN_TILE, columns, width // 2, columns, 0),
         by_column=True,
         scaled=False,
     )

@@ -19,6 +19,7 @@ class InstructionSet:
     lanes: int  # 32-bit lanes in a register.
     tiles: int  # The inner loop sums so many tiles of tokens,
     outputs: int  # for so many outputs.
+    winograd: bool = False  # For frozen weights. It needs 8 lanes.
 
     @property
     def has_amx(self) -> bool:
@@ -51,7 +52,7 @@ INSTRUCTION_SETS = {
         ),
         InstructionSet(
             "avx2", _X86, "x86-64-v3", _AVX2,
-            "llvm.x86.avx2.pmadd.wd", lanes=8, tiles=1, outputs=4,
+            "llvm.x86.avx2.pmadd.wd", lanes=8, tiles=1, outputs=4, winograd=True,
         ),
         InstructionSet(
             "sse4", _X86, "x86-64-v2", ("sse4.2",),
