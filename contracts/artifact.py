@@ -8,6 +8,7 @@ from typing import Any
 
 ARTIFACTS = Path(__file__).parent / "artifacts"
 NAMES = ("Registry", "Court", "Market")
+V2_NAMES = ("v2/Registry", "v2/Jury", "v2/Court", "v2/Market")
 
 
 @dataclass(frozen=True)

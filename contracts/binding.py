@@ -153,13 +153,17 @@ class Contracts:
         return Call(name, self._addresses[contract], data, value_wei)
 
     def _read(self, contract: str, name: str, *arguments: Any) -> tuple[Any, ...]:
-        address = self._addresses[contract]
-        request: Any = {"to": address, "data": call_data(contract, name, *arguments)}
-        with chain_errors(self.w3):
-            answer = self.w3.eth.call(request)
-        if not answer:
-            raise ChainError(f"This chain has no peertune contract at {address}.")
-        return abi_decode(get_abi_output_types(_entry(contract, name)), answer)
+        return read(self.w3, self._addresses[contract], contract, name, *arguments)
+
+
+def read(w3: Web3, address: str, contract: str, name: str, *arguments: Any) -> tuple[Any, ...]:
+    """Call a view function of the `contract` at `address`."""
+    request: Any = {"to": address, "data": call_data(contract, name, *arguments)}
+    with chain_errors(w3):
+        answer = w3.eth.call(request)
+    if not answer:
+        raise ChainError(f"This chain has no peertune contract at {address}.")
+    return abi_decode(get_abi_output_types(_entry(contract, name)), answer)
 
 
 def call_data(contract: str, name: str, *arguments: Any) -> bytes:
@@ -173,8 +177,8 @@ def deployment_data(contract: str, *arguments: Any) -> bytes:
     return artifact.bytecode + _encode(constructor, arguments)
 
 
-def decode_event(log: Log) -> Event:
-    entry = _events()[log.topics[:32]]
+def decode_event(log: Log, contracts: tuple[str, ...] = NAMES) -> Event:
+    entry = _events(contracts)[log.topics[:32]]
     fields: dict[str, Any] = {}
     for indexed, data in ((True, log.topics[32:]), (False, log.data)):
         inputs = [item for item in entry["inputs"] if item["indexed"] == indexed]
@@ -206,6 +210,6 @@ def _entry(contract: str, name: str) -> Any:
 
 
 @cache
-def _events() -> Mapping[bytes, Any]:
-    entries: list[Any] = [entry for name in NAMES for entry in load_artifact(name).abi]
+def _events(contracts: tuple[str, ...]) -> Mapping[bytes, Any]:
+    entries: list[Any] = [entry for name in contracts for entry in load_artifact(name).abi]
     return {event_abi_to_log_topic(entry): entry for entry in entries if entry["type"] == "event"}

@@ -6,7 +6,7 @@ from pathlib import Path
 import vyper
 from vyper.compiler.input_bundle import FilesystemInputBundle
 
-from contracts.artifact import ARTIFACTS, NAMES
+from contracts.artifact import ARTIFACTS, NAMES, V2_NAMES
 
 SOURCES = Path(__file__).parent / "src"
 
@@ -21,5 +21,5 @@ def compile_contract(name: str) -> str:
 
 
 if __name__ == "__main__":
-    for contract in NAMES:
+    for contract in NAMES + V2_NAMES:
         (ARTIFACTS / f"{contract}.json").write_text(compile_contract(contract))

@@ -68,6 +68,7 @@ class Purpose(IntEnum):
     COMPENSATION = 6
     APPEAL_BOND = 7
     BURN = 8
+    DISPUTE_FEE = 9  # Only in version 2.
 
 
 class Attempt(Record, frozen=True):

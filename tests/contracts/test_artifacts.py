@@ -1,6 +1,6 @@
 import pytest
 
-from contracts.artifact import ARTIFACTS, NAMES
+from contracts.artifact import ARTIFACTS, NAMES, V2_NAMES
 from contracts.build import SOURCES, compile_contract
 from contracts.rpc import RevertCode, RevertedError
 from tests.contracts.network import ON_BOTH_EVMS
@@ -8,7 +8,7 @@ from tests.contracts.network import ON_BOTH_EVMS
 EIP_170_BYTES = 24_576
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES + V2_NAMES)
 def test_the_artifact_is_what_the_source_compiles_to(name):
     matches = (ARTIFACTS / f"{name}.json").read_text() == compile_contract(name)
     assert matches, "Run `make contracts`."

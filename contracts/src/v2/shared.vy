@@ -116,6 +116,7 @@ struct JuryRuling:
 struct Costs:
     source: uint256
     depositor: address  # A claimant that put down a deposit.
+    staker: address  # A seat whose stake pays.
     payments: DynArray[Payment, MAX_PAYEES]
 
 

@@ -114,6 +114,12 @@ event Deposited:
     amount_wei: uint256
 
 
+event StakeSpent:
+    task: indexed(bytes32)
+    holder: address
+    amount_wei: uint256
+
+
 event Paid:
     task: indexed(bytes32)
     payee: address
@@ -373,7 +379,8 @@ def dispute(terms: shared.Terms, seen: uint256, kind: uint256, shares: uint256, 
     task: bytes32 = shared.task_id(self, terms)
     deposit_wei: uint256 = 0 if kind >= shared.MISSING_EVIDENCE else self._deposit_wei(terms)
     funds.collect(deposit_wei)
-    log Deposited(task=task, claimant=msg.sender, amount_wei=deposit_wei)
+    if deposit_wei > 0:
+        log Deposited(task=task, claimant=msg.sender, amount_wei=deposit_wei)
     extcall court.dispute(terms, task, msg.sender, seen, kind, shares, claim)
 
 
@@ -518,6 +525,8 @@ def _pay_costs(terms: shared.Terms, task: bytes32, costs: shared.Costs):
         self.bond_spent_wei[task] += total_wei
     elif costs.source == shared.FROM_ESCROW:
         self.escrow_spent_wei[task] += total_wei
+    elif costs.source == shared.FROM_STAKE:
+        log StakeSpent(task=task, holder=costs.staker, amount_wei=total_wei)
     if costs.depositor != empty(address):
         spent_wei: uint256 = total_wei if costs.source == shared.FROM_DEPOSIT else 0
         self._pay(task, costs.depositor, DEPOSIT, self._deposit_wei(terms) - spent_wei)

@@ -70,6 +70,11 @@ event DrawRequested:
     ticket: uint256
 
 
+event Seeded:
+    task: indexed(bytes32)
+    seed: uint256  # Of the seats, and of the last window's sample.
+
+
 event Drawn:
     task: indexed(bytes32)
     share: uint256
@@ -204,6 +209,7 @@ def draw(terms: shared.Terms):
         self._request_draw(task, check)
         return
     check.seed = randomness.seed(check.seed, task)
+    log Seeded(task=task, seed=check.seed)
     self._next_round(terms, task, check)
 
 
@@ -357,7 +363,10 @@ def resolve(terms: shared.Terms, task: bytes32) -> shared.Costs:
     is_in_ballot: bool = case.claimant == empty(address)
     is_download: bool = case.kind >= shared.MISSING_EVIDENCE
     costs: shared.Costs = shared.Costs(
-        source=shared.NOBODY_PAYS, depositor=empty(address), payments=ruling.payments
+        source=shared.NOBODY_PAYS,
+        depositor=empty(address),
+        staker=empty(address),
+        payments=ruling.payments,
     )
 
     if not is_in_ballot and not is_download:
@@ -375,6 +384,7 @@ def resolve(terms: shared.Terms, task: bytes32) -> shared.Costs:
         spent_wei: uint256 = 0
         if has_lost:
             costs.source = shared.FROM_STAKE
+            costs.staker = self._holder(task, share)
             costs.payments, spent_wei = self._within(costs.payments, case.reserved_wei)
         extcall registry.release(
             terms.pool, self._holder(task, share), case.reserved_wei, spent_wei
@@ -392,7 +402,8 @@ def resolve(terms: shared.Terms, task: bytes32) -> shared.Costs:
     elif is_upheld and case.kind != shared.MISREPORT:
         costs.source = shared.FROM_BOND
         check.verdict = shared.FORGED if case.kind == shared.FORGERY else shared.WITHHELD
-    elif ruling.outcome == shared.HUNG and check.verdict == 0:
+    elif ruling.outcome == shared.HUNG and check.verdict == 0 and not is_download:
+        # Not for a download, or a forger could save its bond by showing files to half a jury.
         check.verdict = shared.UNDECIDED
 
     if check.verdict > shared.ACCEPTED:

@@ -1,0 +1,47 @@
+"""The call that anyone may make to move a version 2 task on."""
+
+from enum import Enum, auto
+
+from protocol.deadlines import Head
+from protocol.ledger import Phase
+from protocol.v2.state import CourtPhase, JuryPhase, TaskV2, Timer
+
+
+class KeeperCall(Enum):
+    """A contract call that needs no standing: a draw, a notice, or the end of a phase."""
+
+    DRAW_SEATS = auto()
+    DRAW_JURY = auto()
+    ADVANCE_CHECK = auto()
+    ADVANCE_JURY = auto()
+    ADVANCE_TASK = auto()
+
+
+def running_timer(task: TaskV2) -> Timer | None:
+    """Return the deadline that the task waits for, unless it waits only for a call."""
+    if task.phase == Phase.CLOSED:
+        return None
+    if task.check is None:
+        return task.challenge or task.timer
+    if task.check.phase == CourtPhase.DISPUTED:
+        dispute = task.check.disputes[-1]
+        is_voting = dispute.phase in (JuryPhase.COMMITTING, JuryPhase.REVEALING)
+        return dispute.timer if is_voting else None
+    return None if task.check.phase in (CourtPhase.DRAWING, CourtPhase.FINAL) else task.check.timer
+
+
+def due_call(task: TaskV2, head: Head) -> KeeperCall | None:
+    """Return the call that the next block would accept, if there is one."""
+    timer, check = running_timer(task), task.check
+    if task.phase == Phase.CLOSED or (timer and head.time <= timer.deadline):
+        return None
+    if check is None or check.phase >= CourtPhase.DECIDED:
+        return KeeperCall.ADVANCE_TASK
+    if check.phase == CourtPhase.DRAWING:
+        return KeeperCall.DRAW_SEATS if head.block >= check.ticket else None
+    if check.phase != CourtPhase.DISPUTED:
+        return KeeperCall.ADVANCE_CHECK
+    dispute = check.disputes[-1]
+    if dispute.phase == JuryPhase.DRAWING:
+        return KeeperCall.DRAW_JURY if head.block >= dispute.ticket else None
+    return KeeperCall.ADVANCE_JURY if timer else KeeperCall.ADVANCE_TASK
