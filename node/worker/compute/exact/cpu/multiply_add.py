@@ -73,7 +73,8 @@ def column_corrections(
             found = place.load(vector_of(INT32, PAIRS_IN_TILE))
             neighbours = shuffle(found, found, [at ^ 1 for at in range(PAIRS_IN_TILE)])
             total.value = multiply_add(total.value, found, neighbours)
-        result[output] = 0 - sum(total.value.lane(at) for at in range(0, lanes, 2))
+        first, *others = (total.value.lane(at) for at in range(0, lanes, 2))
+        result[output] = 0 - sum(others, first)
 
 
 def _numbers(pairs: Value) -> Value:
