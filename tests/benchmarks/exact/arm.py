@@ -25,6 +25,7 @@ _WHEELS = (
     "blake3",
     "platformdirs",
     "eth-abi",
+    "pynacl",
 )
 _PLATFORMS = ("manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, 37)))
 
