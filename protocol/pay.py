@@ -125,6 +125,11 @@ def opening_s(spec: Spec, tariff: Tariff, copies: int) -> int:
     return -(-copies * spec.audit.groups * max_opening_bytes(spec) // tariff.slowest_bytes_per_s)
 
 
+def can_open_in(spec: Spec, tariff: Tariff, checking_s: int) -> bool:
+    """Whether half of this time to check gets one copy to each group, whose seats pass it on."""
+    return opening_s(spec, tariff, 1) <= checking_s // 2
+
+
 def ample_check_s(spec: Spec, tariff: Tariff, rules: Rules) -> int:
     """Return a time to check whose first half lets the trainer open to every seat by itself.
 
@@ -291,7 +296,6 @@ def risk_to_trainer(terms: Terms, spec: Spec, tariff: Tariff) -> str | None:
     """
     if terms.fee_wei > MAX_FEE_FACTOR * fee_wei(spec, tariff):
         return "the verifiers' fee, which sets the bond and the cost of an appeal, is too high"
-    # A group's seats pass their opening on, so one copy each is the least that can do.
-    if opening_s(spec, tariff, 1) > terms.check_s // 2:
+    if not can_open_in(spec, tariff, terms.check_s):
         return "the time to check is too short to send every group its opening"
     return None

@@ -17,7 +17,7 @@ from protocol.model import ModelPin
 from protocol.money import PPM
 from protocol.opening import trainer_disk_bytes
 from protocol.rows import held_out_count
-from protocol.rules import MAX_GROUPS
+from protocol.rules import MAX_GROUPS, Rules, Tariff
 from protocol.sampling import MIN_AUDIT_STEPS, default_audit_steps
 from protocol.task import (
     MAX_STEPS,
@@ -112,6 +112,19 @@ def plan_job(request: JobRequest, whole: Spec) -> JobPlan:
             "recipe, or use one trainer, one round and a --max-log-gb that holds all the steps."
         )
     return JobPlan(whole, rounds, trainers)
+
+
+def with_openable_groups(request: JobRequest, whole: Spec, tariff: Tariff, rules: Rules) -> Spec:
+    """Share the audit among fewer groups, if a trainer could not open to them all in time.
+
+    Fewer groups each have more to check, and so are allowed longer.
+    """
+    while whole.audit.groups > 1:
+        specs = plan_job(request, whole).round_specs()
+        if all(pay.can_open_in(x, tariff, pay.ample_check_s(x, tariff, rules)) for x in specs):
+            break
+        whole = replace(whole, audit=replace(whole.audit, groups=whole.audit.groups - 1))
+    return whole
 
 
 def _fewest_rounds(request: JobRequest, whole: Spec, most: int) -> int:

@@ -15,7 +15,7 @@ from node.common.concurrency import in_thread
 from node.data.readers.read import check_readable
 from node.jobs.attempts import first_task, terms_of, unposted_wei
 from node.jobs.folder import JobFolder, checkpoints_bytes
-from node.jobs.plan import plan_job, plan_reward, plan_spec
+from node.jobs.plan import plan_job, plan_reward, plan_spec, with_openable_groups
 from node.jobs.records import Job, JobOptions, JobQuote, JobState, ReplayInputs
 from node.jobs.request import SHAPE_IS_THE_ADAPTERS, JobRequest, PrecisionChoice
 from node.jobs.store import JobStore
@@ -175,6 +175,7 @@ class Quoter:
         async def priced(precision: PrecisionChoice, verifiers: int, why: str) -> Job:
             groups = verifiers // self._rules.group_size
             spec = plan_spec(replace(request, precision=precision), model.pin, prepared, groups)
+            spec = with_openable_groups(request, spec, self._tariff, self._rules)
             origin = earlier_origin(self._chain.state, self._jobs, spec)
             spec = replace(spec, job=int(job_id, 16), origin=origin)
             spec = replace(spec, skipped_rows=rows_done(before, spec, request.trainers))

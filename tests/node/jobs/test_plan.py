@@ -2,13 +2,16 @@ import pytest
 from msgspec.structs import replace
 
 from node.cli.submit import submit
-from node.jobs.plan import plan_job, plan_reward, plan_spec
+from node.jobs.plan import plan_job, plan_reward, plan_spec, with_openable_groups
 from node.jobs.request import JobRequest
+from protocol import pay
 from protocol.adapter import Layout, Tensor
 from protocol.errors import UserError
 from protocol.opening import trainer_disk_bytes
 from protocol.pay import Reward
-from protocol.task import AuditMode, Bounds, Schedule
+from protocol.rules import PRODUCTION_RULES, PRODUCTION_TARIFF
+from protocol.task import Audit, AuditMode, Bounds, Schedule
+from tests.protocol.samples import with_recipe
 from tests.tiny import write_examples
 from tests.workbench import Workbench
 
@@ -197,3 +200,17 @@ def test_the_defaults_for_several_trainers(cut):
 def test_a_job_that_cannot_be_cut_so_says_why(settings, named, cut):
     with pytest.raises(UserError, match=named):
         cut(**settings)
+
+
+@pytest.mark.parametrize(("steps", "keeps_all"), [(20, True), (300, False)])
+def test_a_full_audit_has_as_many_groups_as_a_trainer_can_open_to(steps, keeps_all):
+    sizes = {"model_parameters": 135 * 10**6, "adapter_parameters": 49 * 10**5, "steps": steps}
+    whole = with_recipe(batch_size=8, total_steps=steps)
+    whole = replace(whole, audit=Audit(AuditMode.FULL, steps, 8), **sizes)
+    network = PRODUCTION_TARIFF, PRODUCTION_RULES
+    spec = with_openable_groups(JobRequest("", ""), whole, *network)
+    terms = pay.fair_terms(spec, *network, "requester", 1, recheck=False)
+    terms = replace(terms, check_s=pay.ample_check_s(spec, *network))
+
+    assert pay.risk_to_trainer(terms, spec, PRODUCTION_TARIFF) is None
+    assert spec == whole if keeps_all else 2 < spec.audit.groups < 8
