@@ -68,7 +68,13 @@ class AuditRun:
             return Finding(Ballot(Verdict.UNDECIDED, Reason.UNFAIR_TERMS), detail)
         # Only the spec can show that the time to check is fair, so that time is not trusted yet.
         spec_by = min(until, self.chain.state.head.time + MAX_CHECK_FACTOR * rules.min_check_s)
-        spec = await inputs.spec(task, [*sources, task.terms.requester], spec_by)
+        try:
+            spec = await inputs.spec(task, [*sources, task.terms.requester], spec_by)
+        except PeerError as error:
+            if spec_by == until:
+                raise
+            # The trainer's time is not up, so this must not cost it the bond.
+            return Finding(Ballot(Verdict.UNDECIDED, Reason.UNFAIR_TERMS), str(error))
         if fault := fault_in_terms(task.terms, spec, self.tariff, rules):
             return Finding(Ballot(Verdict.UNDECIDED, Reason.UNFAIR_TERMS), fault)
         try:

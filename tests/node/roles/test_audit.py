@@ -56,11 +56,16 @@ async def test_a_task_that_pays_nothing_is_voted_on_without_waiting_for_anything
     assert await audit(SPEC, None, fee_wei=0, check_s=MAX_PHASE_S) == (UNFAIR, [])
 
 
-async def test_a_spec_is_not_waited_for_as_long_as_the_terms_say():
+@pytest.mark.parametrize(
+    ("check_s", "verdict"), [(MAX_PHASE_S, Verdict.UNDECIDED), (2400, Verdict.WITHHELD)]
+)
+async def test_a_spec_is_not_waited_for_long_and_is_withheld_only_once_the_time_is_up(
+    check_s, verdict
+):
     inputs = SimpleNamespace(spec=AsyncMock(side_effect=PeerError("it did not arrive")))
-    ballot, _ = await audit(SPEC, inputs, check_s=MAX_PHASE_S)
+    ballot, _ = await audit(SPEC, inputs, check_s=check_s)
 
-    assert ballot.verdict == Verdict.WITHHELD
+    assert ballot.verdict == verdict
     assert inputs.spec.call_args.args[1:] == (["trainer", "requester"], 1200)
 
 
