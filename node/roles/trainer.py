@@ -28,7 +28,7 @@ from node.store.opening import write_opening
 from node.store.row_checks import why_not_train
 from node.store.row_files import read_training_rows
 from node.wallet.reserve import bonded_tasks, defence_wei, spare_wei
-from node.worker.messages import Incentive, StepDone, Train, Worker
+from node.worker.messages import Assignment, Incentive, StepDone, Train, Worker
 from protocol import pay
 from protocol.errors import LocalError, PeerError, PeertuneError
 from protocol.exact import ARITHMETIC
@@ -304,14 +304,7 @@ class Trainer:
         """Fetch the rows and train on them, sending each step's loss to the requester."""
         requester = task.terms.requester
         model = await self._model_cache.obtain(spec.model)
-        assignment = await self._inputs.assignment(task, spec, model.folder, [requester], rows_by)
-        want = Want(task.id, Item.TRAINING_ROWS)
-        rows = await self._inputs.rows(want, assignment, [requester], rows_by)
-        pay_needs_gain = not task.terms.audited and task.terms.min_gain_ppm > 0
-        is_new = not self.log_folder(task).exists()  # Once it has begun, stopping costs the bond.
-        check = partial(why_not_train, rows, spec, pay_needs_gain=pay_needs_gain)
-        if is_new and (why := await in_thread(check)):
-            raise PeerError(why)
+        assignment, rows = await self._fair_inputs(task, spec, model, rows_by)
         step_in, steps = trio.open_memory_channel[StepDone](64)
         all_sent = trio.Event()
 
@@ -335,6 +328,27 @@ class Trainer:
             with trio.move_on_after(2):
                 await all_sent.wait()
             return commitment
+
+    async def _fair_inputs(
+        self, task: Task, spec: Spec, model: LocalModel, rows_by: int
+    ) -> tuple[Assignment, Path]:
+        """Fetch the start adapter and the rows, and judge them while withdrawing is still cheap."""
+        terms, state, want = task.terms, self._chain.state, Want(task.id, Item.TRAINING_ROWS)
+        give_up_at = rows_by + min(self._rules.withdraw_s, terms.train_s) // 4
+        left_s = give_up_at - state.head.time
+        # A download is given longer for a larger file, and the requester says how large it is.
+        is_awaited = left_s > 0 and not self._blob_store.path(want).exists()
+        with trio.move_on_after(left_s if is_awaited else math.inf) as waiting:
+            sources = [terms.requester]
+            assignment = await self._inputs.assignment(task, spec, model.folder, sources, rows_by)
+            rows = await self._inputs.rows(want, assignment, sources, rows_by)
+        if waiting.cancelled_caught:
+            raise PeerError("the training rows did not arrive in time")
+        if state.head.time <= give_up_at and not self.log_folder(task).exists():
+            needs_gain = not terms.audited and terms.min_gain_ppm > 0
+            if why := await in_thread(lambda: why_not_train(rows, spec, pay_needs_gain=needs_gain)):
+                raise PeerError(why)
+        return assignment, rows
 
     def _incentive(self, task: Task, spec: Spec) -> Incentive:
         terms, step_wei = task.terms, pay.step_wei(spec, self._price_wei)

@@ -2,6 +2,7 @@ from types import SimpleNamespace
 from unittest.mock import AsyncMock
 
 import pytest
+import trio
 from msgspec.structs import replace
 
 from node.common.config import TrainerLimits
@@ -10,7 +11,9 @@ from node.peer import task_inputs
 from node.peer.blob_store import BlobStore
 from node.roles.trainer import Trainer
 from protocol import pay
+from protocol.deadlines import Head
 from protocol.errors import PeerError
+from protocol.identity import Identity
 from protocol.ledger import Phase
 from protocol.messages import ExactInquiry, Item, Want, Willingness
 from protocol.money import COIN
@@ -79,18 +82,19 @@ async def test_a_task_past_a_limit_gets_no_bid(limit, flag):
 
 async def test_a_task_that_claims_a_huge_size_cannot_bond_most_of_the_wallet():
     trainer, task = trainer_and_task()
-    spec = replace(SPEC, model_parameters=15 * 10**11)  # A bid of 60 coins, of the wallet's 100.
+    spec = with_recipe(batch_size=32, total_steps=4000)
+    spec = replace(spec, model_parameters=10**9, steps=4000)  # A bid of 64 coins, of its 100.
     terms = pay.fair_terms(spec, DEVNET_TARIFF, DEVNET_RULES, "them", 10**3 * COIN, recheck=False)
     with pytest.raises(PeerError, match="--max-bond"):
         await trainer._quote(replace(task, terms=terms), spec)
 
-    trainer, _ = trainer_and_task(max_bond_wei=61 * COIN)
-    assert await trainer._quote(replace(task, terms=terms), spec) > 60 * COIN
+    trainer, _ = trainer_and_task(max_bond_wei=65 * COIN)
+    assert await trainer._quote(replace(task, terms=terms), spec) > 64 * COIN
 
 
 @pytest.mark.parametrize(
     ("funds", "steps", "bid"),
-    [(989, 4000, 448), (14, 100, 11)],
+    [(989, 1000, 112), (14, 100, 11)],
     ids=["from the faucet", "from --funds"],
 )
 async def test_a_devnets_trainer_bids_on_a_7b_model_with_no_flag(funds, steps, bid):
@@ -158,9 +162,39 @@ async def test_a_fault_of_the_worker_keeps_the_rows_and_is_reported_as_itself(
 
     write_atomically(rows, b"rows")
     monkeypatch.setattr(task_inputs, "read_training_rows", lambda *_: None)
+    monkeypatch.setattr("node.roles.trainer.why_not_train", lambda *_, **__: None)
     with pytest.raises(PeerError, match=r"^the model has no such layer$"):
         await trainer.train(task, SPEC, 0)
     assert rows.exists()
+
+
+async def test_rows_that_are_said_to_be_huge_are_given_up_in_time_to_withdraw(
+    tmp_path, monkeypatch, autojump_clock
+):
+    chain, requester = HandChain(), address("requester")
+    chain.state.identities = {requester: Identity(requester, b"requester", b"")}
+    blob_store = BlobStore(tmp_path, chain, Holders(requester="stalls"), address("me"))
+    trainer, task = trainer_and_task(blob_store=blob_store)
+    trainer._chain.state.head = Head(1, 0)
+    monkeypatch.setattr(trainer._inputs, "split_seed", AsyncMock(return_value=bytes(32)))
+    spec = replace(SPEC, data=replace(SPEC.data, rows=2**20, tokens=2**32, longest_row=2**12))
+
+    with trio.fail_after(DEVNET_RULES.withdraw_s), pytest.raises(PeerError, match="not arrive"):
+        await trainer.train(task, spec, DEVNET_RULES.withdraw_s // 2)
+
+
+@pytest.mark.parametrize(("now", "raised"), [(0, "unfair"), (DEVNET_RULES.withdraw_s, "trained")])
+async def test_unfair_rows_are_refused_only_while_that_does_not_cost_the_bond(
+    tmp_path, monkeypatch, now, raised
+):
+    blob_store = BlobStore(tmp_path, HandChain(), Holders(), address("me"))
+    worker = SimpleNamespace(run=AsyncMock(side_effect=PeerError("trained")))
+    trainer, task = trainer_and_task(blob_store=blob_store, worker=worker)
+    trainer._inputs, trainer._chain.state.head = AsyncMock(), Head(1, now)
+    monkeypatch.setattr("node.roles.trainer.why_not_train", lambda *_, **__: "unfair")
+
+    with pytest.raises(PeerError, match=raised):
+        await trainer.train(task, SPEC, DEVNET_RULES.withdraw_s // 2)
 
 
 def proving(backend):
