@@ -114,5 +114,8 @@ class _View:
     async def balance_wei(self):
         return self._chain._evm.get_balance(bytes.fromhex(self._address[2:]))
 
+    async def gas_price_wei(self):
+        return 1
+
     async def gas_used(self, _task):
         return 0

@@ -71,7 +71,11 @@ class Requesting:
         seats = {keys.address for keys in sample.VERIFIERS}
         identities = {each.address: each for each in sample.IDENTITIES}
         state = SimpleNamespace(
-            tasks={}, identities=identities, pool=lambda _: seats, head=SimpleNamespace(time=0)
+            tasks={},
+            open_tasks={},
+            identities=identities,
+            pool=lambda _: seats,
+            head=SimpleNamespace(time=0),
         )
         chain = sample.CHAIN
         self.chain = SimpleNamespace(
