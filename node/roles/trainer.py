@@ -9,7 +9,7 @@ from pathlib import Path
 
 import trio
 
-from contracts.rpc import RevertedError
+from contracts.rpc import ChainError, RevertedError
 from node.chain.interface import Chain, wait_for, wait_for_task
 from node.chain.reconcile import reconcile
 from node.common.concurrency import background_tasks, in_thread
@@ -101,7 +101,7 @@ class Trainer:
         try:
             await self._price(terms, spec, terms.budget_wei)
             model = self._model_cache.find(spec.model)
-        except PeerError:
+        except (PeerError, ChainError):  # With its chain down, it would bid in no precision.
             return ExactReply(Willingness.UNWILLING)
         try:
             backend = await self._backend_for(spec)

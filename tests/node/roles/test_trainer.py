@@ -5,6 +5,7 @@ import pytest
 import trio
 from msgspec.structs import replace
 
+from contracts.rpc import ChainError
 from node.common.config import TrainerLimits
 from node.common.files import write_atomically
 from node.peer import task_inputs
@@ -230,3 +231,11 @@ async def test_an_exact_task_that_would_draw_unproved_verifiers_gets_no_bid():
 
     with pytest.raises(PeerError, match="differ in pool"):
         await trainer._quote(replace(task, terms=terms), EXACT)
+
+
+async def test_an_inquiry_is_answered_while_the_chain_is_down():
+    trainer, task = trainer_and_task()
+    trainer._chain.gas_price_wei.side_effect = ChainError("unreachable")
+    reply = await trainer._on_inquiry("", ExactInquiry(SPEC, task.terms))
+
+    assert reply.willingness == Willingness.UNWILLING
