@@ -4,9 +4,10 @@ from functools import partial
 
 import pytest
 
+from protocol.identity import Keys
 from protocol.ledger import Phase
 from protocol.votes import Reason, Verdict
-from tests.driver import call, call_json, judgements, paid
+from tests.driver import call, judgements, paid
 from tests.simulation.devnet import simulated_devnet
 
 FAULTY = {"has_faulty_kernels": True}
@@ -15,10 +16,6 @@ FAULTY = {"has_faulty_kernels": True}
 @pytest.fixture
 def devnet(dispatcher, examples):
     return partial(simulated_devnet, dispatcher, examples)
-
-
-def address(network, name):
-    return call_json("wallet", "address", "--home", network.folder / name)["address"]
 
 
 def task_of(network, job):
@@ -61,7 +58,7 @@ def test_unproved_trainers_never_bid_on_exact_work_and_still_get_float32(devnet)
 
         assert (exact["precision"], exact["verdict"]) == ("exact", "accepted")
         assert [(x["trainer"], x["bids"]) for x in exact["choices"]] == [
-            (address(network, "trainer"), 1)
+            (Keys(b"trainer").address, 1)
         ]
         assert (usual["precision"], usual["verdict"]) == ("float32", "accepted")
         assert usual["why_precision"] == "exact arithmetic is offered by only 1 of 3 trainers asked"

@@ -14,6 +14,7 @@ from node.results.read import read_receipt
 from node.results.replay_files import parse_replay_file
 from node.worker import blocking_client
 from node.worker.handlers import prepare, replay
+from protocol import sampling
 from protocol.hashing import content_hash
 from protocol.identity import Keys
 from protocol.receipt import ADAPTER_FILE, REPLAY_FILE, REPLAY_START_FILE, FileHash
@@ -112,7 +113,9 @@ def done(dispatcher, examples, tmp_path_factory):
             early = ["--checkpoint", 1, "--out", folder / "early"]
             network.ask("download", jobs["shards"]["job"], *early)
             finish("unusual", unusual_job(network, folder))
-            run("forged", "--steps", 16, "--rounds", 2, step_roots="false", **one_bit(11))
+            # The audit must miss the forged step, however the blocks fall.
+            with patch.object(sampling, "draw_steps", lambda done, *_: [0, done - 2, done - 1]):
+                run("forged", "--steps", 16, "--rounds", 2, step_roots="false", **one_bit(11))
             run("unaudited", "--steps", 3, "--audit", "none", **one_bit(2))
             run("withheld", "--steps", 3, "--audit", "none", step_roots="withheld", **one_bit(2))
             yield SimpleNamespace(network=network, folder=folder, jobs=jobs)
