@@ -23,6 +23,7 @@ _PAID_OUT = {
     "compensation": "compensation, from others' bonds and penalties",
     "appeal bond": "the rest of the appeal's bond",
     "burn": "destroyed, so that no party can gain by causing it",
+    "dispute fee": "fee for checking a disputed claim",
     "stake returned": "the stake, returned",
     "stake drawn on": "stake released to pay a penalty",
 }

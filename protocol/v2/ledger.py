@@ -13,6 +13,7 @@ from protocol.v2.state import (
     Juror,
     JuryPhase,
     LogWindow,
+    MissedFiles,
     Share,
     TaskV2,
     Timer,
@@ -76,11 +77,14 @@ def _apply_to_check(check: CheckV2, event: Event) -> CheckV2:
     if "share" in fields:
         at = fields["share"]
         share = _apply_to_share(check.shares[at], event)
+        if share.holder and share.ballot and share.ballot.objection.is_download:
+            missed = MissedFiles(share.holder, share.ballot.objection, check.round)
+            check = replace(check, missed=(*check.missed, missed))
         return replace(check, shares=(*check.shares[:at], share, *check.shares[at + 1 :]))
 
     match event.name:
         case "DrawRequested":
-            return replace(check, ticket=fields["ticket"])
+            return replace(check, phase=CourtPhase.DRAWING, ticket=fields["ticket"])
         case "Seeded":
             return replace(check, seed=fields["seed"])
         case "RoundOpened":
@@ -122,8 +126,7 @@ def _apply_to_share(share: Share, event: Event) -> Share:
         case "VoteRevealed":
             objection, *rest = event.fields["ballot"]
             ballot = ShareBallot(ClaimKind(objection), *rest)
-            objected = (*share.objected, ballot.objection) if objection else share.objected
-            return replace(share, is_voting=False, ballot=ballot, objected=objected)
+            return replace(share, is_voting=False, ballot=ballot)
     raise ValueError(f"no share has the event {event.name}")
 
 
@@ -137,7 +140,7 @@ def _apply_to_dispute(dispute: Dispute, event: Event) -> Dispute:
 
     match event.name:
         case "JuryRequested":
-            return replace(dispute, ticket=fields["ticket"])
+            return replace(dispute, phase=JuryPhase.DRAWING, ticket=fields["ticket"])
         case "JurorsDrawn":
             jurors = (*dispute.jurors, *(Juror(each, fields["seed"]) for each in fields["holders"]))
             return replace(dispute, phase=JuryPhase.COMMITTING, jurors=jurors, timer=_timer(event))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from math import comb
 
-from protocol.v2.rules import MAX_BATCHES
+from protocol.v2.rules import MAX_BATCHES, MAX_JURORS
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ def jury_odds(seats: int, colluders: int, margin: int) -> JuryOdds:
     """Work out the odds exactly, for a pool of so many seats beside the two parties."""
     wrong = mean_jurors = 0.0
     undecided, drawn = {0: 1.0}, 0  # The chance of each number of colluders so far.
-    last = min(seats, MAX_BATCHES * margin)
+    last = min(seats, min(MAX_BATCHES, MAX_JURORS // margin) * margin)
     while undecided:
         batch, left = min(margin, last - drawn), seats - drawn
         drawn += batch

@@ -10,6 +10,7 @@ from protocol.money import COIN
 MAX_SEATS = 16
 MAX_MARGIN = 25
 MAX_BATCHES = 8
+MAX_JURORS = 150
 PAID_BATCHES = 5  # The winning side of a jury never fills more.
 
 

@@ -55,7 +55,14 @@ class Share(Record, frozen=True):
     is_voting: bool = False  # In the present round.
     committed: bool = False
     ballot: ShareBallot | None = None
-    objected: tuple[ClaimKind, ...] = ()  # All of this holder's objections.
+
+
+class MissedFiles(Record, frozen=True):
+    """A seat's objection that files were missing."""
+
+    holder: Address
+    kind: ClaimKind
+    round: Count
 
 
 class Juror(Record, frozen=True):
@@ -92,6 +99,7 @@ class CheckV2(Record, frozen=True):
     seed: _Word | None = None
     round: Count = 0
     timer: Timer = Timer()
+    missed: tuple[MissedFiles, ...] = ()
     disputes: tuple[Dispute, ...] = ()
     verdict: Verdict | None = None
     gain_ppm: Count = 0
@@ -101,6 +109,13 @@ class CheckV2(Record, frozen=True):
     def were_rows_withheld(self) -> bool:
         upheld = (each.kind for each in self.disputes if each.outcome == JuryOutcome.UPHELD)
         return ClaimKind.MISSING_ROWS in upheld
+
+    def may_object(self, holder: str, kind: ClaimKind) -> bool:
+        """Whether the Court would take such a ballot in this round."""
+        if kind == ClaimKind.MISSING_ROWS and self.were_rows_withheld:
+            return False
+        rounds = (each.round for each in self.missed if (each.holder, each.kind) == (holder, kind))
+        return kind != ClaimKind.MISREPORT and next(rounds, self.round) == self.round
 
 
 class TaskV2(Record, frozen=True):

@@ -53,7 +53,10 @@ def most_fees_wei(terms: TermsV2) -> int:
 
 
 def dispute_cost_wei(terms: TermsV2, rules: RulesV2, kind: ClaimKind) -> int:
-    """Return the most that losing a dispute can cost: the jurors, and the claimant's check."""
+    """Return the most that losing a dispute can cost: the jurors, and the claimant's check.
+
+    For missing files, it is the most that all of a task's disputes of the kind cost together.
+    """
     jurors = PAID_BATCHES * rules.margin
     if kind.is_download:
         return jurors * terms.flat_fee_wei
@@ -61,12 +64,13 @@ def dispute_cost_wei(terms: TermsV2, rules: RulesV2, kind: ClaimKind) -> int:
 
 
 def least_budget_wei(terms: TermsV2, rules: RulesV2, price_wei: int) -> int:
-    """Return the budget that this price needs, with a jury in case rows are withheld."""
+    """Return the budget that this price needs, with juries on missing rows."""
     jury_wei = dispute_cost_wei(terms, rules, ClaimKind.MISSING_ROWS)
     return most_pay_wei(terms, price_wei) + most_fees_wei(terms) + jury_wei
 
 
 def bond_wei(terms: TermsV2, rules: RulesV2, price_wei: int) -> int:
-    """Return a trainer's bond: all that it could earn, and the cost of proving a forgery."""
+    """Return a trainer's bond: all that it could earn, and the cost of juries on its work."""
     at_stake_wei = max(most_pay_wei(terms, price_wei), most_fees_wei(terms))
-    return at_stake_wei + dispute_cost_wei(terms, rules, ClaimKind.FORGERY)
+    kinds = ClaimKind.FORGERY, ClaimKind.MISSING_EVIDENCE
+    return at_stake_wei + sum(dispute_cost_wei(terms, rules, kind) for kind in kinds)

@@ -48,6 +48,15 @@ class JuryOutcome(IntEnum):
     HUNG = 3
 
 
+class SeatFault(IntEnum):
+    """Why a seat is penalised."""
+
+    OUTVOTED = 1  # It only pays for the dispute that it lost.
+    ABSENT = 2
+    UNREVEALED = 3
+    LIED = 4
+
+
 class ShareBallot(Record, frozen=True):
     """A seat's vote on its share of the sample. It is the Court's struct `Ballot`, in its order."""
 

@@ -7,22 +7,27 @@
 """
 
 from . import randomness
+from . import seating
 from . import shared
 from . import timer
+
+initializes: seating
 
 
 interface Registry:
     def draw(
-        pool: bytes32,
-        frozen_at: uint256,
-        seed: uint256,
-        first_turn: uint256,
-        wanted: uint256,
-        parties: address[2],
+        request: shared.DrawRequest, excluded: DynArray[address, shared.MAX_EXCLUDED]
     ) -> shared.Draw: nonpayable
     def discharge(pool: bytes32, holder: address, task: bytes32, judgement: uint256): nonpayable
     def reserve(pool: bytes32, holder: address, wanted_wei: uint256) -> uint256: nonpayable
-    def release(pool: bytes32, holder: address, amount_wei: uint256, spent_wei: uint256): nonpayable
+    def release(
+        pool: bytes32,
+        holder: address,
+        task: bytes32,
+        amount_wei: uint256,
+        spent_wei: uint256,
+        lost_wei: uint256,
+    ): nonpayable
 
 
 interface Jury:
@@ -51,11 +56,10 @@ struct Check:
     flags: uint256
     round: uint256
     disputes: uint256
-    turn: uint256
     pending: uint256  # Seats yet to commit.
     sealed: uint256  # Seats that have committed and not revealed.
-    timer: uint256
-    seed: uint256  # Its ticket, until the first draw.
+    timer: uint256  # While a draw is due, the time when it was asked for.
+    ticket: uint256
 
 
 struct Case:
@@ -72,7 +76,7 @@ event DrawRequested:
 
 event Seeded:
     task: indexed(bytes32)
-    seed: uint256  # Of the seats, and of the last window's sample.
+    seed: uint256  # Of the last window's sample.
 
 
 event Drawn:
@@ -143,27 +147,13 @@ DISPUTED: constant(uint256) = 4
 DECIDED: constant(uint256) = 5
 FINAL: constant(uint256) = 6
 
-# A check's flags. The first three come in pairs: shift them by REQUESTER or TRAINER.
-WAIVED: constant(uint256) = 1
-BARRED: constant(uint256) = 4  # It has lost a dispute.
-HAS_ASKED: constant(uint256) = 16  # It has made its free claim that files are missing.
-ROWS_WITHHELD: constant(uint256) = 64
+# A check's flags.
+WAIVED: constant(uint256) = 1  # Shifted by REQUESTER or TRAINER.
+ROWS_WITHHELD: constant(uint256) = 4
 REQUESTER: constant(uint256) = 0
 TRAINER: constant(uint256) = 1
 NO_PARTY: constant(uint256) = 2
 
-# A share's word holds its holder, its status, its flags, and the number of holders it has had.
-VACANT: constant(uint256) = 0
-WAITING: constant(uint256) = 1  # To vote again, since a jury has ruled on its missing files.
-DRAWN: constant(uint256) = 2
-SEALED: constant(uint256) = 3
-REVEALED: constant(uint256) = 4  # Plus its objection.
-STATUS_AT: constant(uint256) = 160
-OBJECTED: constant(uint256) = 1 << 168  # Shifted by the kind of objection.
-HOLDER_BARRED: constant(uint256) = 1 << 176
-TRIES_AT: constant(uint256) = 184
-
-MAX_TRIES: constant(uint256) = 8
 MAX_DETAILS_BYTES: constant(uint256) = 8192
 
 registry: public(immutable(Registry))
@@ -174,9 +164,10 @@ REVEAL_S: immutable(uint256)
 GRACE_S: immutable(uint256)
 
 checks: HashMap[bytes32, uint256]
-shares: HashMap[bytes32, uint256[shared.MAX_SEATS]]
 votes: HashMap[bytes32, uint256[shared.MAX_SEATS]]  # The commitment, and then the ballot's numbers.
 cases: public(HashMap[bytes32, Case])
+# What juries on each kind of missing file have been paid.
+downloads_wei: HashMap[bytes32, HashMap[uint256, uint256]]
 
 
 @deploy
@@ -200,17 +191,38 @@ def open(task: bytes32):
 @external
 def draw(terms: shared.Terms):
     """
-    @notice Give each share a seat. If nobody did so while the seed could be read, ask for another.
+    @notice Give each vacant share a seat. If the seed can no longer be read, ask for another.
     """
     task: bytes32 = shared.task_id(market.address, terms)
     check: Check = self._load(task)
     assert check.phase == DRAWING, "no draw is due"
-    if randomness.is_lost(check.seed):
+    if randomness.is_lost(check.ticket):
         self._request_draw(task, check)
         return
-    check.seed = randomness.seed(check.seed, task)
-    log Seeded(task=task, seed=check.seed)
-    self._next_round(terms, task, check)
+
+    trainer: address = empty(address)
+    frozen_at: uint256 = 0
+    trainer, frozen_at = staticcall market.accepted_by(task)
+    vacant: DynArray[uint256, shared.MAX_SEATS] = seating.to_fill(task, terms.seats)
+    request: shared.DrawRequest = shared.DrawRequest(
+        pool=terms.pool,
+        frozen_at=frozen_at,
+        asked_at=check.timer,
+        seed=randomness.seed(check.ticket, task),
+        wanted=len(vacant),
+        repeats=True,
+    )
+    excluded: DynArray[address, shared.MAX_EXCLUDED] = [terms.requester, trainer]
+    if check.round == 0:
+        log Seeded(task=task, seed=request.seed)
+    else:
+        for account: address in seating.removed[task]:
+            excluded.append(account)
+    drawn: shared.Draw = extcall registry.draw(request, excluded)
+    for at: uint256 in range(len(drawn.holders), bound=shared.MAX_SEATS):
+        seating.fill(task, vacant[at], drawn.holders[at])
+        log Drawn(task=task, share=vacant[at], holder=drawn.holders[at])
+    self._open_round(terms, task, check)
 
 
 @external
@@ -218,9 +230,9 @@ def commit_vote(terms: shared.Terms, share: uint256, commitment: bytes32):
     task: bytes32 = shared.task_id(market.address, terms)
     check: Check = self._load(task)
     assert check.phase == COMMITTING, "not taking commits"
-    self._require_sender(task, share, DRAWN)
+    self._require_sender(task, share, seating.DRAWN)
 
-    self._set_status(task, share, SEALED)
+    seating.set_status(task, share, seating.SEALED)
     self.votes[task][share] = convert(commitment, uint256)
     check.pending -= 1
     check.sealed += 1
@@ -236,7 +248,7 @@ def abstain(terms: shared.Terms, share: uint256):
     task: bytes32 = shared.task_id(market.address, terms)
     check: Check = self._load(task)
     assert check.phase == COMMITTING, "not taking commits"
-    self._require_sender(task, share, DRAWN)
+    self._require_sender(task, share, seating.DRAWN)
 
     self._vacate(terms, task, share, shared.BLAMELESS)
     check.pending -= 1
@@ -248,15 +260,16 @@ def reveal_vote(terms: shared.Terms, share: uint256, ballot: Ballot, salt: bytes
     task: bytes32 = shared.task_id(market.address, terms)
     check: Check = self._load(task)
     assert check.phase == REVEALING, "not taking reveals"
-    self._require_sender(task, share, SEALED)
+    self._require_sender(task, share, seating.SEALED)
     commitment: bytes32 = keccak256(abi_encode(task, share, check.round, msg.sender, ballot, salt))
     assert self.votes[task][share] == convert(commitment, uint256), "not what you committed"
     assert ballot.work_ppm <= shared.PPM, "incoherent ballot"
-    if ballot.objection != 0:
-        assert self._may_object(task, check, share, ballot.objection), "incoherent ballot"
-        self.shares[task][share] |= OBJECTED << ballot.objection
+    if ballot.objection > shared.FORGERY:
+        assert ballot.work_ppm == 0, "incoherent ballot"
+        assert self._may_miss(task, check, msg.sender, ballot.objection), "incoherent ballot"
+        seating.missed_in[task][msg.sender][ballot.objection] = check.round
 
-    self._set_status(task, share, REVEALED + ballot.objection)
+    seating.set_status(task, share, seating.REVEALED + ballot.objection)
     self.votes[task][share] = (
         convert(ballot.loss_before, uint256)
         | convert(ballot.loss_after, uint256) << 64
@@ -280,8 +293,8 @@ def advance(terms: shared.Terms):
         return
 
     for share: uint256 in range(terms.seats, bound=shared.MAX_SEATS):
-        if self._status(task, share) == (SEALED if is_revealing else DRAWN):
-            self._vacate(terms, task, share, shared.ABSENT)
+        if seating.status(task, share) == (seating.SEALED if is_revealing else seating.DRAWN):
+            self._vacate(terms, task, share, shared.UNREVEALED if is_revealing else shared.ABSENT)
     check.pending = 0
     if is_revealing:
         check.sealed = 0
@@ -299,7 +312,7 @@ def dispute(
     claim: bytes32,
 ):
     """
-    @dev Whoever loses is barred, and a win removes a seat or settles a question. So disputes end.
+    @dev Each dispute bars its claimant, removes a seat or settles a question. So disputes end.
     """
     assert msg.sender == market.address, "market only"
     check: Check = self._load_decided(task, seen)
@@ -311,18 +324,16 @@ def dispute(
 
     if kind == shared.MISSING_EVIDENCE or kind == shared.MISSING_ROWS:
         assert party == (TRAINER if kind == shared.MISSING_ROWS else REQUESTER), "no standing"
-        assert check.flags & HAS_ASKED << party == 0, "no standing"
-        assert party == REQUESTER or check.flags & ROWS_WITHHELD == 0, "no standing"
-        check.flags |= HAS_ASKED << party
+        assert seating.missed_in[task][claimant][kind] == 0, "no standing"
+        assert self._may_miss(task, check, claimant, kind), "no standing"
+        seating.missed_in[task][claimant][kind] = check.round
     else:
         assert kind == shared.FORGERY or kind == shared.MISREPORT, "no such claim"
-        if party == NO_PARTY:
-            assert self._holds_unbarred(terms, task, claimant), "no standing"
-        else:
-            assert check.flags & BARRED << party == 0, "no standing"
+        assert party != NO_PARTY or seating.holds_one(task, terms.seats, claimant), "no standing"
+        assert not seating.barred[task][claimant], "no standing"
     if kind == shared.MISREPORT:
         assert shares != 0 and shares & shares - 1 == 0, "no such share"
-        assert self._status(task, self._lowest(shares)) >= REVEALED, "no such share"
+        assert seating.status(task, seating.lowest(shares)) >= seating.REVEALED, "no such share"
     self._open_dispute(terms, task, check, kind, shares, claimant, claim)
 
 
@@ -360,52 +371,16 @@ def resolve(terms: shared.Terms, task: bytes32) -> shared.Costs:
     self.cases[task] = empty(Case)
     ruling: shared.JuryRuling = extcall jury.close(terms, task)
     is_upheld: bool = ruling.outcome == shared.UPHELD
-    is_in_ballot: bool = case.claimant == empty(address)
-    is_download: bool = case.kind >= shared.MISSING_EVIDENCE
-    costs: shared.Costs = shared.Costs(
-        source=shared.NOBODY_PAYS,
-        depositor=empty(address),
-        staker=empty(address),
-        payments=ruling.payments,
-    )
-
-    if not is_in_ballot and not is_download:
-        costs.depositor = case.claimant
-        if is_upheld:
-            fee_wei: uint256 = terms.flat_fee_wei + terms.claim_fee_wei
-            costs.payments.append(shared.Payment(payee=case.claimant, amount_wei=fee_wei))
-        else:
-            costs.source = shared.FROM_DEPOSIT
-            check.flags |= self._bar(terms, task, case.claimant)
-
-    if self._puts_a_stake_at_risk(case):
-        share: uint256 = self._lowest(case.shares)
-        has_lost: bool = ruling.outcome == (shared.DISMISSED if is_in_ballot else shared.UPHELD)
-        spent_wei: uint256 = 0
-        if has_lost:
-            costs.source = shared.FROM_STAKE
-            costs.staker = self._holder(task, share)
-            costs.payments, spent_wei = self._within(costs.payments, case.reserved_wei)
-        extcall registry.release(
-            terms.pool, self._holder(task, share), case.reserved_wei, spent_wei
-        )
-        if has_lost or (is_in_ballot and not is_upheld):
-            self._vacate(terms, task, share, shared.LIED if ruling.is_clear else shared.BLAMELESS)
-    elif is_in_ballot:
-        for share: uint256 in range(terms.seats, bound=shared.MAX_SEATS):
-            if case.shares >> share & 1 == 1:
-                self._set_status(task, share, WAITING)
+    costs: shared.Costs = empty(shared.Costs)
+    if case.kind >= shared.MISSING_EVIDENCE:
+        costs = self._resolve_download(terms, task, case, ruling)
+    else:
+        costs = self._resolve_computation(terms, task, case, ruling)
 
     if is_upheld and case.kind == shared.MISSING_ROWS:
-        costs.source = shared.FROM_ESCROW
         check.flags |= ROWS_WITHHELD
     elif is_upheld and case.kind != shared.MISREPORT:
-        costs.source = shared.FROM_BOND
         check.verdict = shared.FORGED if case.kind == shared.FORGERY else shared.WITHHELD
-    elif ruling.outcome == shared.HUNG and check.verdict == 0 and not is_download:
-        # Not for a download, or a forger could save its bond by showing files to half a jury.
-        check.verdict = shared.UNDECIDED
-
     if check.verdict > shared.ACCEPTED:
         self._decide(terms, task, check)
     else:
@@ -436,15 +411,15 @@ def close(terms: shared.Terms, task: bytes32) -> shared.Ruling:
         verdict=check.verdict, gain_ppm=self._gain_ppm(terms, task, check), fees=[]
     )
     for share: uint256 in range(terms.seats, bound=shared.MAX_SEATS):
-        if self._status(task, share) != VACANT:
-            holder: address = self._holder(task, share)
+        if seating.status(task, share) != seating.VACANT:
+            holder: address = seating.holder(task, share)
             extcall registry.discharge(terms.pool, holder, task, shared.BLAMELESS)
             if check.verdict != shared.UNDECIDED:
                 fee_wei: uint256 = terms.flat_fee_wei
-                if self._status(task, share) >= REVEALED:
+                if seating.status(task, share) >= seating.REVEALED:
                     fee_wei += terms.share_fee_wei * (self.votes[task][share] >> 128) // shared.PPM
                 ruling.fees.append(shared.Payment(payee=holder, amount_wei=fee_wei))
-        self.shares[task][share] = 0
+        seating.shares[task][share] = 0
         self.votes[task][share] = 0
     self.checks[task] = 0
     return ruling
@@ -465,9 +440,10 @@ def check_of(task: bytes32) -> Check:
 @internal
 def _request_draw(task: bytes32, check: Check):
     check.phase = DRAWING
-    check.seed = randomness.ticket()
+    check.ticket = randomness.ticket()
+    check.timer = block.timestamp
     self._store(task, check)
-    log DrawRequested(task=task, ticket=check.seed)
+    log DrawRequested(task=task, ticket=check.ticket)
 
 
 @internal
@@ -492,55 +468,39 @@ def _hear_objections(terms: shared.Terms, task: bytes32, check: Check):
     """
     objecting: uint256[shared.MISSING_ROWS + 1] = empty(uint256[shared.MISSING_ROWS + 1])
     for share: uint256 in range(terms.seats, bound=shared.MAX_SEATS):
-        status: uint256 = self._status(task, share)
-        if status > REVEALED:
-            objecting[status - REVEALED] |= 1 << share
+        status: uint256 = seating.status(task, share)
+        if status > seating.REVEALED:
+            objecting[status - seating.REVEALED] |= 1 << share
     for kind: uint256 in [shared.FORGERY, shared.MISSING_EVIDENCE, shared.MISSING_ROWS]:
         shares: uint256 = objecting[kind]
         if shares != 0:
             if kind == shared.FORGERY:
-                shares = 1 << self._lowest(shares)
+                shares = 1 << seating.lowest(shares)
             self._open_dispute(terms, task, check, kind, shares, empty(address), empty(bytes32))
             return
-    self._next_round(terms, task, check)
+    if len(seating.to_fill(task, terms.seats)) > 0:
+        self._request_draw(task, check)
+    else:
+        self._open_round(terms, task, check)
 
 
 @internal
-def _next_round(terms: shared.Terms, task: bytes32, check: Check):
+def _open_round(terms: shared.Terms, task: bytes32, check: Check):
     """
     @dev Take votes on the shares that have none. If no more can be had, give the verdict.
     """
-    vacant: DynArray[uint256, shared.MAX_SEATS] = []
     voting: uint256 = 0
-    passed: uint256 = 0
     for share: uint256 in range(terms.seats, bound=shared.MAX_SEATS):
-        status: uint256 = self._status(task, share)
-        if status == VACANT and self.shares[task][share] >> TRIES_AT < MAX_TRIES:
-            vacant.append(share)
-        elif status == WAITING:
-            self._set_status(task, share, DRAWN)
+        if seating.status(task, share) in [seating.WAITING, seating.DRAWN]:
+            seating.set_status(task, share, seating.DRAWN)
             voting |= 1 << share
             check.pending += 1
-        elif status == REVEALED:
-            passed += 1
-
-    holders: DynArray[address, shared.MAX_SEATS] = []
-    if len(vacant) > 0:
-        holders, check.turn = self._draw_holders(terms, task, check, len(vacant))
-    for at: uint256 in range(len(holders), bound=shared.MAX_SEATS):
-        share: uint256 = vacant[at]
-        tries: uint256 = (self.shares[task][share] >> TRIES_AT) + 1
-        self.shares[task][share] = (
-            convert(holders[at], uint256) | DRAWN << STATUS_AT | tries << TRIES_AT
-        )
-        voting |= 1 << share
-        check.pending += 1
-        log Drawn(task=task, share=share, holder=holders[at])
 
     if voting == 0:
         # The requester may have the adapter once it is accepted. Only a jury can then refund it.
         if check.verdict == 0:
-            check.verdict = shared.ACCEPTED if 2 * passed > terms.seats else shared.UNDECIDED
+            has_passed: bool = seating.have_passed(task, terms.seats)
+            check.verdict = shared.ACCEPTED if has_passed else shared.UNDECIDED
         self._decide(terms, task, check)
         return
     check.phase = COMMITTING
@@ -548,32 +508,6 @@ def _next_round(terms: shared.Terms, task: bytes32, check: Check):
     check.timer = block.timestamp + terms.check_s
     self._store(task, check)
     log RoundOpened(task=task, round=check.round, shares=voting, deadline=check.timer)
-
-
-@internal
-def _draw_holders(
-    terms: shared.Terms, task: bytes32, check: Check, wanted: uint256
-) -> (DynArray[address, shared.MAX_SEATS], uint256):
-    """
-    @dev Once every seat has had a turn the draw starts over, so a seat can hold several shares.
-    @return The holders, and where the next draw goes on.
-    """
-    trainer: address = empty(address)
-    frozen_at: uint256 = 0
-    trainer, frozen_at = staticcall market.accepted_by(task)
-    holders: DynArray[address, shared.MAX_SEATS] = []
-    turn: uint256 = check.turn
-    for _: uint256 in range(shared.MAX_SEATS + 1):
-        drawn: shared.Draw = extcall registry.draw(
-            terms.pool, frozen_at, check.seed, turn, wanted - len(holders), [terms.requester, trainer]
-        )
-        is_empty: bool = turn == 0 and len(drawn.holders) == 0
-        for holder: address in drawn.holders:
-            holders.append(holder)
-        turn = 0 if drawn.used_up else drawn.turn
-        if len(holders) == wanted or is_empty:
-            break
-    return holders, turn
 
 
 @internal
@@ -600,7 +534,7 @@ def _open_dispute(
     if self._puts_a_stake_at_risk(case):
         case.reserved_wei = extcall registry.reserve(
             terms.pool,
-            self._holder(task, self._lowest(shares)),
+            seating.holder(task, seating.lowest(shares)),
             shared.deposit_wei(terms, MARGIN, kind),
         )
     self.cases[task] = case
@@ -616,6 +550,72 @@ def _open_dispute(
 
 
 @internal
+def _resolve_download(
+    terms: shared.Terms, task: bytes32, case: Case, ruling: shared.JuryRuling
+) -> shared.Costs:
+    """
+    @dev Nobody can tell whether a file that turns up was withheld before. Whoever holds it pays the
+         jurors either way, or it would pay them to call it missing without looking.
+    """
+    if case.claimant == empty(address):
+        for share: uint256 in range(terms.seats, bound=shared.MAX_SEATS):
+            if case.shares >> share & 1 == 1:
+                seating.set_status(task, share, seating.WAITING)
+                if ruling.outcome == shared.HUNG:
+                    seating.shares[task][share] |= seating.CONTESTED
+
+    costs: shared.Costs = empty(shared.Costs)
+    costs.source = shared.FROM_ESCROW if case.kind == shared.MISSING_ROWS else shared.FROM_BOND
+    spent_wei: uint256 = self.downloads_wei[task][case.kind]
+    costs.payments = self._within(
+        ruling.payments, shared.deposit_wei(terms, MARGIN, case.kind) - spent_wei
+    )
+    self.downloads_wei[task][case.kind] = spent_wei + self._total_wei(costs.payments)
+    return costs
+
+
+@internal
+def _resolve_computation(
+    terms: shared.Terms, task: bytes32, case: Case, ruling: shared.JuryRuling
+) -> shared.Costs:
+    is_upheld: bool = ruling.outcome == shared.UPHELD
+    is_hung: bool = ruling.outcome == shared.HUNG
+    is_in_ballot: bool = case.claimant == empty(address)
+    costs: shared.Costs = shared.Costs(
+        source=shared.FROM_BOND if is_upheld else shared.FROM_DEPOSIT,
+        depositor=case.claimant,
+        staker=empty(address),
+        payments=ruling.payments,
+    )
+    if not is_in_ballot and is_upheld:
+        fee_wei: uint256 = terms.flat_fee_wei + terms.claim_fee_wei
+        costs.payments.append(shared.Payment(payee=case.claimant, amount_wei=fee_wei))
+    elif not is_in_ballot and not (is_hung and case.kind == shared.MISREPORT):
+        seating.barred[task][case.claimant] = True
+    if not self._puts_a_stake_at_risk(case):
+        return costs
+
+    share: uint256 = seating.lowest(case.shares)
+    holder: address = seating.holder(task, share)
+    has_lost: bool = ruling.outcome == (shared.DISMISSED if is_in_ballot else shared.UPHELD)
+    lost_wei: uint256 = 0
+    spent_wei: uint256 = 0
+    if has_lost:
+        costs.source = shared.FROM_STAKE
+        costs.staker = holder
+        lost_wei = self._total_wei(costs.payments)
+        costs.payments = self._within(costs.payments, case.reserved_wei)
+        spent_wei = self._total_wei(costs.payments)
+    extcall registry.release(terms.pool, holder, task, case.reserved_wei, spent_wei, lost_wei)
+    # A hung jury settles nothing, so another seat checks the share.
+    if is_hung:
+        seating.shares[task][share] |= seating.CONTESTED
+    if has_lost or is_hung:
+        self._vacate(terms, task, share, shared.LIED if ruling.is_clear else shared.BLAMELESS)
+    return costs
+
+
+@internal
 @pure
 def _puts_a_stake_at_risk(case: Case) -> bool:
     is_in_ballot: bool = case.claimant == empty(address)
@@ -626,55 +626,36 @@ def _puts_a_stake_at_risk(case: Case) -> bool:
 @pure
 def _within(
     payments: DynArray[shared.Payment, shared.MAX_PAYEES], limit_wei: uint256
-) -> (DynArray[shared.Payment, shared.MAX_PAYEES], uint256):
+) -> DynArray[shared.Payment, shared.MAX_PAYEES]:
     """
-    @return The payments, all cut by one factor if they come to more than the limit, and their sum.
+    @return The payments, all cut by one factor if they come to more than the limit.
     """
-    asked_wei: uint256 = 0
-    for payment: shared.Payment in payments:
-        asked_wei += payment.amount_wei
-    total_wei: uint256 = 0
-    for at: uint256 in range(len(payments), bound=shared.MAX_PAYEES):
-        if asked_wei > limit_wei:
+    asked_wei: uint256 = self._total_wei(payments)
+    if asked_wei > limit_wei:
+        for at: uint256 in range(len(payments), bound=shared.MAX_PAYEES):
             payments[at].amount_wei = payments[at].amount_wei * limit_wei // asked_wei
-        total_wei += payments[at].amount_wei
-    return payments, total_wei
+    return payments
 
 
 @internal
-def _bar(terms: shared.Terms, task: bytes32, claimant: address) -> uint256:
-    """
-    @return The check's flag for that, if the claimant is a party.
-    """
-    party: uint256 = self._party(terms, task, claimant)
-    if party != NO_PARTY:
-        return BARRED << party
-    for share: uint256 in range(terms.seats, bound=shared.MAX_SEATS):
-        if self._holder(task, share) == claimant:
-            self.shares[task][share] |= HOLDER_BARRED
-    return 0
+@pure
+def _total_wei(payments: DynArray[shared.Payment, shared.MAX_PAYEES]) -> uint256:
+    total_wei: uint256 = 0
+    for payment: shared.Payment in payments:
+        total_wei += payment.amount_wei
+    return total_wei
 
 
 @internal
 @view
-def _holds_unbarred(terms: shared.Terms, task: bytes32, account: address) -> bool:
-    for share: uint256 in range(terms.seats, bound=shared.MAX_SEATS):
-        if self._holder(task, share) == account and self.shares[task][share] & HOLDER_BARRED == 0:
-            return True
-    return False
-
-
-@internal
-@view
-def _may_object(task: bytes32, check: Check, share: uint256, kind: uint256) -> bool:
+def _may_miss(task: bytes32, check: Check, account: address, kind: uint256) -> bool:
     """
-    @dev Jurors that find a missing file pass it on, so a seat cannot miss the same kind twice.
+    @dev Jurors that find a missing file pass it on, so nobody misses the same kind in two rounds.
     """
     if kind == shared.MISSING_ROWS and check.flags & ROWS_WITHHELD != 0:
         return False
-    if kind == shared.MISSING_EVIDENCE or kind == shared.MISSING_ROWS:
-        return self.shares[task][share] & OBJECTED << kind == 0
-    return kind == shared.FORGERY
+    is_download: bool = kind == shared.MISSING_EVIDENCE or kind == shared.MISSING_ROWS
+    return is_download and seating.missed_in[task][account][kind] in [0, check.round]
 
 
 @internal
@@ -685,7 +666,7 @@ def _gain_ppm(terms: shared.Terms, task: bytes32, check: Check) -> uint256:
     before: uint256 = 0
     after: uint256 = 0
     for share: uint256 in range(terms.seats, bound=shared.MAX_SEATS):
-        if self._status(task, share) == REVEALED:
+        if seating.status(task, share) == seating.REVEALED:
             before += shared.bits(self.votes[task][share], 0, 64)
             after += shared.bits(self.votes[task][share], 64, 64)
     return (before - after) * shared.PPM // before if before > after else 0
@@ -703,8 +684,8 @@ def _expires(task: bytes32, check: Check, phase_s: uint256) -> bool:
 
 @internal
 def _vacate(terms: shared.Terms, task: bytes32, share: uint256, judgement: uint256):
-    holder: address = self._holder(task, share)
-    self.shares[task][share] = self.shares[task][share] >> TRIES_AT << TRIES_AT
+    holder: address = seating.holder(task, share)
+    seating.vacate(task, share)
     log Vacated(task=task, share=share, judgement=judgement)
     extcall registry.discharge(terms.pool, holder, task, judgement)
 
@@ -732,34 +713,8 @@ def _load_decided(task: bytes32, seen: uint256) -> Check:
 @internal
 @view
 def _require_sender(task: bytes32, share: uint256, status: uint256):
-    assert self._holder(task, share) == msg.sender, "not your seat"
-    assert self._status(task, share) == status, "not your turn"
-
-
-@internal
-@view
-def _holder(task: bytes32, share: uint256) -> address:
-    return convert(shared.bits(self.shares[task][share], 0, 160), address)
-
-
-@internal
-@view
-def _status(task: bytes32, share: uint256) -> uint256:
-    return self.shares[task][share] >> STATUS_AT & 255
-
-
-@internal
-def _set_status(task: bytes32, share: uint256, status: uint256):
-    self.shares[task][share] = self.shares[task][share] & ~(255 << STATUS_AT) | status << STATUS_AT
-
-
-@internal
-@pure
-def _lowest(shares: uint256) -> uint256:
-    for share: uint256 in range(shared.MAX_SEATS):
-        if shares >> share & 1 == 1:
-            return share
-    raise "no such share"
+    assert seating.holder(task, share) == msg.sender, "not your seat"
+    assert seating.status(task, share) == status, "not your turn"
 
 
 @internal
@@ -772,11 +727,10 @@ def _load(task: bytes32) -> Check:
         flags=word >> 7 & 255,
         round=word >> 15 & 65535,
         disputes=word >> 31 & 65535,
-        turn=word >> 47 & 1023,
         pending=word >> 57 & 31,
         sealed=word >> 62 & 31,
         timer=shared.bits(word, 67, timer.WIDTH),
-        seed=word >> 108,
+        ticket=word >> 108,
     )
 
 
@@ -788,9 +742,8 @@ def _store(task: bytes32, check: Check):
         | check.flags << 7
         | check.round << 15
         | check.disputes << 31
-        | check.turn << 47
         | check.pending << 57
         | check.sealed << 62
         | check.timer << 67
-        | check.seed << 108
+        | check.ticket << 108
     )

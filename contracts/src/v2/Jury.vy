@@ -13,12 +13,7 @@ from . import timer
 
 interface Registry:
     def draw(
-        pool: bytes32,
-        frozen_at: uint256,
-        seed: uint256,
-        first_turn: uint256,
-        wanted: uint256,
-        parties: address[2],
+        request: shared.DrawRequest, excluded: DynArray[address, shared.MAX_EXCLUDED]
     ) -> shared.Draw: nonpayable
     def discharge(pool: bytes32, holder: address, task: bytes32, judgement: uint256): nonpayable
 
@@ -33,14 +28,13 @@ struct Dispute:
     kind: uint256
     number: uint256  # Among the task's disputes.
     batches: uint256
-    turn: uint256
     used_up: uint256
     jurors: uint256
     batch_from: uint256  # The latest batch's first juror.
     pending: uint256  # Jurors yet to commit.
     sealed: uint256  # Jurors that have committed and not revealed.
-    timer: uint256
-    seed: uint256  # Its ticket, until the first draw.
+    timer: uint256  # While a draw is due, the time when it was asked for.
+    ticket: uint256
 
 
 event JuryRequested:
@@ -106,12 +100,13 @@ UNSUPPORTED: constant(uint256) = 8  # Nobody showed this juror the claim's evide
 STATUS_AT: constant(uint256) = 160
 DISCREDITED: constant(uint256) = 1 << 168
 
-MAX_JURORS: constant(uint256) = shared.MAX_BATCHES * shared.MAX_MARGIN
+MAX_JURORS: constant(uint256) = shared.MAX_JURORS
 
 registry: public(immutable(Registry))
 market: public(immutable(Market))
 court: public(immutable(address))
 MARGIN: immutable(uint256)
+MIN_JURORS: immutable(uint256)
 REVEAL_S: immutable(uint256)
 GRACE_S: immutable(uint256)
 
@@ -130,6 +125,7 @@ def __init__(
     market = market_address
     court = court_address
     MARGIN = rules.margin
+    MIN_JURORS = min(rules.min_seats, rules.margin)
     REVEAL_S = rules.reveal_s
     GRACE_S = rules.grace_s
 
@@ -146,16 +142,34 @@ def open(task: bytes32, kind: uint256):
 @external
 def draw(terms: shared.Terms):
     """
-    @notice Seat the first batch. If nobody did so while its seed could be read, ask for another.
+    @notice Seat the next batch. If nobody did so while its seed could be read, ask for another.
     """
     task: bytes32 = shared.task_id(market.address, terms)
     dispute: Dispute = self._load(task)
     assert dispute.phase == DRAWING, "no draw is due"
-    if randomness.is_lost(dispute.seed):
+    if randomness.is_lost(dispute.ticket):
         self._request_draw(task, dispute)
         return
-    dispute.seed = randomness.seed(dispute.seed, task)
-    self._draw_or_decide(terms, task, dispute)
+
+    trainer: address = empty(address)
+    frozen_at: uint256 = 0
+    trainer, frozen_at = staticcall market.accepted_by(task)
+    excluded: DynArray[address, shared.MAX_EXCLUDED] = [terms.requester, trainer]
+    for juror: uint256 in range(dispute.jurors, bound=MAX_JURORS):
+        excluded.append(self._holder(task, juror))
+    request: shared.DrawRequest = shared.DrawRequest(
+        pool=terms.pool,
+        frozen_at=frozen_at,
+        asked_at=dispute.timer,
+        seed=randomness.seed(dispute.ticket, task),
+        wanted=MARGIN,
+        repeats=False,
+    )
+    drawn: shared.Draw = extcall registry.draw(request, excluded)
+    if len(drawn.holders) == 0:
+        self._decide(task, dispute)
+    else:
+        self._seat_batch(terms, task, dispute, drawn, request.seed)
 
 
 @external
@@ -233,7 +247,7 @@ def advance(terms: shared.Terms):
 
     for juror: uint256 in range(dispute.batch_from, dispute.jurors, bound=shared.MAX_MARGIN):
         if self._status(task, juror) == (SEALED if is_revealing else DRAWN):
-            self._dismiss(terms, task, juror, shared.ABSENT)
+            self._dismiss(terms, task, juror, shared.UNREVEALED if is_revealing else shared.ABSENT)
     dispute.pending = 0
     if is_revealing:
         dispute.sealed = 0
@@ -256,8 +270,6 @@ def close(terms: shared.Terms, task: bytes32) -> shared.JuryRuling:
     ruling.outcome, ruling.is_clear = self._outcome(dispute, cast)
     is_upheld: bool = ruling.outcome == shared.UPHELD
     is_download: bool = dispute.kind >= shared.MISSING_EVIDENCE
-    # If a file turns up, nobody can tell whether it was withheld before. So nobody pays.
-    is_funded: bool = is_upheld or (ruling.outcome == shared.DISMISSED and not is_download)
     was_unsupported: bool = cast[UNSUPPORTED] > cast[NARROWLY_FALSE] + cast[CLEARLY_FALSE]
 
     for juror: uint256 in range(dispute.jurors, bound=MAX_JURORS):
@@ -273,10 +285,10 @@ def close(terms: shared.Terms, task: bytes32) -> shared.JuryRuling:
         fee_wei: uint256 = terms.flat_fee_wei
         if status == UNSUPPORTED:
             won = won and was_unsupported
-        elif not is_download and (is_upheld or not was_unsupported):
+        elif is_upheld or not was_unsupported:
             won = won and self.jurors[task][juror] < DISCREDITED
-            fee_wei += terms.claim_fee_wei
-        if won and is_funded:
+            fee_wei += 0 if is_download else terms.claim_fee_wei
+        if won and ruling.outcome != shared.HUNG:
             ruling.payments.append(shared.Payment(payee=holder, amount_wei=fee_wei))
     return ruling
 
@@ -290,9 +302,10 @@ def dispute_of(task: bytes32) -> Dispute:
 @internal
 def _request_draw(task: bytes32, dispute: Dispute):
     dispute.phase = DRAWING
-    dispute.seed = randomness.ticket()
+    dispute.ticket = randomness.ticket()
+    dispute.timer = block.timestamp
     self._store(task, dispute)
-    log JuryRequested(task=task, ticket=dispute.seed)
+    log JuryRequested(task=task, ticket=dispute.ticket)
 
 
 @internal
@@ -301,9 +314,8 @@ def _proceed(terms: shared.Terms, task: bytes32, dispute: Dispute):
     @dev End the phase as soon as nobody is left to wait for.
     """
     if dispute.pending == 0 and dispute.sealed == 0:
-        if dispute.kind < shared.MISSING_EVIDENCE:
-            self._compare_witnesses(terms, task, dispute)
-        self._draw_or_decide(terms, task, dispute)
+        self._compare_witnesses(terms, task, dispute)
+        self._draw_or_decide(task, dispute)
         return
     if dispute.pending == 0 and dispute.phase == COMMITTING:
         dispute.phase = REVEALING
@@ -313,44 +325,43 @@ def _proceed(terms: shared.Terms, task: bytes32, dispute: Dispute):
 
 
 @internal
-def _draw_or_decide(terms: shared.Terms, task: bytes32, dispute: Dispute):
-    cast: uint256[UNSUPPORTED + 1] = self._count(task, dispute)
-    sides: uint256[2] = self._sides(cast)
+def _draw_or_decide(task: bytes32, dispute: Dispute):
+    """
+    @dev Each batch has a fresh seed. So nobody knows who is still to come, or can copy a witness.
+    """
+    sides: uint256[2] = self._sides(self._count(task, dispute))
     is_open: bool = max(sides[0], sides[1]) < min(sides[0], sides[1]) + MARGIN
-    if is_open and dispute.used_up == 0 and dispute.batches < shared.MAX_BATCHES:
-        trainer: address = empty(address)
-        frozen_at: uint256 = 0
-        trainer, frozen_at = staticcall market.accepted_by(task)
-        drawn: shared.Draw = extcall registry.draw(
-            terms.pool, frozen_at, dispute.seed, dispute.turn, MARGIN, [terms.requester, trainer]
-        )
-        if len(drawn.holders) > 0:
-            self._seat_batch(terms, task, dispute, drawn)
-            return
+    has_room: bool = dispute.batches < shared.MAX_BATCHES and dispute.jurors + MARGIN <= MAX_JURORS
+    if is_open and has_room and dispute.used_up == 0:
+        self._request_draw(task, dispute)
+    else:
+        self._decide(task, dispute)
 
+
+@internal
+def _decide(task: bytes32, dispute: Dispute):
     dispute.phase = DECIDED
     self._store(task, dispute)
     outcome: uint256 = 0
     is_clear: bool = False
-    outcome, is_clear = self._outcome(dispute, cast)
+    outcome, is_clear = self._outcome(dispute, self._count(task, dispute))
     log JuryDecided(task=task, outcome=outcome, is_clear=is_clear)
 
 
 @internal
-def _seat_batch(terms: shared.Terms, task: bytes32, dispute: Dispute, drawn: shared.Draw):
+def _seat_batch(
+    terms: shared.Terms, task: bytes32, dispute: Dispute, drawn: shared.Draw, seed: uint256
+):
     dispute.batch_from = dispute.jurors
     for holder: address in drawn.holders:
         self.jurors[task][dispute.jurors] = convert(holder, uint256) | DRAWN << STATUS_AT
         dispute.jurors += 1
     dispute.phase = COMMITTING
     dispute.batches += 1
-    dispute.turn = drawn.turn
     dispute.used_up = convert(drawn.used_up, uint256)
     dispute.pending = len(drawn.holders)
     dispute.timer = block.timestamp + self._commit_s(terms, dispute)
     self._store(task, dispute)
-    # Each batch has its own witness, so it cannot copy an earlier one's.
-    seed: uint256 = convert(keccak256(abi_encode(dispute.seed, dispute.batches, task)), uint256)
     log JurorsDrawn(task=task, seed=seed, holders=drawn.holders, deadline=dispute.timer)
 
 
@@ -363,7 +374,7 @@ def _outcome(dispute: Dispute, cast: uint256[UNSUPPORTED + 1]) -> (uint256, bool
     """
     sides: uint256[2] = self._sides(cast)
     quorum: uint256 = min(MARGIN, dispute.jurors // 2 + 1)
-    if sides[0] == sides[1] or max(sides[0], sides[1]) < quorum:
+    if sides[0] == sides[1] or max(sides[0], sides[1]) < quorum or dispute.jurors < MIN_JURORS:
         return shared.HUNG, False
     is_upheld: bool = sides[0] > sides[1]
     clear: uint256 = cast[CLEARLY_TRUE] if is_upheld else cast[CLEARLY_FALSE]
@@ -396,23 +407,26 @@ def _count(task: bytes32, dispute: Dispute) -> uint256[UNSUPPORTED + 1]:
 def _compare_witnesses(terms: shared.Terms, task: bytes32, dispute: Dispute):
     """
     @dev If over half of the batch share a witness, a juror that is far from it did not compute.
+         A file that was found has a witness too: a hash of it, which must match exactly.
     """
+    is_download: bool = dispute.kind >= shared.MISSING_EVIDENCE
+    tolerance: uint256 = 0 if is_download else terms.witness_tolerance
     jurors: DynArray[uint256, shared.MAX_MARGIN] = []
     witnesses: DynArray[uint256, shared.MAX_MARGIN] = []
     for juror: uint256 in range(dispute.batch_from, dispute.jurors, bound=shared.MAX_MARGIN):
         status: uint256 = self._status(task, juror)
-        if status >= CLEARLY_TRUE and status <= CLEARLY_FALSE:
+        if status >= (CLEARLY_FALSE if is_download else CLEARLY_TRUE) and status <= CLEARLY_FALSE:
             jurors.append(juror)
             witnesses.append(self.votes[task][juror])
 
     for centre: uint256 in witnesses:
         sharing: uint256 = 0
         for other: uint256 in witnesses:
-            sharing += convert(self._near(centre, other, terms.witness_tolerance), uint256)
+            sharing += convert(self._near(centre, other, tolerance), uint256)
         if 2 * sharing > dispute.jurors - dispute.batch_from:
             # Twice the tolerance, or a centre at the edge of the honest ones could exclude some.
             for at: uint256 in range(len(jurors), bound=shared.MAX_MARGIN):
-                if not self._near(centre, witnesses[at], 2 * terms.witness_tolerance):
+                if not self._near(centre, witnesses[at], 2 * tolerance):
                     self.jurors[task][jurors[at]] |= DISCREDITED
             return
 
@@ -477,14 +491,13 @@ def _load(task: bytes32) -> Dispute:
         kind=word >> 3 & 7,
         number=word >> 6 & 65535,
         batches=word >> 22 & 15,
-        turn=word >> 26 & 1023,
         used_up=word >> 36 & 1,
         jurors=word >> 37 & 255,
         batch_from=word >> 45 & 255,
         pending=word >> 53 & 31,
         sealed=word >> 58 & 31,
         timer=shared.bits(word, 63, timer.WIDTH),
-        seed=word >> 104,
+        ticket=word >> 104,
     )
 
 
@@ -495,12 +508,11 @@ def _store(task: bytes32, dispute: Dispute):
         | dispute.kind << 3
         | dispute.number << 6
         | dispute.batches << 22
-        | dispute.turn << 26
         | dispute.used_up << 36
         | dispute.jurors << 37
         | dispute.batch_from << 45
         | dispute.pending << 53
         | dispute.sealed << 58
         | dispute.timer << 63
-        | dispute.seed << 104
+        | dispute.ticket << 104
     )

@@ -30,7 +30,7 @@ interface Court:
         shares: uint256,
         claim: bytes32,
     ): nonpayable
-    def waive(terms: shared.Terms, task: bytes32, sender: address, seen: uint256) -> bool: nonpayable
+    def waive(terms: shared.Terms, task: bytes32, party: address, seen: uint256) -> bool: nonpayable
     def is_disputed(task: bytes32) -> bool: view
     def resolve(terms: shared.Terms, task: bytes32) -> shared.Costs: nonpayable
     def finalise(terms: shared.Terms, task: bytes32) -> bool: nonpayable
@@ -164,6 +164,7 @@ BURN: constant(uint256) = 8
 DISPUTE_FEE: constant(uint256) = 9
 
 MAX_BONUS_PPM: constant(uint256) = 20 * shared.PPM
+MAX_HELD_S: constant(uint256) = 14 * 86400
 # Each answer costs the trainer gas. The count has 3 bits.
 MAX_CHALLENGES: constant(uint256) = 7
 
@@ -175,7 +176,7 @@ rules: public(immutable(shared.Rules))
 owed: public(HashMap[address, uint256])
 states: HashMap[bytes32, uint256]
 amounts: HashMap[bytes32, uint256]
-# What lost disputes have cost so far.
+# What disputes have cost so far.
 escrow_spent_wei: HashMap[bytes32, uint256]
 bond_spent_wei: HashMap[bytes32, uint256]
 
@@ -218,7 +219,8 @@ def post(terms: shared.Terms):
     assert terms.pool != shared.TRAINERS, "not a model's pool"
     self._require_fair_fees(terms)
     assert self._checking_wei(terms) < terms.budget_wei, "budget below fees"
-    self._require_verifiers(terms, block.timestamp)
+    size: uint256 = staticcall registry.pool_size(terms.pool, block.timestamp)
+    assert size >= rules.min_seats, "too few verifiers"
 
     log Posted(task=task, terms=terms)
     self._offer(task, POSTED)
@@ -256,7 +258,6 @@ def accept(terms: shared.Terms, price_wei: uint256):
     assert price_wei == state.price_wei, "wrong price"
     bond_wei: uint256 = self._bond_wei(terms, state)
     funds.collect(bond_wei)
-    self._require_verifiers(terms, block.timestamp - rules.wait_s)
 
     state.phase = TRAINING
     state.accepted_at = block.timestamp
@@ -468,16 +469,9 @@ def _require_fair_fees(terms: shared.Terms):
     assert min(terms.check_s, terms.jury_s) >= rules.min_check_s, "bad times"
     assert terms.dispute_s >= rules.min_dispute_s, "bad times"
     held_s: uint256 = terms.check_s + terms.jury_s + terms.dispute_s
-    assert max(terms.train_s, held_s) <= shared.MAX_PHASE_S, "bad times"
+    assert terms.train_s <= shared.MAX_PHASE_S and held_s <= MAX_HELD_S, "bad times"
     seat_fee_wei: uint256 = terms.flat_fee_wei + terms.share_fee_wei
     assert held_s * rules.hold_wei_per_s <= seat_fee_wei, "too long for its fee"
-
-
-@internal
-@view
-def _require_verifiers(terms: shared.Terms, at_time: uint256):
-    size: uint256 = staticcall registry.pool_size(terms.pool, at_time)
-    assert size >= rules.min_seats, "too few verifiers"
 
 
 @internal
@@ -539,11 +533,11 @@ def _settle(terms: shared.Terms, task: bytes32, state: Task):
     for fee: shared.Payment in ruling.fees:
         self._pay(task, fee.payee, FEE, fee.amount_wei)
         fees_wei += fee.amount_wei
-    bond_wei: uint256 = self._bond_wei(terms, state)
+    bond_wei: uint256 = self._bond_wei(terms, state) - self.bond_spent_wei[task]
     outcome: uint256 = ruling.verdict
     if outcome >= shared.WITHHELD:
         # The bond has paid the jurors and now pays the seats, so the requester is refunded in full.
-        self._pay(task, empty(address), BURN, bond_wei - self.bond_spent_wei[task] - fees_wei)
+        self._pay(task, empty(address), BURN, bond_wei - fees_wei)
         self._close(terms, task, outcome, 0, 0)
         return
 
@@ -602,7 +596,7 @@ def _fees_wei(terms: shared.Terms) -> uint256:
 @view
 def _checking_wei(terms: shared.Terms) -> uint256:
     """
-    @return The most that the escrow pays for the check: the seats, and a jury if rows are withheld.
+    @return The most that the escrow pays for the check: the seats, and juries on missing rows.
     """
     return self._fees_wei(terms) + shared.deposit_wei(terms, rules.margin, shared.MISSING_ROWS)
 
@@ -617,7 +611,8 @@ def _deposit_wei(terms: shared.Terms) -> uint256:
 @view
 def _bond_wei(terms: shared.Terms, state: Task) -> uint256:
     most_pay_wei: uint256 = self._most_pay_wei(terms, state.price_wei)
-    return max(most_pay_wei, self._fees_wei(terms)) + self._deposit_wei(terms)
+    files_wei: uint256 = shared.deposit_wei(terms, rules.margin, shared.MISSING_EVIDENCE)
+    return max(most_pay_wei, self._fees_wei(terms)) + self._deposit_wei(terms) + files_wei
 
 
 @internal

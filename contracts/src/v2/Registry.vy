@@ -81,14 +81,15 @@ struct Seat:
     suspended: bool
 
 
-# The cell of `history` that holds a pool's size rather than a holder.
+# A cell of `history` is a position, which holds an address, or else one of these.
 SIZE_CELL: constant(uint256) = max_value(uint256)
+SEAT_CELLS: constant(uint256) = 1 << 160  # Plus an address: `staked_since`, or 0 if unseated.
 VALUE_BITS: constant(uint256) = 160
 # Keeps a duty counter's storage slot in use, which saves 17,100 gas on every draw.
 NO_DUTIES: constant(uint256) = 1
-# Bounds a draw's gas. It is over twice the largest jury, to leave room for seats that have left.
-MAX_TURNS: constant(uint256) = 512
+MAX_TURNS: constant(uint256) = 256  # Bounds a draw's gas.
 ABSENT_PPM: constant(uint256) = 10_000
+UNREVEALED_PPM: constant(uint256) = 100_000
 LIED_PPM: constant(uint256) = 500_000
 
 market: public(immutable(address))
@@ -104,13 +105,14 @@ peer_key: public(HashMap[address, bytes32])
 seats: public(HashMap[bytes32, HashMap[address, Seat]])
 burned_wei: public(uint256)
 duties: HashMap[bytes32, HashMap[address, uint256]]
-# Every value that a cell of a pool has had, each with its time above it. A draw reads the pool as
-# it stood when its task was accepted, so joining or leaving later cannot steer it.
+# Every value that a cell of a pool has had, each with its time above it. A draw reads only the
+# past, so nobody who knows its seed can steer it by joining or leaving.
 history: HashMap[bytes32, HashMap[uint256, DynArray[uint256, 2**32]]]
 
 # The positions that the running shuffle has disturbed, each with its new content plus one.
 shuffles: transient(uint256)
 swapped: transient(HashMap[uint256, uint256])
+excluded_from: transient(HashMap[address, uint256])  # The latest shuffle to leave an account out.
 
 
 @deploy
@@ -163,6 +165,7 @@ def join(pool: bytes32):
     self._write(pool, SIZE_CELL, size + 1)
     if seat.stake_wei == 0:
         seat.staked_since = block.timestamp
+    self._write(pool, SEAT_CELLS + convert(msg.sender, uint256), seat.staked_since)
     seat.stake_wei = STAKE_WEI
     seat.seated = True
     seat.suspended = False
@@ -190,6 +193,8 @@ def unstake(pool: bytes32):
     assert self.duties[pool][msg.sender] == NO_DUTIES, "on an open task"
 
     self.seats[pool][msg.sender].stake_wei = 0
+    if pool != shared.TRAINERS:  # There it also records the entry fee.
+        self.duties[pool][msg.sender] = 0
     log Unstaked(pool=pool, holder=msg.sender, amount_wei=seat.stake_wei)
     funds.pay(msg.sender, seat.stake_wei)
 
@@ -208,43 +213,42 @@ def is_trainer(account: address) -> bool:
 
 @external
 def draw(
-    pool: bytes32,
-    frozen_at: uint256,
-    seed: uint256,
-    first_turn: uint256,
-    wanted: uint256,
-    parties: address[2],
+    request: shared.DrawRequest, excluded: DynArray[address, shared.MAX_EXCLUDED]
 ) -> shared.Draw:
     """
-    @notice Give a duty to the next seats of the frozen pool, in the order that the seed gives it.
+    @notice Draw from the frozen pool's seats that were still there when the seed was asked for.
     @dev A seat is drawn however many duties it has. If busy seats were skipped, junk tasks could
          fill the honest ones and leave only colluders.
     """
     assert msg.sender in [court, jury], "court only"
-    size: uint256 = self._read(pool, SIZE_CELL, frozen_at)
-    last_turn: uint256 = min(size, MAX_TURNS)
+    pool: bytes32 = request.pool
+    size: uint256 = self._read(pool, SIZE_CELL, request.frozen_at)
     self.shuffles += 1
     shuffle: uint256 = self.shuffles << 128
-    result: shared.Draw = empty(shared.Draw)
+    for account: address in excluded:
+        self.excluded_from[account] = shuffle
+    result: shared.Draw = shared.Draw(holders=[], used_up=True)
 
-    # A Fisher-Yates shuffle, run again from its start since it is not stored.
-    for turn: uint256 in range(last_turn, bound=MAX_TURNS):
-        if len(result.holders) == wanted:
+    # A Fisher-Yates shuffle, as far as it is needed.
+    for turn: uint256 in range(min(size, MAX_TURNS), bound=MAX_TURNS):
+        if len(result.holders) == request.wanted:
+            result.used_up = False
             break
-        source: uint256 = turn + convert(keccak256(abi_encode(seed, turn)), uint256) % (size - turn)
+        random: uint256 = convert(keccak256(abi_encode(request.seed, turn)), uint256)
+        source: uint256 = turn + random % (size - turn)
         position: uint256 = self._shuffled(shuffle, source)
         self.swapped[shuffle | source] = self._shuffled(shuffle, turn) + 1
-        result.turn = turn + 1
-        if turn < first_turn:
-            continue
-
-        holder: address = convert(self._read(pool, position, frozen_at), address)
-        # Money that was taken out and put back has not backed this seat since the freeze.
-        is_staked: bool = self.seats[pool][holder].staked_since <= frozen_at
-        if is_staked and self.seats[pool][holder].seated and holder not in parties:
+        holder: address = convert(self._read(pool, position, request.frozen_at), address)
+        if self.excluded_from[holder] != shuffle and self._can_be_drawn(request, holder):
             result.holders.append(holder)
-            self.duties[pool][holder] += 1
-    result.used_up = result.turn == last_turn
+
+    found: uint256 = len(result.holders)
+    if request.repeats and found > 0:
+        for at: uint256 in range(request.wanted - found, bound=shared.MAX_SEATS):
+            again: address = result.holders[at]
+            result.holders.append(again)
+    for holder: address in result.holders:
+        self.duties[pool][holder] += 1
     return result
 
 
@@ -258,17 +262,13 @@ def discharge(pool: bytes32, holder: address, task: bytes32, judgement: uint256)
     if judgement == shared.BLAMELESS:
         return
 
-    penalty_ppm: uint256 = LIED_PPM
+    # A vote that is kept back may be a lie that was about to lose.
+    penalty_ppm: uint256 = LIED_PPM if judgement == shared.LIED else UNREVEALED_PPM
     if judgement == shared.ABSENT:
         # One absence costs one penalty, however many duties fell in it.
         penalty_ppm = 0 if self.seats[pool][holder].suspended else ABSENT_PPM
         self.seats[pool][holder].suspended = True
-    burned: uint256 = min(STAKE_WEI * penalty_ppm // shared.PPM, self._unreserved_wei(pool, holder))
-    self.seats[pool][holder].stake_wei -= burned
-    self.burned_wei += burned
-    log Penalised(pool=pool, holder=holder, cause=task, judgement=judgement, burned_wei=burned)
-    if self.seats[pool][holder].seated:
-        self._unseat(pool, holder)
+    self._penalise(pool, holder, task, judgement, STAKE_WEI * penalty_ppm // shared.PPM)
 
 
 @external
@@ -288,18 +288,49 @@ def reserve(pool: bytes32, holder: address, wanted_wei: uint256) -> uint256:
 
 
 @external
-def release(pool: bytes32, holder: address, amount_wei: uint256, spent_wei: uint256):
+def release(
+    pool: bytes32,
+    holder: address,
+    task: bytes32,
+    amount_wei: uint256,
+    spent_wei: uint256,
+    lost_wei: uint256,
+):
     """
     @notice End a reserve, and send the Market the part of it that the jurors have earned.
+    @param lost_wei What the dispute costs the holder. Whatever the reserve lacks of that is burned,
+           or a seat could tie its stake up in disputes of its own, and then object for free.
     """
     assert msg.sender == court, "court only"
     self.seats[pool][holder].reserved_wei -= amount_wei
     self.seats[pool][holder].stake_wei -= spent_wei
     log Released(pool=pool, holder=holder, amount_wei=amount_wei, spent_wei=spent_wei)
-    if spent_wei > 0:
-        if self.seats[pool][holder].seated:
-            self._unseat(pool, holder)
+    if lost_wei > 0:
+        self._penalise(pool, holder, task, shared.OUTVOTED, lost_wei - spent_wei)
         funds.pay(market, spent_wei)
+
+
+@internal
+def _penalise(
+    pool: bytes32, holder: address, task: bytes32, judgement: uint256, amount_wei: uint256
+):
+    burned: uint256 = min(amount_wei, self._unreserved_wei(pool, holder))
+    self.seats[pool][holder].stake_wei -= burned
+    self.burned_wei += burned
+    log Penalised(pool=pool, holder=holder, cause=task, judgement=judgement, burned_wei=burned)
+    if self.seats[pool][holder].seated:
+        self._unseat(pool, holder)
+
+
+@internal
+@view
+def _can_be_drawn(request: shared.DrawRequest, holder: address) -> bool:
+    # A second earlier, since the seed's block may share its time with the one that asked.
+    cell: uint256 = SEAT_CELLS + convert(holder, uint256)
+    staked_since: uint256 = self._read(request.pool, cell, request.asked_at - 1)
+    # Money that was taken out and put back has not backed this seat since the freeze.
+    is_backed: bool = staked_since != 0 and staked_since <= request.frozen_at
+    return is_backed and self.duties[request.pool][holder] >= NO_DUTIES
 
 
 @internal
@@ -333,6 +364,7 @@ def _unseat(pool: bytes32, holder: address):
         self._write(pool, position, moved)
         self.seats[pool][convert(moved, address)].position = position
     self._write(pool, SIZE_CELL, last)
+    self._write(pool, SEAT_CELLS + convert(holder, uint256), 0)
 
     self.seats[pool][holder].seated = False
     self.seats[pool][holder].free_at = block.timestamp + UNBOND_S

@@ -6,7 +6,6 @@
 """
 
 BLOCKHASH_WINDOW: constant(uint256) = 256
-SEED_BITS: constant(uint256) = 120
 
 
 @internal
@@ -26,4 +25,4 @@ def is_lost(ticket_number: uint256) -> bool:
 def seed(ticket_number: uint256, purpose: bytes32) -> uint256:
     assert block.number > ticket_number, "seed not ready"
     mixed: bytes32 = keccak256(abi_encode(blockhash(ticket_number), self, purpose))
-    return convert(mixed, uint256) >> 256 - SEED_BITS
+    return convert(mixed, uint256)

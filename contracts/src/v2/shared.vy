@@ -7,6 +7,8 @@
 MAX_SEATS: constant(uint256) = 16
 MAX_MARGIN: constant(uint256) = 25
 MAX_BATCHES: constant(uint256) = 8
+MAX_JURORS: constant(uint256) = 150  # Ending so many duties still fits in one transaction.
+MAX_EXCLUDED: constant(uint256) = MAX_JURORS + 2  # From a draw, with the two parties.
 # Only the winning side is paid, and it leads by under two margins: so at most (8 + 2) / 2 batches.
 PAID_BATCHES: constant(uint256) = 5
 MAX_PAYEES: constant(uint256) = PAID_BATCHES * MAX_MARGIN + 1  # With the claimant.
@@ -39,7 +41,9 @@ HUNG: constant(uint256) = 3
 
 # How a seat's or a juror's duty ends.
 BLAMELESS: constant(uint256) = 0
+OUTVOTED: constant(uint256) = 1  # It only pays for the dispute that it lost.
 ABSENT: constant(uint256) = 2
+UNREVEALED: constant(uint256) = 3
 LIED: constant(uint256) = 4
 
 # Who pays for a dispute.
@@ -94,10 +98,17 @@ struct Terms:
     dispute_s: uint256
 
 
-# The next seats of a frozen pool.
+struct DrawRequest:
+    pool: bytes32
+    frozen_at: uint256
+    asked_at: uint256
+    seed: uint256
+    wanted: uint256
+    repeats: bool  # Whether a pool that is too small gives each seat several duties.
+
+
 struct Draw:
     holders: DynArray[address, MAX_MARGIN]
-    turn: uint256  # Where the next draw goes on.
     used_up: bool
 
 
@@ -136,7 +147,8 @@ def task_id(market: address, terms: Terms) -> bytes32:
 @pure
 def deposit_wei(terms: Terms, margin: uint256, kind: uint256) -> uint256:
     """
-    @return The most that losing such a dispute can cost: the jurors, and the claimant's check.
+    @return The most that losing such a dispute can cost: the jurors, and the claimant's check. For
+            missing files, the most that all of a task's disputes of the kind cost together.
     """
     if kind >= MISSING_EVIDENCE:
         return PAID_BATCHES * margin * terms.flat_fee_wei

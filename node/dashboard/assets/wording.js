@@ -19,6 +19,7 @@ const PAID_OUT = new Map([
   ["compensation", "Compensation"],
   ["appeal_bond", "Rest of the appeal's bond"],
   ["burn", "Destroyed, so that nobody gains it"],
+  ["dispute_fee", "Fee for checking a disputed claim"],
 ]);
 const OUTCOMES = new Map([
   ["undecided", "No verdict"],

@@ -62,9 +62,7 @@ def _hear(job, colluders, delay_blocks):
     with job.net.rewound():
         job.net.chain.mine(delay_blocks + 1, 1)
         job.reveal_vote(2, PASS)
-        while batch := job.batch():
-            holders = (job.case.jurors[juror].holder for juror in batch)
-            job.find(*(FALSE if holder in colluders else TRUE for holder in holders))
+        job.judge(TRUE, dict.fromkeys(colluders, FALSE))
         return job.case
 
 
@@ -80,7 +78,9 @@ def gas_used():
         net.gas.clear()
         disputed = Job(net).train().vote(FORGERY, PASS).judge(TRUE).settle()
         found["three_seats_and_ten_jurors"] = gas.collected(net, disputed)
-    return {f"gas_{name}": used.total() for name, used in found.items()} | {"gas_by_call": found}
+    tasks = {f"gas_{name}": used.total() - used["withdraw"] for name, used in found.items()}
+    collected = {name: used.total() for name, used in found.items()}
+    return tasks | {"gas_with_pay_collected": collected, "gas_by_call": found}
 
 
 def main():

@@ -32,7 +32,7 @@ SALT = keccak(b"salt")
 FORGED_STEP = keccak(b"step 7")
 WITNESS = 0x1000_2000_3000_4000_5000_6000
 
-PASS = ShareBallot(loss_before=2_000_000, loss_after=1_000_000, work_ppm=PPM, details=b"w" * 64)
+PASS = ShareBallot(loss_before=2_000_000, loss_after=1_000_000, work_ppm=PPM, details=b"w" * 512)
 FORGERY = ShareBallot(ClaimKind.FORGERY, FORGED_STEP, work_ppm=PPM)
 NO_EVIDENCE = ShareBallot(ClaimKind.MISSING_EVIDENCE)
 NO_ROWS = ShareBallot(ClaimKind.MISSING_ROWS)
@@ -152,7 +152,10 @@ class Job:
             self.expire()
         for share, ballot in cast.items():
             self.reveal_vote(share, ballot)
-        return self
+        return self.draw_seats()
+
+    def draw_seats(self):
+        return self.keep() if self.check.phase == CourtPhase.DRAWING else self
 
     def dispute(self, claimant, kind, shares=(), claim=FORGED_STEP):
         return self.send(claimant, "dispute", len(self.check.disputes), kind, shares, claim)
@@ -187,13 +190,15 @@ class Job:
             self.expire()
         for each in cast:
             self.reveal_finding(*each)
+        self.batch()
         return self
 
-    def judge(self, finding):
-        """Have every remaining juror find alike, and act on their decision."""
-        while self.batch():
-            self.find(finding)
-        return self.keep()
+    def judge(self, finding, by_holder=()):
+        """Have the remaining jurors find alike, but for those named, and act on their decision."""
+        while batch := self.batch():
+            holders = (self.case.jurors[juror].holder for juror in batch)
+            self.find(*(dict(by_holder).get(holder, finding) for holder in holders))
+        return self.keep().draw_seats()
 
     def waive(self, party):
         return self.send(party, "waive", len(self.check.disputes))

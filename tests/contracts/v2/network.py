@@ -14,7 +14,7 @@ from protocol.money import COIN
 from protocol.v2.ledger import apply
 from protocol.v2.rules import RulesV2
 from protocol.v2.state import CourtPhase
-from protocol.votes import Judgement
+from protocol.v2.votes import SeatFault
 from tests.contracts.evm import boa_chain
 from tests.contracts.network import ENTRY, NOBODY, POOL, STAKE, Network
 
@@ -114,7 +114,7 @@ class NetworkV2(Network):
             case "Penalised":
                 self.stakes[fields.pool, fields.holder] -= fields.burned_wei
                 self.burned[fields.holder] += fields.burned_wei
-                self.penalties.append((fields.holder, Judgement(fields.judgement)))
+                self.penalties.append((fields.holder, SeatFault(fields.judgement)))
             case "Released":
                 self.stakes[fields.pool, fields.holder] -= fields.spent_wei
             case "Entered":

@@ -12,6 +12,7 @@ from contracts.rpc import RevertedError
 from protocol.ledger import Phase, Purpose
 from protocol.v2.deadlines import running_timer
 from protocol.v2.terms import most_fees_wei
+from protocol.v2.votes import ClaimKind, JuryOutcome
 from protocol.votes import Verdict
 from tests.adversaries.coalition import Coalition
 from tests.contracts.network import POOL, STAKE
@@ -146,7 +147,7 @@ class Episode:
 
     def _check_requester(self, facts):
         job, accounts = facts.job, self.coalition.accounts
-        loss_wei = -job.profit(job.requester)
+        loss_wei = -job.profit(job.requester) - _jurors_gas_wei(job, ClaimKind.MISSING_ROWS)
         if job.task.outcome not in (Verdict.ACCEPTED, Verdict.UNHELPFUL):
             assert loss_wei <= 0
             return
@@ -162,8 +163,15 @@ class Episode:
         assert loss_wei <= PRICE + bonus_wei + most_fees_wei(job.terms)
 
 
+def _jurors_gas_wei(job, kind):
+    """A party pays for the votes of the juries that look for its files."""
+    cases = [case for case in job.check.disputes if case.kind == kind] if job.check else []
+    return FLAT_FEE * sum(len(case.jurors) for case in cases if case.outcome != JuryOutcome.HUNG)
+
+
 def _check_trainer(job):
-    assert job.profit(job.trainer) >= 0
+    assert job.profit(job.trainer) + _jurors_gas_wei(job, ClaimKind.MISSING_EVIDENCE) >= 0
     if job.task.commitment:
         earned = (each for each in job.task.payments if each.purpose <= Purpose.BONUS)
         assert sum(each.amount_wei for each in earned) >= PRICE + PRICE // 8
+        assert "burn" not in job.payments

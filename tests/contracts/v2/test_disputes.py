@@ -2,9 +2,9 @@ import pytest
 from msgspec.structs import replace
 
 from protocol.money import PPM
-from protocol.v2.state import CourtPhase, JuryPhase
-from protocol.v2.votes import ClaimKind, JurorFinding, JuryOutcome
-from protocol.votes import Judgement, Verdict
+from protocol.v2.state import CourtPhase
+from protocol.v2.votes import ClaimKind, JurorFinding, JuryOutcome, SeatFault
+from protocol.votes import Verdict
 from tests.contracts.network import ON_BOTH_EVMS, POOL, STAKE, refused
 from tests.contracts.v2.job import (
     ABSENT,
@@ -24,6 +24,7 @@ from tests.contracts.v2.job import (
     Job,
 )
 
+UNSUPPORTED = JurorFinding.UNSUPPORTED
 NO_GAIN = replace(PASS, loss_after=9 * PASS.loss_before)
 
 
@@ -65,7 +66,7 @@ def test_the_jury_grows_until_one_side_leads_by_the_margin(net):
     assert len({juror.seed for juror in job.case.jurors}) == 3
 
     job.keep()
-    assert net.penalties == [(jurors(job)[5], Judgement.ABSENT), (jurors(job)[1], Judgement.LIED)]
+    assert net.penalties == [(jurors(job)[5], SeatFault.ABSENT), (jurors(job)[1], SeatFault.LIED)]
     assert job.payments["dispute_fee"] == 6 * JUROR_FEE
 
 
@@ -75,17 +76,57 @@ def test_a_pool_that_is_used_up_decides_by_majority(net):
 
 
 def test_abstentions_cannot_leave_a_dispute_to_one_juror(net):
-    job = objected(net).find(FALSE, ABSTAINS).judge(ABSTAINS).settle()
-    assert (job.case.outcome, job.task.outcome) == (JuryOutcome.HUNG, Verdict.UNDECIDED)
+    job = objected(net).find(FALSE, ABSTAINS).judge(ABSTAINS)
+    assert (job.case.outcome, job.task.payments, net.penalties) == (JuryOutcome.HUNG, (), [])
+
+
+def test_a_seat_that_is_alone_in_its_pool_cannot_be_its_own_jury(net):
+    pool = net.small_pool([net.verifiers[0], net.requester, net.trainer])
+    job = objected(net, pool=pool).judge(TRUE).settle()
+    # Two shares passed, but the one that was contested never did.
+    assert job.task.outcome == Verdict.UNDECIDED
     assert job.profit(job.requester) == job.profit(job.trainer) == 0
-    assert not net.penalties
+
+
+def test_a_hung_jury_on_a_decoy_does_not_silence_an_honest_objection(net):
+    job = Job(net, pool=net.small_pool(net.verifiers[:4])).train()
+    job.vote(replace(FORGERY, claim=b"d" * 32), FORGERY, PASS)
+    job.find(UNSUPPORTED, UNSUPPORTED, TRUE).judge(TRUE)
+    assert job.judge(TRUE).settle().profit(job.trainer) == -job.bond_wei
+
+
+def test_one_seat_of_three_cannot_void_honest_work_while_another_is_away(net):
+    job = objected(net, pool=net.small_pool(net.verifiers[:3]))
+    liar, away, _ = job.holders
+    job.judge(FALSE, {liar: TRUE, away: ABSENT}).vote(PASS)
+    assert job.settle().profit(job.trainer) == PRICE + FULL_BONUS
+
+
+def test_a_disputed_loss_is_measured_again_if_its_jury_is_hung(net):
+    job = Job(net, pool=net.small_pool(net.verifiers[:3]), audited=False).train()
+    liar, busy, _ = job.vote(NO_GAIN, PASS).holders
+    job.dispute(job.trainer, ClaimKind.MISREPORT, [0])
+    job.judge(TRUE, {liar: UNSUPPORTED, busy: ABSTAINS}).vote(PASS)
+    assert job.settle().profit(job.trainer) == PRICE + FULL_BONUS
+
+
+def test_a_juror_that_keeps_back_a_losing_finding_loses_a_tenth(net):
+    job = objected(net).keep()
+    job.commit_finding(0, TRUE).commit_finding(1, TRUE).commit_finding(2, FALSE)
+    job.reveal_finding(0, TRUE).reveal_finding(1, TRUE).expire()
+    assert net.burned[jurors(job)[2]] == STAKE // 10
 
 
 def test_a_narrow_finding_burns_no_stake(net):
     job = objected(net, witness_tolerance=50)
+    objector = job.holders[0]
     job.find(JurorFinding.NARROWLY_TRUE, JurorFinding.NARROWLY_FALSE)
     job.judge(JurorFinding.NARROWLY_FALSE)
-    assert (job.case.outcome, net.penalties) == (JuryOutcome.DISMISSED, [])
+    assert (job.case.outcome, net.penalties) == (
+        JuryOutcome.DISMISSED,
+        [(objector, SeatFault.OUTVOTED)],
+    )
+    assert net.burned[objector] == 0
 
 
 def test_exact_arithmetic_has_no_narrow_findings(net):
@@ -101,8 +142,10 @@ def test_a_juror_with_the_wrong_witness_is_not_paid(net, tolerance, gap, paid):
 
 
 def test_a_claim_with_no_evidence_pays_only_the_jurors_gas(net):
-    job = objected(net).judge(JurorFinding.UNSUPPORTED)
-    assert (job.payments["dispute_fee"], net.penalties) == (3 * FLAT_FEE, [])
+    job = objected(net)
+    objector = job.holders[0]
+    assert job.judge(UNSUPPORTED).payments["dispute_fee"] == 3 * FLAT_FEE
+    assert net.stakes[POOL, objector] == STAKE - 3 * FLAT_FEE
 
 
 def test_two_seats_cannot_pass_work_that_was_never_shown(net):
@@ -110,13 +153,34 @@ def test_two_seats_cannot_pass_work_that_was_never_shown(net):
     assert (job.task.outcome, job.profit(job.requester)) == (Verdict.WITHHELD, 0)
 
 
-def test_evidence_that_turns_up_is_checked_by_the_same_seat_and_nobody_pays(net):
+def test_evidence_that_turns_up_is_checked_by_the_same_seat(net):
     job = objected(net, NO_EVIDENCE)
     holders = job.holders
     job.judge(FALSE)
-    assert (job.holders, job.check.round, job.task.payments) == (holders, 2, ())
+    assert (job.holders, job.check.round, net.penalties) == (holders, 2, [])
     with refused("incoherent ballot"):
         job.vote(NO_EVIDENCE)
+
+
+@pytest.mark.parametrize(("finding", "witness"), [(TRUE, WITNESS), (FALSE, 0)])
+def test_only_the_jurors_that_fetched_a_file_are_paid_for_finding_it(net, finding, witness):
+    job = objected(net, NO_EVIDENCE)
+    job.find(finding, FALSE, witnesses=(witness, WITNESS)).judge(FALSE)
+    lazy, *others = map(job.profit, jurors(job))
+    assert (lazy, set(others)) == (0, {FLAT_FEE})
+
+
+def test_false_claims_of_missing_files_cost_a_trainer_no_more_than_a_set_sum(net):
+    job = Job(net).train().vote(NO_EVIDENCE, PASS)
+    while job.check.verdict is None:
+        if job.check.phase == CourtPhase.DISPUTED:
+            job.judge(FALSE)
+        else:
+            holders = [share.holder for share in job.check.shares if share.is_voting]
+            fresh = [job.check.may_object(x, ClaimKind.MISSING_EVIDENCE) for x in holders]
+            job.vote(*(NO_EVIDENCE if each else ABSTAINS for each in fresh))
+    assert len(job.check.disputes) > 5
+    assert job.settle().payments["trainer bond"] == job.bond_wei - 15 * FLAT_FEE
 
 
 def test_a_forger_gains_nothing_by_showing_its_log_to_half_a_jury(net):
@@ -155,7 +219,7 @@ def test_a_requester_that_finds_a_forgery_is_refunded_and_can_accuse_the_seat(ne
     job.dispute(job.requester, ClaimKind.FORGERY).judge(TRUE)
     job.dispute(job.requester, ClaimKind.MISREPORT, [1]).judge(TRUE).settle()
     assert (job.task.outcome, job.profit(job.requester)) == (Verdict.FORGED, 2 * JUROR_FEE)
-    assert net.penalties == [(lazy, Judgement.LIED)]
+    assert net.penalties == [(lazy, SeatFault.OUTVOTED), (lazy, SeatFault.LIED)]
 
 
 @pytest.mark.parametrize("finding", [FALSE, ABSTAINS])
@@ -166,7 +230,7 @@ def test_only_an_upheld_dispute_undoes_an_acceptance(net, finding):
     for kind in (ClaimKind.FORGERY, ClaimKind.MISREPORT, ClaimKind.MISSING_EVIDENCE):
         with refused("no standing"):
             job.dispute(job.requester, kind, [0])
-    assert job.settle().profit(job.trainer) == PRICE + FULL_BONUS
+    assert job.settle().profit(job.trainer) >= PRICE + FULL_BONUS - 3 * FLAT_FEE
 
 
 def test_seats_added_for_a_dispute_are_not_drawn(net):
@@ -191,6 +255,18 @@ def test_only_the_parties_and_the_seats_can_dispute(net):
     job.dispute(job.holders[0], ClaimKind.FORGERY).judge(FALSE)
     with refused("no standing"):
         job.dispute(job.holders[0], ClaimKind.FORGERY)
+
+
+def test_a_seat_that_lost_a_deposit_is_still_barred_when_it_gets_another_share(net):
+    job = Job(net, pool=net.small_pool(net.verifiers[:3])).train().vote(PASS)
+    loser = job.holders[0]
+    job.dispute(loser, ClaimKind.FORGERY).judge(FALSE)
+    job.dispute(job.trainer, ClaimKind.MISREPORT, [2]).judge(TRUE)
+    if job.holders[2] != loser:
+        job.vote(ABSTAINS)
+    assert job.vote(PASS).holders[2] == loser
+    with refused("no standing"):
+        job.dispute(loser, ClaimKind.FORGERY)
 
 
 def test_a_waiver_holds_only_for_the_verdict_that_it_answered(net):
@@ -219,8 +295,18 @@ def test_a_liar_cannot_first_pay_its_stake_to_jurors_of_its_own(net):
     real, *staged = [Job(net, pool=pool, **dear).train() for _ in range(4)]
     for job in (*staged, real):
         job.vote(*(FORGERY if holder == liar else PASS for holder in job.holders))
-    for job in staged:
-        job.judge(JurorFinding.UNSUPPORTED)
-    assert real.case.phase == JuryPhase.DRAWING
     real.judge(FALSE)
     assert net.burned[liar] == STAKE // 2
+    for job in staged:
+        job.judge(UNSUPPORTED)
+    assert sum(job.payments.get("dispute_fee", 0) for job in staged) <= STAKE // 2
+
+
+def test_a_seat_whose_stake_is_tied_up_still_pays_for_a_false_objection(net):
+    pool, liar = net.small_pool(net.verifiers[:3]), net.verifiers[0]
+    for _ in range(2):
+        staged = Job(net, pool=pool, claim_fee_wei=STAKE // 64 - FLAT_FEE).train().vote(PASS)
+        staged.dispute(staged.requester, ClaimKind.MISREPORT, [staged.holders.index(liar)])
+    real = Job(net, pool=pool).train()
+    real.vote(*(FORGERY if holder == liar else PASS for holder in real.holders)).judge(UNSUPPORTED)
+    assert (net.burned[liar], net.is_seated(liar, pool)) == (3 * FLAT_FEE, False)

@@ -84,7 +84,8 @@ def test_unaudited_work_that_does_not_help_is_not_paid(net):
         ({"flat_fee_wei": RULES.min_fee_wei - 1}, "fee too low"),
         ({"claim_fee_wei": STAKE // 64}, "fee too high"),
         ({"share_fee_wei": STAKE // 2 + 1, "budget_wei": 2 * STAKE}, "fee too high"),
-        ({"check_s": 80 * DAY_S}, "too long for its fee"),
+        ({"check_s": 13 * DAY_S, "share_fee_wei": 1}, "too long for its fee"),
+        ({"check_s": 14 * DAY_S}, "bad times"),
         ({"train_s": 90 * DAY_S + 1}, "bad times"),
         ({"jury_s": RULES.min_check_s - 1}, "bad times"),
         ({"dispute_s": RULES.min_dispute_s - 1}, "bad times"),
@@ -204,10 +205,10 @@ def test_only_the_contracts_can_make_each_others_calls(net):
         *(("market only", "Court", name, terms, task) for name in ("resolve", "finalise", "close")),
         ("court only", "Jury", "open", task, 1),
         ("court only", "Jury", "close", terms, task),
-        ("court only", "Registry", "draw", terms.pool, 0, 0, 0, 1, [someone, someone]),
+        ("court only", "Registry", "draw", (terms.pool, 0, 1, 0, 1, False), []),
         ("court only", "Registry", "discharge", terms.pool, someone, task, 4),
         ("court only", "Registry", "reserve", terms.pool, someone, 1),
-        ("court only", "Registry", "release", terms.pool, someone, 1, 1),
+        ("court only", "Registry", "release", terms.pool, someone, task, 1, 1, 1),
     ]:
         with refused(reason):
             net.send(someone, net.calls.call(*call))

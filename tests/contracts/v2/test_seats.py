@@ -4,8 +4,8 @@ from msgspec.structs import replace
 from protocol.rules import TRAINERS
 from protocol.v2.deadlines import KeeperCall
 from protocol.v2.state import CourtPhase
-from protocol.v2.votes import ClaimKind, ballot_commitment
-from protocol.votes import Judgement, Verdict
+from protocol.v2.votes import ClaimKind, SeatFault, ballot_commitment
+from protocol.votes import Verdict
 from tests.contracts.network import ENTRY, ON_BOTH_EVMS, POOL, STAKE, Network, refused
 from tests.contracts.v2.job import ABSENT, ABSTAINS, PASS, PRICE, SALT, SEAT_FEE, Job
 from tests.contracts.v2.network import RULES, NetworkV2
@@ -43,6 +43,28 @@ def test_a_stake_that_was_taken_out_and_put_back_is_not_drawn(net):
     assert set(job.commit().keep().holders) == set(net.verifiers[1:4])
 
 
+def test_leaving_or_joining_once_the_seed_is_known_does_not_change_the_draw(net):
+    away = net.verifiers[0]
+    net.send(away, net.calls.leave(POOL))
+    job = Job(net, seats=8).assign().accept().commit()
+    net.chain.mine()
+    with net.rewound():
+        order = job.keep().holders
+    for holder in order[:2]:
+        net.send(holder, net.calls.leave(POOL))
+    net.rejoin(order[0])
+    net.rejoin(away)
+    assert job.keep().holders == order
+    assert away not in order
+
+
+def test_a_seat_that_gave_up_a_share_is_not_drawn_for_another(net):
+    job = Job(net, pool=net.small_pool(net.verifiers[:3])).train()
+    last = job.holders[2]
+    job.vote(ABSTAINS, ABSTAINS, PASS)
+    assert job.holders == [last] * 3
+
+
 def test_a_stake_stays_until_its_duty_ends(net):
     job = Job(net).train().vote(PASS)
     holder = job.holders[0]
@@ -69,7 +91,7 @@ def test_a_seat_that_abstains_is_replaced_at_no_cost(net):
     job = Job(net).train()
     first = job.holders
     job.vote(ABSTAINS, PASS)
-    assert job.holders[0] not in first and job.holders[1:] == first[1:]
+    assert job.holders[0] != first[0] and job.holders[1:] == first[1:]
     assert job.vote(PASS).settle().task.outcome == Verdict.ACCEPTED
     assert (job.profit(first[0]), net.penalties) == (0, [])
 
@@ -89,18 +111,18 @@ def test_one_absence_costs_one_penalty_however_many_tasks_fall_in_it(net):
     jobs = [Job(net, pool=pool).train() for _ in range(3)]
     for job in jobs:
         job.vote(*(ABSENT if holder == absent else PASS for holder in job.holders))
-    assert net.penalties == [(absent, Judgement.ABSENT)] * 3
+    assert net.penalties == [(absent, SeatFault.ABSENT)] * 3
     assert net.burned[absent] == STAKE // 100
 
 
-def test_a_seat_that_never_reveals_is_absent(net):
+def test_a_seat_that_never_reveals_loses_a_tenth(net):
     job = Job(net).train()
     silent = job.holders[2]
     for share in range(3):
         job.commit_vote(share, PASS)
     job.reveal_vote(0, PASS).reveal_vote(1, PASS).expire()
-    assert net.penalties == [(silent, Judgement.ABSENT)]
-    assert job.vote(PASS).check.verdict == Verdict.ACCEPTED
+    assert (net.penalties, net.burned[silent]) == ([(silent, SeatFault.UNREVEALED)], STAKE // 10)
+    assert job.draw_seats().vote(PASS).check.verdict == Verdict.ACCEPTED
 
 
 def test_nobody_is_at_fault_when_everyone_was_away(net):
@@ -117,7 +139,7 @@ def test_nobody_is_at_fault_when_everyone_was_away(net):
 
 def test_a_task_that_no_seat_can_check_costs_nobody_anything(net):
     job = Job(net).train()
-    for _ in range(8):
+    while job.check.verdict is None:
         job.vote(ABSTAINS)
     assert job.settle().task.outcome == Verdict.UNDECIDED
     assert job.profit(job.requester) == job.profit(job.trainer) == 0
@@ -139,7 +161,13 @@ def test_a_sealed_vote_cannot_be_copied_or_changed(net):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"work_ppm": 10**6 + 1}, {"objection": ClaimKind.MISREPORT}, {"objection": 200}]
+    "changes",
+    [
+        {"work_ppm": 10**6 + 1},
+        {"objection": ClaimKind.MISSING_ROWS},
+        {"objection": ClaimKind.MISREPORT},
+        {"objection": 200},
+    ],
 )
 def test_an_impossible_ballot_is_refused(net, changes):
     with refused("incoherent ballot"):
