@@ -13,7 +13,6 @@ from protocol.v2.state import (
     Juror,
     JuryPhase,
     LogWindow,
-    MissedFiles,
     Share,
     TaskV2,
     Timer,
@@ -77,9 +76,6 @@ def _apply_to_check(check: CheckV2, event: Event) -> CheckV2:
     if "share" in fields:
         at = fields["share"]
         share = _apply_to_share(check.shares[at], event)
-        if share.holder and share.ballot and share.ballot.objection.is_download:
-            missed = MissedFiles(share.holder, share.ballot.objection, check.round)
-            check = replace(check, missed=(*check.missed, missed))
         return replace(check, shares=(*check.shares[:at], share, *check.shares[at + 1 :]))
 
     match event.name:
@@ -126,6 +122,8 @@ def _apply_to_share(share: Share, event: Event) -> Share:
         case "VoteRevealed":
             objection, *rest = event.fields["ballot"]
             ballot = ShareBallot(ClaimKind(objection), *rest)
+            if ballot.objection.is_download:
+                share = replace(share, missed=(*share.missed, ballot.objection))
             return replace(share, is_voting=False, ballot=ballot)
     raise ValueError(f"no share has the event {event.name}")
 

@@ -55,14 +55,7 @@ class Share(Record, frozen=True):
     is_voting: bool = False  # In the present round.
     committed: bool = False
     ballot: ShareBallot | None = None
-
-
-class MissedFiles(Record, frozen=True):
-    """A seat's objection that files were missing."""
-
-    holder: Address
-    kind: ClaimKind
-    round: Count
+    missed: tuple[ClaimKind, ...] = ()  # What this holder has objected that it was not shown.
 
 
 class Juror(Record, frozen=True):
@@ -99,7 +92,6 @@ class CheckV2(Record, frozen=True):
     seed: _Word | None = None
     round: Count = 0
     timer: Timer = Timer()
-    missed: tuple[MissedFiles, ...] = ()
     disputes: tuple[Dispute, ...] = ()
     verdict: Verdict | None = None
     gain_ppm: Count = 0
@@ -110,12 +102,11 @@ class CheckV2(Record, frozen=True):
         upheld = (each.kind for each in self.disputes if each.outcome == JuryOutcome.UPHELD)
         return ClaimKind.MISSING_ROWS in upheld
 
-    def may_object(self, holder: str, kind: ClaimKind) -> bool:
-        """Whether the Court would take such a ballot in this round."""
+    def may_object(self, share: int, kind: ClaimKind) -> bool:
+        """Whether the Court would take such a ballot."""
         if kind == ClaimKind.MISSING_ROWS and self.were_rows_withheld:
             return False
-        rounds = (each.round for each in self.missed if (each.holder, each.kind) == (holder, kind))
-        return kind != ClaimKind.MISREPORT and next(rounds, self.round) == self.round
+        return kind != ClaimKind.MISREPORT and kind not in self.shares[share].missed
 
 
 class TaskV2(Record, frozen=True):

@@ -162,6 +162,8 @@ market: public(immutable(Market))
 MARGIN: immutable(uint256)
 REVEAL_S: immutable(uint256)
 GRACE_S: immutable(uint256)
+UNBOND_S: immutable(uint256)
+HOLD_WEI_PER_S: immutable(uint256)
 
 checks: HashMap[bytes32, uint256]
 votes: HashMap[bytes32, uint256[shared.MAX_SEATS]]  # The commitment, and then the ballot's numbers.
@@ -180,6 +182,8 @@ def __init__(
     MARGIN = rules.margin
     REVEAL_S = rules.reveal_s
     GRACE_S = rules.grace_s
+    UNBOND_S = rules.unbond_s
+    HOLD_WEI_PER_S = rules.hold_wei_per_s
 
 
 @external
@@ -196,7 +200,7 @@ def draw(terms: shared.Terms):
     task: bytes32 = shared.task_id(market.address, terms)
     check: Check = self._load(task)
     assert check.phase == DRAWING, "no draw is due"
-    if randomness.is_lost(check.ticket):
+    if randomness.is_lost(check.ticket, check.timer, UNBOND_S):
         self._request_draw(task, check)
         return
 
@@ -266,8 +270,11 @@ def reveal_vote(terms: shared.Terms, share: uint256, ballot: Ballot, salt: bytes
     assert ballot.work_ppm <= shared.PPM, "incoherent ballot"
     if ballot.objection > shared.FORGERY:
         assert ballot.work_ppm == 0, "incoherent ballot"
-        assert self._may_miss(task, check, msg.sender, ballot.objection), "incoherent ballot"
-        seating.missed_in[task][msg.sender][ballot.objection] = check.round
+        assert self._can_be_missed(check, ballot.objection), "incoherent ballot"
+        # Jurors that find a missing file pass it on, so a seat cannot miss it twice.
+        missed: uint256 = seating.MISSED << ballot.objection
+        assert seating.shares[task][share] & missed == 0, "incoherent ballot"
+        seating.shares[task][share] |= missed
 
     seating.set_status(task, share, seating.REVEALED + ballot.objection)
     self.votes[task][share] = (
@@ -324,9 +331,9 @@ def dispute(
 
     if kind == shared.MISSING_EVIDENCE or kind == shared.MISSING_ROWS:
         assert party == (TRAINER if kind == shared.MISSING_ROWS else REQUESTER), "no standing"
-        assert seating.missed_in[task][claimant][kind] == 0, "no standing"
-        assert self._may_miss(task, check, claimant, kind), "no standing"
-        seating.missed_in[task][claimant][kind] = check.round
+        assert self._can_be_missed(check, kind), "no standing"
+        assert not seating.has_asked[task][claimant], "no standing"
+        seating.has_asked[task][claimant] = True
     else:
         assert kind == shared.FORGERY or kind == shared.MISREPORT, "no such claim"
         assert party != NO_PARTY or seating.holds_one(task, terms.seats, claimant), "no standing"
@@ -418,6 +425,7 @@ def close(terms: shared.Terms, task: bytes32) -> shared.Ruling:
                 fee_wei: uint256 = terms.flat_fee_wei
                 if seating.status(task, share) >= seating.REVEALED:
                     fee_wei += terms.share_fee_wei * (self.votes[task][share] >> 128) // shared.PPM
+                fee_wei = max(fee_wei, shared.held_s(terms) * HOLD_WEI_PER_S)
                 ruling.fees.append(shared.Payment(payee=holder, amount_wei=fee_wei))
         seating.shares[task][share] = 0
         self.votes[task][share] = 0
@@ -579,8 +587,9 @@ def _resolve_computation(
     terms: shared.Terms, task: bytes32, case: Case, ruling: shared.JuryRuling
 ) -> shared.Costs:
     is_upheld: bool = ruling.outcome == shared.UPHELD
-    is_hung: bool = ruling.outcome == shared.HUNG
     is_in_ballot: bool = case.claimant == empty(address)
+    # Another seat then checks the share. But a claim that nobody backs must not remove a ballot.
+    is_in_doubt: bool = ruling.outcome == shared.HUNG and (is_in_ballot or ruling.is_backed)
     costs: shared.Costs = shared.Costs(
         source=shared.FROM_BOND if is_upheld else shared.FROM_DEPOSIT,
         depositor=case.claimant,
@@ -590,7 +599,7 @@ def _resolve_computation(
     if not is_in_ballot and is_upheld:
         fee_wei: uint256 = terms.flat_fee_wei + terms.claim_fee_wei
         costs.payments.append(shared.Payment(payee=case.claimant, amount_wei=fee_wei))
-    elif not is_in_ballot and not (is_hung and case.kind == shared.MISREPORT):
+    elif not is_in_ballot and not (is_in_doubt and case.kind == shared.MISREPORT):
         seating.barred[task][case.claimant] = True
     if not self._puts_a_stake_at_risk(case):
         return costs
@@ -607,11 +616,12 @@ def _resolve_computation(
         costs.payments = self._within(costs.payments, case.reserved_wei)
         spent_wei = self._total_wei(costs.payments)
     extcall registry.release(terms.pool, holder, task, case.reserved_wei, spent_wei, lost_wei)
-    # A hung jury settles nothing, so another seat checks the share.
-    if is_hung:
+    if is_in_doubt:
         seating.shares[task][share] |= seating.CONTESTED
-    if has_lost or is_hung:
-        self._vacate(terms, task, share, shared.LIED if ruling.is_clear else shared.BLAMELESS)
+    if has_lost or is_in_doubt:
+        # Even a narrow misreport, or a liar could accuse itself of its smallest lie first.
+        has_lied: bool = has_lost and (ruling.is_clear or not is_in_ballot)
+        self._vacate(terms, task, share, shared.LIED if has_lied else shared.BLAMELESS)
     return costs
 
 
@@ -647,15 +657,11 @@ def _total_wei(payments: DynArray[shared.Payment, shared.MAX_PAYEES]) -> uint256
 
 
 @internal
-@view
-def _may_miss(task: bytes32, check: Check, account: address, kind: uint256) -> bool:
-    """
-    @dev Jurors that find a missing file pass it on, so nobody misses the same kind in two rounds.
-    """
-    if kind == shared.MISSING_ROWS and check.flags & ROWS_WITHHELD != 0:
-        return False
-    is_download: bool = kind == shared.MISSING_EVIDENCE or kind == shared.MISSING_ROWS
-    return is_download and seating.missed_in[task][account][kind] in [0, check.round]
+@pure
+def _can_be_missed(check: Check, kind: uint256) -> bool:
+    if kind == shared.MISSING_ROWS:
+        return check.flags & ROWS_WITHHELD == 0
+    return kind == shared.MISSING_EVIDENCE
 
 
 @internal

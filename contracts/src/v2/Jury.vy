@@ -109,6 +109,7 @@ MARGIN: immutable(uint256)
 MIN_JURORS: immutable(uint256)
 REVEAL_S: immutable(uint256)
 GRACE_S: immutable(uint256)
+UNBOND_S: immutable(uint256)
 
 disputes: HashMap[bytes32, uint256]
 # A task's next dispute writes over these.
@@ -125,9 +126,10 @@ def __init__(
     market = market_address
     court = court_address
     MARGIN = rules.margin
-    MIN_JURORS = min(rules.min_seats, rules.margin)
+    MIN_JURORS = rules.min_seats
     REVEAL_S = rules.reveal_s
     GRACE_S = rules.grace_s
+    UNBOND_S = rules.unbond_s
 
 
 @external
@@ -147,7 +149,7 @@ def draw(terms: shared.Terms):
     task: bytes32 = shared.task_id(market.address, terms)
     dispute: Dispute = self._load(task)
     assert dispute.phase == DRAWING, "no draw is due"
-    if randomness.is_lost(dispute.ticket):
+    if randomness.is_lost(dispute.ticket, dispute.timer, UNBOND_S):
         self._request_draw(task, dispute)
         return
 
@@ -268,6 +270,8 @@ def close(terms: shared.Terms, task: bytes32) -> shared.JuryRuling:
     cast: uint256[UNSUPPORTED + 1] = self._count(task, dispute)
     ruling: shared.JuryRuling = empty(shared.JuryRuling)
     ruling.outcome, ruling.is_clear = self._outcome(dispute, cast)
+    sides: uint256[2] = self._sides(cast)
+    ruling.is_backed = sides[0] >= max(sides[1], 1)
     is_upheld: bool = ruling.outcome == shared.UPHELD
     is_download: bool = dispute.kind >= shared.MISSING_EVIDENCE
     was_unsupported: bool = cast[UNSUPPORTED] > cast[NARROWLY_FALSE] + cast[CLEARLY_FALSE]
@@ -373,8 +377,8 @@ def _outcome(dispute: Dispute, cast: uint256[UNSUPPORTED + 1]) -> (uint256, bool
     @return The outcome, and whether most of the votes computed it and found it clear.
     """
     sides: uint256[2] = self._sides(cast)
-    quorum: uint256 = min(MARGIN, dispute.jurors // 2 + 1)
-    if sides[0] == sides[1] or max(sides[0], sides[1]) < quorum or dispute.jurors < MIN_JURORS:
+    quorum: uint256 = min(MARGIN, max(dispute.jurors, MIN_JURORS) // 2 + 1)
+    if sides[0] == sides[1] or max(sides[0], sides[1]) < quorum:
         return shared.HUNG, False
     is_upheld: bool = sides[0] > sides[1]
     clear: uint256 = cast[CLEARLY_TRUE] if is_upheld else cast[CLEARLY_FALSE]

@@ -164,6 +164,7 @@ BURN: constant(uint256) = 8
 DISPUTE_FEE: constant(uint256) = 9
 
 MAX_BONUS_PPM: constant(uint256) = 20 * shared.PPM
+MAX_FEE_FACTOR: constant(uint256) = 4
 MAX_HELD_S: constant(uint256) = 14 * 86400
 # Each answer costs the trainer gas. The count has 3 bits.
 MAX_CHALLENGES: constant(uint256) = 7
@@ -187,6 +188,7 @@ def __init__(network_rules: shared.Rules, registry_address: Registry, court_addr
     assert network_rules.min_seats <= shared.MAX_SEATS, "bad seat count"
     for time_s: uint256 in [
         network_rules.wait_s,
+        network_rules.unbond_s,
         network_rules.open_s,
         network_rules.accept_s,
         network_rules.reveal_s,
@@ -461,6 +463,8 @@ def task_of(task: bytes32) -> Task:
 def _require_fair_fees(terms: shared.Terms):
     floor_wei: uint256 = max(rules.min_fee_wei, rules.fee_gas * block.basefee)
     assert terms.flat_fee_wei >= floor_wei, "fee too low"
+    # The trainer may have to pay it to jurors, so it must stay near the cost of gas.
+    assert terms.flat_fee_wei <= MAX_FEE_FACTOR * floor_wei, "fee too high"
     # Half of a stake can be reserved, which then covers two disputes at once.
     assert 4 * self._deposit_wei(terms) <= rules.stake_wei, "fee too high"
     # A seat that is paid without checking must stand to lose as much.
@@ -468,7 +472,7 @@ def _require_fair_fees(terms: shared.Terms):
 
     assert min(terms.check_s, terms.jury_s) >= rules.min_check_s, "bad times"
     assert terms.dispute_s >= rules.min_dispute_s, "bad times"
-    held_s: uint256 = terms.check_s + terms.jury_s + terms.dispute_s
+    held_s: uint256 = shared.held_s(terms)
     assert terms.train_s <= shared.MAX_PHASE_S and held_s <= MAX_HELD_S, "bad times"
     seat_fee_wei: uint256 = terms.flat_fee_wei + terms.share_fee_wei
     assert held_s * rules.hold_wei_per_s <= seat_fee_wei, "too long for its fee"

@@ -16,8 +16,11 @@ def ticket() -> uint256:
 
 @internal
 @view
-def is_lost(ticket_number: uint256) -> bool:
-    return block.number > ticket_number + BLOCKHASH_WINDOW
+def is_lost(ticket_number: uint256, asked_at: uint256, unbond_s: uint256) -> bool:
+    """
+    @dev After `unbond_s`, a seat that knew the seed could have taken its stake out of the draw.
+    """
+    return block.number > ticket_number + BLOCKHASH_WINDOW or block.timestamp >= asked_at + unbond_s
 
 
 @internal

@@ -6,13 +6,14 @@
 
 from . import shared
 
-# A share's word holds its holder, its status, CONTESTED, and the number of holders it has had.
+# A share's word holds its holder, its status, its flags, and the number of holders it has had.
 VACANT: constant(uint256) = 0
 WAITING: constant(uint256) = 1  # To vote again, since a jury has ruled on its missing files.
 DRAWN: constant(uint256) = 2
 SEALED: constant(uint256) = 3
 REVEALED: constant(uint256) = 4  # Plus its objection.
 STATUS_AT: constant(uint256) = 160
+MISSED: constant(uint256) = 1 << 168  # Shifted by the kind of file that its holder has missed.
 CONTESTED: constant(uint256) = 1 << 176  # A jury on it was hung.
 TRIES_AT: constant(uint256) = 184
 MAX_TRIES: constant(uint256) = 8
@@ -21,8 +22,7 @@ shares: HashMap[bytes32, uint256[shared.MAX_SEATS]]
 # Accounts that have given up or lost a share. They are not drawn for another.
 removed: HashMap[bytes32, DynArray[address, shared.MAX_SEATS * MAX_TRIES]]
 barred: HashMap[bytes32, HashMap[address, bool]]  # It has lost a deposit.
-# The round in which an account said that files of a kind were missing.
-missed_in: HashMap[bytes32, HashMap[address, HashMap[uint256, uint256]]]
+has_asked: HashMap[bytes32, HashMap[address, bool]]  # A party has claimed that files are missing.
 
 
 @internal

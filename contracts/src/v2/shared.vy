@@ -120,6 +120,7 @@ struct Payment:
 struct JuryRuling:
     outcome: uint256
     is_clear: bool  # Whether whoever lost can only have lied.
+    is_backed: bool  # Whether the claim had a vote, and no fewer than were cast against it.
     payments: DynArray[Payment, MAX_PAYEES]
 
 
@@ -153,6 +154,12 @@ def deposit_wei(terms: Terms, margin: uint256, kind: uint256) -> uint256:
     if kind >= MISSING_EVIDENCE:
         return PAID_BATCHES * margin * terms.flat_fee_wei
     return (PAID_BATCHES * margin + 1) * (terms.flat_fee_wei + terms.claim_fee_wei)
+
+
+@internal
+@pure
+def held_s(terms: Terms) -> uint256:
+    return terms.check_s + terms.jury_s + terms.dispute_s
 
 
 @internal

@@ -121,7 +121,7 @@ class HonestParties:
             ballot = UNMEASURED
         else:
             ballot = MEASURED if facts.fetch(ROWS) else NO_ROWS
-        if not job.check.may_object(job.holders[at], ballot.objection):
+        if not job.check.may_object(at, ballot.objection):
             job.send(job.holders[at], "abstain_from_share", at)
         else:
             facts.sealed["share", at] = ballot

@@ -176,8 +176,8 @@ def test_false_claims_of_missing_files_cost_a_trainer_no_more_than_a_set_sum(net
         if job.check.phase == CourtPhase.DISPUTED:
             job.judge(FALSE)
         else:
-            holders = [share.holder for share in job.check.shares if share.is_voting]
-            fresh = [job.check.may_object(x, ClaimKind.MISSING_EVIDENCE) for x in holders]
+            voting = [at for at, share in enumerate(job.check.shares) if share.is_voting]
+            fresh = [job.check.may_object(x, ClaimKind.MISSING_EVIDENCE) for x in voting]
             job.vote(*(NO_EVIDENCE if each else ABSTAINS for each in fresh))
     assert len(job.check.disputes) > 5
     assert job.settle().payments["trainer bond"] == job.bond_wei - 15 * FLAT_FEE
@@ -211,6 +211,13 @@ def test_a_trainer_has_a_false_loss_measured_again_at_the_liars_cost(net):
     job.dispute(job.trainer, ClaimKind.MISREPORT, [0]).judge(TRUE).vote(PASS).settle()
     assert job.profit(job.trainer) == PRICE + FULL_BONUS + JUROR_FEE
     assert net.stakes[POOL, liar] == STAKE // 2 - 4 * JUROR_FEE
+
+
+def test_a_liar_cannot_forestall_a_clear_dispute_with_a_narrow_one_of_its_own(net):
+    job = Job(net, witness_tolerance=50).train().vote(NO_GAIN, PASS)
+    liar = job.holders[0]
+    job.dispute(liar, ClaimKind.MISREPORT, [0]).judge(JurorFinding.NARROWLY_TRUE)
+    assert net.burned[liar] == STAKE // 2
 
 
 def test_a_requester_that_finds_a_forgery_is_refunded_and_can_accuse_the_seat(net):

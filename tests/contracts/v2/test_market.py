@@ -68,6 +68,11 @@ def test_a_seat_is_paid_for_the_work_that_its_share_held(net):
     assert job.profit(job.holders[0]) == FLAT_FEE + SHARE_FEE // 4
 
 
+def test_a_share_with_little_work_still_pays_for_holding_the_stake(net):
+    job = Job(net, dispute_s=13 * DAY_S).train().vote(replace(PASS, work_ppm=1)).settle()
+    assert job.profit(job.holders[0]) == (1000 + 400 + 13 * DAY_S) * RULES.hold_wei_per_s
+
+
 def test_a_run_that_diverges_is_paid_for_the_steps_that_were_computed(net):
     job = Job(net).train(steps_done=24).vote(PASS).settle()
     assert job.payments["trainer base"] == PRICE // 4
@@ -82,6 +87,7 @@ def test_unaudited_work_that_does_not_help_is_not_paid(net):
     ("changes", "reason"),
     [
         ({"flat_fee_wei": RULES.min_fee_wei - 1}, "fee too low"),
+        ({"flat_fee_wei": 4 * RULES.min_fee_wei + 1}, "fee too high"),
         ({"claim_fee_wei": STAKE // 64}, "fee too high"),
         ({"share_fee_wei": STAKE // 2 + 1, "budget_wei": 2 * STAKE}, "fee too high"),
         ({"check_s": 13 * DAY_S, "share_fee_wei": 1}, "too long for its fee"),

@@ -58,6 +58,12 @@ def test_leaving_or_joining_once_the_seed_is_known_does_not_change_the_draw(net)
     assert away not in order
 
 
+def test_a_seed_is_not_used_once_a_seat_that_knew_it_could_have_unstaked(net):
+    job = Job(net).assign().accept().commit()
+    net.chain.mine(1, RULES.unbond_s)
+    assert job.keep().holders == [None] * 3
+
+
 def test_a_seat_that_gave_up_a_share_is_not_drawn_for_another(net):
     job = Job(net, pool=net.small_pool(net.verifiers[:3])).train()
     last = job.holders[2]

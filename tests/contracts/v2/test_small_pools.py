@@ -1,0 +1,53 @@
+"""In a pool of three or four, one seat that leaves or abstains changes a whole jury."""
+
+import pytest
+
+from protocol.v2.state import CourtPhase
+from protocol.v2.votes import ClaimKind
+from protocol.votes import Verdict
+from tests.contracts.network import STAKE, refused
+from tests.contracts.v2.job import (
+    ABSTAINS,
+    FALSE,
+    FORGERY,
+    FULL_BONUS,
+    NO_EVIDENCE,
+    PASS,
+    PRICE,
+    TRUE,
+    Job,
+)
+
+
+@pytest.fixture
+def job(net):
+    return Job(net, pool=net.small_pool(net.verifiers[:3])).train()
+
+
+def test_an_accomplice_cannot_hang_a_jury_by_leaving(net, job):
+    net.send(job.holders[2], net.calls.leave(job.terms.pool))
+    assert job.vote(FORGERY, PASS).judge(TRUE).settle().task.outcome == Verdict.FORGED
+
+
+def test_a_liar_cannot_escape_its_penalty_by_leaving(net, job):
+    liar = job.holders[0]
+    net.send(liar, net.calls.leave(job.terms.pool))
+    job.vote(FORGERY, PASS).judge(FALSE)
+    assert net.burned[liar] == STAKE // 2
+
+
+def test_a_forger_cannot_use_up_the_seats_objections_and_then_hide_its_forged_share(job):
+    job.vote(ABSTAINS, NO_EVIDENCE).judge(FALSE).vote(NO_EVIDENCE, PASS)
+    assert job.judge(TRUE).settle().task.outcome == Verdict.WITHHELD
+
+
+def test_a_claim_that_no_juror_backs_leaves_the_ballot_and_bars_its_claimant(net):
+    job, able = Job(net, pool=net.small_pool(net.verifiers[:4])).train(), net.verifiers[:2]
+    while job.check.phase == CourtPhase.COMMITTING:
+        voters = [share.holder for share in job.check.shares if share.is_voting]
+        job.vote(*(PASS if holder in able else ABSTAINS for holder in voters))
+    job.dispute(job.requester, ClaimKind.MISREPORT, [0]).judge(ABSTAINS, dict.fromkeys(able, FALSE))
+    with refused("no standing"):
+        job.dispute(job.requester, ClaimKind.MISREPORT, [1])
+    assert job.check.shares[0].ballot == PASS
+    assert job.settle().profit(job.trainer) == PRICE + FULL_BONUS
