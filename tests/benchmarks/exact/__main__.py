@@ -45,6 +45,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="speed")
+    parser.add_argument(
+        "--with-bfloat16", action="store_true", help="gradient: slow without its instructions"
+    )
     for flag, (default, part) in SIZES.items():
         parser.add_argument(flag, type=int, default=default, help=f"{part} (default: {default})")
     options = parser.parse_args()

@@ -1,4 +1,4 @@
-"""How far is an exact gradient from float32's? bfloat16's distance is beside it, for scale.
+"""How far is an exact gradient from float32's? --with-bfloat16 adds its distance, for scale.
 
 Each is the gradient that a trainer logs: the weights and the result are rounded as its log rounds
 them. It is not clipped, since that would hide an error in its length.
@@ -38,10 +38,9 @@ def measure_smol(folder, options):
         "start": (log.load("start"), bench.rows.batch(0)),
         f"after {steps} steps": (log.load("end"), bench.rows.batch(steps)),
     }
-    found = gradient_errors(bench.model.folder, bench.spec.recipe, cases)
+    found = gradient_errors(bench.model.folder, bench.spec.recipe, cases, options)
     return {
         "gradient_error": max(each["exact"] for each in found.values()),
-        "gradient_error_bfloat16": max(each["bfloat16"] for each in found.values()),
         "gradient_errors": found,
     }
 
@@ -58,7 +57,7 @@ def measure_wide(folder, options):
             wide_model.plant_outliers(tensors, massive)
         model = wide_model.save(folder / name, layers, tensors)
         layout = BaseFiles(model).architecture.adapter_layout(recipe.rank, recipe.target_modules)
-        found |= gradient_errors(model, recipe, {name: (_as_if_trained(layout), rows)})
+        found |= gradient_errors(model, recipe, {name: (_as_if_trained(layout), rows)}, options)
         shutil.rmtree(model)
     return {
         "gradient_error_7b_widths": found["plain"]["exact"],
@@ -73,11 +72,11 @@ def measure_wide(folder, options):
     }
 
 
-def gradient_errors(model, recipe, cases):
+def gradient_errors(model, recipe, cases, options):
     """Give each case's relative L2 distances. A case is an adapter's weights and a batch."""
     truth = _logged_gradients(model, recipe, Precision.FLOAT32, cases)
     errors = {name: {} for name in cases}
-    for precision in (Precision.EXACT, Precision.BFLOAT16):
+    for precision in [Precision.EXACT] + [Precision.BFLOAT16] * options.with_bfloat16:
         for name, gradient in _logged_gradients(model, recipe, precision, cases).items():
             error = np.linalg.norm(gradient - truth[name]) / np.linalg.norm(truth[name])
             errors[name][precision.value] = round(float(error), 4)
