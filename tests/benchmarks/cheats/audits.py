@@ -38,7 +38,8 @@ class CheckedLog:
         self._run = run
         self._name = name.encode()
         self._spec = spec = trial.spec
-        self._full_spec = replace(spec, audit=Audit(AuditMode.FULL, spec.steps, FULL_GROUPS))
+        self._groups = min(FULL_GROUPS, spec.steps)
+        self._full_spec = replace(spec, audit=Audit(AuditMode.FULL, spec.steps, self._groups))
         self._start, self._end, self._roots = trial.start, run.end, run.log.roots()
         if len(self._roots) != spec.steps:
             raise RuntimeError(f"{name} diverged at step {len(self._roots) + 1}")
@@ -84,7 +85,7 @@ class CheckedLog:
         assignment = replace(self._run.result.assignment, spec=self._full_spec)
         result = dataclasses.replace(self._run.result, assignment=assignment, log=log)
         seed, engine = self._seed(0), self._trial.verifier
-        findings = [bench.check(engine, result, seed, group) for group in range(FULL_GROUPS)]
+        findings = [bench.check(engine, result, seed, group) for group in range(self._groups)]
         self._require(self._full_catches(seed), findings)
         return 1
 
@@ -114,7 +115,7 @@ class CheckedLog:
         spec = self._full_spec
         shards = (
             draw_sample(spec, spec.steps, group, seed, self._start, self._end)
-            for group in range(FULL_GROUPS)
+            for group in range(self._groups)
         )
         return any(
             self.failed_steps.intersection(shard.steps) or self._blocks_fail(shard.blocks)
