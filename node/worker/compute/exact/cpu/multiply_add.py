@@ -6,6 +6,8 @@ multiplication for an addition, which pays where a core has several adders and o
 """
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import add
 
 from node.worker.compute.exact.cpu.language import (
     INT16,
@@ -73,8 +75,7 @@ def column_corrections(
             found = place.load(vector_of(INT32, PAIRS_IN_TILE))
             neighbours = shuffle(found, found, [at ^ 1 for at in range(PAIRS_IN_TILE)])
             total.value = multiply_add(total.value, found, neighbours)
-        first, *others = (total.value.lane(at) for at in range(0, lanes, 2))
-        result[output] = 0 - sum(others, first)
+        result[output] = 0 - reduce(add, (total.value.lane(at) for at in range(0, lanes, 2)))
 
 
 def _numbers(pairs: Value) -> Value:
