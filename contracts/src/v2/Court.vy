@@ -382,6 +382,8 @@ def resolve(terms: shared.Terms, task: bytes32) -> shared.Costs:
     if case.kind >= shared.MISSING_EVIDENCE:
         costs = self._resolve_download(terms, task, case, ruling)
     else:
+        # The shares of a rejected task are not checked again.
+        ruling.is_backed = ruling.is_backed and check.verdict == shared.ACCEPTED
         costs = self._resolve_computation(terms, task, case, ruling)
 
     if is_upheld and case.kind == shared.MISSING_ROWS:

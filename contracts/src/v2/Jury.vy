@@ -271,7 +271,7 @@ def close(terms: shared.Terms, task: bytes32) -> shared.JuryRuling:
     ruling: shared.JuryRuling = empty(shared.JuryRuling)
     ruling.outcome, ruling.is_clear = self._outcome(dispute, cast)
     sides: uint256[2] = self._sides(cast)
-    ruling.is_backed = sides[0] >= max(sides[1], 1)
+    ruling.is_backed = sides[0] >= sides[1] and sides[0] + sides[1] >= self._quorum(dispute)
     is_upheld: bool = ruling.outcome == shared.UPHELD
     is_download: bool = dispute.kind >= shared.MISSING_EVIDENCE
     was_unsupported: bool = cast[UNSUPPORTED] > cast[NARROWLY_FALSE] + cast[CLEARLY_FALSE]
@@ -377,13 +377,18 @@ def _outcome(dispute: Dispute, cast: uint256[UNSUPPORTED + 1]) -> (uint256, bool
     @return The outcome, and whether most of the votes computed it and found it clear.
     """
     sides: uint256[2] = self._sides(cast)
-    quorum: uint256 = min(MARGIN, max(dispute.jurors, MIN_JURORS) // 2 + 1)
-    if sides[0] == sides[1] or max(sides[0], sides[1]) < quorum:
+    if sides[0] == sides[1] or max(sides[0], sides[1]) < self._quorum(dispute):
         return shared.HUNG, False
     is_upheld: bool = sides[0] > sides[1]
     clear: uint256 = cast[CLEARLY_TRUE] if is_upheld else cast[CLEARLY_FALSE]
     is_clear: bool = dispute.kind < shared.MISSING_EVIDENCE and 2 * clear > sides[0] + sides[1]
     return shared.UPHELD if is_upheld else shared.DISMISSED, is_clear
+
+
+@internal
+@view
+def _quorum(dispute: Dispute) -> uint256:
+    return min(MARGIN, max(dispute.jurors, MIN_JURORS) // 2 + 1)
 
 
 @internal

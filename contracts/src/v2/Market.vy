@@ -15,7 +15,7 @@ from . import timer
 
 interface Registry:
     def peer_key(account: address) -> bytes32: view
-    def pool_size(pool: bytes32, at_time: uint256) -> uint256: view
+    def pool_size(pool: bytes32, at_time: uint256, left_out: DynArray[address, 2]) -> uint256: view
     def is_trainer(account: address) -> bool: view
 
 
@@ -221,8 +221,7 @@ def post(terms: shared.Terms):
     assert terms.pool != shared.TRAINERS, "not a model's pool"
     self._require_fair_fees(terms)
     assert self._checking_wei(terms) < terms.budget_wei, "budget below fees"
-    size: uint256 = staticcall registry.pool_size(terms.pool, block.timestamp)
-    assert size >= rules.min_seats, "too few verifiers"
+    self._require_verifiers(terms, block.timestamp, [])
 
     log Posted(task=task, terms=terms)
     self._offer(task, POSTED)
@@ -260,6 +259,7 @@ def accept(terms: shared.Terms, price_wei: uint256):
     assert price_wei == state.price_wei, "wrong price"
     bond_wei: uint256 = self._bond_wei(terms, state)
     funds.collect(bond_wei)
+    self._require_verifiers(terms, block.timestamp - rules.wait_s, [terms.requester, msg.sender])
 
     state.phase = TRAINING
     state.accepted_at = block.timestamp
@@ -476,6 +476,13 @@ def _require_fair_fees(terms: shared.Terms):
     assert terms.train_s <= shared.MAX_PHASE_S and held_s <= MAX_HELD_S, "bad times"
     seat_fee_wei: uint256 = terms.flat_fee_wei + terms.share_fee_wei
     assert held_s * rules.hold_wei_per_s <= seat_fee_wei, "too long for its fee"
+
+
+@internal
+@view
+def _require_verifiers(terms: shared.Terms, at_time: uint256, parties: DynArray[address, 2]):
+    size: uint256 = staticcall registry.pool_size(terms.pool, at_time, parties)
+    assert size >= rules.min_seats, "too few verifiers"
 
 
 @internal

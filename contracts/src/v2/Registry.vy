@@ -79,6 +79,7 @@ struct Seat:
     staked_since: uint256
     reserved_wei: uint256  # For the jurors of its open disputes.
     suspended: bool
+    unpaid_wei: uint256  # Of its penalties, to be burned from the reserves as they are released.
 
 
 # A cell of `history` is a position, which holds an address, or else one of these.
@@ -201,8 +202,12 @@ def unstake(pool: bytes32):
 
 @external
 @view
-def pool_size(pool: bytes32, at_time: uint256) -> uint256:
-    return self._read(pool, SIZE_CELL, at_time)
+def pool_size(pool: bytes32, at_time: uint256, left_out: DynArray[address, 2]) -> uint256:
+    size: uint256 = self._read(pool, SIZE_CELL, at_time)
+    for account: address in left_out:
+        if self._read(pool, SEAT_CELLS + convert(account, uint256), at_time) != 0:
+            size -= 1
+    return size
 
 
 @external
@@ -305,8 +310,9 @@ def release(
     self.seats[pool][holder].reserved_wei -= amount_wei
     self.seats[pool][holder].stake_wei -= spent_wei
     log Released(pool=pool, holder=holder, amount_wei=amount_wei, spent_wei=spent_wei)
-    if lost_wei > 0:
+    if lost_wei > 0 or self.seats[pool][holder].unpaid_wei > 0:
         self._penalise(pool, holder, task, shared.OUTVOTED, lost_wei - spent_wei)
+    if spent_wei > 0:
         funds.pay(market, spent_wei)
 
 
@@ -314,7 +320,11 @@ def release(
 def _penalise(
     pool: bytes32, holder: address, task: bytes32, judgement: uint256, amount_wei: uint256
 ):
-    burned: uint256 = min(amount_wei, self._unreserved_wei(pool, holder))
+    due_wei: uint256 = amount_wei + self.seats[pool][holder].unpaid_wei
+    burned: uint256 = min(due_wei, self._unreserved_wei(pool, holder))
+    # Or a liar could shelter half of its stake in disputes of its own.
+    reserved_wei: uint256 = self.seats[pool][holder].reserved_wei
+    self.seats[pool][holder].unpaid_wei = min(due_wei - burned, reserved_wei)
     self.seats[pool][holder].stake_wei -= burned
     self.burned_wei += burned
     log Penalised(pool=pool, holder=holder, cause=task, judgement=judgement, burned_wei=burned)

@@ -120,7 +120,7 @@ struct Payment:
 struct JuryRuling:
     outcome: uint256
     is_clear: bool  # Whether whoever lost can only have lied.
-    is_backed: bool  # Whether the claim had a vote, and no fewer than were cast against it.
+    is_backed: bool  # Whether a quorum voted, and at least half of them for the claim.
     payments: DynArray[Payment, MAX_PAYEES]
 
 

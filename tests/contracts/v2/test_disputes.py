@@ -81,8 +81,11 @@ def test_abstentions_cannot_leave_a_dispute_to_one_juror(net):
 
 
 def test_a_seat_that_is_alone_in_its_pool_cannot_be_its_own_jury(net):
-    pool = net.small_pool([net.verifiers[0], net.requester, net.trainer])
-    job = objected(net, pool=pool).judge(TRUE).settle()
+    pool = net.small_pool(net.verifiers[:3])
+    job = Job(net, pool=pool).assign().accept()
+    for holder in net.verifiers[1:3]:
+        net.send(holder, net.calls.leave(pool))
+    job.commit().keep().vote(FORGERY, PASS).judge(TRUE).settle()
     # Two shares passed, but the one that was contested never did.
     assert job.task.outcome == Verdict.UNDECIDED
     assert job.profit(job.requester) == job.profit(job.trainer) == 0
@@ -307,6 +310,20 @@ def test_a_liar_cannot_first_pay_its_stake_to_jurors_of_its_own(net):
     for job in staged:
         job.judge(UNSUPPORTED)
     assert sum(job.payments.get("dispute_fee", 0) for job in staged) <= STAKE // 2
+
+
+def test_a_liar_cannot_shelter_its_stake_in_disputes_of_its_own(net):
+    pool, liar = net.small_pool(net.verifiers[:3]), net.verifiers[0]
+    dear = {"claim_fee_wei": STAKE // 64 - FLAT_FEE}
+    staged = [Job(net, pool=pool, **dear).train().vote(PASS) for _ in range(2)]
+    for job in staged:
+        job.dispute(job.requester, ClaimKind.MISREPORT, [job.holders.index(liar)])
+    real = Job(net, pool=pool).train()
+    real.vote(*(FORGERY if holder == liar else PASS for holder in real.holders))
+    real.judge(FALSE, {liar: TRUE})
+    for job in staged:
+        job.judge(UNSUPPORTED)
+    assert net.stakes[pool, liar] == 0
 
 
 def test_a_seat_whose_stake_is_tied_up_still_pays_for_a_false_objection(net):

@@ -51,3 +51,25 @@ def test_a_claim_that_no_juror_backs_leaves_the_ballot_and_bars_its_claimant(net
         job.dispute(job.requester, ClaimKind.MISREPORT, [1])
     assert job.check.shares[0].ballot == PASS
     assert job.settle().profit(job.trainer) == PRICE + FULL_BONUS
+
+
+def test_neither_the_parties_nor_new_seats_make_up_the_least_pool(net):
+    pool = net.small_pool([net.requester, net.trainer, *net.verifiers[:2]])
+    net.join(net.verifiers[2], pool)
+    with refused("too few verifiers"):
+        Job(net, pool=pool).assign().accept()
+    net.wait_for_seats()
+    assert len(set(Job(net, pool=pool).train().holders)) == 3
+
+
+def test_a_lone_juror_cannot_remove_an_accepted_ballot(net, job):
+    for holder in job.vote(PASS).holders[:2]:
+        net.send(holder, net.calls.leave(job.terms.pool))
+    job.dispute(job.requester, ClaimKind.MISREPORT, [0]).judge(TRUE)
+    assert job.check.shares[0].ballot == PASS
+
+
+def test_a_hung_misreport_on_a_rejected_task_leaves_the_objector_its_fee(job):
+    objector = job.holders[0]
+    job.vote(FORGERY, PASS).judge(TRUE).dispute(job.requester, ClaimKind.MISREPORT, [0])
+    assert job.find(TRUE, FALSE, ABSTAINS).keep().holders[0] == objector
