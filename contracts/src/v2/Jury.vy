@@ -101,6 +101,7 @@ STATUS_AT: constant(uint256) = 160
 DISCREDITED: constant(uint256) = 1 << 168
 
 MAX_JURORS: constant(uint256) = shared.MAX_JURORS
+JUROR_GAS: constant(uint256) = 100_000  # A little less than a commit and a reveal take.
 
 registry: public(immutable(Registry))
 market: public(immutable(Market))
@@ -292,6 +293,10 @@ def close(terms: shared.Terms, task: bytes32) -> shared.JuryRuling:
         elif is_upheld or not was_unsupported:
             won = won and self.jurors[task][juror] < DISCREDITED
             fee_wei += 0 if is_download else terms.claim_fee_wei
+        if is_download and not is_upheld:
+            # The payer may be honest, so a false alarm must earn its jurors nothing. Never 0, as
+            # gas is estimated with no base fee, and a payment that is left out takes less.
+            fee_wei = min(fee_wei, max(1, JUROR_GAS * block.basefee))
         if won and ruling.outcome != shared.HUNG:
             ruling.payments.append(shared.Payment(payee=holder, amount_wei=fee_wei))
     return ruling

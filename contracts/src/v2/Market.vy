@@ -463,8 +463,9 @@ def task_of(task: bytes32) -> Task:
 def _require_fair_fees(terms: shared.Terms):
     floor_wei: uint256 = max(rules.min_fee_wei, rules.fee_gas * block.basefee)
     assert terms.flat_fee_wei >= floor_wei, "fee too low"
-    # The trainer may have to pay it to jurors, so it must stay near the cost of gas.
-    assert terms.flat_fee_wei <= MAX_FEE_FACTOR * floor_wei, "fee too high"
+    # The trainer may have to pay it to jurors, so it must stay near the cost of gas. Endpoints
+    # estimate a call with no base fee, and must not refuse there what a block would take.
+    assert terms.flat_fee_wei <= MAX_FEE_FACTOR * floor_wei or block.basefee == 0, "fee too high"
     # Half of a stake can be reserved, which then covers two disputes at once.
     assert 4 * self._deposit_wei(terms) <= rules.stake_wei, "fee too high"
     # A seat that is paid without checking must stand to lose as much.

@@ -47,7 +47,6 @@ UNREVEALED: constant(uint256) = 3
 LIED: constant(uint256) = 4
 
 # Who pays for a dispute.
-NOBODY_PAYS: constant(uint256) = 0
 FROM_BOND: constant(uint256) = 1
 FROM_ESCROW: constant(uint256) = 2
 FROM_DEPOSIT: constant(uint256) = 3

@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import contextmanager
 from copy import copy
 from types import SimpleNamespace
+from unittest.mock import patch
 
 from bootstrap.deploy import deploy_v2
 from contracts.artifact import V2_NAMES
@@ -58,6 +59,10 @@ class NetworkV2(Network):
 
     def wait_for_seats(self):
         self.chain.mine(1, self.rules.wait_s)
+
+    def base_fee(self, amount_wei):
+        context = self.chain._env.evm.vm.state.execution_context
+        return patch.object(context, "_base_fee_per_gas", amount_wei)
 
     def small_pool(self, holders):
         pool = super().small_pool(holders)

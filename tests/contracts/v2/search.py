@@ -164,9 +164,9 @@ class Episode:
 
 
 def _jurors_gas_wei(job, kind):
-    """A party pays for the votes of the juries that look for its files."""
+    """A party repays the gas of the juries that find its files: 1 wei each, with no base fee."""
     cases = [case for case in job.check.disputes if case.kind == kind] if job.check else []
-    return FLAT_FEE * sum(len(case.jurors) for case in cases if case.outcome != JuryOutcome.HUNG)
+    return sum(len(case.jurors) for case in cases if case.outcome != JuryOutcome.HUNG)
 
 
 def _check_trainer(job):

@@ -168,16 +168,18 @@ def test_evidence_that_turns_up_is_checked_by_the_same_seat(net):
 @pytest.mark.parametrize(("finding", "witness"), [(TRUE, WITNESS), (FALSE, 0)])
 def test_only_the_jurors_that_fetched_a_file_are_paid_for_finding_it(net, finding, witness):
     job = objected(net, NO_EVIDENCE)
-    job.find(finding, FALSE, witnesses=(witness, WITNESS)).judge(FALSE)
+    with net.base_fee(7):
+        job.find(finding, FALSE, witnesses=(witness, WITNESS)).judge(FALSE)
     lazy, *others = map(job.profit, jurors(job))
-    assert (lazy, set(others)) == (0, {FLAT_FEE})
+    assert (lazy, set(others)) == (0, {7 * 100_000})
 
 
 def test_false_claims_of_missing_files_cost_a_trainer_no_more_than_a_set_sum(net):
     job = Job(net).train().vote(NO_EVIDENCE, PASS)
     while job.check.verdict is None:
         if job.check.phase == CourtPhase.DISPUTED:
-            job.judge(FALSE)
+            with net.base_fee(FLAT_FEE):
+                job.judge(FALSE)
         else:
             voting = [at for at, share in enumerate(job.check.shares) if share.is_voting]
             fresh = [job.check.may_object(x, ClaimKind.MISSING_EVIDENCE) for x in voting]

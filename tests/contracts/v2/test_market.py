@@ -87,7 +87,6 @@ def test_unaudited_work_that_does_not_help_is_not_paid(net):
     ("changes", "reason"),
     [
         ({"flat_fee_wei": RULES.min_fee_wei - 1}, "fee too low"),
-        ({"flat_fee_wei": 4 * RULES.min_fee_wei + 1}, "fee too high"),
         ({"claim_fee_wei": STAKE // 64}, "fee too high"),
         ({"share_fee_wei": STAKE // 2 + 1, "budget_wei": 2 * STAKE}, "fee too high"),
         ({"check_s": 13 * DAY_S, "share_fee_wei": 1}, "too long for its fee"),
@@ -107,11 +106,15 @@ def test_unfair_terms_cannot_be_posted(net, changes, reason):
         Job(net, **changes)
 
 
-def test_the_least_fee_follows_the_price_of_gas(net):
-    context = net.chain._env.evm.vm.state.execution_context
-    with pytest.MonkeyPatch.context() as patch, refused("fee too low"):
-        patch.setattr(context, "_base_fee_per_gas", FLAT_FEE // RULES.fee_gas + 1)
+def test_the_fees_floor_and_ceiling_follow_the_price_of_gas(net):
+    with net.base_fee(FLAT_FEE // RULES.fee_gas + 1), refused("fee too low"):
         Job(net)
+    dear = {"flat_fee_wei": 4 * RULES.min_fee_wei + 1}
+    with net.base_fee(1), refused("fee too high"):
+        Job(net, **dear)
+    for base_fee_wei in (2 * RULES.min_fee_wei // RULES.fee_gas, 0):  # 0 as when gas is estimated.
+        with net.base_fee(base_fee_wei):
+            assert Job(net, **dear).task.phase == Phase.OPEN
 
 
 def test_the_budget_must_cover_the_price_to_the_wei(net):
