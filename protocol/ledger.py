@@ -22,6 +22,15 @@ class Event:
     transaction: bytes
 
 
+@dataclass(frozen=True)
+class Head:
+    """The number, time and base fee of the chain's latest known block."""
+
+    block: int
+    time: int
+    base_fee_wei: int = 0
+
+
 class Phase(IntEnum):
     """The stage that a task has reached on chain."""
 

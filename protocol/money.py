@@ -5,6 +5,7 @@ import re
 from protocol.errors import UserError, excerpt
 
 COIN = 10**18
+NOBODY = "0x" + "00" * 20  # What is paid to it is burned.
 PPM = 1_000_000
 
 

@@ -19,10 +19,10 @@ from protocol.jsonform import from_json, to_json
 from protocol.ledger import Task
 from protocol.messages import Report, unseal
 from protocol.open_recipe import as_trained
-from protocol.pay import mismatch
 from protocol.rules import Rules
-from protocol.settlement import fault_in_settlement
 from protocol.task import Origin, task_id
+from protocol.v1.pay import mismatch
+from protocol.v1.settlement import fault_in_settlement
 from protocol.votes import Verdict, majority
 
 ADAPTER_FILE = "adapter_model.safetensors"

@@ -14,10 +14,9 @@ from node.chain.reader import BLOCKS_PER_QUERY, Block, ChainReader
 from node.chain.state import ChainState
 from node.common.concurrency import in_thread
 from node.store.database import Database, SyncPoint
-from protocol.deadlines import Head
 from protocol.errors import LocalError
 from protocol.identity import Keys
-from protocol.ledger import Task
+from protocol.ledger import Head, Task
 
 POLL_S = 0.4
 logger = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ from contracts.binding import Call
 from contracts.rpc import RevertedError
 from node.chain.interface import Chain
 from node.chain.reconcile import reconcile
-from protocol.deadlines import DeadlineCall, calls_to_try
 from protocol.ledger import Task
+from protocol.v1.deadlines import DeadlineCall, calls_to_try
 
 # Anyone may make these calls, so each waits its turn, and usually only one pays for it.
 _TURN_S = 3.0

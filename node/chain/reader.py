@@ -16,7 +16,7 @@ from contracts.rpc import (
     chain_errors,
     connect,
 )
-from protocol.deadlines import Head
+from protocol.ledger import Head
 
 BLOCKS_PER_QUERY = 5000
 _WIDEN_AFTER_QUERIES = 16

@@ -4,9 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from protocol.deadlines import Head
 from protocol.identity import Identity
-from protocol.ledger import Event, Phase, Task, apply
+from protocol.ledger import Event, Head, Phase, Task, apply
 
 
 @dataclass

@@ -11,6 +11,7 @@ from protocol.job_plan import Slot
 from protocol.ledger import Task
 from protocol.rules import MAX_PHASE_S, Rules, Tariff
 from protocol.task import Origin, Spec, Terms, task_id
+from protocol.v1 import pay as pay_v1
 from protocol.votes import Verdict
 
 MAX_ASSIGNMENTS = 128  # With those that were never taken up, which cost only gas and time.
@@ -78,7 +79,7 @@ def next_posting(
     start = job.rounds[slot.round - 1].adapter if slot.round else None
     spec = replace(job.plan.task_spec(*slot, start, origin), reposts=len(tasks))
     budget_wei = _budget_wei(job, state, tariff, rules, slot)
-    if budget_wei < pay.estimate(spec, tariff, rules, job.quote.reward).total_wei:
+    if budget_wei < pay_v1.estimate(spec, tariff, rules, job.quote.reward).total_wei:
         return "too little of the budget is left"
     terms = terms_of(job, spec, tariff, rules, requester, budget_wei)
     new_id = task_id(network.chain_id, network.market, terms)
@@ -106,7 +107,8 @@ def first_task(job: Job, tariff: Tariff, rules: Rules, requester: str) -> tuple[
 def _shares_wei(job: Job, tariff: Tariff, rules: Rules) -> list[int]:
     """The share of the budget that one task of each round gets."""
     estimates = [
-        pay.estimate(x, tariff, rules, job.quote.reward).total_wei for x in job.plan.round_specs()
+        pay_v1.estimate(x, tariff, rules, job.quote.reward).total_wei
+        for x in job.plan.round_specs()
     ]
     all_wei = job.plan.trainers * sum(estimates)
     return [job.quote.budget_wei * each // all_wei for each in estimates]
@@ -130,8 +132,8 @@ def terms_of(
     job: Job, spec: Spec, tariff: Tariff, rules: Rules, requester: str, budget_wei: int
 ) -> Terms:
     reward = pay.reward_for(spec, job.quote.reward)
-    terms = pay.fair_terms(
+    terms = pay_v1.fair_terms(
         spec, tariff, rules, requester, budget_wei, recheck=job.options.recheck, reward=reward
     )
     queued_s = min(job.quote.check_turns * terms.check_s, MAX_PHASE_S)
-    return replace(terms, check_s=max(pay.ample_check_s(spec, tariff, rules), queued_s))
+    return replace(terms, check_s=max(pay_v1.ample_check_s(spec, tariff, rules), queued_s))

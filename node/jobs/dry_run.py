@@ -18,6 +18,7 @@ from protocol.model import ModelFile, ModelPin
 from protocol.rows import held_out_count
 from protocol.rules import PRODUCTION_RULES, Tariff
 from protocol.task import Dataset, Spec
+from protocol.v1 import pay as pay_v1
 
 Json = dict[str, Any]
 
@@ -100,7 +101,7 @@ def _work(
     if sizes and tariff:
         # The chain holds the size of a group, which is never more than this.
         plan, reward = plan_job(request, spec), plan_reward(request, spec)
-        price_wei = pay.estimate_job(plan, tariff, PRODUCTION_RULES, reward).total_wei
+        price_wei = pay_v1.estimate_job(plan, tariff, PRODUCTION_RULES, reward).total_wei
     return {
         "steps": spec.steps,
         "batch_size": spec.recipe.batch_size,

@@ -16,6 +16,7 @@ from protocol.opening import trainer_disk_bytes
 from protocol.rows import held_out_count
 from protocol.rules import Rules, Tariff
 from protocol.task import NANO, Spec
+from protocol.v1 import pay as pay_v1
 
 
 def summarise_job(
@@ -30,7 +31,7 @@ def summarise_job(
     task, under_way = part.state if part else None, job.is_live
     spec = trained_spec(job.spec, task)
     specs = [spec] if plan.tasks == 1 else plan.round_specs()
-    estimate = pay.estimate_job(plan, tariff, rules, reward)
+    estimate = pay_v1.estimate_job(plan, tariff, rules, reward)
     outcome = summarise_outcome(history, part, reports_of, is_live=under_way)
     if measured := job.result.merged_held_out:
         outcome |= {"loss_before": measured.loss_before, "loss_after": measured.loss_after}
@@ -54,7 +55,7 @@ def summarise_job(
         "catch_chance": audit_claims.catch_chances([(x, x.steps) for x in specs] * plan.trainers),
         # In tokens through a billion parameters, as trainers' speeds are.
         "training_work": pay.training_work(spec, spec.steps) / 1e9,
-        "checking_work": sum(map(pay.checking_work, specs)) / 1e9,
+        "checking_work": sum(map(pay_v1.checking_work, specs)) / 1e9,
         "train_deadline_s": pay.train_s(plan.task_spec(plan.rounds - 1), tariff),
         "log_bytes": trainer_disk_bytes(plan.task_spec(plan.rounds - 1)),
         "checkpoints_bytes": checkpoints_bytes(plan),

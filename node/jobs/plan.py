@@ -30,6 +30,7 @@ from protocol.task import (
     Spec,
     max_shards,
 )
+from protocol.v1 import pay as pay_v1
 
 _WARMUP_SHARE = 0.05
 _ROUND_STEPS = 100  # With several trainers, the most between two merges, unless --rounds says.
@@ -121,7 +122,9 @@ def with_openable_groups(request: JobRequest, whole: Spec, tariff: Tariff, rules
     """
     while whole.audit.groups > 1:
         specs = plan_job(request, whole).round_specs()
-        if all(pay.can_open_in(x, tariff, pay.ample_check_s(x, tariff, rules)) for x in specs):
+        if all(
+            pay_v1.can_open_in(x, tariff, pay_v1.ample_check_s(x, tariff, rules)) for x in specs
+        ):
             break
         whole = replace(whole, audit=replace(whole.audit, groups=whole.audit.groups - 1))
     return whole

@@ -14,10 +14,10 @@ from node.chain.interface import Chain, wait_for
 from node.common.backoff import Backoff
 from node.common.concurrency import background_tasks, in_thread
 from node.net.interface import Network, RefusedError
-from protocol.access import is_entitled
 from protocol.codec import decode, encode
 from protocol.errors import PeerError
 from protocol.messages import Item, Want
+from protocol.v1.access import is_entitled
 
 KEEP_S = 7 * 86400
 RETRY_S = 0.5

@@ -22,7 +22,7 @@ from node.peer.exact_proof import ExactProof
 from node.peer.messenger import Messenger
 from node.peer.model_cache import ModelCache
 from node.peer.task_inputs import TaskInputs
-from node.roles.appeals import answer_verdicts
+from node.roles.v1.appeals import answer_verdicts
 from node.store.gradient_log import GradientLog
 from node.store.opening import write_opening
 from node.store.row_checks import why_not_train
@@ -40,6 +40,7 @@ from protocol.opening import trainer_disk_bytes
 from protocol.rows import max_bundle_bytes, split_block
 from protocol.rules import TRAINERS, Tariff
 from protocol.task import Precision, Spec, Terms
+from protocol.v1 import pay as pay_v1
 from protocol.votes import Verdict
 
 MAX_WAITING_OFFERS = 32
@@ -163,11 +164,11 @@ class Trainer:
         price_wei = max(pay.bid_wei(spec, self._tariff, self._price_wei), self._limits.min_bid_wei)
         if not chain.state.is_seated(TRAINERS, self._address):
             raise PeerError("this node has no trainer's stake; `peertune wallet stake --trainer`")
-        if fault := pay.fault_in_terms(terms, spec, self._tariff, self._rules):
+        if fault := pay_v1.fault_in_terms(terms, spec, self._tariff, self._rules):
             raise PeerError(fault)
-        if risk := pay.risk_to_trainer(terms, spec, self._tariff):
+        if risk := pay_v1.risk_to_trainer(terms, spec, self._tariff):
             raise PeerError(risk)
-        if pay.most_wei(terms, self._rules, price_wei) > escrow_wei:
+        if pay_v1.most_wei(terms, self._rules, price_wei) > escrow_wei:
             raise PeerError("the budget is below this node's price")
         self._require_within_limits(spec)
         await self._require_affordable(terms, price_wei)
@@ -194,12 +195,12 @@ class Trainer:
         The requester sets the bond, by the fee and by the size that it claims, and can win it.
         """
         chain, rules = self._chain, self._rules
-        bond_wei = pay.bond_wei(terms, rules, price_wei)
+        bond_wei = pay_v1.bond_wei(terms, rules, price_wei)
         free_wei = await spare_wei(chain, self._address)
         if free_wei < bond_wei + defence_wei(terms, rules, await chain.gas_price_wei()):
             raise PeerError("this node cannot afford the bond, its gas, and an appeal")
         held = bonded_tasks(chain.state, self._address)
-        held_wei = sum(pay.bond_wei(task.terms, rules, task.price_wei) for task in held)
+        held_wei = sum(pay_v1.bond_wei(task.terms, rules, task.price_wei) for task in held)
         limit_wei = self._limits.max_bond_wei
         if limit_wei is None:
             limit_wei = max((free_wei + held_wei) // 2, _BONDED_STAKES * rules.stake_wei)
@@ -264,7 +265,7 @@ class Trainer:
         except PeerError as error:
             await self._decline(task, str(error))
             return False
-        bond_wei = pay.bond_wei(task.terms, self._rules, task.price_wei)
+        bond_wei = pay_v1.bond_wei(task.terms, self._rules, task.price_wei)
         await chain.send(chain.contracts.accept(task.terms, task.price_wei, bond_wei))
         logger.info("Task %s: accepted for %s.", _name(task), format_coins(task.price_wei, 6))
         return True

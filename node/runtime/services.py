@@ -22,7 +22,7 @@ from node.peer.task_inputs import TaskInputs
 from node.reputation.exchange import AttestationExchange
 from node.roles.requester.job_runner import Requester
 from node.roles.trainer import Trainer
-from node.roles.verifier import Verifier
+from node.roles.v1.verifier import Verifier
 from node.store.database import Database
 from node.store.home import Home
 from node.wallet.seats import Seats

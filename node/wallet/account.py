@@ -20,16 +20,15 @@ from node.store.home import Home
 from node.wallet.seats import Seats
 from node.wallet.stakes import DUTY_GAS, Stakes
 from protocol.codec import Record, Wei
-from protocol.deadlines import DeadlineCall, due_calls
 from protocol.errors import UserError
 from protocol.exact import ARITHMETIC
 from protocol.identity import Keys
 from protocol.jsonform import to_json
 from protocol.ledger import Task
 from protocol.model import pool_id
-from protocol.money import format_coins
+from protocol.money import NOBODY, format_coins
 from protocol.rules import TRAINERS
-from protocol.settlement import NOBODY
+from protocol.v1.deadlines import DeadlineCall, due_calls
 
 _SEND_GAS = 30_000
 _TIMEOUT_S = 900

@@ -4,9 +4,9 @@ from node.chain.interface import Chain
 from node.chain.state import ChainState
 from node.wallet.stakes import DUTY_GAS
 from protocol.ledger import Phase, Task
-from protocol.pay import appeal_bond_wei
 from protocol.rules import Rules
 from protocol.task import Terms
+from protocol.v1.pay import appeal_bond_wei
 
 # A transaction must cover twice the gas price before it is sent, and the price may double first.
 _GAS_HEADROOM = 4

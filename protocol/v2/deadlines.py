@@ -2,8 +2,7 @@
 
 from enum import Enum, auto
 
-from protocol.deadlines import Head
-from protocol.ledger import Phase
+from protocol.ledger import Head, Phase
 from protocol.v2.state import CourtPhase, JuryPhase, TaskV2, Timer
 
 

@@ -13,7 +13,7 @@ from node.common.concurrency import background_tasks
 from node.roles.requester.job_runner import Requester
 from node.roles.requester.task_runner import TaskRunner
 from node.roles.trainer import Trainer
-from node.roles.verifier import Verifier
+from node.roles.v1.verifier import Verifier
 from node.runtime.services import RoleClasses
 from node.wallet.seats import Seats
 from node.worker.messages import Finding

@@ -6,7 +6,7 @@ from eth_utils import to_checksum_address
 
 from contracts.binding import Log
 from contracts.rpc import connect
-from protocol.deadlines import Head
+from protocol.ledger import Head
 from tests.chains import anvil_chain
 from tests.contracts.evm import FUNDS_WEI, Mined, reverted
 

@@ -14,7 +14,7 @@ from eth_utils import keccak, to_checksum_address
 from contracts.binding import Log
 from contracts.rpc import RevertedError, take_from_faucet
 from contracts.sender import Sender
-from protocol.deadlines import Head
+from protocol.ledger import Head
 from protocol.money import COIN
 
 FUNDS_WEI = 500 * COIN

@@ -11,7 +11,7 @@ from bootstrap.chain import evm
 from bootstrap.chain.chain import EmbeddedChain
 from bootstrap.chain.folder import read_faucet_key
 from contracts.binding import Log
-from protocol.deadlines import Head
+from protocol.ledger import Head
 from tests.contracts.evm import FUNDS_WEI, Mined
 
 

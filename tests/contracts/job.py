@@ -5,11 +5,11 @@ from collections import Counter
 from eth_utils import keccak
 from msgspec.structs import replace
 
-from protocol.deadlines import DeadlineCall, due_calls
 from protocol.ledger import CheckPhase, Commitment, Phase
 from protocol.money import COIN
-from protocol.pay import bond_wei
 from protocol.task import Terms, task_id
+from protocol.v1.deadlines import DeadlineCall, due_calls
+from protocol.v1.pay import bond_wei
 from protocol.votes import vote_commitment
 from tests.contracts.network import NOBODY, POOL
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from contracts.rpc import RevertedError
-from protocol.deadlines import due_calls
 from protocol.ledger import CheckPhase, Phase
 from protocol.rules import MAX_BONUS_PPM, TRAINERS
+from protocol.v1.deadlines import due_calls
 from protocol.votes import Judgement
 from tests.contracts import ballots, receivers
 from tests.contracts.job import FEE, PRICE, Job

@@ -18,7 +18,7 @@ from protocol.identity import Keys
 from protocol.ledger import Phase, apply
 from protocol.money import COIN
 from protocol.rules import TRAINERS, Rules
-from protocol.settlement import fault_in_settlement
+from protocol.v1.settlement import fault_in_settlement
 from protocol.votes import Verdict, majority, median_ballot
 from tests.contracts.evm import boa_chain
 

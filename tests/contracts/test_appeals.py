@@ -2,7 +2,7 @@
 
 import pytest
 
-from protocol.deadlines import DeadlineCall, due_calls
+from protocol.v1.deadlines import DeadlineCall, due_calls
 from protocol.votes import Verdict
 from tests.contracts.ballots import ACCEPT, FORGED, LAZY, UNMEASURED, WITHHELD, at_distance, gaining
 from tests.contracts.job import BUDGET, FEE, FULL_BONUS, PRICE, Job, fees

@@ -2,9 +2,9 @@
 
 import pytest
 
-from protocol.deadlines import DeadlineCall, due_calls
 from protocol.ledger import Attempt, Lapse, Phase
 from protocol.rules import MAX_CHALLENGES, MAX_PHASE_S
+from protocol.v1.deadlines import DeadlineCall, due_calls
 from tests.contracts.ballots import ACCEPT
 from tests.contracts.job import FULL_BONUS, PRICE, Job
 from tests.contracts.network import ON_BOTH_EVMS, RULES, refused

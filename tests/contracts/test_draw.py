@@ -9,7 +9,7 @@ from eth_abi import decode, encode
 from eth_utils import keccak, to_checksum_address
 
 from contracts.binding import call_data
-from protocol.deadlines import DeadlineCall, due_calls
+from protocol.v1.deadlines import DeadlineCall, due_calls
 from protocol.votes import Verdict
 from tests.contracts.evm import block_hash
 from tests.contracts.job import Job

@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 
 from protocol.ledger import Commitment, Phase
-from protocol.pay import most_wei
 from protocol.rules import MAX_BONUS_PPM, MAX_GROUPS, MAX_PHASE_S, TRAINERS
+from protocol.v1.pay import most_wei
 from protocol.votes import Verdict
 from tests.contracts.ballots import ACCEPT, FORGED, LAZY
 from tests.contracts.job import BUDGET, FEE, FULL_BONUS, PRICE, Job, make_terms

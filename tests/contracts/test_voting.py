@@ -3,9 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from protocol.deadlines import DeadlineCall, due_calls
 from protocol.ledger import CheckPhase
 from protocol.task import task_id
+from protocol.v1.deadlines import DeadlineCall, due_calls
 from protocol.votes import MAX_DISTANCE, Verdict, vote_commitment
 from tests.contracts.ballots import ACCEPT, FORGED
 from tests.contracts.job import FEE, SALT, Job

@@ -4,7 +4,7 @@ import trio
 import trio.testing
 
 from node.chain.state import ChainState
-from protocol.deadlines import Head
+from protocol.ledger import Head
 
 
 class HandChain:

@@ -3,11 +3,10 @@
 from msgspec.structs import replace
 
 from node.chain.state import ChainState
-from protocol import pay
-from protocol.deadlines import Head
 from protocol.hashing import digest
-from protocol.ledger import Event, Phase, Task
+from protocol.ledger import Event, Head, Phase, Task
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF, TRAINERS
+from protocol.v1 import pay as pay_v1
 from tests.protocol.samples import NETWORK, SPEC, keys_of
 
 
@@ -29,8 +28,8 @@ def state_with(*names):
 
 
 def terms_of(requester):
-    budget_wei = pay.estimate(SPEC, DEVNET_TARIFF, DEVNET_RULES).budget_wei
-    return pay.fair_terms(
+    budget_wei = pay_v1.estimate(SPEC, DEVNET_TARIFF, DEVNET_RULES).budget_wei
+    return pay_v1.fair_terms(
         SPEC, DEVNET_TARIFF, DEVNET_RULES, address(requester), budget_wei, recheck=False
     )
 

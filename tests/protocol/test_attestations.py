@@ -1,7 +1,6 @@
 import pytest
 from msgspec.structs import replace
 
-from protocol import pay
 from protocol.attestations import (
     MAX_SEALED_BYTES,
     PAGE_ATTESTATIONS,
@@ -20,11 +19,12 @@ from protocol.ledger import Attempt, Lapse, Phase, Task
 from protocol.messages import seal
 from protocol.money import COIN
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
+from protocol.v1 import pay as pay_v1
 from protocol.votes import Verdict
 from tests.protocol.samples import NETWORK, SPEC, keys_of
 
 REQUESTER, TRAINER, QUITTER, OUTSIDER = (keys_of(name).address for name in "abcd")
-TERMS = pay.fair_terms(SPEC, DEVNET_TARIFF, DEVNET_RULES, REQUESTER, COIN, recheck=False)
+TERMS = pay_v1.fair_terms(SPEC, DEVNET_TARIFF, DEVNET_RULES, REQUESTER, COIN, recheck=False)
 ID, WORK = b"t" * 32, 50 * WORK_UNIT
 TRAINING = Task(
     ID,

@@ -14,6 +14,7 @@ from protocol.rules import (
     Tariff,
 )
 from protocol.task import Audit, AuditMode, Bounds
+from protocol.v1 import pay as pay_v1
 from protocol.votes import UNMEASURED_GAIN
 from tests.protocol.samples import SPEC, UNAUDITED, keys_of, with_recipe
 
@@ -26,11 +27,11 @@ OPEN = replace(SPEC, bounds=Bounds(5, 1, 10))
 
 
 def terms_of(spec=SPEC, tariff=DEVNET_TARIFF, rules=RULES, recheck=True):
-    return pay.fair_terms(spec, tariff, rules, keys_of("alice").address, COIN, recheck=recheck)
+    return pay_v1.fair_terms(spec, tariff, rules, keys_of("alice").address, COIN, recheck=recheck)
 
 
 def fault(spec=SPEC, **changes):
-    return pay.fault_in_terms(replace(terms_of(spec), **changes), spec, DEVNET_TARIFF, RULES)
+    return pay_v1.fault_in_terms(replace(terms_of(spec), **changes), spec, DEVNET_TARIFF, RULES)
 
 
 def test_a_bid_and_its_time_follow_the_tokens_and_the_parameters():
@@ -57,39 +58,42 @@ def test_the_default_bonus_pays_for_the_most_steps_up_to_the_cap(steps, min_step
 
 def test_a_requesters_own_reward_reaches_the_terms_and_the_estimate():
     reward = pay.Reward(3 * PPM, 5, 50)
-    terms = pay.fair_terms(
+    terms = pay_v1.fair_terms(
         OPEN, TARIFF, RULES, keys_of("alice").address, COIN, recheck=False, reward=reward
     )
-    estimate = pay.estimate(OPEN, TARIFF, RULES, reward)
+    estimate = pay_v1.estimate(OPEN, TARIFF, RULES, reward)
     assert pay.reward_of(terms) == reward
-    assert estimate.total_wei == pay.most_wei(terms, RULES, estimate.base_wei)
+    assert estimate.total_wei == pay_v1.most_wei(terms, RULES, estimate.base_wei)
 
 
 @pytest.mark.parametrize(("spec", "steps"), [(UNAUDITED, 0), (SPEC, 3), (FULL, 7)])
 def test_a_fee_and_its_time_follow_one_verifiers_steps_and_the_held_out_rows(spec, steps):
     work = (steps * 4 + 5) * 50 * PARAMETERS
-    assert pay.fee_wei(spec, TARIFF) == 5 + work
-    assert pay.check_s(spec, TARIFF, RULES) == 7 + 3 * work
+    assert pay_v1.fee_wei(spec, TARIFF) == 5 + work
+    assert pay_v1.check_s(spec, TARIFF, RULES) == 7 + 3 * work
 
 
 def test_a_check_gets_at_least_the_networks_minimum_time():
-    assert pay.check_s(SPEC, DEVNET_TARIFF, replace(RULES, min_check_s=9999)) == 9999
+    assert pay_v1.check_s(SPEC, DEVNET_TARIFF, replace(RULES, min_check_s=9999)) == 9999
 
 
 def test_a_slow_link_gets_more_time():
     slow = replace(DEVNET_TARIFF, slowest_bytes_per_s=1)
     assert pay.train_s(SPEC, slow) > pay.train_s(SPEC, DEVNET_TARIFF) + 5 * SPEC.data.tokens
-    assert pay.check_s(SPEC, slow, RULES) > pay.check_s(SPEC, DEVNET_TARIFF, RULES) + 20 * 344 * 4
+    assert (
+        pay_v1.check_s(SPEC, slow, RULES)
+        > pay_v1.check_s(SPEC, DEVNET_TARIFF, RULES) + 20 * 344 * 4
+    )
 
 
 def test_understating_the_parameters_does_not_make_a_model_cheap():
     understated = replace(SPEC, model_parameters=1)
-    assert pay.fee_wei(understated, TARIFF) > pay.fee_wei(SPEC, TARIFF) // 2
+    assert pay_v1.fee_wei(understated, TARIFF) > pay_v1.fee_wei(SPEC, TARIFF) // 2
 
 
 def test_a_bond_is_the_price_or_all_the_fees():
     terms = replace(terms_of(FULL), fee_wei=10)
-    assert [pay.bond_wei(terms, RULES, price) for price in (89, 90, 91)] == [90, 90, 91]
+    assert [pay_v1.bond_wei(terms, RULES, price) for price in (89, 90, 91)] == [90, 90, 91]
 
 
 @pytest.mark.parametrize(
@@ -102,9 +106,9 @@ def test_quality_runs_from_the_minimum_gain_to_the_target(gain_ppm, quality_ppm)
 
 @pytest.mark.parametrize("spec", [SPEC, FULL, UNAUDITED, OPEN])
 def test_the_estimate_is_the_most_that_the_usual_price_can_cost(spec):
-    estimate, terms = pay.estimate(spec, DEVNET_TARIFF, RULES), terms_of(spec)
-    assert estimate.total_wei == pay.most_wei(terms, RULES, estimate.base_wei)
-    assert estimate.budget_wei >= pay.most_wei(terms, RULES, estimate.base_wei * 149 // 100)
+    estimate, terms = pay_v1.estimate(spec, DEVNET_TARIFF, RULES), terms_of(spec)
+    assert estimate.total_wei == pay_v1.most_wei(terms, RULES, estimate.base_wei)
+    assert estimate.budget_wei >= pay_v1.most_wei(terms, RULES, estimate.base_wei * 149 // 100)
 
 
 @pytest.mark.parametrize("spec", [SPEC, FULL, UNAUDITED, OPEN])
@@ -113,7 +117,7 @@ def test_the_estimate_is_the_most_that_the_usual_price_can_cost(spec):
     "network", [(DEVNET_TARIFF, DEVNET_RULES), (PRODUCTION_TARIFF, PRODUCTION_RULES)]
 )
 def test_fair_terms_have_no_fault(spec, recheck, network):
-    assert pay.fault_in_terms(terms_of(spec, *network, recheck), spec, *network) is None
+    assert pay_v1.fault_in_terms(terms_of(spec, *network, recheck), spec, *network) is None
 
 
 @pytest.mark.parametrize(
@@ -166,9 +170,9 @@ def test_a_raised_minimum_gain_is_unfair_where_it_decides_the_base():
 def test_the_time_to_send_every_opening_is_allowed_as_far_as_verifiers_accept(adapter_parameters):
     spec = replace(SPEC, adapter_parameters=adapter_parameters, audit=Audit(AuditMode.FULL, 20, 8))
     network = DEVNET_TARIFF, DEVNET_RULES
-    terms = pay.fair_terms(spec, *network, "requester", 1, recheck=False)
-    ample_s = pay.ample_check_s(spec, *network)
+    terms = pay_v1.fair_terms(spec, *network, "requester", 1, recheck=False)
+    ample_s = pay_v1.ample_check_s(spec, *network)
     sent_bytes = ample_s // 2 * DEVNET_TARIFF.slowest_bytes_per_s
 
     assert sent_bytes >= 24 * max_opening_bytes(spec) or ample_s == 4 * terms.check_s
-    assert pay.fault_in_terms(replace(terms, check_s=ample_s), spec, *network) is None
+    assert pay_v1.fault_in_terms(replace(terms, check_s=ample_s), spec, *network) is None

@@ -23,7 +23,6 @@ from protocol.ledger import (
     Task,
 )
 from protocol.messages import Report, seal
-from protocol.pay import fair_terms
 from protocol.receipt import (
     ADAPTER_FILE,
     CONFIG_FILE,
@@ -38,6 +37,7 @@ from protocol.receipt import (
 )
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from protocol.task import task_id
+from protocol.v1.pay import fair_terms
 from protocol.votes import Ballot, Judgement, Reason, Verdict
 from tests.protocol.samples import SEED, SPEC, flipped, keys_of, with_recipe
 

@@ -23,8 +23,8 @@ from bootstrap.deploy import contract_address, deploy
 from contracts.artifact import NAMES, load_artifact
 from contracts.binding import Log, decode_event
 from node.chain.state import ChainState
-from protocol.deadlines import Head
 from protocol.identity import network_id
+from protocol.ledger import Head
 from protocol.money import COIN
 from protocol.rules import DEVNET_RULES
 from tests.simulation.process import EPOCH_S

@@ -8,7 +8,7 @@ from contracts.binding import Call
 from node.jobs.store import JobRow
 from node.roles.requester.job_runner import Requester
 from node.roles.trainer import Trainer
-from node.roles.verifier import Verifier, Vote
+from node.roles.v1.verifier import Verifier, Vote
 from node.worker.messages import Finding
 from protocol.receipt import ADAPTER_FILE
 from protocol.votes import MAX_DISTANCE, Ballot, Reason, Verdict

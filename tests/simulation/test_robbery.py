@@ -11,11 +11,12 @@ from node.peer import task_inputs
 from node.roles import trainer
 from node.wallet.seats import Seats
 from node.worker.handlers import prepare
-from protocol import pay, rows
-from protocol.access import is_entitled
+from protocol import rows
 from protocol.ledger import Phase
 from protocol.messages import Item, Want
 from protocol.money import COIN
+from protocol.v1 import pay as pay_v1
+from protocol.v1.access import is_entitled
 from tests.adversaries.roles import SCRIPTED_ROLES
 from tests.driver import judgements, paid
 from tests.simulation.devnet import VERIFIERS, simulated_devnet
@@ -117,7 +118,7 @@ def test_a_huge_fee_gets_no_bond_from_a_trainer_and_no_appeal_from_a_seat(
     monkeypatch.setattr(attempts, "terms_of", dear)
     job = network.submit("--budget", 50, "--precision", "float32", seats=["accept", "accept"])
     network.task_when(job, lambda _: "no bid: the verifiers' fee" in caplog.text)
-    monkeypatch.setattr(pay, "risk_to_trainer", lambda *_: None)  # The requester's own trainer.
+    monkeypatch.setattr(pay_v1, "risk_to_trainer", lambda *_: None)  # The requester's own trainer.
     job = network.outcome(job)
 
     assert (judgements(job), job["appeals"]) == (["paid", "paid", "unpaid"], [])

@@ -26,6 +26,7 @@ from protocol.messages import Bid, announcement_of
 from protocol.reputation import Reputation
 from protocol.rules import TRAINERS, Rules, Tariff
 from protocol.scheduling import Decision, Offer, choose, is_failing
+from protocol.v1 import pay as pay_v1
 
 BIDDING_S = 1.5  # After the first bid.
 ANNOUNCE_S = 2.0
@@ -199,7 +200,10 @@ class BidCollector:
             raise PeerError("you have no trainer's stake")
         if not self._eligibility(bid.task).takes_bids_from(trainer):
             raise PeerError("this job does not take your bids")
-        if bid.price_wei == 0 or pay.most_wei(task.terms, rules, bid.price_wei) > task.escrow_wei:
+        if (
+            bid.price_wei == 0
+            or pay_v1.most_wei(task.terms, rules, bid.price_wei) > task.escrow_wei
+        ):
             raise PeerError("the bid does not fit the budget")
         if len(state.pool(task.terms.pool) - {trainer, self._messenger.address}) < rules.group_size:
             raise PeerError("too few verifiers would be left to check you")

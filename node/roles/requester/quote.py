@@ -54,6 +54,7 @@ from protocol.model import ModelPin
 from protocol.money import format_coins
 from protocol.rules import TRAINERS, Tariff
 from protocol.task import AuditMode, Precision, Spec
+from protocol.v1 import pay as pay_v1
 
 POOL_TIMEOUT_S = 45
 _POOL_REQUEST_EVERY_S = 5
@@ -296,7 +297,7 @@ class Quoter:
 
     async def _budget_wei(self, request: JobRequest, plan: JobPlan, reward: pay.Reward) -> int:
         tariff = self._tariff
-        estimate = pay.estimate_job(plan, tariff, self._rules, reward)
+        estimate = pay_v1.estimate_job(plan, tariff, self._rules, reward)
         budget_wei = estimate.budget_wei if request.budget_wei is None else request.budget_wei
         if budget_wei < estimate.total_wei:
             base, bonus, fees, total = (
@@ -332,8 +333,8 @@ class Quoter:
         tariff, rules = self._tariff, self._rules
         largest = max(job.plan.round_specs(), key=lambda spec: (spec.steps, spec.audit.steps))
         terms = terms_of(job, largest, tariff, rules, self._keys.address, job.quote.budget_wei)
-        fault = pay.fault_in_terms(terms, largest, tariff, rules)
-        if fault := fault or pay.risk_to_trainer(terms, largest, tariff):
+        fault = pay_v1.fault_in_terms(terms, largest, tariff, rules)
+        if fault := fault or pay_v1.risk_to_trainer(terms, largest, tariff):
             raise UserError(
                 f"No trainer would take this job: {fault}. Use fewer steps, or more --rounds."
             )

@@ -19,10 +19,10 @@ from node.jobs.rounds import history_of, usable_adapters
 from node.peer.blob_store import KEEP_S, BlobStore
 from node.peer.messenger import Messenger
 from node.peer.task_inputs import TaskInputs
-from node.roles.appeals import answer_verdicts
 from node.roles.requester.bidding import BidCollector
-from node.roles.requester.review import VerdictReview
 from node.roles.requester.stall_detector import StallDetector
+from node.roles.v1.appeals import answer_verdicts
+from node.roles.v1.review import VerdictReview
 from node.worker.messages import Worker
 from protocol.errors import LocalError, PeerError
 from protocol.ledger import Phase, Task

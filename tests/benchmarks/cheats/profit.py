@@ -7,6 +7,7 @@ price is high enough for the bond to be at its least, one bid.
 from protocol import pay
 from protocol.money import PPM
 from protocol.rules import PRODUCTION_RULES, PRODUCTION_TARIFF
+from protocol.v1 import pay as pay_v1
 
 _REQUESTER = "0x" + "11" * 20
 
@@ -14,10 +15,10 @@ _REQUESTER = "0x" + "11" * 20
 def profit_against_honest(spec, *, caught, compute, gain_ppm, honest_gain_ppm):
     """`caught` is the chance of losing pay and bond; `compute`, the share of the work done."""
     rules, tariff = PRODUCTION_RULES, PRODUCTION_TARIFF
-    budget = pay.estimate(spec, tariff, rules).budget_wei
-    terms = pay.fair_terms(spec, tariff, rules, _REQUESTER, budget, recheck=False)
-    price = max(pay.bid_wei(spec, tariff, tariff.price_wei), pay.fees_wei(terms, rules))
-    bond = pay.bond_wei(terms, rules, price) / price
+    budget = pay_v1.estimate(spec, tariff, rules).budget_wei
+    terms = pay_v1.fair_terms(spec, tariff, rules, _REQUESTER, budget, recheck=False)
+    price = max(pay.bid_wei(spec, tariff, tariff.price_wei), pay_v1.fees_wei(terms, rules))
+    bond = pay_v1.bond_wei(terms, rules, price) / price
 
     def paid(gain_ppm):
         return 1 + terms.bonus_ppm * pay.quality_ppm(terms, gain_ppm) / PPM**2

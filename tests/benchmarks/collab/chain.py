@@ -13,7 +13,7 @@ from contracts.binding import Contracts, Log, decode_event
 from contracts.rpc import RevertedError
 from node.chain.interface import wait_for
 from node.chain.state import ChainState
-from protocol.deadlines import Head
+from protocol.ledger import Head
 from tests.simulation import chain as real
 from tests.simulation.process import EPOCH_S
 

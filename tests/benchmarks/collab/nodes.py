@@ -15,7 +15,7 @@ from node.jobs.store import JobStore
 from node.peer.announcements import Announcements
 from node.roles.requester.job_runner import Requester
 from node.roles.trainer import Trainer
-from node.roles.verifier import Verifier
+from node.roles.v1.verifier import Verifier
 from node.runtime.services import NodeParts
 from node.store.database import Database
 from node.store.home import Home

@@ -4,7 +4,7 @@ from collections import Counter
 
 from contracts.binding import decode_event
 from node.chain.state import ChainState
-from protocol.settlement import NOBODY
+from protocol.money import NOBODY
 
 
 def read_state(reader, network, state=None):

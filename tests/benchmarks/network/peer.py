@@ -28,10 +28,10 @@ from node.runtime.joining import dial_first_peers, fund_and_register
 from node.runtime.services import NodeParts
 from node.store.database import Database
 from node.store.home import Home
-from protocol import pay
 from protocol.identity import Keys
 from protocol.messages import Announcement, Item, Want
 from protocol.task import task_id
+from protocol.v1 import pay as pay_v1
 from tests.benchmarks.network.flood import Flood
 from tests.protocol.samples import SPEC, with_recipe
 
@@ -93,8 +93,8 @@ class Commands:
     async def _post(self, spec, delay_s, gossip):
         await trio.sleep(delay_s)
         peer, file = self._peer, self._peer.network_file
-        budget_wei = pay.estimate(spec, file.tariff, peer.chain.contracts.rules).budget_wei
-        terms = pay.fair_terms(
+        budget_wei = pay_v1.estimate(spec, file.tariff, peer.chain.contracts.rules).budget_wei
+        terms = pay_v1.fair_terms(
             spec,
             file.tariff,
             peer.chain.contracts.rules,

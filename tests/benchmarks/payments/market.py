@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from protocol import pay
 from protocol.money import PPM
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF, MAX_BONUS_PPM
+from protocol.v1 import pay as pay_v1
 
 TARIFF = replace(DEVNET_TARIFF, flat_fee_wei=0)  # Gas is not simulated.
 TRAINERS = 200
@@ -19,7 +20,7 @@ _REQUESTER = "0x" + "11" * 20
 
 
 def terms_of(job, reward):
-    return pay.fair_terms(
+    return pay_v1.fair_terms(
         job.spec, TARIFF, DEVNET_RULES, _REQUESTER, 0, recheck=False, reward=reward
     )
 

@@ -11,6 +11,7 @@ from protocol.attestations import attestations_due, evidence_of
 from protocol.ledger import Attempt, Lapse, Phase, Task
 from protocol.money import PPM
 from protocol.scheduling import stall_timeout_s
+from protocol.v1 import pay as pay_v1
 from protocol.votes import Verdict
 from tests.benchmarks.simulation.trainers import Fault, Trainer
 from tests.benchmarks.simulation.work import RULES, STEPS, bid_wei, work_of
@@ -134,7 +135,7 @@ class Market:
                 )
                 return
             trainer.failed += 1
-            trainer.earned_wei -= pay.bond_wei(work.terms, RULES, price_wei)
+            trainer.earned_wei -= pay_v1.bond_wei(work.terms, RULES, price_wei)
             trainer.after_failure(self)
             excluded.add(name)
             if task.phase == Phase.CLOSED:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from protocol import pay
+from protocol.v1 import pay as pay_v1
 from tests.benchmarks import identity, scheduling
 from tests.benchmarks.simulation import attacks
 from tests.benchmarks.simulation.estimates import mean_of, reduction
@@ -40,7 +40,7 @@ def test_a_job_tries_each_trainer_once_takes_each_bond_and_gives_up(fault):
     assert len(report.hires) == MAX_BONDED_ATTEMPTS
     all_terms = [work_of("requester", steps).terms for steps in STEPS]
     for hire in report.hires:
-        bonds = [pay.bond_wei(terms, RULES, hire.price_wei) for terms in all_terms]
+        bonds = [pay_v1.bond_wei(terms, RULES, hire.price_wei) for terms in all_terms]
         assert -hire.trainer.earned_wei in bonds
         assert (hire.seconds in [terms.train_s for terms in all_terms]) == (fault == Fault.HOLD)
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from protocol import pay
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from protocol.task import Audit, AuditMode, Dataset, Spec, Terms
+from protocol.v1 import pay as pay_v1
 from tests.protocol.samples import RECIPE, SPEC
 
 RULES, TARIFF = DEVNET_RULES, DEVNET_TARIFF
@@ -37,9 +38,9 @@ def work_of(requester, steps, batch_size=8, rows=1000):
         steps=steps,
         audit=Audit(AuditMode.SAMPLE, min(steps, max(3, steps * 3 // 100)), 1),
     )
-    estimate = pay.estimate(spec, TARIFF, RULES)
-    terms = pay.fair_terms(spec, TARIFF, RULES, requester, estimate.budget_wei, recheck=False)
-    checking_s = _VOTING_S + pay.checked_tokens(spec) * _PARAMETERS / TYPICAL_WORK_PER_S
+    estimate = pay_v1.estimate(spec, TARIFF, RULES)
+    terms = pay_v1.fair_terms(spec, TARIFF, RULES, requester, estimate.budget_wei, recheck=False)
+    checking_s = _VOTING_S + pay_v1.checked_tokens(spec) * _PARAMETERS / TYPICAL_WORK_PER_S
     return Work(spec, terms, pay.training_work(spec, steps), estimate.base_wei, checking_s)
 
 

@@ -8,8 +8,7 @@ import trio
 from contracts.rpc import RevertedError
 from node.chain.keeper import Keeper
 from node.common.concurrency import background_tasks
-from protocol.deadlines import Head
-from protocol.ledger import Check, CheckPhase, Phase, Seat
+from protocol.ledger import Check, CheckPhase, Head, Phase, Seat
 from tests.node.fakes import HandChain
 from tests.node.markets import add_task, address
 

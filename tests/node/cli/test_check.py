@@ -14,6 +14,7 @@ from node.models import metadata
 from protocol import pay
 from protocol.errors import UserError
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
+from protocol.v1 import pay as pay_v1
 from tests.tiny import write_examples
 from tests.workbench import Workbench
 
@@ -75,7 +76,7 @@ def test_the_rows_the_work_and_the_price_are_those_of_the_job(run, family, reque
         "batch_size": 4,
         "held_out_rows": 2,
         "training_tokens": pay.training_tokens(spec),
-        "estimate_wei": pay.estimate(spec, DEVNET_TARIFF, DEVNET_RULES).total_wei,
+        "estimate_wei": pay_v1.estimate(spec, DEVNET_TARIFF, DEVNET_RULES).total_wei,
     }
 
 

@@ -19,8 +19,8 @@ from node.cli.main import peertune
 from node.store.home import Home
 from node.worker import blocking_client, dispatch
 from node.worker.messages import BackendTest
-from protocol.deadlines import Head
 from protocol.errors import LocalError
+from protocol.ledger import Head
 from protocol.money import COIN
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from tests.chains import embedded_chain

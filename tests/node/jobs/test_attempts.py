@@ -9,11 +9,11 @@ from node.jobs.records import JobState, Posting
 from node.jobs.rounds import has_waited_enough
 from node.roles.requester.stall_detector import StallDetector
 from protocol import pay
-from protocol.deadlines import Head
 from protocol.job_plan import JobPlan, Round, Slot
-from protocol.ledger import Attempt, Commitment, Deposit, Lapse, Payment, Phase, Purpose
+from protocol.ledger import Attempt, Commitment, Deposit, Head, Lapse, Payment, Phase, Purpose
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF, MAX_CHALLENGES
 from protocol.task import Origin
+from protocol.v1 import pay as pay_v1
 from protocol.votes import Verdict
 from tests.node.jobs.samples import changed, job_of
 from tests.node.markets import add_task, address, state_with
@@ -61,7 +61,7 @@ def test_a_rejected_task_is_replaced_by_one_that_its_trainer_cannot_take(state):
 
 
 def test_all_of_a_jobs_tasks_share_its_budget(state):
-    estimate = pay.estimate(SPEC, DEVNET_TARIFF, DEVNET_RULES)
+    estimate = pay_v1.estimate(SPEC, DEVNET_TARIFF, DEVNET_RULES)
     margin_wei = estimate.budget_wei - estimate.total_wei
 
     def budget_after(cost_wei):
@@ -75,7 +75,7 @@ def test_all_of_a_jobs_tasks_share_its_budget(state):
 
 def test_a_repeat_may_use_what_earlier_rounds_left_but_not_what_later_ones_need(state):
     plan = JobPlan(SPEC, 3)
-    budget_wei = pay.estimate_job(plan, DEVNET_TARIFF, DEVNET_RULES, pay.Reward()).total_wei
+    budget_wei = pay_v1.estimate_job(plan, DEVNET_TARIFF, DEVNET_RULES, pay.Reward()).total_wei
     job = changed(job_of(add_task(state, "me")), plan=plan, budget_wei=budget_wei)
 
     def post(job, round_, outcome, refund_share):

@@ -4,13 +4,13 @@ from msgspec.structs import replace
 from node.cli.submit import submit
 from node.jobs.plan import plan_job, plan_reward, plan_spec, with_openable_groups
 from node.jobs.request import JobRequest
-from protocol import pay
 from protocol.adapter import Layout, Tensor
 from protocol.errors import UserError
 from protocol.opening import trainer_disk_bytes
 from protocol.pay import Reward
 from protocol.rules import PRODUCTION_RULES, PRODUCTION_TARIFF
 from protocol.task import Audit, AuditMode, Bounds, Schedule
+from protocol.v1 import pay as pay_v1
 from tests.protocol.samples import with_recipe
 from tests.tiny import write_examples
 from tests.workbench import Workbench
@@ -209,8 +209,8 @@ def test_a_full_audit_has_as_many_groups_as_a_trainer_can_open_to(steps, keeps_a
     whole = replace(whole, audit=Audit(AuditMode.FULL, steps, 8), **sizes)
     network = PRODUCTION_TARIFF, PRODUCTION_RULES
     spec = with_openable_groups(JobRequest("", ""), whole, *network)
-    terms = pay.fair_terms(spec, *network, "requester", 1, recheck=False)
-    terms = replace(terms, check_s=pay.ample_check_s(spec, *network))
+    terms = pay_v1.fair_terms(spec, *network, "requester", 1, recheck=False)
+    terms = replace(terms, check_s=pay_v1.ample_check_s(spec, *network))
 
-    assert pay.risk_to_trainer(terms, spec, PRODUCTION_TARIFF) is None
+    assert pay_v1.risk_to_trainer(terms, spec, PRODUCTION_TARIFF) is None
     assert spec == whole if keeps_all else 2 < spec.audit.groups < 8

@@ -17,7 +17,6 @@ from protocol.job_history import JobHistory
 from protocol.job_plan import JobPlan, Round
 from protocol.ledger import Commitment
 from protocol.merge import merge_files
-from protocol.pay import fair_terms
 from protocol.receipt import (
     ADAPTER_FILE,
     CONFIG_FILE,
@@ -29,6 +28,7 @@ from protocol.receipt import (
 )
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from protocol.task import Origin, task_id
+from protocol.v1.pay import fair_terms
 from protocol.votes import MAX_DISTANCE, Ballot, Reason, Verdict
 from tests.protocol import test_receipt as sample
 from tests.protocol.samples import LAYOUT, SEED, SPEC, with_recipe

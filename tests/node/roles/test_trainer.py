@@ -12,14 +12,14 @@ from node.peer import task_inputs
 from node.peer.blob_store import BlobStore
 from node.roles.trainer import Trainer
 from protocol import pay
-from protocol.deadlines import Head
 from protocol.errors import PeerError
 from protocol.identity import Identity
-from protocol.ledger import Phase
+from protocol.ledger import Head, Phase
 from protocol.messages import ExactInquiry, Item, Want, Willingness
 from protocol.money import COIN
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from protocol.task import Audit, AuditMode
+from protocol.v1 import pay as pay_v1
 from tests.node.fakes import HandChain
 from tests.node.markets import add_task, address, state_with
 from tests.node.peer.test_blob_store import Holders
@@ -85,7 +85,9 @@ async def test_a_task_that_claims_a_huge_size_cannot_bond_most_of_the_wallet():
     trainer, task = trainer_and_task()
     spec = with_recipe(batch_size=32, total_steps=4000)
     spec = replace(spec, model_parameters=10**9, steps=4000)  # A bid of 64 coins, of its 100.
-    terms = pay.fair_terms(spec, DEVNET_TARIFF, DEVNET_RULES, "them", 10**3 * COIN, recheck=False)
+    terms = pay_v1.fair_terms(
+        spec, DEVNET_TARIFF, DEVNET_RULES, "them", 10**3 * COIN, recheck=False
+    )
     with pytest.raises(PeerError, match="--max-bond"):
         await trainer._quote(replace(task, terms=terms), spec)
 
@@ -103,7 +105,9 @@ async def test_a_devnets_trainer_bids_on_a_7b_model_with_no_flag(funds, steps, b
     trainer._chain.balance_wei.return_value = funds * COIN
     spec = with_recipe(batch_size=32, total_steps=steps)
     spec = replace(spec, model_parameters=7 * 10**9, steps=steps)
-    terms = pay.fair_terms(spec, DEVNET_TARIFF, DEVNET_RULES, "them", 10**3 * COIN, recheck=False)
+    terms = pay_v1.fair_terms(
+        spec, DEVNET_TARIFF, DEVNET_RULES, "them", 10**3 * COIN, recheck=False
+    )
 
     assert await trainer._quote(replace(task, terms=terms), spec) // COIN == bid
 
@@ -123,11 +127,11 @@ async def test_a_task_gets_a_bid_only_with_time_to_send_every_opening():
     trainer, task = trainer_and_task()
     spec = replace(SPEC, adapter_parameters=3 * 10**7, audit=Audit(AuditMode.FULL, 20, 8))
     network = DEVNET_TARIFF, DEVNET_RULES
-    terms = pay.fair_terms(spec, *network, "them", COIN, recheck=False)
+    terms = pay_v1.fair_terms(spec, *network, "them", COIN, recheck=False)
     with pytest.raises(PeerError, match="too short to send every group its opening"):
         await trainer._quote(replace(task, terms=terms), spec)
 
-    ample = replace(terms, check_s=pay.ample_check_s(spec, *network))
+    ample = replace(terms, check_s=pay_v1.ample_check_s(spec, *network))
     assert await trainer._quote(replace(task, terms=ample), spec)
 
 

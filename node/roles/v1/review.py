@@ -13,15 +13,15 @@ from node.jobs.records import Posting
 from node.peer.blob_store import BlobStore
 from node.peer.messenger import Messenger
 from node.peer.task_inputs import TaskInputs
-from node.roles.audit import AuditRun
+from node.roles.v1.audit import AuditRun
 from node.worker.messages import Finding, Worker
-from protocol.access import is_payable
 from protocol.errors import PeerError, PeertuneError
 from protocol.ledger import CheckPhase, Task
 from protocol.messages import Item, Want
-from protocol.objections import objection, overpaid_wei
-from protocol.pay import appeal_bond_wei
 from protocol.rules import Rules, Tariff
+from protocol.v1.access import is_payable
+from protocol.v1.objections import objection, overpaid_wei
+from protocol.v1.pay import appeal_bond_wei
 from protocol.votes import Verdict
 from protocol.witness import disputes
 

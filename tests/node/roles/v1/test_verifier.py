@@ -5,7 +5,7 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from node.roles import verifier
+from node.roles.v1 import verifier
 from node.worker.messages import Finding
 from protocol.errors import LocalError
 from protocol.ledger import Check, CheckPhase, Phase, Seat

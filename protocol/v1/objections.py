@@ -3,6 +3,7 @@
 from protocol import pay
 from protocol.ledger import Task
 from protocol.rules import Rules
+from protocol.v1 import pay as pay_v1
 from protocol.votes import UNMEASURED_GAIN, Ballot, Judgement, Verdict, median_ballot
 
 _REJECTIONS = (Verdict.WITHHELD, Verdict.MALFORMED, Verdict.FORGED)
@@ -13,14 +14,14 @@ def objection(task: Task, group: int, rules: Rules) -> str | None:
 
     One seat can raise a false alarm for the price of its fee, so the budget bounds the cost.
     """
-    bond_wei = pay.appeal_bond_wei(task.terms, rules)
+    bond_wei = pay_v1.appeal_bond_wei(task.terms, rules)
     spent_wei = bond_wei * sum(
         # An earlier group's appeal may be on its way to the chain.
         check.appellant == task.terms.requester
         or (at < group and not check.appellant and _doubt(task, at, bond_wei) is not None)
         for at, check in enumerate(task.checks)
     )
-    room_wei = task.escrow_wei - pay.most_wei(task.terms, rules, task.price_wei) - spent_wei
+    room_wei = task.escrow_wei - pay_v1.most_wei(task.terms, rules, task.price_wei) - spent_wei
     return _doubt(task, group, bond_wei) if bond_wei <= room_wei else None
 
 

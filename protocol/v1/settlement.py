@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from itertools import product
 
 from protocol.ledger import Check, Deposit, Lapse, Payment, Phase, Purpose, Seat, Task
-from protocol.money import PPM
-from protocol.pay import bond_wei, earned_wei, fees_wei, most_wei, quality_ppm
+from protocol.money import NOBODY, PPM
+from protocol.pay import earned_wei, quality_ppm
 from protocol.rules import MAX_BONUS_PPM, MAX_CHALLENGES, MAX_GROUPS, MAX_PHASE_S, TRAINERS, Rules
+from protocol.v1.pay import bond_wei, fees_wei, most_wei
 from protocol.votes import (
     BOUND,
     MAX_DISTANCE,
@@ -18,7 +19,6 @@ from protocol.votes import (
 )
 from protocol.witness import disputes
 
-NOBODY = "0x" + "00" * 20
 # The contracts' own numbers.
 _WITHDRAWAL_FEE_PPM = 10_000
 _PENALTY_PPM = {Judgement.ABSENT: 100_000, Judgement.LAZY: 500_000, Judgement.LIED: PPM}

@@ -14,8 +14,8 @@ from node.peer.blob_store import BlobStore
 from node.peer.messenger import Messenger
 from node.peer.model_cache import ModelCache
 from node.peer.task_inputs import TaskInputs
-from node.roles.appeals import appeal
-from node.roles.audit import AuditRun
+from node.roles.v1.appeals import appeal
+from node.roles.v1.audit import AuditRun
 from node.store.database import Database
 from node.wallet.reserve import spare_wei
 from node.worker.messages import Finding, Worker
@@ -25,8 +25,8 @@ from protocol.ledger import CheckPhase, Seat, Task
 from protocol.messages import Item, Report, Want
 from protocol.model import ModelPin
 from protocol.money import format_coins
-from protocol.pay import appeal_bond_wei
 from protocol.rules import Tariff
+from protocol.v1.pay import appeal_bond_wei
 from protocol.votes import Ballot, Judgement, Reason, Verdict, vote_commitment
 
 _ATTEMPTS = 3

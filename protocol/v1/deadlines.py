@@ -1,9 +1,8 @@
 """The calls that anyone may make to move a task on, given the chain's latest block."""
 
-from dataclasses import dataclass
 from enum import Enum, auto
 
-from protocol.ledger import Check, CheckPhase, Phase, Task
+from protocol.ledger import Check, CheckPhase, Head, Phase, Task
 
 _BLOCKHASH_WINDOW = 256
 
@@ -14,14 +13,6 @@ class DeadlineCall(Enum):
     DRAW = auto()
     ADVANCE_CHECK = auto()
     ADVANCE_TASK = auto()
-
-
-@dataclass(frozen=True)
-class Head:
-    """The number and time of the chain's latest known block."""
-
-    block: int
-    time: int
 
 
 def due_calls(task: Task, head: Head) -> list[tuple[DeadlineCall, int]]:

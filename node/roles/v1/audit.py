@@ -16,15 +16,16 @@ from node.peer.blob_store import unchecked
 from node.peer.task_inputs import TaskInputs
 from node.store.row_checks import is_opening_too_heavy, why_not_measure
 from node.worker.messages import Assignment, CheckForm, CheckWork, Finding, Worker
-from protocol.access import forfeited_held_out_rows
 from protocol.errors import PeerError
 from protocol.ledger import Task
 from protocol.messages import Item, Want
 from protocol.open_recipe import as_trained
-from protocol.pay import MAX_CHECK_FACTOR, fault_in_terms
+from protocol.pay import MAX_CHECK_FACTOR
 from protocol.rules import Tariff
 from protocol.sampling import sampled_steps
 from protocol.task import Precision
+from protocol.v1.access import forfeited_held_out_rows
+from protocol.v1.pay import fault_in_terms
 from protocol.votes import MAX_DISTANCE, Ballot, Reason, Verdict
 
 logger = logging.getLogger(__name__)

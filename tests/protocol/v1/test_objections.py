@@ -1,16 +1,16 @@
 import pytest
 from msgspec.structs import replace
 
-from protocol import pay
 from protocol.ledger import Check, CheckPhase, Commitment, Phase, Seat, Task
 from protocol.money import COIN
-from protocol.objections import objection
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
+from protocol.v1 import pay as pay_v1
+from protocol.v1.objections import objection
 from protocol.votes import Ballot, Judgement, Verdict
 from tests.protocol.samples import SEED, SPEC
 
-TERMS = pay.fair_terms(SPEC, DEVNET_TARIFF, DEVNET_RULES, "requester", 1, recheck=False)
-BOND = pay.appeal_bond_wei(TERMS, DEVNET_RULES)
+TERMS = pay_v1.fair_terms(SPEC, DEVNET_TARIFF, DEVNET_RULES, "requester", 1, recheck=False)
+BOND = pay_v1.appeal_bond_wei(TERMS, DEVNET_RULES)
 HELPFUL, USELESS = (Ballot(Verdict.ACCEPTED, 0, 0, 10**6, after) for after in (10**5, 10**6))
 UNMEASURED, WITHHELD = Ballot(Verdict.ACCEPTED, 0), Ballot(Verdict.WITHHELD, 0)
 
@@ -23,7 +23,7 @@ def check(*ballots, judgement=Judgement.UNPAID, appellant=None):
 def objects(*checks, room_wei=BOND, price_wei=COIN, audited=True):
     """Whether the requester appeals each group, with so much of its budget to spare."""
     terms = replace(TERMS, groups=len(checks), audited=audited)
-    terms = replace(terms, budget_wei=pay.most_wei(terms, DEVNET_RULES, price_wei) + room_wei)
+    terms = replace(terms, budget_wei=pay_v1.most_wei(terms, DEVNET_RULES, price_wei) + room_wei)
     task = Task(SEED, terms, 1, Phase.CHECKING, price_wei=price_wei, checks=checks)
     task = replace(task, commitment=Commitment(SEED, SEED, SPEC.steps))
     return [objection(task, group, DEVNET_RULES) is not None for group in range(len(checks))]

@@ -7,10 +7,9 @@ import pytest
 from msgspec.structs import replace
 
 from node.common.files import frame
-from node.roles.audit import AuditRun
+from node.roles.v1.audit import AuditRun
 from node.store.row_checks import why_not_train
 from node.worker.messages import Assignment, CheckWork, Finding
-from protocol import pay
 from protocol.codec import encode
 from protocol.errors import PeerError
 from protocol.ledger import Check, CheckPhase, Commitment, Phase, Task
@@ -19,6 +18,7 @@ from protocol.rows import RowBundle, RowTree, Split, commit_rows
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF, MAX_PHASE_S
 from protocol.sampling import sampled_steps
 from protocol.task import Audit, AuditMode
+from protocol.v1 import pay as pay_v1
 from protocol.votes import Ballot, Reason, Verdict
 from tests.node.fakes import HandChain
 from tests.protocol.samples import SEED, SPEC, make_row, with_recipe
@@ -31,7 +31,7 @@ PASSED = Finding(Ballot(Verdict.ACCEPTED, Reason.PASSED), "")
 
 async def audit(spec, inputs, **changes):
     """The ballot, and the checks that the worker was asked for."""
-    terms = pay.fair_terms(spec, DEVNET_TARIFF, DEVNET_RULES, "requester", 1, recheck=False)
+    terms = pay_v1.fair_terms(spec, DEVNET_TARIFF, DEVNET_RULES, "requester", 1, recheck=False)
     task = Task(SEED, replace(terms, **changes), 1, Phase.CHECKING, trainer="trainer")
     checks = (Check(CheckPhase.COMMITTING, 0, 0, seed=SEED),) * spec.audit.groups
     task = replace(task, checks=checks, commitment=Commitment(SEED, SEED, spec.steps))

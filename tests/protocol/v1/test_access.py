@@ -1,11 +1,12 @@
 import pytest
 from msgspec.structs import replace
 
-from protocol.access import forfeited_held_out_rows, is_entitled
 from protocol.ledger import Check, CheckPhase, Phase, Seat, Task
 from protocol.messages import Item, Want
-from protocol.pay import MIN_GAIN_PPM, fair_terms
+from protocol.pay import MIN_GAIN_PPM
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
+from protocol.v1.access import forfeited_held_out_rows, is_entitled
+from protocol.v1.pay import fair_terms
 from protocol.votes import Ballot, Verdict
 from tests.protocol.samples import SPEC
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from protocol.ledger import CheckPhase, Lapse
 from protocol.rules import MAX_BONUS_PPM, MAX_CHALLENGES, MAX_PHASE_S, TRAINERS
-from protocol.settlement import fault_in_settlement
+from protocol.v1.settlement import fault_in_settlement
 from protocol.votes import Verdict
 from tests.contracts.ballots import (
     ACCEPT,
