@@ -13,16 +13,18 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from bootstrap.deploy import deploy
+from bootstrap.deploy import deploy, deploy_v2
 from bootstrap.listen_config import ListenConfig, listen_config_of
-from bootstrap.network_file import VERSION, NetworkFile, read_network_file
+from bootstrap.network_file import NetworkFile, read_network_file
 from bootstrap.ports import free_port
 from bootstrap.processes import ChildProcess, ChildProcesses
 from contracts.rpc import chain_errors, connect, is_loopback, take_from_faucet
 from contracts.sender import Sender
 from protocol.errors import LocalError, UserError
 from protocol.money import COIN
-from protocol.rules import Rules, Tariff
+from protocol.rules import Tariff
+from protocol.v2.rules import RulesV2
+from protocol.versions import AnyRules, version_of
 
 START_TIMEOUT_S = 600
 TREASURY_WEI = 10**6 * COIN
@@ -102,8 +104,10 @@ class Devnet:
         raise LocalError("Every node has stopped.")
 
 
-def fitted_rules(rules: Rules, verifiers: int) -> Rules:
+def fitted_rules(rules: AnyRules, verifiers: int) -> AnyRules:
     """Shrink the rules' groups to what this many verifiers can fill. Receipts show the size."""
+    if isinstance(rules, RulesV2):
+        return replace(rules, min_seats=min(rules.min_seats, verifiers))
     group_size = rules.group_size if verifiers >= rules.group_size else 1
     spare = min(rules.appeal_size, verifiers - group_size)
     # An odd group and an even number more, so that a final count cannot tie.
@@ -114,7 +118,7 @@ def fitted_rules(rules: Rules, verifiers: int) -> Rules:
 def run_devnet(
     folder: Path,
     planned: Sequence[DevnetNode],
-    rules: Rules,
+    rules: AnyRules,
     tariff: Tariff,
     options: ChainOptions,
     report: Callable[[str], None],
@@ -204,22 +208,40 @@ def _supply_key(folder: Path) -> bytes:
     return read_faucet_key(folder / "chain").to_bytes()
 
 
-def _deploy_network(
-    rpc: str,
-    listen: ListenConfig,
-    planned: Sequence[DevnetNode],
-    rules: Rules,
-    tariff: Tariff,
-    options: ChainOptions,
-) -> NetworkFile:
-    w3, confirmations = connect(rpc), options.confirmations or 0
-    deployer = Sender(w3, options.funder_key or secrets.token_bytes(32))
-    if options.funder_key is None:
+def funded_deployer(folder: Path, rpc: str, options: ChainOptions) -> Sender:
+    """Return an account that can pay for gas on the chain of the devnet in `folder`."""
+    is_embedded = (folder / "chain").exists()
+    has_faucet = read_network_file(folder / "network.toml").faucet
+    return _deployer(
+        rpc, _supply_key(folder) if is_embedded and not has_faucet else options.funder_key
+    )
+
+
+def _deployer(rpc: str, funder_key: bytes | None) -> Sender:
+    w3 = connect(rpc)
+    deployer = Sender(w3, funder_key or secrets.token_bytes(32))
+    if funder_key is None:
         with chain_errors(w3):
             if not w3.provider.make_request("eth_accounts", []).get("result"):  # type: ignore[arg-type]
                 raise UserError("That chain has no unlocked account. Pass --funder-key-file.")
         take_from_faucet(w3, deployer.address, _DEPLOYER_WEI)
-    deployment = deploy(deployer, rules, confirmations)
+    return deployer
+
+
+def _deploy_network(
+    rpc: str,
+    listen: ListenConfig,
+    planned: Sequence[DevnetNode],
+    rules: AnyRules,
+    tariff: Tariff,
+    options: ChainOptions,
+) -> NetworkFile:
+    w3, confirmations = connect(rpc), options.confirmations or 0
+    deployer = _deployer(rpc, options.funder_key)
+    if isinstance(rules, RulesV2):
+        deployment = deploy_v2(deployer, rules, confirmations)
+    else:
+        deployment = deploy(deployer, rules, confirmations)
     if options.funder_key is not None:
         for node in planned:
             # With no faucet, the embedded chain's newcomers are funded from the first node.
@@ -230,7 +252,7 @@ def _deploy_network(
     with chain_errors(w3):
         chain_id = w3.eth.chain_id
     return NetworkFile(
-        version=VERSION,
+        version=version_of(rules),
         rpc=rpc,
         chain_id=chain_id,
         market=deployment.market,

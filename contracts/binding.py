@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 from eth_abi.abi import decode as abi_decode
@@ -17,12 +17,13 @@ from eth_utils.abi import (
 from eth_utils.address import to_checksum_address
 from web3 import Web3
 
-from contracts.artifact import NAMES, load_artifact
+from contracts.artifact import NAMES, V2_NAMES, load_artifact
 from contracts.rpc import ChainError, chain_errors
 from protocol.identity import Identity
 from protocol.ledger import Commitment, Event
 from protocol.rules import Rules
 from protocol.task import Terms
+from protocol.versions import AnyTerms
 from protocol.votes import Ballot
 
 
@@ -45,98 +46,85 @@ class Log:
     transaction: bytes
     topics: bytes
     data: bytes
+    version: int = 1  # Of the contract that it came from.
 
 
-class Contracts:
-    """The three contracts of one deployment.
+class BaseContracts:
+    """The contracts of one deployment, with the calls that every version has.
 
     Reads block on the endpoint. The other methods only build a `Call`.
     """
 
+    version: ClassVar[int]
+    predecessor: "Contracts | None" = None  # The deployment that this one replaced.
+
     def __init__(self, w3: Web3, market: str) -> None:
         self.w3 = w3
-        self._addresses = {"Market": market}
-        self._addresses["Registry"] = to_checksum_address(self._read("Market", "registry")[0])
-        self._addresses["Court"] = to_checksum_address(self._read("Market", "court")[0])
-        self.rules = Rules(*self._read("Market", "rules")[0])
+        self.addresses = {"Market": market}
+        for name in ("Registry", "Court"):
+            self.addresses[name] = to_checksum_address(self.read("Market", name.lower()))
 
     def register(self, identity: Identity) -> Call:
-        return self._call("Registry", "register", identity.peer_key, identity.proof)
+        return self.call("Registry", "register", identity.peer_key, identity.proof)
 
     def join(self, pool: bytes, top_up_wei: int) -> Call:
         """Stake in a pool. An account's first seat as a trainer needs the entry fee on top."""
-        return self._call("Registry", "join", pool, value_wei=top_up_wei)
+        return self.call("Registry", "join", pool, value_wei=top_up_wei)
 
     def leave(self, pool: bytes) -> Call:
-        return self._call("Registry", "leave", pool)
+        return self.call("Registry", "leave", pool)
 
     def unstake(self, pool: bytes) -> Call:
-        return self._call("Registry", "unstake", pool)
+        return self.call("Registry", "unstake", pool)
 
-    def post(self, terms: Terms) -> Call:
-        return self._call("Market", "post", terms, value_wei=terms.budget_wei)
+    def post(self, terms: AnyTerms) -> Call:
+        return self.call("Market", "post", terms, value_wei=terms.budget_wei)
 
-    def assign(self, terms: Terms, trainer: str, price_wei: int) -> Call:
-        return self._call("Market", "assign", terms, trainer, price_wei)
+    def assign(self, terms: AnyTerms, trainer: str, price_wei: int) -> Call:
+        return self.call("Market", "assign", terms, trainer, price_wei)
 
-    def accept(self, terms: Terms, price_wei: int, bond_wei: int) -> Call:
-        return self._call("Market", "accept", terms, price_wei, value_wei=bond_wei)
+    def accept(self, terms: AnyTerms, price_wei: int, bond_wei: int) -> Call:
+        return self.call("Market", "accept", terms, price_wei, value_wei=bond_wei)
 
-    def decline(self, terms: Terms) -> Call:
-        return self._call("Market", "decline", terms)
+    def decline(self, terms: AnyTerms) -> Call:
+        return self.call("Market", "decline", terms)
 
-    def challenge(self, terms: Terms) -> Call:
-        return self._call("Market", "challenge", terms)
+    def challenge(self, terms: AnyTerms) -> Call:
+        return self.call("Market", "challenge", terms)
 
-    def answer(self, terms: Terms) -> Call:
-        return self._call("Market", "answer", terms)
+    def answer(self, terms: AnyTerms) -> Call:
+        return self.call("Market", "answer", terms)
 
-    def back_out(self, terms: Terms) -> Call:
-        return self._call("Market", "back_out", terms)
+    def back_out(self, terms: AnyTerms) -> Call:
+        return self.call("Market", "back_out", terms)
 
-    def commit(self, terms: Terms, commitment: Commitment) -> Call:
-        return self._call("Market", "commit", terms, *msgspec.structs.astuple(commitment))
+    def commit(self, terms: AnyTerms, commitment: Commitment) -> Call:
+        return self.call("Market", "commit", terms, *msgspec.structs.astuple(commitment))
 
-    def draw(self, terms: Terms, group: int) -> Call:
-        return self._call("Court", "draw", terms, group)
+    def cancel(self, terms: AnyTerms) -> Call:
+        return self.call("Market", "cancel", terms)
 
-    def commit_vote(self, terms: Terms, group: int, seat: int, commitment: bytes) -> Call:
-        return self._call("Court", "commit_vote", terms, group, seat, commitment)
-
-    def reveal_vote(self, terms: Terms, group: int, seat: int, ballot: Ballot, salt: bytes) -> Call:
-        return self._call("Court", "reveal_vote", terms, group, seat, ballot, salt)
-
-    def advance_check(self, terms: Terms, group: int) -> Call:
-        return self._call("Court", "advance", terms, group)
-
-    def appeal(self, terms: Terms, group: int) -> Call:
-        bond_wei = self.rules.appeal_size * terms.fee_wei
-        return self._call("Market", "appeal", terms, group, value_wei=bond_wei)
-
-    def waive(self, terms: Terms) -> Call:
-        return self._call("Market", "waive", terms)
-
-    def cancel(self, terms: Terms) -> Call:
-        return self._call("Market", "cancel", terms)
-
-    def advance(self, terms: Terms) -> Call:
-        return self._call("Market", "advance", terms)
+    def advance(self, terms: AnyTerms) -> Call:
+        return self.call("Market", "advance", terms)
 
     def withdraw(self) -> Call:
-        return self._call("Market", "withdraw")
+        return self.call("Market", "withdraw")
 
     def stake_wei(self, pool: bytes, holder: str) -> int:
-        return int(self._read("Registry", "seats", pool, holder)[0][0])
+        return int(self.read("Registry", "seats", pool, holder)[0])
 
     def logs(self, first_block: int, last_block: int, task: bytes | None = None) -> list[Log]:
+        """Fetch one task's events, or else all of this deployment's and its predecessor's."""
+        versions = dict.fromkeys(self.addresses.values(), self.version)
         query: Any = {"fromBlock": first_block, "toBlock": last_block}
-        query["address"] = list(self._addresses.values())
         if task is not None:
             # The Registry's events are indexed by pool, and anyone can name a pool after a task.
-            query["address"].remove(self._addresses["Registry"])
+            del versions[self.addresses["Registry"]]
             query["topics"] = [None, "0x" + task.hex()]
+        elif self.predecessor is not None:
+            versions |= dict.fromkeys(self.predecessor.addresses.values(), self.predecessor.version)
         with chain_errors(self.w3):
-            found = self.w3.eth.get_logs(query)
+            found = self.w3.eth.get_logs(query | {"address": list(versions)})
         return [
             Log(
                 block=log["blockNumber"],
@@ -144,16 +132,52 @@ class Contracts:
                 transaction=bytes(log["transactionHash"]),
                 topics=b"".join(log["topics"]),
                 data=bytes(log["data"]),
+                version=versions.get(log["address"], self.version),
             )
             for log in found
         ]
 
-    def _call(self, contract: str, name: str, *arguments: Any, value_wei: int = 0) -> Call:
-        data = call_data(contract, name, *arguments)
-        return Call(name, self._addresses[contract], data, value_wei)
+    def call(self, contract: str, name: str, *arguments: Any, value_wei: int = 0) -> Call:
+        data = call_data(self._artifact(contract), name, *arguments)
+        return Call(name, self.addresses[contract], data, value_wei)
 
-    def _read(self, contract: str, name: str, *arguments: Any) -> tuple[Any, ...]:
-        return read(self.w3, self._addresses[contract], contract, name, *arguments)
+    def read(self, contract: str, name: str, *arguments: Any) -> Any:
+        """Return the first value that a view function gives."""
+        return read(self.w3, self.addresses[contract], self._artifact(contract), name, *arguments)[
+            0
+        ]
+
+    def _artifact(self, contract: str) -> str:
+        return contract if self.version == 1 else f"v{self.version}/{contract}"
+
+
+class Contracts(BaseContracts):
+    """The three contracts of a version 1 deployment."""
+
+    version = 1
+
+    def __init__(self, w3: Web3, market: str) -> None:
+        super().__init__(w3, market)
+        self.rules = Rules(*self.read("Market", "rules"))
+
+    def draw(self, terms: Terms, group: int) -> Call:
+        return self.call("Court", "draw", terms, group)
+
+    def commit_vote(self, terms: Terms, group: int, seat: int, commitment: bytes) -> Call:
+        return self.call("Court", "commit_vote", terms, group, seat, commitment)
+
+    def reveal_vote(self, terms: Terms, group: int, seat: int, ballot: Ballot, salt: bytes) -> Call:
+        return self.call("Court", "reveal_vote", terms, group, seat, ballot, salt)
+
+    def advance_check(self, terms: Terms, group: int) -> Call:
+        return self.call("Court", "advance", terms, group)
+
+    def appeal(self, terms: Terms, group: int) -> Call:
+        bond_wei = self.rules.appeal_size * terms.fee_wei
+        return self.call("Market", "appeal", terms, group, value_wei=bond_wei)
+
+    def waive(self, terms: Terms) -> Call:
+        return self.call("Market", "waive", terms)
 
 
 def read(w3: Web3, address: str, contract: str, name: str, *arguments: Any) -> tuple[Any, ...]:
@@ -177,8 +201,8 @@ def deployment_data(contract: str, *arguments: Any) -> bytes:
     return artifact.bytecode + _encode(constructor, arguments)
 
 
-def decode_event(log: Log, contracts: tuple[str, ...] = NAMES) -> Event:
-    entry = _events(contracts)[log.topics[:32]]
+def decode_event(log: Log, contracts: tuple[str, ...] | None = None) -> Event:
+    entry = _events(contracts or (V2_NAMES if log.version == 2 else NAMES))[log.topics[:32]]
     fields: dict[str, Any] = {}
     for indexed, data in ((True, log.topics[32:]), (False, log.data)):
         inputs = [item for item in entry["inputs"] if item["indexed"] == indexed]

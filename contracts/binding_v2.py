@@ -1,18 +1,15 @@
 """The typed binding of the version 2 contracts."""
 
 from collections.abc import Iterable
-from typing import Any
 
-import msgspec
 from eth_utils.address import to_checksum_address
 from web3 import Web3
 
-from contracts.binding import Call, call_data, read
-from protocol.identity import Identity
-from protocol.ledger import Commitment
+from contracts.binding import BaseContracts, Call, Contracts
 from protocol.v2.deadlines import KeeperCall
 from protocol.v2.rules import RulesV2
-from protocol.v2.terms import TermsV2, bond_wei, dispute_cost_wei
+from protocol.v2.state import TaskV2
+from protocol.v2.terms import TermsV2, dispute_cost_wei
 from protocol.v2.votes import ClaimKind, JurorFinding, ShareBallot
 
 _KEEPER_CALLS = {
@@ -24,59 +21,33 @@ _KEEPER_CALLS = {
 }
 
 
-class ContractsV2:
-    """The four contracts of one deployment.
+class ContractsV2(BaseContracts):
+    """The four contracts of a version 2 deployment."""
 
-    Reads block on the endpoint. The other methods only build a `Call`.
-    """
+    version = 2
 
-    def __init__(self, w3: Web3, market: str) -> None:
-        self.w3 = w3
-        self.addresses = {"Market": market}
-        for name, named_by in (("Registry", "Market"), ("Court", "Market"), ("Jury", "Court")):
-            self.addresses[name] = to_checksum_address(self.read(named_by, name.lower()))
+    def __init__(self, w3: Web3, market: str, predecessor: Contracts | None = None) -> None:
+        super().__init__(w3, market)
+        self.addresses["Jury"] = to_checksum_address(self.read("Court", "jury"))
         self.rules = RulesV2(*self.read("Market", "rules"))
+        self.predecessor = predecessor
 
-    def register(self, identity: Identity) -> Call:
-        return self.call("Registry", "register", identity.peer_key, identity.proof)
+    def drawable_seats(self, pool: bytes, accepted_at: int, parties: Iterable[str]) -> int:
+        """Count the seats that can be drawn for a task that its trainer accepts at this time."""
+        return int(
+            self.read("Registry", "pool_size", pool, accepted_at - self.rules.wait_s, list(parties))
+        )
 
-    def join(self, pool: bytes, top_up_wei: int) -> Call:
-        """Stake in a pool. An account's first seat as a trainer needs the entry fee on top."""
-        return self.call("Registry", "join", pool, value_wei=top_up_wei)
-
-    def leave(self, pool: bytes) -> Call:
-        return self.call("Registry", "leave", pool)
-
-    def unstake(self, pool: bytes) -> Call:
-        return self.call("Registry", "unstake", pool)
-
-    def post(self, terms: TermsV2) -> Call:
-        return self.call("Market", "post", terms, value_wei=terms.budget_wei)
-
-    def assign(self, terms: TermsV2, trainer: str, price_wei: int) -> Call:
-        return self.call("Market", "assign", terms, trainer, price_wei)
-
-    def accept(self, terms: TermsV2, price_wei: int) -> Call:
-        value_wei = bond_wei(terms, self.rules, price_wei)
-        return self.call("Market", "accept", terms, price_wei, value_wei=value_wei)
-
-    def decline(self, terms: TermsV2) -> Call:
-        return self.call("Market", "decline", terms)
-
-    def challenge(self, terms: TermsV2) -> Call:
-        return self.call("Market", "challenge", terms)
-
-    def answer(self, terms: TermsV2) -> Call:
-        return self.call("Market", "answer", terms)
-
-    def back_out(self, terms: TermsV2) -> Call:
-        return self.call("Market", "back_out", terms)
+    def pool_seats(self, task: TaskV2) -> int:
+        """Count the seats of a task's frozen pool. There is none until a trainer has committed."""
+        if task.commitment is None or task.trainer is None:
+            return 0
+        return self.drawable_seats(
+            task.terms.pool, task.accepted_at, [task.terms.requester, task.trainer]
+        )
 
     def commit_window(self, terms: TermsV2, window: int, log_root: bytes) -> Call:
         return self.call("Market", "commit_window", terms, window, log_root)
-
-    def commit(self, terms: TermsV2, commitment: Commitment) -> Call:
-        return self.call("Market", "commit", terms, *msgspec.structs.astuple(commitment))
 
     def commit_vote(self, terms: TermsV2, share: int, commitment: bytes) -> Call:
         return self.call("Court", "commit_vote", terms, share, commitment)
@@ -109,19 +80,8 @@ class ContractsV2:
     def waive(self, terms: TermsV2, seen: int) -> Call:
         return self.call("Market", "waive", terms, seen)
 
-    def cancel(self, terms: TermsV2) -> Call:
-        return self.call("Market", "cancel", terms)
-
     def keep(self, terms: TermsV2, due: KeeperCall) -> Call:
         return self.call(*_KEEPER_CALLS[due], terms)
 
-    def withdraw(self) -> Call:
-        return self.call("Market", "withdraw")
 
-    def call(self, contract: str, name: str, *arguments: Any, value_wei: int = 0) -> Call:
-        data = call_data(f"v2/{contract}", name, *arguments)
-        return Call(name, self.addresses[contract], data, value_wei)
-
-    def read(self, contract: str, name: str, *arguments: Any) -> Any:
-        """Return the first value that a view function gives."""
-        return read(self.w3, self.addresses[contract], f"v2/{contract}", name, *arguments)[0]
+AnyContracts = Contracts | ContractsV2

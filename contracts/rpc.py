@@ -65,6 +65,8 @@ class RevertCode(StrEnum):
 
     ALREADY_POSTED = "already posted"
     TOO_FEW_VERIFIERS = "too few verifiers"
+    FEE_TOO_LOW = "fee too low"
+    FEE_TOO_HIGH = "fee too high"
 
 
 class RevertedError(PeertuneError):

@@ -9,7 +9,8 @@ from msgspec import Meta
 
 from protocol.codec import Address, Count, Hash, Record, TaggedRecord
 from protocol.errors import PeerError
-from protocol.ledger import Lapse, Task
+from protocol.ledger import Lapse
+from protocol.versions import AnyTask
 from protocol.votes import Verdict
 
 PAGE_ATTESTATIONS = 256
@@ -109,7 +110,7 @@ class ChainBehindError(PeerError):
     """
 
 
-def attestations_due(task: Task, author: str, work: int) -> Iterator[Attestation]:
+def attestations_due(task: AnyTask, author: str, work: int) -> Iterator[Attestation]:
     """Yield the attestations that `author` can make about the task so far.
 
     Making one again gives the same bytes.
@@ -126,7 +127,7 @@ def attestations_due(task: Task, author: str, work: int) -> Iterator[Attestation
             yield Attestation(task.id, attempt, task.terms.requester, conduct)
 
 
-def evidence_of(attestation: Attestation, author: str, task: Task | None) -> Evidence:
+def evidence_of(attestation: Attestation, author: str, task: AnyTask | None) -> Evidence:
     """Check an attestation against the chain, and add the price and speed that the chain gives.
 
     Raises `PeerError` unless the author took part, and says what the chain says.
@@ -156,7 +157,7 @@ def evidence_of(attestation: Attestation, author: str, task: Task | None) -> Evi
     )
 
 
-def _ending(task: Task, attempt: int) -> tuple[str, Conduct, int] | None:
+def _ending(task: AnyTask, attempt: int) -> tuple[str, Conduct, int] | None:
     """Return the attempt's trainer, conduct and end time, or None if there is nothing to attest."""
     if attempt < len(task.attempts):
         lapsed = task.attempts[attempt]

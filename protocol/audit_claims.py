@@ -10,6 +10,12 @@ from protocol.rules import Rules
 from protocol.sampling import SAMPLED_BLOCKS, catch_chance
 from protocol.task import AuditMode, Precision, Spec
 from protocol.tolerance import TOLERANCES
+from protocol.v2 import collusion
+from protocol.v2.claims import CLEAR
+from protocol.v2.odds import sampled_windows
+from protocol.v2.rules import RulesV2
+from protocol.v2.sample import all_checked_steps
+from protocol.versions import AnyRules
 from protocol.votes import Verdict
 
 FORGED_SHARES = (0.01, 0.1, 0.5)
@@ -29,9 +35,21 @@ Audited = Sequence[tuple[Spec, int]]  # A job's tasks, each with the steps that 
 
 def catch_chances(tasks: Audited) -> dict[str, float]:
     """Map a share of forged steps, rounded up to a whole step, to the chance of a catch."""
-    sizes = [(steps_done, spec.audit.steps) for spec, steps_done in tasks]
+    sizes = [size for spec, steps_done in tasks for size in _samples(spec, steps_done)]
     steps = sum(steps_done for _, steps_done in tasks)
     return {f"{x:.0%}": catch_chance(sizes, math.ceil(x * steps)) for x in FORGED_SHARES}
+
+
+def _samples(spec: Spec, steps_done: int) -> list[tuple[int, int]]:
+    if spec.version == 2:
+        return sampled_windows(spec, steps_done)
+    return [(steps_done, spec.audit.steps)]
+
+
+def recomputed_steps(spec: Spec, steps_done: int) -> int:
+    if spec.version == 2:
+        return all_checked_steps(spec, steps_done)
+    return min(spec.audit.steps, steps_done)
 
 
 def forgery_chance(share: float, rules: Rules, *, is_dissent_heard: bool = True) -> float:
@@ -56,13 +74,17 @@ def forgery_chance(share: float, rules: Rules, *, is_dissent_heard: bool = True)
 
 def what_was_checked(tasks: Audited) -> list[str]:
     spec, steps = tasks[0][0], sum(steps_done for _, steps_done in tasks)
-    recomputed = sum(min(each.audit.steps, steps_done) for each, steps_done in tasks)
+    recomputed = sum(recomputed_steps(*each) for each in tasks)
     each_task = f" in each of {len(tasks):,} tasks" if len(tasks) > 1 else ""
+    if spec.version == 2 and (windows := sum(len(_samples(*each)) for each in tasks)) > 1:
+        each_task = f" in each of the log's {windows:,} windows"
     checked = [
         "The adapter's hash, tensor names, shapes and types, and that its values are finite."
     ]
     if any(each.first_step for each, _ in tasks):
         checked.append("That each task began with the adapter that the round before ended with.")
+    if any(each.start_moments for each, _ in tasks):
+        checked.append("That the moments that each task handed on obey Adam's bound.")
     if spec.shard:
         checked.append("That only accepted adapters were merged. Anyone can repeat the merge.")
     if spec.audit.mode == AuditMode.NONE:
@@ -71,28 +93,30 @@ def what_was_checked(tasks: Audited) -> list[str]:
     folded = blocks if spec.audit.mode == AuditMode.FULL else min(blocks, SAMPLED_BLOCKS)
     return [
         *checked,
-        f"{recomputed:,} of {steps:,} steps were {_how_steps_matched(spec.recipe.precision)}",
+        f"{recomputed:,} of {steps:,} steps were {_how_steps_matched(spec)}",
         f"The adapter's weights are cut into {blocks:,} slices. For {folded:,} of them{each_task}, "
         "the optimiser was run again on the trainer's logged gradients, and had to give exactly "
         "the same weights.",
     ]
 
 
-def _how_steps_matched(precision: Precision) -> str:
+def _how_steps_matched(spec: Spec) -> str:
+    precision = spec.recipe.precision
     if precision == Precision.EXACT:
         return (
             "recomputed in exact arithmetic. The trainer's gradient had to equal the recomputed "
             "one bit for bit, so in those steps even one changed token or one dropped row shows."
         )
-    tolerance = TOLERANCES[precision]
+    tolerance, percent = TOLERANCES[precision], 100 * (CLEAR if spec.version == 2 else 1)
     return (
         f"recomputed in {precision}. The trainer's gradient may differ from the recomputed one by "
-        f"{100 * tolerance.distance:g}% in any tensor and {100 * tolerance.mean_distance:g}% on "
-        "average, or by that step's own rounding noise where that is larger."
+        f"{percent * tolerance.distance:g}% in any tensor and "
+        f"{percent * tolerance.mean_distance:g}% on average, or by that step's own rounding noise "
+        "where that is larger."
     )
 
 
-def what_was_not_seen(history: JobHistory, rules: Rules) -> list[str]:
+def what_was_not_seen(history: JobHistory, rules: AnyRules) -> list[str]:
     tasks = history.audited
     spec, unseen = tasks[0][0], _rejected_trainer_warnings(history)
     if spec.start_adapter is not None:
@@ -129,7 +153,13 @@ def what_was_not_seen(history: JobHistory, rules: Rules) -> list[str]:
     if spec.audit.mode != AuditMode.NONE and spec.recipe.precision in _HIDDEN_BY_TOLERANCE:
         unseen.append(_HIDDEN_BY_TOLERANCE[spec.recipe.precision])
 
-    shares = (0.1, 0.2)
+    if isinstance(rules, RulesV2):
+        return [*unseen, *collusion.in_words(history, rules)]
+    return [*unseen, *_colluding_groups(tasks, rules)]
+
+
+def _colluding_groups(tasks: Audited, rules: Rules) -> list[str]:
+    shares, unseen = (0.1, 0.2), []
     heard = [forgery_chance(share, rules) for share in shares]
     unheard = [forgery_chance(share, rules, is_dissent_heard=False) for share in shares]
     unseen.append(

@@ -7,7 +7,8 @@ libm's `cos` or `pow`, which it does not.
 
 import math
 from collections.abc import Iterator
-from itertools import count
+from dataclasses import dataclass
+from itertools import count, repeat
 
 import numpy as np
 
@@ -17,6 +18,15 @@ from protocol.log_encoding import chunks
 from protocol.task import Recipe, Schedule
 
 _ROUNDING = 2.0**-22  # More than the float32 operations of one step can add to a weight.
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Adam's running mean of the gradients and of their squares, after so many steps."""
+
+    mean: Vector
+    square: Vector
+    steps: int
 
 
 def learning_rate(recipe: Recipe, step: int) -> float:
@@ -42,9 +52,16 @@ def _cosine(angle: float) -> float:
     return total
 
 
-def step_scalars(recipe: Recipe, first_step: int) -> Iterator[tuple[np.float32, ...]]:
+def _power(base: float, exponent: int) -> float:
+    """Multiply one factor at a time, as a run that was never interrupted does."""
+    return math.prod(repeat(base, exponent), start=1.0)
+
+
+def step_scalars(
+    recipe: Recipe, first_step: int, moment_steps: int = 0
+) -> Iterator[tuple[np.float32, ...]]:
     """Yield each step's scalars, in the order that `Fold.apply` uses them."""
-    beta1_power = beta2_power = 1.0
+    beta1_power, beta2_power = (_power(x, moment_steps) for x in (recipe.beta1, recipe.beta2))
     for step in count(first_step):
         rate = learning_rate(recipe, step)
         beta1_power *= recipe.beta1
@@ -63,12 +80,14 @@ class Fold:
     Coordinates do not interact, so any subset of them can be folded alone.
     """
 
-    def __init__(self, recipe: Recipe, first_step: int, start: Vector) -> None:
+    def __init__(
+        self, recipe: Recipe, first_step: int, start: Vector, moments: Moments | None = None
+    ) -> None:
         _require_denormals()
         self.weights = start.copy()
-        self._scalars = step_scalars(recipe, first_step)
-        self._mean = np.zeros_like(start)
-        self._square = np.zeros_like(start)
+        self._scalars = step_scalars(recipe, first_step, moments.steps if moments else 0)
+        self._mean = moments.mean.copy() if moments else np.zeros_like(start)
+        self._square = moments.square.copy() if moments else np.zeros_like(start)
 
     def apply(self, logged: Vector) -> None:
         """Take one optimiser step with a logged gradient."""
@@ -100,10 +119,35 @@ class Fold:
         return [self.weights, self._mean, self._square]
 
 
-def max_weight_change(recipe: Recipe, first_step: int, steps: int, largest_weight: float) -> float:
+def _ratio_sum(recipe: Recipe, steps: int) -> float:
+    ratio = recipe.beta1 * recipe.beta1 / recipe.beta2
+    return steps if abs(1 - ratio) < 1e-12 else (1 - _power(ratio, steps)) / (1 - ratio)
+
+
+def are_reachable(recipe: Recipe, moments: Moments) -> bool:
+    """Whether clipped gradients could have left every coordinate with these moments.
+
+    A mean that is large beside its square would move a weight further than any gradient can.
+    """
+    factor = (1 - recipe.beta1) * math.sqrt(_ratio_sum(recipe, moments.steps) / (1 - recipe.beta2))
+    # The squares of the smallest gradients vanish, and their means do not.
+    factor, vanished = min(1.005 * factor, 1e30), 1e-17
+    for at in chunks(len(moments.mean)):
+        mean, square = moments.mean[at].astype("f8"), moments.square[at].astype("f8")
+        if not ((square >= 0) & (square <= (1.02 * recipe.clip_norm + vanished) ** 2)).all():
+            return False
+        if not (np.abs(mean) <= factor * np.sqrt(square) + vanished).all():
+            return False
+    return True
+
+
+def max_weight_change(
+    recipe: Recipe, first_step: int, steps: int, largest_weight: float, moment_steps: int = 0
+) -> float:
     """Return the furthest that any gradients could move a weight in so many steps."""
     ratio = recipe.beta1 * recipe.beta1 / recipe.beta2
-    beta1_power, beta2_power, ratio_sum, distance = 1.0, 1.0, 0.0, 0.0
+    beta1_power, beta2_power = (_power(x, moment_steps) for x in (recipe.beta1, recipe.beta2))
+    ratio_sum, distance = _ratio_sum(recipe, moment_steps), 0.0
     for step in range(first_step, first_step + steps):
         beta1_power *= recipe.beta1
         beta2_power *= recipe.beta2

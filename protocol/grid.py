@@ -51,7 +51,11 @@ class Grid:
         return self.hash_blocks(to_entry(weights, self._precision))
 
     def leaves(self, weight_hashes: Sequence[bytes], entry: bytes) -> list[bytes]:
-        pairs = zip(weight_hashes, self.hash_blocks(entry), strict=True)
+        return self.join_hashes(weight_hashes, self.hash_blocks(entry))
+
+    @staticmethod
+    def join_hashes(weight_hashes: Sequence[bytes], entry_hashes: Sequence[bytes]) -> list[bytes]:
+        pairs = zip(weight_hashes, entry_hashes, strict=True)
         return [blake3(weights + gradient, key=_LEAF_KEY).digest() for weights, gradient in pairs]
 
     def hash_blocks(self, entry: bytes) -> list[bytes]:

@@ -3,12 +3,17 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from enum import StrEnum
+from typing import Annotated
 
-from protocol.codec import Record
+from msgspec import Meta
+
+from protocol.codec import Hash, Record
 from protocol.job_plan import JobPlan, Round, Slot
 from protocol.ledger import Task
 from protocol.open_recipe import as_trained
 from protocol.task import Spec
+from protocol.v2.state import TaskV2
+from protocol.versions import AnyTask
 from protocol.votes import Verdict
 
 _NEVER_TRAINED = (Verdict.CANCELLED, Verdict.EXPIRED)
@@ -26,6 +31,31 @@ class TaskReceipt(Record, frozen=True):
         return self.state.commitment.steps_done if self.state.commitment else 0
 
 
+class TaskReceiptV2(Record, frozen=True):
+    """The same for a task of version 2."""
+
+    spec: Spec
+    state: TaskV2
+    reports: tuple[bytes, ...]  # The seats' signed `ShareReport`s.
+    pool_seats: Annotated[int, Meta(ge=0, lt=2**32)] = 0  # That could be drawn for it.
+    # Together they give the commitment's root, and so show which moments the task handed on.
+    last_window_root: Hash | None = None
+    moments_hash: Hash | None = None
+
+    @property
+    def steps_done(self) -> int:
+        return self.state.commitment.steps_done if self.state.commitment else 0
+
+
+AnyTaskReceipt = TaskReceipt | TaskReceiptV2
+
+
+def task_receipt(spec: Spec, state: AnyTask) -> AnyTaskReceipt:
+    if isinstance(state, TaskV2):
+        return TaskReceiptV2(spec, state, ())
+    return TaskReceipt(spec, state, ())
+
+
 class SlotStatus(StrEnum):
     """What became of one trainer's slot in one round."""
 
@@ -41,39 +71,50 @@ class JobHistory:
     """A job's plan, with its tasks in the order that they were posted, and its finished rounds."""
 
     def __init__(
-        self, plan: JobPlan, tasks: Sequence[TaskReceipt], rounds: Sequence[Round]
+        self, plan: JobPlan, tasks: Sequence[AnyTaskReceipt], rounds: Sequence[Round]
     ) -> None:
         self.plan = plan
         self.tasks = tasks
         self.rounds = rounds
         self._by_id = {task.state.id: task for task in tasks}
-        self._by_slot: defaultdict[Slot, list[TaskReceipt]] = defaultdict(list)
+        self._by_slot: defaultdict[Slot, list[AnyTaskReceipt]] = defaultdict(list)
         for task in tasks:
             self._by_slot[plan.slot_of(task.spec)].append(task)
 
-    def tasks_in(self, slot: Slot) -> list[TaskReceipt]:
+    def tasks_in(self, slot: Slot) -> list[AnyTaskReceipt]:
         """Return the slot's first task and any that replaced it, oldest first."""
         return self._by_slot.get(slot, [])
 
-    def used(self, round_: int) -> list[TaskReceipt]:
+    def used(self, round_: int) -> list[AnyTaskReceipt]:
         """Return the tasks that made the round's adapter.
 
         One may be missing, since a reorg can take a task off the chain for a while.
         """
         return [self._by_id[each] for each in self.rounds[round_].tasks if each in self._by_id]
 
+    def last_used(self, slot: Slot) -> AnyTaskReceipt | None:
+        """Return the shard's latest task that went into the adapter before this slot's round."""
+        rounds = reversed(range(min(slot.round, len(self.rounds))))
+        used = (task for round_ in rounds for task in self.used(round_))
+        return next((x for x in used if self.plan.slot_of(x.spec).shard == slot.shard), None)
+
     @property
-    def last(self) -> TaskReceipt | None:
+    def last(self) -> AnyTaskReceipt | None:
         """The task that gave the adapter, or one of those. With no adapter, the latest."""
         used = self.used(-1) if self.rounds else []
         return next(iter(used or self.tasks[-1:]), None)
 
     @property
     def audited(self) -> list[tuple[Spec, int]]:
-        """Each task that went into the adapter, as it was trained, with the steps that it did."""
+        """Each task that went into the adapter, as it was sampled, with the steps that it did."""
         tasks = (task for round_ in range(len(self.rounds)) for task in self.used(round_))
         return [
-            (as_trained(task.spec, task.state.commitment), task.steps_done)
+            (
+                task.spec
+                if task.spec.version == 2
+                else as_trained(task.spec, task.state.commitment),
+                task.steps_done,
+            )
             for task in tasks
             if task.state.commitment
         ]

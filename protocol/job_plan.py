@@ -10,9 +10,23 @@ from msgspec.structs import replace
 
 from protocol.codec import Hash, Record
 from protocol.sampling import MIN_AUDIT_STEPS
-from protocol.task import MAX_SHARDS, MAX_STEPS, AuditMode, Origin, Shard, Spec, max_shards
+from protocol.task import (
+    MAX_SHARDS,
+    MAX_STEPS,
+    AuditMode,
+    Origin,
+    Shard,
+    Spec,
+    StartMoments,
+    max_shards,
+)
 
 MAX_TASKS = 1024  # Not counting those that replace a failure.
+
+
+def even_window(steps: int, longest: int) -> int:
+    """Return the length of the fewest windows of one size that hold so many steps."""
+    return -(-steps // -(-steps // longest))
 
 
 class Slot(NamedTuple):
@@ -50,7 +64,12 @@ class JobPlan(Record, frozen=True):
         return range(*(self.whole.steps * at // self.rounds for at in (round_, round_ + 1)))
 
     def task_spec(
-        self, round_: int, shard: int = 0, start: bytes | None = None, origin: Origin | None = None
+        self,
+        round_: int,
+        shard: int = 0,
+        start: bytes | None = None,
+        origin: Origin | None = None,
+        moments: StartMoments | None = None,
     ) -> Spec:
         """Return the spec for one trainer in one round. `start` is the last round's adapter."""
         whole, steps = self.whole, self.steps_of(round_)
@@ -58,11 +77,16 @@ class JobPlan(Record, frozen=True):
         checked -= whole.audit.steps * round_ // self.rounds
         if whole.audit.mode == AuditMode.SAMPLE and self.rounds > 1:
             checked = min(len(steps), max(MIN_AUDIT_STEPS, checked))
+        audit = replace(whole.audit, steps=checked, groups=min(whole.audit.groups, len(steps)))
+        if whole.version == 2:
+            audit = replace(audit, window_steps=even_window(len(steps), whole.window_steps))
         return replace(
             whole,
             steps=len(steps),
             first_step=steps.start,
-            audit=replace(whole.audit, steps=checked, groups=min(whole.audit.groups, len(steps))),
+            audit=audit,
+            start_moments=moments,
+            gives_moments=(whole.version == 2 and round_ + 1 < self.rounds) or None,
             start_adapter=start or whole.start_adapter,
             origin=whole.origin or origin,
             shard=Shard(shard, self.trainers) if self.trainers > 1 else None,

@@ -48,10 +48,12 @@ def _restore(value: Any, info: inspect.Type) -> Any:
     match info, value:
         case inspect.StructType(fields=fields), dict():
             types = {field.name: field.type for field in fields}
-            return {
+            restored = {
                 key: _restore(item, types.get(key, inspect.AnyType()))
                 for key, item in value.items()
             }
+            is_array = info.array_like and list(restored) == list(types)
+            return list(restored.values()) if is_array else restored
         case inspect.VarTupleType(item_type=item_type), list():
             return [_restore(item, item_type) for item in value]
         case inspect.UnionType(types=options), _:

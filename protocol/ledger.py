@@ -188,6 +188,14 @@ class Task(Record, frozen=True):
         return self.deadline + self.cut_s
 
     @property
+    def accepted_at(self) -> int:
+        return self.train_by - self.terms.train_s
+
+    @property
+    def is_challenged(self) -> bool:
+        return self.cut_s > 0
+
+    @property
     def planned_steps(self) -> int:
         return (self.commitment and self.commitment.chosen_steps) or self.terms.steps
 

@@ -124,6 +124,12 @@ class Item(StrEnum):
     OPENING = "opening"
     REPORT = "report"
     STEP_ROOTS = "step roots"  # Only of an exact task: released nodes do not know this item.
+    # Only in version 2.
+    LOG_SUMMARY = "log's summary"
+    STEP = "sampled step"
+    BLOCKS = "sampled blocks"
+    START_MOMENTS = "start moments"
+    MOMENTS = "optimiser's moments"
 
 
 class Want(Record, frozen=True):
@@ -131,7 +137,8 @@ class Want(Record, frozen=True):
 
     task: Hash
     item: Item
-    group: Annotated[int, Meta(ge=0, le=255)] = 0
+    group: Annotated[int, Meta(ge=0, le=255)] = 0  # In version 2, the share.
+    position: Count = 0  # Among the share's steps, or its blocks.
 
 
 class Report(TaggedRecord, frozen=True):
@@ -183,6 +190,11 @@ def unseal(data: bytes, kind: type[M], network_id: bytes) -> tuple[bytes, M]:
     if not is_signed(envelope.sender, statement, envelope.signature):
         raise PeerError("the message's signature is wrong")
     return envelope.sender, decode(envelope.body, kind)
+
+
+def signed_for(data: bytes) -> bytes | None:
+    """Return the network that an envelope names, unless it is of a later version."""
+    return None if later_version(data) else decode(data, Envelope).network
 
 
 def later_version(data: bytes) -> int | None:

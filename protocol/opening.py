@@ -6,7 +6,7 @@ withheld the real thing. `ForgeryError` is raised for what was committed and is 
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -99,20 +99,38 @@ def check_blocks(
     coordinates = grid.coordinates(blocks)
     fold = Fold(spec.recipe, spec.first_step, start[coordinates])
 
-    remaining = iter(openings)
-    for step, root in enumerate(step_roots, start=1):
+    fold_blocks(spec, fold, committed_blocks(grid, blocks, step_roots, openings))
+    if fold.weights.tobytes() != end[coordinates].tobytes():
+        raise ForgeryError("the adapter does not follow from the logged gradients")
+
+
+def committed_blocks(
+    grid: Grid,
+    blocks: Sequence[int],
+    step_roots: Sequence[bytes],
+    openings: Iterable[BlockOpening],
+    first_step: int = 0,
+) -> Iterator[tuple[int, BlockOpening]]:
+    """Yield each step's number, from 1, and its blocks, once they match the step's root."""
+    remaining, entry_bytes = iter(openings), sum(len(grid.byte_span(x)) for x in blocks)
+    for step, root in enumerate(step_roots, start=first_step + 1):
         opening = next(remaining, None)
         if opening is None:
             raise PeerError(f"no blocks were opened at step {step}")
-        sizes = (len(opening.weight_hashes), len(opening.entry))
-        if sizes != (32 * len(blocks), grid.width * len(coordinates)):
+        if (len(opening.weight_hashes), len(opening.entry)) != (32 * len(blocks), entry_bytes):
             raise PeerError(f"the blocks opened at step {step} have the wrong size")
-        committed = split_hashes(opening.weight_hashes)
-        leaves = dict(zip(blocks, grid.leaves(committed, opening.entry), strict=True))
-        if MerkleTree(grid.blocks, leaves, opening.proof).root != root:
+        leaves = grid.leaves(split_hashes(opening.weight_hashes), opening.entry)
+        tree = MerkleTree(grid.blocks, dict(zip(blocks, leaves, strict=True)), opening.proof)
+        if tree.root != root:
             raise PeerError(f"the blocks opened at step {step} are not the committed ones")
+        yield step, opening
 
-        if grid.weight_hashes(fold.weights) != committed:
+
+def fold_blocks(spec: Spec, fold: Fold, committed: Iterable[tuple[int, BlockOpening]]) -> None:
+    """Apply each step's gradient, after checking that the step began at the fold's weights."""
+    grid = Grid(spec)
+    for step, opening in committed:
+        if b"".join(grid.weight_hashes(fold.weights)) != opening.weight_hashes:
             raise ForgeryError(
                 f"the weights at step {step} do not follow from the logged gradients"
             )
@@ -120,9 +138,6 @@ def check_blocks(
         if not _exact_norm(gradient) <= _max_norm(spec):
             raise ForgeryError(f"the gradient at step {step} is not clipped")
         fold.apply(gradient)
-
-    if fold.weights.tobytes() != end[coordinates].tobytes():
-        raise ForgeryError("the adapter does not follow from the logged gradients")
 
 
 def _max_norm(spec: Spec) -> float:
@@ -156,11 +171,20 @@ def opened_step(
         raise PeerError(f"what was opened at step {step + 1} is not what was committed")
 
     weights, gradient = (from_entry(x, precision) for x in (opening.weights, opening.entry))
+    require_reachable(spec, step, weights, gradient, start)
+    return weights, gradient
+
+
+def require_reachable(
+    spec: Spec, step: int, weights: Vector, gradient: Vector, start: Vector
+) -> None:
+    """Raise `ForgeryError` unless training could have come to these weights by `step`."""
+    precision = spec.recipe.precision
     if step == 0 and weights.tobytes() != rounded(start, precision).tobytes():
         raise ForgeryError("training did not begin at the start adapter")
     # Weights forged to be huge would make the step too unstable to judge.
     largest = float(np.abs(start).max())
-    limit = max_weight_change(spec.recipe, spec.first_step, step, largest)
+    limit = max_weight_change(spec.recipe, spec.first_step, step, largest, spec.moment_steps)
     limit += max(largest + limit, _MIN_NORMAL) * rounding_share(precision)
     reached = weights
     if precision == Precision.EXACT:
@@ -168,7 +192,6 @@ def opened_step(
         reached = weights.clip(-_MAX_FINITE, _MAX_FINITE)
     if not (np.isfinite(gradient).all() and _furthest(reached, start) <= limit):
         raise ForgeryError(f"step {step + 1} holds values that the optimiser cannot reach")
-    return weights, gradient
 
 
 def _furthest(weights: Vector, start: Vector) -> float:

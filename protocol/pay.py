@@ -7,6 +7,8 @@ from protocol.money import PPM
 from protocol.rows import max_bundle_bytes
 from protocol.rules import MAX_BONUS_PPM, Tariff
 from protocol.task import AuditMode, Spec, Terms
+from protocol.v2.terms import TermsV2
+from protocol.versions import AnyRules
 
 BONUS_PPM = 250_000
 MIN_GAIN_PPM = 10_000
@@ -31,7 +33,7 @@ class Reward(Record, frozen=True):
     target_gain_ppm: int = TARGET_GAIN_PPM
 
 
-def reward_of(terms: Terms) -> Reward:
+def reward_of(terms: Terms | TermsV2) -> Reward:
     return Reward(terms.bonus_ppm, terms.min_gain_ppm, terms.target_gain_ppm)
 
 
@@ -95,18 +97,24 @@ def train_s(spec: Spec, tariff: Tariff) -> int:
     return duration_s(tariff, max_training_work(spec), max_bundle_bytes(spec.data))
 
 
+def time_to_check_s(tariff: Tariff, rules: AnyRules, work: int, opening_bytes: int) -> int:
+    return max(rules.min_check_s, duration_s(tariff, SLOW_PATH_FACTOR * work, opening_bytes))
+
+
 def duration_s(tariff: Tariff, work: int, transfer_bytes: int) -> int:
     compute_s = FLOPS_PER_WORK * work // tariff.slowest_flops
     return tariff.slack_s + compute_s + transfer_bytes // tariff.slowest_bytes_per_s
 
 
-def quality_ppm(terms: Terms | Reward, gain_ppm: int) -> int:
+def quality_ppm(terms: Terms | TermsV2 | Reward, gain_ppm: int) -> int:
     """Return the share of the bonus that this gain earns, in millionths."""
     earned = min(max(gain_ppm, terms.min_gain_ppm), terms.target_gain_ppm) - terms.min_gain_ppm
     return earned * PPM // (terms.target_gain_ppm - terms.min_gain_ppm)
 
 
-def earned_wei(terms: Terms, price_wei: int, steps_done: int, quality: int) -> tuple[int, int]:
+def earned_wei(
+    terms: Terms | TermsV2, price_wei: int, steps_done: int, quality: int
+) -> tuple[int, int]:
     """Return the base and the bonus for accepted work. A step that diverged was computed too."""
     base_wei = price_wei * min(steps_done + 1, terms.base_steps) // terms.base_steps
     return base_wei, base_wei * terms.bonus_ppm * quality // PPM**2
@@ -119,12 +127,17 @@ class Estimate:
     base_wei: int
     bonus_wei: int
     fees_wei: int
+    reserve_wei: int = 0  # What the escrow must hold besides. It is normally refunded.
 
     @property
     def total_wei(self) -> int:
         return self.base_wei + self.bonus_wei + self.fees_wei
 
     @property
+    def least_budget_wei(self) -> int:
+        return self.total_wei + self.reserve_wei
+
+    @property
     def budget_wei(self) -> int:
         """The default budget, which leaves room for a trainer that asks half as much again."""
-        return self.total_wei + (self.base_wei + self.bonus_wei) // 2
+        return self.least_budget_wei + (self.base_wei + self.bonus_wei) // 2

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from protocol.codec import Record
 from protocol.errors import PeerError
 from protocol.hashing import HashStream, digest
-from protocol.ledger import Task
 from protocol.merkle import MerkleTree
 from protocol.task import MAX_ROW_TOKENS, Dataset, Spec, spec_hash
+from protocol.versions import AnyTask
 
 MAX_HELD_OUT_ROWS = 48
 SALT_BYTES = 16
@@ -117,7 +117,7 @@ def max_bundle_bytes(data: Dataset) -> int:
     return 5 * data.tokens + 128 * data.rows + 1024
 
 
-def split_block(task: Task, spec: Spec, tasks: Mapping[bytes, Task]) -> int:
+def split_block(task: AnyTask, spec: Spec, tasks: Mapping[bytes, AnyTask]) -> int:
     """Return the block whose hash seeds the split: the one after the rows were committed to."""
     if spec.origin is None:
         return task.posted_block + 1

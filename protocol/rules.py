@@ -31,6 +31,16 @@ class Rules(Record, frozen=True):
     min_check_s: Count
     min_appeal_s: Count
 
+    @property
+    def min_seats(self) -> int:
+        """The fewest verifiers that can check a task."""
+        return self.group_size
+
+    @property
+    def dispute_seats(self) -> int:
+        """How many a pool needs to hear an objection in full."""
+        return self.group_size + self.appeal_size
+
 
 class Tariff(Record, frozen=True):
     """A network's standard prices, and the slowest machine that its deadlines allow for.

@@ -9,7 +9,7 @@ import numpy as np
 
 from protocol.codec import Count, TaggedRecord
 from protocol.reputation import Score
-from protocol.rules import Rules
+from protocol.versions import AnyRules
 
 # Unproven trainers, all together, are preferred to a proven one in this share of assignments.
 TRIAL_SHARE = 0.035
@@ -147,7 +147,7 @@ def is_failing(score: Score) -> bool:
     return not score.is_untried and score.mean <= 0.5
 
 
-def stall_timeout_s(rules: Rules, longest_gap_s: float, challenges: int) -> float:
+def stall_timeout_s(rules: AnyRules, longest_gap_s: float, challenges: int) -> float:
     """Return how long a trainer may be silent before it is challenged.
 
     Each false alarm doubles it.

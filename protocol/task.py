@@ -12,6 +12,7 @@ from protocol.codec import Address, Count, Hash, Record, Wei, encode
 from protocol.hashing import content_hash, digest
 from protocol.model import ModelPin, pool_id
 from protocol.rules import MAX_GROUPS
+from protocol.v2.rules import MAX_SEATS
 
 MAX_ROWS = 2_000_000
 MAX_ROW_TOKENS = 131_072
@@ -19,6 +20,7 @@ MAX_STEPS = 1_000_000
 MAX_SHARDS = 64
 NANO = 10**9  # A chosen learning rate goes on chain, in billionths.
 _Steps = Annotated[int, Meta(ge=1, le=MAX_STEPS)]
+_Seats = Annotated[int, Meta(ge=1, le=MAX_SEATS)]
 _Nano = Annotated[int, Meta(ge=1, le=10 * NANO)]
 # No regular expression fits this, so PEFT takes each name literally.
 _ModuleName = Annotated[str, Meta(pattern=r"(?a)^\w[\w.]{0,127}\Z")]
@@ -89,9 +91,15 @@ class Dataset(Record, frozen=True):
 class Audit(Record, frozen=True):
     """How many of a task's steps are recomputed, and by how many groups of verifiers."""
 
+    OMITTED_FROM_JSON = ("shares", "copies", "window_steps")
+
     mode: AuditMode
     steps: Count  # How many are checked, over all groups.
     groups: Annotated[int, Meta(ge=1, le=MAX_GROUPS)]
+    # Version 2 has one group, whose seats check different steps.
+    shares: _Seats | None = None
+    copies: _Seats | None = None  # How many shares each sampled step and block goes to.
+    window_steps: _Steps | None = None  # The log is committed in windows of so many steps.
 
 
 class Bounds(Record, frozen=True):
@@ -116,10 +124,19 @@ class Origin(Record, frozen=True):
     body_hash: Hash  # Of its spec. With the rows, it gives the hash that is on chain.
 
 
+class StartMoments(Record, frozen=True):
+    """The optimiser's moments that a task takes over from an earlier one of its job."""
+
+    hash: Hash
+    steps: _Steps  # How many gradients they have taken in.
+
+
 class Spec(Record, frozen=True):
     """All that decides a task's result: the model, the data, the recipe and the steps."""
 
-    version: Literal[1]
+    OMITTED_FROM_JSON = ("start_moments", "gives_moments")
+
+    version: Literal[1, 2]  # That of its market.
     model: ModelPin
     model_parameters: Count
     adapter_parameters: Annotated[int, Meta(ge=1, le=2**30)]
@@ -138,6 +155,9 @@ class Spec(Record, frozen=True):
     # These give the tasks of two equal jobs, and the one that replaces a failure, ids of their own.
     job: Count = 0
     reposts: Count = 0
+    # Only in version 2.
+    start_moments: StartMoments | None = None
+    gives_moments: bool | None = None  # True if a later task needs them.
 
     def __post_init__(self) -> None:
         if self.first_step + self.steps > self.recipe.total_steps:
@@ -158,6 +178,34 @@ class Spec(Record, frozen=True):
             raise ValueError("the lowest learning rate is above the highest")
         if self.shard and not self.shard.index < self.shard.count <= max_shards(self.data):
             raise ValueError("the rows have no such shard")
+        self._check_version()
+
+    def _check_version(self) -> None:
+        audit = self.audit
+        dealing = (audit.shares, audit.copies, audit.window_steps)
+        if self.version == 1:
+            if any(x is not None for x in (*dealing, self.start_moments, self.gives_moments)):
+                raise ValueError("version 1 has no shares, windows or moments")
+        elif None in dealing or audit.groups != 1 or self.copies > self.shares:
+            raise ValueError("the shares, copies and windows do not fit version 2")
+        if self.moment_steps > self.first_step:
+            raise ValueError("the moments are of more steps than came before")
+
+    @property
+    def shares(self) -> int:
+        return self.audit.shares or 1
+
+    @property
+    def copies(self) -> int:
+        return self.audit.copies or 1
+
+    @property
+    def window_steps(self) -> int:
+        return self.audit.window_steps or self.steps
+
+    @property
+    def moment_steps(self) -> int:
+        return self.start_moments.steps if self.start_moments else 0
 
     @property
     def base_steps(self) -> int:

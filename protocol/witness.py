@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from protocol.hashing import HashStream, digest
+from protocol.rows import Row
 from protocol.votes import UNMEASURED_GAIN, Ballot
 
 PROJECTIONS = 6
@@ -72,8 +73,35 @@ class Witness:
 
     def packed(self) -> int:
         """Pack the projections into one integer, sixteen bits each, as the Court compares them."""
-        values = np.rint(self._total / math.sqrt(max(self._squared_weights, 1)) * _SCALE) + _MIDDLE
-        return int.from_bytes(values.clip(0, 2**16 - 1).astype("<u2").tobytes(), "little")
+        return _packed(self._total / math.sqrt(max(self._squared_weights, 1)))
+
+
+def project_rows(
+    seed: bytes, rows: Sequence[Row], row_gradients: Sequence[NDArray[np.float32]]
+) -> NDArray[np.float64]:
+    """Return what some rows add to one step's witness: the projections, and then the squared norm.
+
+    A row's directions come from the row itself, so a batch can be shared out in any way.
+    """
+    sums = np.zeros(PROJECTIONS + 1)
+    with np.errstate(invalid="ignore", over="ignore"):
+        for row, single in zip(rows, row_gradients, strict=True):
+            stream, gradient = HashStream("row witness", seed, row.leaf), single.astype(np.float64)
+            left, right = (stream.signs(PROJECTIONS * x).reshape(-1, x) for x in gradient.shape)
+            sums[:-1] += (left * np.einsum("tw,pw->pt", gradient, right.astype("f8"))).sum(axis=1)
+            sums[-1] += np.einsum("tw,tw", gradient, gradient)
+    return sums
+
+
+def step_witness(sums: NDArray[np.float64], weight: float = 1.0) -> int:
+    """Pack the `project_rows` of a whole batch, as the contracts compare witnesses."""
+    is_usable = np.isfinite(sums).all() and sums[-1] > 0
+    return _packed(weight * sums[:-1] / math.sqrt(sums[-1]) if is_usable else np.zeros(PROJECTIONS))
+
+
+def _packed(projections: NDArray[np.float64]) -> int:
+    values = np.rint(projections * _SCALE) + _MIDDLE
+    return int.from_bytes(values.clip(0, 2**16 - 1).astype("<u2").tobytes(), "little")
 
 
 def step_weight(adapter_strength: float) -> float:

@@ -52,6 +52,10 @@ def judgements(job):
     return [vote["judgement"] for vote in job["votes"]]
 
 
+def rulings(job):
+    return [(dispute["kind"], dispute["outcome"]) for dispute in job["disputes"]]
+
+
 def penalties(job):
     return [
         (d["kind"], d["amount_wei"]) for d in job["deposits"] if d["kind"].startswith("penalty")
@@ -116,9 +120,12 @@ class NetworkDriver(ABC):
         set_conduct(self.folder, homes={name: conduct})
         return job, task
 
+    def task(self, job):
+        return self.state().tasks[bytes.fromhex(job["task"][2:])]
+
     def task_when(self, job, condition):
         def reached():
-            task = self.state().tasks[bytes.fromhex(job["task"][2:])]
+            task = self.task(job)
             assert condition(task) or task.outcome is None, f"the task ended: {task.outcome.name}"
             return condition(task) and task
 

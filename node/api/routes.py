@@ -10,7 +10,7 @@ from starlette.routing import Route
 
 from bootstrap.network_file import NetworkFile
 from node.api.body_limit import LIMIT_BODY
-from node.chain.interface import Chain
+from node.chain.interface import Chain, contracts_of
 from node.client.http import PREFIX
 from node.common.concurrency import in_thread
 from node.common.summaries import Json, amount
@@ -101,6 +101,7 @@ class NodeRoutes:
                 "peer_id": peer_id(self._keys.peer_key),
                 "multiaddrs": self._network.addresses(),
                 "roles": self._roles,
+                "market_version": self._network_file.version,
                 "network": to_json(self._network_file.id),
                 "peers": len(self._network.connected_peers()),
                 "block": self._chain.state.head.block,
@@ -209,7 +210,8 @@ class NodeRoutes:
         history, tariff = history_of(job, self._chain.state), self._network_file.tariff
         choices = [x for part in history.tasks for x in self._store.choices(job.id, part.state)]
         votes = self._requester.votes.of
-        summary = summarise_job(job, history, choices, votes, tariff, self._chain.contracts.rules)
+        rules = contracts_of(self._chain, job.spec.version).rules
+        summary = summarise_job(job, history, choices, votes, tariff, rules)
         if summary["phase"] is not None:
             lines = self._store.latest_events(job.id, PACE_EVENTS)
             summary["progress"] = progress_of(lines, summary["steps"], history.steps_done)

@@ -6,7 +6,7 @@ from contextlib import suppress
 import trio
 
 from bootstrap.network_file import NetworkFile
-from contracts.binding import Call, decode_event
+from contracts.binding import Call
 from contracts.rpc import ChainError, take_from_faucet
 from contracts.sender import Sender
 from node.chain.interface import wait_for
@@ -16,7 +16,8 @@ from node.common.concurrency import in_thread
 from node.store.database import Database, SyncPoint
 from protocol.errors import LocalError
 from protocol.identity import Keys
-from protocol.ledger import Head, Task
+from protocol.ledger import Head
+from protocol.versions import AnyTask
 
 POLL_S = 0.4
 logger = logging.getLogger(__name__)
@@ -29,7 +30,15 @@ def reader_for(network: NetworkFile) -> ChainReader:
         network.market,
         network.deploy_block,
         network.deploy_block_hash,
+        network.version,
+        network.predecessor.market if network.predecessor else None,
     )
+
+
+def empty_state(network: NetworkFile) -> ChainState:
+    """Return the network's state before its first event."""
+    old = network.before_upgrade()
+    return ChainState(network.id, network.version, ChainState(old.id) if old else None)
 
 
 class ReorganisedError(LocalError):
@@ -53,20 +62,19 @@ class ChainFollower:
         self, reader: ChainReader, network: NetworkFile, keys: Keys, database: Database
     ) -> None:
         self.contracts = reader.contracts
-        self.state = ChainState(network.id)
+        self.state = empty_state(network)
         self.is_reorganised = False
         self._reader = reader
         self._confirmations = network.confirmations
         self._sender = Sender(reader.w3, keys.chain_secret)
         self._database = database
         self._changed = trio.Event()
-        self._origin = SyncPoint(
-            network.deploy_block - 1, b""
-        )  # Before every event, on any branch.
+        # Before every event, on any branch.
+        self._origin = SyncPoint(network.first_block - 1, b"")
         self._synced = next(iter(database.sync_points()), self._origin)
         database.drop_logs_after(self._synced.block)
         for log in database.logs():
-            self.state.apply(decode_event(log))
+            self.state.apply_log(log)
 
     async def follow(self) -> None:
         """Poll until cancelled, waiting out failures. Raises `ReorganisedError`."""
@@ -97,7 +105,7 @@ class ChainFollower:
             if not await self._apply_through(block):
                 await self._rewind()
             elif number == confirmed:
-                self.state.head = Head(block.number, block.time)
+                self.state.head = Head(block.number, block.time, block.base_fee_wei)
                 self._changed.set()
                 self._changed = trio.Event()
 
@@ -113,7 +121,7 @@ class ChainFollower:
         if logs or block.number - point.block == BLOCKS_PER_QUERY:
             self._database.add_logs(logs, reached)
         for log in logs:
-            self.state.apply(decode_event(log))
+            self.state.apply_log(log)
         self._synced = reached
         return True
 
@@ -184,7 +192,7 @@ class ChainFollower:
     async def gas_price_wei(self) -> int:
         return await in_thread(self._reader.gas_price_wei)
 
-    async def gas_used(self, task: Task) -> int:
+    async def gas_used(self, task: AnyTask) -> int:
         return await in_thread(lambda: sum(map(self._reader.gas_used, task.transactions)))
 
     async def take_from_faucet(self, amount_wei: int) -> None:

@@ -6,14 +6,12 @@ import trio
 
 from contracts.binding import Call
 from contracts.rpc import RevertedError
+from node.chain.due_calls import DueCall, due_calls
 from node.chain.interface import Chain
 from node.chain.reconcile import reconcile
-from protocol.ledger import Task
-from protocol.v1.deadlines import DeadlineCall, calls_to_try
 
 # Anyone may make these calls, so each waits its turn, and usually only one pays for it.
 _TURN_S = 3.0
-_Duty = tuple[bytes, DeadlineCall, int]
 
 
 class Keeper:
@@ -33,37 +31,13 @@ class Keeper:
                 reconcile, self._chain, self._withdrawals, self._send_until_cancelled
             )
 
-    def _due_calls(self) -> list[_Duty]:
-        state = self._chain.state
-        return [
-            (task.id, kind, group)
-            for task in state.open_tasks.values()
-            if task.involves(self._address)
-            for kind, group in calls_to_try(task, state.head)
-        ]
+    def _due_calls(self) -> list[DueCall]:
+        tasks = self._chain.state.open_tasks.values()
+        return [due for task in tasks for due in due_calls(self._chain, task, self._address)]
 
-    async def _make_call(self, duty: _Duty) -> None:
-        task_id, kind, group = duty
-        task, contracts = self._chain.state.tasks[task_id], self._chain.contracts
-        await trio.sleep(_TURN_S * self._turn(task, kind, group))
-        match kind:
-            case DeadlineCall.DRAW:
-                call = contracts.draw(task.terms, group)
-            case DeadlineCall.ADVANCE_CHECK:
-                call = contracts.advance_check(task.terms, group)
-            case DeadlineCall.ADVANCE_TASK:
-                call = contracts.advance(task.terms)
-        await self._send_until_cancelled(call)
-
-    def _turn(self, task: Task, kind: DeadlineCall, group: int) -> int:
-        """Return this node's position in the order in which the task's parties try the call."""
-        order = [task.terms.requester, task.trainer]
-        if kind == DeadlineCall.DRAW:
-            # Whoever a lapse would cost goes first: on a fast chain, a seed lasts about a minute.
-            appellant = task.checks[group].appellant
-            order = [appellant, *reversed(order)] if appellant else order[::-1]
-        order += task.verifiers
-        return order.index(self._address)
+    async def _make_call(self, due: DueCall) -> None:
+        await trio.sleep(_TURN_S * due.turn)
+        await self._send_until_cancelled(due.call)
 
     def _withdrawals(self) -> list[Call]:
         owed = self._chain.state.owed_wei(self._address)

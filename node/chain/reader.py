@@ -8,6 +8,7 @@ from hexbytes import HexBytes
 from web3.exceptions import BlockNotFound
 
 from contracts.binding import Contracts, Log
+from contracts.binding_v2 import AnyContracts, ContractsV2
 from contracts.rpc import (
     ChainError,
     RpcRefusedError,
@@ -30,13 +31,21 @@ class Block:
     time: int
     hash: bytes
     parent_hash: bytes
+    base_fee_wei: int = 0
 
 
 class ChainReader:
     """A blocking, read-only client of a network's chain. It refuses another chain's endpoint."""
 
     def __init__(
-        self, rpc: str, chain_id: int, market: str, deploy_block: int, deploy_block_hash: bytes
+        self,
+        rpc: str,
+        chain_id: int,
+        market: str,
+        deploy_block: int,
+        deploy_block_hash: bytes,
+        version: int = 1,
+        old_market: str | None = None,
     ) -> None:
         self.w3 = connect(rpc)
         self._span, self._full_queries = BLOCKS_PER_QUERY, 0
@@ -44,18 +53,21 @@ class ChainReader:
             same_id = self.w3.eth.chain_id == chain_id
         if not same_id or self.block_hash(deploy_block) != deploy_block_hash:
             raise ChainError("The RPC endpoint serves another chain than this network's.")
-        self.contracts = Contracts(self.w3, market)
+        old = Contracts(self.w3, old_market) if old_market else None
+        self.contracts: AnyContracts = (
+            ContractsV2(self.w3, market, old) if version == 2 else Contracts(self.w3, market)
+        )
 
     def head(self) -> Head:
         block = self.block()
-        return Head(block.number, block.time)
+        return Head(block.number, block.time, block.base_fee_wei)
 
     def block(self, number: int | None = None) -> Block:
         """Fetch a block, by default the newest."""
         with chain_errors(self.w3):
             found = self.w3.eth.get_block("latest" if number is None else number)
         hashes = bytes(found["hash"]), bytes(found["parentHash"])
-        return Block(found["number"], found["timestamp"], *hashes)
+        return Block(found["number"], found["timestamp"], *hashes, found.get("baseFeePerGas") or 0)
 
     def block_hash(self, number: int) -> bytes | None:
         with chain_errors(self.w3):

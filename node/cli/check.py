@@ -15,7 +15,7 @@ from node.cli.output import Json, printable, show, show_json
 from node.cli.wording import coins
 
 if TYPE_CHECKING:
-    from protocol.rules import Tariff
+    from bootstrap.network_file import NetworkFile
 
 _SPAN_CHARS = 600
 
@@ -39,14 +39,14 @@ def check(data: str, model: str, preview: int, home: Path, as_json: bool, **sett
     from node.models.metadata import load_metadata
 
     request = JobRequest(**job_request(data, model, settings))
-    tariff = _tariff(home)
+    network = _network(home)
     check_readable(
         Path(request.data_file), skip_bad_rows=request.skip_bad_rows, columns=request.columns
     )
     metadata = load_metadata(request.model)
     gc.freeze()  # Or each collection would walk all of transformers again.
     try:
-        found = dry_run(request, metadata, preview, tariff)
+        found = dry_run(request, metadata, preview, network)
     finally:
         gc.unfreeze()
     if as_json:
@@ -54,7 +54,7 @@ def check(data: str, model: str, preview: int, home: Path, as_json: bool, **sett
         return
     _show_preview(found["preview"])
     _show_rows(found)
-    _show_work(found, has_joined=tariff is not None)
+    _show_work(found, has_joined=network is not None)
 
 
 def _hide_torch() -> None:
@@ -65,12 +65,12 @@ def _hide_torch() -> None:
         os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
 
 
-def _tariff(home: Path) -> "Tariff | None":
+def _network(home: Path) -> "NetworkFile | None":
     from bootstrap.network_file import read_network_file
     from node.store.home import Home
 
     path = Home(home).network_file
-    return read_network_file(path).tariff if path.is_file() else None
+    return read_network_file(path) if path.is_file() else None
 
 
 def _show_preview(rows: list[list[Json]]) -> None:

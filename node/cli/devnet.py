@@ -22,12 +22,18 @@ nodes_option = click.option(
     "--nodes",
     type=click.IntRange(3, 64),
     default=9,
-    help="How many nodes to start. With fewer than nine, an appeal lacks verifiers.",
+    help="How many nodes to start. With fewer than five, no task has three verifiers.",
 )
 rpc_option = click.option(
     "--rpc",
     metavar="URL",
     help="The JSON-RPC address of an Ethereum-compatible chain, in place of the built-in one.",
+)
+funder_key_option = click.option(
+    "--funder-key-file",
+    type=PATH,
+    help="For another chain: a file with the private key, in hex, of the account that pays. "
+    "Not needed if the chain has an unlocked account.",
 )
 
 
@@ -72,12 +78,7 @@ rpc_option = click.option(
     help="How many blocks must follow a transaction before nodes rely on it. [default: 0; 3 with "
     "--funder-key-file]",
 )
-@click.option(
-    "--funder-key-file",
-    type=PATH,
-    help="With --rpc: a file with the private key, in hex, of the account that funds the nodes. "
-    "Not needed if the chain has an unlocked account.",
-)
+@funder_key_option
 @click.option(
     "--funds",
     callback=to_wei,
@@ -90,6 +91,12 @@ rpc_option = click.option(
     type=click.Choice(["devnet", "production"]),
     default="devnet",
     help="Which set of deposits, prices and deadlines to use.",
+)
+@click.option(
+    "--market-version",
+    type=click.IntRange(1, 2),
+    help="The version of a new devnet's contracts. Only nodes of the first release need 1. "
+    "[default: 2]",
 )
 @json_option
 def devnet(
@@ -105,6 +112,7 @@ def devnet(
     funder_key_file: Path | None,
     funds: int,
     preset: str,
+    market_version: int | None,
     as_json: bool,
 ) -> None:
     """Run a private test network until Ctrl-C.
@@ -120,7 +128,7 @@ def devnet(
         raise UserError("--funder-key-file goes with --rpc. The built-in chain has its own coins.")
     if faucet is not None and rpc is not None:
         raise UserError("--faucet and --no-faucet are for the built-in chain, and not for --rpc.")
-    key = _read_key(funder_key_file) if funder_key_file else None
+    key = read_funder_key(funder_key_file) if funder_key_file else None
     if key and confirmations is None and not (folder / "network.toml").exists():
         confirmations = _REAL_CHAIN_CONFIRMATIONS
     listen = listen_config_from_flags(host, port)
@@ -129,7 +137,7 @@ def devnet(
     )
     with (
         suppress(KeyboardInterrupt),
-        running_devnet(folder, nodes, models, choice, preset, trainers) as running,
+        running_devnet(folder, nodes, models, choice, preset, trainers, market_version) as running,
     ):
         network, home = running.network, (folder / REQUESTER).absolute()
         if as_json:
@@ -170,19 +178,40 @@ def running_devnet(
     choice: "ChainOptions",
     preset: str = "devnet",
     trainers: int = 1,
+    market_version: int | None = None,
 ) -> Iterator["Devnet"]:
     from bootstrap.devnet import fitted_rules, run_devnet
+    from bootstrap.network_file import read_network_file
     from node.models.resolve import resolve_model
     from node.runtime.devnet_plan import plan_nodes, verifiers_among
+    from node.runtime.upgrade import NETWORK_FILE, require_no_pending_upgrade
     from protocol import rules
+    from protocol.v1.risks import VERSION_1_WARNING
+    from protocol.v2 import rules as rules_v2
+    from protocol.versions import AnyRules
+
+    require_no_pending_upgrade(folder)
+    version = market_version or 2
+    if (folder / NETWORK_FILE).exists():
+        version = read_network_file(folder / NETWORK_FILE).version
+    if market_version not in (None, version):
+        raise UserError(
+            f"The network in {folder} is on version {version}. Leave --market-version out to "
+            "resume it. `peertune upgrade` takes it from 1 to 2."
+        )
+    if version == 1:
+        say(VERSION_1_WARNING)
 
     for model in models:
         say(f"Getting {model}.")
         resolve_model(model)
-    preset_rules, tariff = {
-        "devnet": (rules.DEVNET_RULES, rules.DEVNET_TARIFF),
-        "production": (rules.PRODUCTION_RULES, rules.PRODUCTION_TARIFF),
-    }[preset]
+    presets: dict[tuple[str, int], tuple[AnyRules, rules.Tariff]] = {
+        ("devnet", 1): (rules.DEVNET_RULES, rules.DEVNET_TARIFF),
+        ("devnet", 2): (rules_v2.DEVNET_RULES, rules.DEVNET_TARIFF),
+        ("production", 1): (rules.PRODUCTION_RULES, rules.PRODUCTION_TARIFF),
+        ("production", 2): (rules_v2.PRODUCTION_RULES, rules_v2.PRODUCTION_TARIFF),
+    }
+    preset_rules, tariff = presets[preset, version]
     folder = folder.absolute()
     members = plan_nodes(folder, nodes, [model_argument(model) for model in models], trainers)
     fitted = fitted_rules(preset_rules, verifiers_among(nodes))
@@ -193,7 +222,7 @@ def running_devnet(
             say("Stopping the devnet.")
 
 
-def _read_key(path: Path) -> bytes:
+def read_funder_key(path: Path) -> bytes:
     try:
         key = bytes.fromhex(path.read_text().strip().removeprefix("0x"))
     except OSError as error:

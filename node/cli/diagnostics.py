@@ -13,10 +13,8 @@ from functools import partial
 import psutil
 
 from bootstrap.network_file import NetworkFile, read_network_file
-from contracts.binding import decode_event
-from node.chain.follower import reader_for
+from node.chain.follower import empty_state, reader_for
 from node.chain.reader import ChainReader
-from node.chain.state import ChainState
 from node.cli.wording import coins, counted
 from node.client.http import NodeClient
 from node.common.config import NodeConfig
@@ -204,9 +202,9 @@ def _chain_and_clock(reader: ChainReader) -> Iterator[HealthCheck]:
 def _funds(
     reader: ChainReader, network: NetworkFile, address: str, config: NodeConfig
 ) -> HealthCheck:
-    state, rules = ChainState(network.id), reader.contracts.rules
-    for log in reader.logs(network.deploy_block, reader.head().block):
-        state.apply(decode_event(log))
+    state, rules = empty_state(network), reader.contracts.rules
+    for log in reader.logs(network.first_block, reader.head().block):
+        state.apply_log(log)
     staked = set(state.stakes(address))
     staked -= {pool_id(pool, ARITHMETIC) for pool in staked}  # A node needs no exact seat.
     pools = max(1, len(config.models)) if config.verifier else 0

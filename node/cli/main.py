@@ -21,6 +21,7 @@ from node.cli import (
     receipts,
     reputation,
     submit,
+    upgrade,
     wallet,
 )
 from node.cli.options import home_option
@@ -61,6 +62,7 @@ for command in (
     wallet.wallet,
     key.key,
     doctor.doctor,
+    upgrade.upgrade,
 ):
     peertune.add_command(command)
 

@@ -231,10 +231,16 @@ _JOB_OPTIONS = [
         help="Have verifiers recompute this many steps, if that is more than the default 3%.",
     ),
     click.option(
+        "--audit-copies",
+        type=click.IntRange(1, 16),
+        help="Give each checked step to this many verifiers. [default: 1; with --trainers and a "
+        "full audit, 3]",
+    ),
+    click.option(
         "--recheck",
         is_flag=True,
-        help="Repeat the verifiers' checks on this machine, and ask for more verifiers (an appeal) "
-        "if the results differ.",
+        help="Repeat the verifiers' checks on this machine, and put any difference to a jury "
+        "of other verifiers.",
     ),
     click.option(
         "--open-recipe",

@@ -80,6 +80,9 @@ def _audit(job: Json) -> str:
     if audit["mode"] == "sample":
         return f"verifiers recompute {audit['steps']} of the steps, picked at random"
     text = f"every step is recomputed, by {counted(audit['groups'], 'group')} of verifiers"
+    if "shares" in audit:
+        seats = counted(audit["shares"], "verifier")
+        text = f"every step is recomputed, by {audit['copies']} of {seats}"
     return f"{text} for each task" if has_many_tasks(job) else text
 
 

@@ -103,11 +103,12 @@ def show_outcome(task: Json) -> None:
         show(
             f"An earlier task, by {short_address(earlier['trainer'])}, failed: {earlier['reason']}."
         )
-        show(f"Of its budget of {budget}, {back} came back, with any compensation.")
+        show(f"Of its budget of {budget}, {back} came back.")
     _show_headline(task)
     _show_quality(task)
     if task["votes"]:
         _show_votes(task)
+    _show_disputes(task)
     _show_money(task)
 
 
@@ -165,6 +166,20 @@ def _show_votes(task: Json) -> None:
         show(
             "  Machines round differently, so a recomputed gradient need only match within a "
             "tolerance."
+        )
+
+
+def _show_disputes(task: Json) -> None:
+    for each in task.get("disputes", ()):
+        who = short_address(each["claimant"]) if each["claimant"] else "A verifier"
+        ruling = {"hung": "could not decide", None: "has not decided"}.get(
+            each["outcome"], f"{each['outcome']} that"
+        )
+        show_wrapped(
+            f"{who} claimed that {each['claim']}. A jury of {len(each['jurors'])} {ruling}, with "
+            f"{each['votes_for']} for the claim and {each['votes_against']} against it.",
+            "  ",
+            "    ",
         )
 
 

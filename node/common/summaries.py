@@ -4,18 +4,21 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from node.common import summaries_v2
 from protocol.errors import PeerError
 from protocol.jsonform import to_json
 from protocol.ledger import Task
-from protocol.messages import Report
 from protocol.money import PPM, format_coins
 from protocol.open_recipe import as_trained
+from protocol.receipt import AnyReport
 from protocol.reputation import Score
 from protocol.task import Spec
+from protocol.v2.state import TaskV2
+from protocol.versions import AnyTask
 from protocol.votes import BOUND, Ballot, Reason, Verdict, median_ballot
 
 Json = dict[str, Any]
-Reports = Mapping[tuple[int, str], Report]
+Reports = Mapping[tuple[int, str], AnyReport]
 ReportsOf = Callable[[bytes], Reports]  # By task.
 
 _REASONS: dict[int, str] = {
@@ -35,12 +38,14 @@ def amount(name: str, amount_wei: int) -> Json:
     return {name: format_coins(amount_wei), f"{name}_wei": amount_wei}
 
 
-def median_losses(task: Task) -> Json:
+def median_losses(task: AnyTask) -> Json:
     is_measured = task.outcome in (Verdict.ACCEPTED, Verdict.UNHELPFUL)
+    if isinstance(task, TaskV2):
+        return summaries_v2.losses(task.check.passed.values() if task.check and is_measured else ())
     return _losses(median_ballot(task.checks[0].ballots) if is_measured and task.checks else None)
 
 
-def trained_spec(spec: Spec, task: Task | None) -> Spec:
+def trained_spec(spec: Spec, task: AnyTask | None) -> Spec:
     """Fill in the trainer's steps and rate, once it has declared ones that are allowed."""
     with suppress(PeerError):
         return as_trained(spec, task.commitment) if task and task.commitment else spec
@@ -60,8 +65,11 @@ def summarise_score(score: Score) -> Json:
     }
 
 
-def summarise_task(task: Task, reports: Reports) -> Json:
-    votes = _votes(task, reports)
+def summarise_task(task: AnyTask, reports: Reports) -> Json:
+    if isinstance(task, TaskV2):
+        votes, appeals = summaries_v2.votes(task, reports), []
+    else:
+        votes, appeals = _votes(task, reports), [x.appellant for x in task.checks if x.appellant]
     return {
         "task": to_json(task.id),
         "requester": task.terms.requester,
@@ -73,7 +81,8 @@ def summarise_task(task: Task, reports: Reports) -> Json:
         **median_losses(task),
         "quality": task.quality_ppm / PPM if task.outcome == Verdict.ACCEPTED else None,
         "attempts": to_json(task.attempts),
-        "appeals": [check.appellant for check in task.checks if check.appellant],
+        "appeals": appeals,
+        "disputes": summaries_v2.disputes(task) if isinstance(task, TaskV2) else [],
         "votes": votes,
         "deposits": [
             {"from": each.payer, "role": role_in(task, each.payer), "kind": each.kind}
@@ -116,7 +125,7 @@ def _losses(ballot: Ballot | None) -> Json:
     return {"loss_before": ballot.loss_before / PPM, "loss_after": ballot.loss_after / PPM}
 
 
-def _reason(task: Task, votes: list[Json]) -> str | None:
+def _reason(task: AnyTask, votes: list[Json]) -> str | None:
     if task.outcome is None:
         return None
     agreeing = [vote["reason"] for vote in votes if vote["vote"] == to_json(task.outcome)]
@@ -125,7 +134,7 @@ def _reason(task: Task, votes: list[Json]) -> str | None:
     return f"{task.outcome.meaning}: {max(agreeing, key=agreeing.count)}"
 
 
-def role_in(task: Task, address: str) -> str:
+def role_in(task: AnyTask, address: str) -> str:
     if address == task.terms.requester:
         return "requester"
     if address == task.trainer or any(address == each.trainer for each in task.attempts):

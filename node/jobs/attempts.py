@@ -5,13 +5,14 @@ from msgspec.structs import replace
 from bootstrap.network_file import NetworkFile
 from node.chain.state import ChainState
 from node.jobs.eligibility import Eligibility
-from node.jobs.records import Job, JobState, Posting
+from node.jobs.records import AnyPosting, Job, JobState, Posting, PostingV2
 from protocol import pay
 from protocol.job_plan import Slot
-from protocol.ledger import Task
-from protocol.rules import MAX_PHASE_S, Rules, Tariff
-from protocol.task import Origin, Spec, Terms, task_id
-from protocol.v1 import pay as pay_v1
+from protocol.market import pricing_for, task_id
+from protocol.rules import Tariff
+from protocol.task import Origin, Spec, StartMoments
+from protocol.v2.terms import TermsV2
+from protocol.versions import AnyRules, AnyTask, AnyTerms
 from protocol.votes import Verdict
 
 MAX_ASSIGNMENTS = 128  # With those that were never taken up, which cost only gas and time.
@@ -19,7 +20,7 @@ UNTRAINED = (Verdict.CANCELLED, Verdict.EXPIRED)
 _NOT_REPEATED = (Verdict.ACCEPTED, *UNTRAINED)
 
 
-def tasks_of(job: Job, state: ChainState, slot: Slot | None = None) -> list[Task]:
+def tasks_of(job: Job, state: ChainState, slot: Slot | None = None) -> list[AnyTask]:
     postings = job.postings if slot is None else job.postings_in(slot)
     return [state.tasks[each.task] for each in postings if each.task in state.tasks]
 
@@ -66,8 +67,14 @@ def needs_posting(job: Job, state: ChainState, slot: Slot) -> bool:
 
 
 def next_posting(
-    job: Job, state: ChainState, network: NetworkFile, rules: Rules, slot: Slot, requester: str
-) -> Posting | str:
+    job: Job,
+    state: ChainState,
+    network: NetworkFile,
+    rules: AnyRules,
+    slot: Slot,
+    requester: str,
+    moments: StartMoments | None = None,
+) -> AnyPosting | str:
     """The slot's next task, or else why there can be none."""
     tasks, tariff = tasks_of(job, state, slot), network.tariff
     if why := why_give_up(job, state, slot):
@@ -77,17 +84,23 @@ def next_posting(
     first = job.postings[0] if job.postings else None
     origin = Origin(first.task, first.spec.body_hash) if first else None
     start = job.rounds[slot.round - 1].adapter if slot.round else None
-    spec = replace(job.plan.task_spec(*slot, start, origin), reposts=len(tasks))
+    spec = replace(job.plan.task_spec(*slot, start, origin, moments), reposts=len(tasks))
     budget_wei = _budget_wei(job, state, tariff, rules, slot)
-    if budget_wei < pay_v1.estimate(spec, tariff, rules, job.quote.reward).total_wei:
+    pricing = pricing_for(rules, tariff, state.head.base_fee_wei)
+    if (
+        budget_wei
+        < pricing.estimate(spec, job.quote.reward, job.quote.check_turns).least_budget_wei
+    ):
         return "too little of the budget is left"
-    terms = terms_of(job, spec, tariff, rules, requester, budget_wei)
+    terms = terms_of(job, spec, tariff, rules, requester, budget_wei, state.head.base_fee_wei)
     new_id = task_id(network.chain_id, network.market, terms)
     number = job.postings[-1].number + 1 if job.postings else 0
+    if isinstance(terms, TermsV2):
+        return PostingV2(spec, terms, new_id, number, state.head.time)
     return Posting(spec, terms, new_id, number, state.head.time)
 
 
-def unposted_wei(job: Job, tariff: Tariff, rules: Rules) -> int:
+def unposted_wei(job: Job, tariff: Tariff, rules: AnyRules) -> int:
     """The shares of the budget that the job's later tasks will take from the wallet."""
     posted = {job.plan.slot_of(each.spec) for each in job.postings}
     return sum(
@@ -98,23 +111,24 @@ def unposted_wei(job: Job, tariff: Tariff, rules: Rules) -> int:
     )
 
 
-def first_task(job: Job, tariff: Tariff, rules: Rules, requester: str) -> tuple[Spec, Terms]:
+def first_task(job: Job, tariff: Tariff, rules: AnyRules, requester: str) -> tuple[Spec, AnyTerms]:
     """Work out the spec and the terms that the job would be posted with."""
     spec, budget_wei = job.plan.task_spec(0), _shares_wei(job, tariff, rules)[0]
     return spec, terms_of(job, spec, tariff, rules, requester, budget_wei)
 
 
-def _shares_wei(job: Job, tariff: Tariff, rules: Rules) -> list[int]:
+def _shares_wei(job: Job, tariff: Tariff, rules: AnyRules) -> list[int]:
     """The share of the budget that one task of each round gets."""
+    quote, pricing = job.quote, pricing_for(rules, tariff, job.quote.base_fee_wei)
     estimates = [
-        pay_v1.estimate(x, tariff, rules, job.quote.reward).total_wei
+        pricing.estimate(x, quote.reward, quote.check_turns).least_budget_wei
         for x in job.plan.round_specs()
     ]
     all_wei = job.plan.trainers * sum(estimates)
     return [job.quote.budget_wei * each // all_wei for each in estimates]
 
 
-def _budget_wei(job: Job, state: ChainState, tariff: Tariff, rules: Rules, slot: Slot) -> int:
+def _budget_wei(job: Job, state: ChainState, tariff: Tariff, rules: AnyRules, slot: Slot) -> int:
     """The slot's share. A repeat gets as much of it as the job's other tasks leave."""
     share_wei = _shares_wei(job, tariff, rules)[slot.round]
     if not job.postings_in(slot):
@@ -129,11 +143,21 @@ def _budget_wei(job: Job, state: ChainState, tariff: Tariff, rules: Rules, slot:
 
 
 def terms_of(
-    job: Job, spec: Spec, tariff: Tariff, rules: Rules, requester: str, budget_wei: int
-) -> Terms:
-    reward = pay.reward_for(spec, job.quote.reward)
-    terms = pay_v1.fair_terms(
-        spec, tariff, rules, requester, budget_wei, recheck=job.options.recheck, reward=reward
+    job: Job,
+    spec: Spec,
+    tariff: Tariff,
+    rules: AnyRules,
+    requester: str,
+    budget_wei: int,
+    base_fee_wei: int | None = None,
+) -> AnyTerms:
+    """Build a task's terms, by default at the price of gas that the job was quoted at."""
+    quote = job.quote
+    pricing = pricing_for(
+        rules, tariff, quote.base_fee_wei if base_fee_wei is None else base_fee_wei
     )
-    queued_s = min(job.quote.check_turns * terms.check_s, MAX_PHASE_S)
-    return replace(terms, check_s=max(pay_v1.ample_check_s(spec, tariff, rules), queued_s))
+    reward, recheck = pay.reward_for(spec, quote.reward), job.options.recheck
+    terms: AnyTerms = pricing.terms(
+        spec, requester, budget_wei, recheck=recheck, reward=reward, turns=quote.check_turns
+    )
+    return terms

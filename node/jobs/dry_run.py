@@ -4,21 +4,25 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from bootstrap.network_file import NetworkFile
 from node.data.prepare import RowStream, TokenRow, resolve_max_length
 from node.data.readers.read import DataFile
 from node.data.stats import DatasetStats
 from node.jobs.plan import plan_job, plan_reward, plan_spec
 from node.jobs.request import JobRequest
+from node.jobs.shares import plan_shares
 from node.models.metadata import ModelMetadata
 from node.worker.messages import Preparation
 from protocol import pay
 from protocol.adapter import Layout, Tensor
 from protocol.errors import UserError
+from protocol.market import estimate_job, pricing_for
 from protocol.model import ModelFile, ModelPin
 from protocol.rows import held_out_count
-from protocol.rules import PRODUCTION_RULES, Tariff
+from protocol.rules import PRODUCTION_RULES
 from protocol.task import Dataset, Spec
-from protocol.v1 import pay as pay_v1
+from protocol.v2 import rules as rules_v2
+from protocol.v2.pay import PricingV2
 
 Json = dict[str, Any]
 
@@ -30,7 +34,7 @@ _NO_PIN = ModelPin(
 
 
 def dry_run(
-    request: JobRequest, model: ModelMetadata, preview_rows: int, tariff: Tariff | None
+    request: JobRequest, model: ModelMetadata, preview_rows: int, network: NetworkFile | None
 ) -> Json:
     max_length = resolve_max_length(request.max_length, model.positions)
     file = DataFile(Path(request.data_file), request.columns)
@@ -60,9 +64,9 @@ def dry_run(
         "work": None,
     }
     if obstacle is None:
-        sizes = _sizes(model, request.rank, found["notes"]) if tariff else None
+        sizes = _sizes(model, request.rank, found["notes"]) if network else None
         try:
-            found["work"] = _work(request, stats, sizes, tariff)
+            found["work"] = _work(request, stats, sizes, network)
         except UserError as error:
             found["obstacle"] = str(error)
     return found
@@ -94,14 +98,15 @@ def _sizes(model: ModelMetadata, rank: int, notes: list[str]) -> tuple[int, int]
 
 
 def _work(
-    request: JobRequest, stats: DatasetStats, sizes: tuple[int, int] | None, tariff: Tariff | None
+    request: JobRequest,
+    stats: DatasetStats,
+    sizes: tuple[int, int] | None,
+    network: NetworkFile | None,
 ) -> Json:
     spec = _spec(request, stats, *(sizes or (1, 1)))
     price_wei = None
-    if sizes and tariff:
-        # The chain holds the size of a group, which is never more than this.
-        plan, reward = plan_job(request, spec), plan_reward(request, spec)
-        price_wei = pay_v1.estimate_job(plan, tariff, PRODUCTION_RULES, reward).total_wei
+    if sizes and network:
+        price_wei = _estimate_wei(request, spec, network)
     return {
         "steps": spec.steps,
         "batch_size": spec.recipe.batch_size,
@@ -109,6 +114,19 @@ def _work(
         "training_tokens": pay.training_tokens(spec),
         "estimate_wei": price_wei,
     }
+
+
+def _estimate_wei(request: JobRequest, spec: Spec, network: NetworkFile) -> int:
+    """The rules are on the chain, so this takes a preset's, a small group and cheap gas."""
+    tariff, reward = network.tariff, plan_reward(request, spec)
+    if network.version == 1:
+        return estimate_job(
+            plan_job(request, spec), pricing_for(PRODUCTION_RULES, tariff), reward
+        ).total_wei
+    is_devnet = tariff.flat_fee_wei >= rules_v2.DEVNET_RULES.min_fee_wei
+    pricing = PricingV2(rules_v2.DEVNET_RULES if is_devnet else rules_v2.PRODUCTION_RULES, tariff)
+    plan = plan_shares(request, spec, pricing, pricing.rules.min_seats)
+    return estimate_job(plan, pricing, reward).total_wei
 
 
 def _spec(

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from node.chain.state import ChainState
 from node.jobs.records import Job
 from protocol.job_plan import Slot
-from protocol.ledger import Lapse, Phase, Task
+from protocol.ledger import Lapse, Phase
 from protocol.rules import TRAINERS
+from protocol.versions import AnyTask
 from protocol.votes import Verdict
 
 # Assignments that were never taken up cost only gas and time, so they have limits of their own.
@@ -28,8 +29,8 @@ class Eligibility:
         self._barred = set(job.options.denied_trainers)
         self._holders: set[str] = set()
         self._elsewhere: set[str] = set()
-        self._rivals: list[Task] = []
-        tries: list[Task] = []
+        self._rivals: list[AnyTask] = []
+        tries: list[AnyTask] = []
         withdrawals = Counter[str]()
         lateness: defaultdict[str, list[bool]] = defaultdict(list)
         for posting in job.postings:
@@ -78,13 +79,13 @@ class Eligibility:
         return {assigning.get(task.id, task.trainer) for task in self._rivals}
 
 
-def _unwilling(tries: list[Task]) -> set[str]:
+def _unwilling(tries: list[AnyTask]) -> set[str]:
     lapses = Counter((each.trainer, each.lapse) for task in tries for each in task.attempts)
     limits = {Lapse.NOT_ACCEPTED: MAX_IGNORED, Lapse.DECLINED: MAX_DECLINED}
     return {who for (who, how), count in lapses.items() if how in limits and count >= limits[how]}
 
 
-def _failed(job: Job, task: Task) -> set[str]:
+def _failed(job: Job, task: AnyTask) -> set[str]:
     lapses = Counter((each.trainer, each.lapse) for each in task.attempts if each.lapse.was_bonded)
     # A requester's own outage makes every trainer withdraw, which must not end a long job.
     excused = {Lapse.WITHDREW: 1} if job.plan.tasks > 1 else {}
@@ -94,6 +95,6 @@ def _failed(job: Job, task: Task) -> set[str]:
     return failed
 
 
-def _was_late(job: Job, round_: int, task: Task) -> bool:
+def _was_late(job: Job, round_: int, task: AnyTask) -> bool:
     is_left_out = round_ < len(job.rounds) and task.id not in job.rounds[round_].tasks
     return is_left_out and task.outcome in (None, Verdict.ACCEPTED) and not task.has_diverged

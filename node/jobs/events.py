@@ -13,14 +13,16 @@ from protocol.job_plan import JobPlan, Slot
 from protocol.ledger import Lapse, Phase, Task
 from protocol.money import format_coins, short_address
 from protocol.task import NANO
+from protocol.v2.state import CheckV2, CourtPhase
+from protocol.versions import AnyTask
 
 PACE_EVENTS = 50  # The latest events, from which the pace is taken.
 
 _LAPSES = {
     Lapse.NOT_ACCEPTED: "did not lock its bond in time",
     Lapse.WITHDREW: "withdrew, saying that the rows did not arrive or will not run",
-    Lapse.TIMED_OUT: "missed its deadline, and its bond is yours",
-    Lapse.STALLED: "did not answer the challenge, and its bond is yours",
+    Lapse.TIMED_OUT: "missed its deadline, and {forfeit}",
+    Lapse.STALLED: "did not answer the challenge, and {forfeit}",
     Lapse.DECLINED: "declined the task",
 }
 WHY_LEFT_OUT = {
@@ -48,6 +50,8 @@ class EventKind(StrEnum):
     DRAWN = auto()
     SEALED = auto()
     APPEAL = auto()
+    DISPUTE = auto()
+    RULING = auto()
     VERDICT = auto()
     CLOSED = auto()
     # What the requester does about a task.
@@ -58,6 +62,7 @@ class EventKind(StrEnum):
     RECHECK = auto()
     NO_RECHECK = auto()
     LOST = auto()
+    NO_MOMENTS = auto()
     # The job as a whole.
     PRECISION = auto()
     LEFT_OUT = auto()
@@ -115,7 +120,7 @@ def labelled(plan: JobPlan, slot: Slot, text: str) -> str:
 
 
 def task_events(
-    task: Task, choices: Sequence[TrainerChoice], resumes_from: int | None
+    task: AnyTask, choices: Sequence[TrainerChoice], resumes_from: int | None
 ) -> Iterator[JobEvent]:
     """All that has happened to a task so far, in order."""
     budget = format_coins(task.terms.budget_wei, 6)
@@ -128,7 +133,9 @@ def task_events(
             text = f"Chose {short_address(choice.trainer)}, which bid {price} coins."
             yield EventKind.ASSIGNED.event(f"{text} {why_chosen(choice)}", at)
         for attempt in task.attempts[at : at + 1]:
-            lapse = f"Trainer {short_address(attempt.trainer)} {_LAPSES[attempt.lapse]}."
+            forfeit = "its bond is yours" if isinstance(task, Task) else "loses part of its bond"
+            what = _LAPSES[attempt.lapse].format(forfeit=forfeit)
+            lapse = f"Trainer {short_address(attempt.trainer)} {what}."
             text = f"{lapse} The task is open again."
             yield EventKind.LAPSE.event(text, at, resumes_from=resumes_from)
     if task.phase == Phase.TRAINING:
@@ -136,7 +143,7 @@ def task_events(
             "The trainer locked its bond, a deposit that it loses if it fails, and gets the rows."
         )
         yield EventKind.BONDED.event(text, now)
-        if task.cut_s:
+        if task.is_challenged:
             text = "No progress for a while. Challenged the trainer to show that it is still there."
             yield EventKind.CHALLENGED.event(text, now, task.challenges)
         elif task.challenges:
@@ -151,10 +158,34 @@ def task_events(
             yield EventKind.DIVERGED.event(f"The trainer says that step {done + 1} diverges.")
         text = "The trainer is done. Its work's hashes are on chain, so it cannot be changed."
         yield EventKind.COMMITTED.event(text)
-    for group in range(len(task.checks)):
-        yield from _check_events(task, group)
+    if isinstance(task, Task):
+        for group in range(len(task.checks)):
+            yield from _check_events(task, group)
+    elif task.check is not None:
+        yield from _share_events(task.check)
     if task.outcome is not None:
         yield EventKind.CLOSED.event(f"Settled: {task.outcome.meaning}.")
+
+
+def _share_events(check: CheckV2) -> Iterator[JobEvent]:
+    if drawn := [short_address(x.holder) for x in check.shares if x.holder and x.is_voting]:
+        text = f"Verifiers drawn at random, each to check a share of the work: {', '.join(drawn)}."
+        if check.round > 1:
+            text = f"Some shares are checked again, by {', '.join(drawn)}."
+        yield EventKind.DRAWN.event(text, check.round)
+    for at, share in enumerate(check.shares):
+        if share.holder and share.committed and share.is_voting:
+            text = f"{short_address(share.holder)} has voted, in secret until voting ends."
+            yield EventKind.SEALED.event(text, check.round, at)
+    for number, dispute in enumerate(check.disputes, 1):
+        who = short_address(dispute.claimant) if dispute.claimant else "A verifier"
+        text = f"{who} claims that {dispute.kind.meaning}. A jury is drawn to check that."
+        yield EventKind.DISPUTE.event(text, number)
+        if dispute.outcome is not None:
+            votes = "{} to {}".format(*sorted(dispute.votes, reverse=True))
+            yield EventKind.RULING.event(f"The jury {dispute.outcome.meaning}, by {votes}.", number)
+    if check.verdict is not None and check.phase >= CourtPhase.DECIDED:
+        yield EventKind.VERDICT.event(f"Verdict: {check.verdict.meaning}.", len(check.disputes))
 
 
 def _check_events(task: Task, group: int) -> Iterator[JobEvent]:

@@ -1,6 +1,7 @@
 """What a job keeps in the home, from its quote to its result."""
 
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 from node.common.files import write_atomically
@@ -12,6 +13,8 @@ from protocol.job_plan import JobPlan
 def checkpoints_bytes(plan: JobPlan) -> int:
     """The disk that a job's adapters take: every task's, and every merge."""
     adapters = plan.tasks + plan.rounds * (plan.trainers > 1)
+    if plan.whole.version == 2 and plan.rounds > 1:
+        adapters += 4 * plan.trainers  # The moments of each shard's last two tasks.
     return adapters * 4 * plan.whole.adapter_parameters
 
 
@@ -29,6 +32,7 @@ class JobFolder:
         self._shards = path / "shards"
         self._adapters = path / "adapters"
         self._step_roots = path / "step_roots"
+        self._moments = path / "moments"
 
     def holds_only_a_quote(self) -> bool:
         return set(self.path.iterdir()) <= {self.rows, self.eval_rows, self.tokenizer, self.start}
@@ -36,7 +40,15 @@ class JobFolder:
     def adapter(self, content_hash: bytes) -> Path:
         return self._adapters / content_hash.hex()
 
+    def moments(self, content_hash: bytes) -> Path:
+        return self._moments / content_hash.hex()
+
+    def delete_moments(self, *, but: Collection[bytes]) -> None:
+        for path in set(self._moments.glob("*")) - set(map(self.moments, but)):
+            path.unlink()
+
     def step_roots(self, log_root: bytes) -> Path:
+        """Return the file of a task's step roots, or in version 2 of its log's summary."""
         return self._step_roots / log_root.hex()
 
     def checkpoint(self, number: int) -> Path:
@@ -56,7 +68,7 @@ class JobFolder:
 
     def clear(self, *, keep_checkpoints: bool) -> None:
         self.rows.unlink(missing_ok=True)
-        spent = [self.eval_rows, self._shards]
+        spent = [self.eval_rows, self._shards, self._moments]
         if not keep_checkpoints:
             spent += [self.tokenizer, self._adapters, self._step_roots]
         for folder in spent:

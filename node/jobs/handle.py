@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from node.jobs.events import EventKind, JobEvent, labelled, task_events
 from node.jobs.folder import JobFolder
-from node.jobs.records import Job, Posting, TrainerChoice
+from node.jobs.records import AnyPosting, Job, TrainerChoice
 from node.jobs.store import JobStore
 from node.store.home import Home
 from protocol.job_plan import Slot
-from protocol.ledger import Task
 from protocol.messages import Progress
+from protocol.versions import AnyTask
 
 
 class JobHandle:
@@ -45,19 +45,19 @@ class JobHandle:
         key = f"{event.key} {slot.round} {slot.shard}"
         self.emit(replace(event, key=key, text=labelled(self.job.plan, slot, event.text)))
 
-    def emit_for_task(self, posting: Posting, event: JobEvent) -> None:
+    def emit_for_task(self, posting: AnyPosting, event: JobEvent) -> None:
         """Add an event, once for each task."""
         plan, key = self.job.plan, f"{posting.number} {event.key}"
         text = labelled(plan, plan.slot_of(posting.spec), event.text)
         self.emit(replace(event, key=key, text=text))
 
-    def emit_task_state(self, posting: Posting, task: Task) -> None:
+    def emit_task_state(self, posting: AnyPosting, task: AnyTask) -> None:
         """Add whichever events the task's state on chain calls for, and the job still lacks."""
         resumes_from = posting.spec.first_step if self.job.plan.trainers == 1 else None
         for event in task_events(task, self._store.choices(self.id, task), resumes_from):
             self.emit_for_task(posting, event)
 
-    def emit_step(self, posting: Posting, task: Task, progress: Progress) -> None:
+    def emit_step(self, posting: AnyPosting, task: AnyTask, progress: Progress) -> None:
         """Add a step's loss. With several trainers it is their mean, once half have done it."""
         job, done, loss = self.job, posting.spec.first_step + progress.steps_done, progress.loss
         key = f"{posting.number} step {len(task.attempts)} {done}"

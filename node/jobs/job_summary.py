@@ -7,16 +7,16 @@ from node.jobs.events import why_chosen
 from node.jobs.folder import checkpoints_bytes
 from node.jobs.outcome import summarise_audit, summarise_outcome
 from node.jobs.records import Job, TrainerChoice
-from protocol import audit_claims, pay
-from protocol.job_history import JobHistory, TaskReceipt
+from protocol import audit_claims, market, pay
+from protocol.job_history import AnyTaskReceipt, JobHistory
 from protocol.job_plan import Slot
 from protocol.jsonform import to_json
+from protocol.market import trainer_disk_bytes
 from protocol.money import PPM
-from protocol.opening import trainer_disk_bytes
 from protocol.rows import held_out_count
-from protocol.rules import Rules, Tariff
+from protocol.rules import Tariff
 from protocol.task import NANO, Spec
-from protocol.v1 import pay as pay_v1
+from protocol.versions import AnyRules
 
 
 def summarise_job(
@@ -25,19 +25,27 @@ def summarise_job(
     choices: Sequence[TrainerChoice],
     reports_of: ReportsOf,
     tariff: Tariff,
-    rules: Rules,
+    rules: AnyRules,
 ) -> Json:
     plan, reward, part = job.plan, job.quote.reward, _leading_part(job, history)
     task, under_way = part.state if part else None, job.is_live
     spec = trained_spec(job.spec, task)
     specs = [spec] if plan.tasks == 1 else plan.round_specs()
-    estimate = pay_v1.estimate_job(plan, tariff, rules, reward)
+    pricing = market.pricing_for(rules, tariff, job.quote.base_fee_wei)
+    estimate = market.estimate_job(plan, pricing, reward, job.quote.check_turns)
+    # Version 2 samples an open recipe's windows as if it would run to its end.
+    sampled = (
+        [(job.spec, spec.steps)]
+        if spec.version == 2 and job.spec.bounds
+        else [(x, x.steps) for x in specs]
+    )
     outcome = summarise_outcome(history, part, reports_of, is_live=under_way)
     if measured := job.result.merged_held_out:
         outcome |= {"loss_before": measured.loss_before, "loss_after": measured.loss_after}
     return {
         "job": job.id,
         "state": job.state,
+        "market_version": spec.version,
         "phase": task.phase.name.lower() if task and under_way else None,
         "model": spec.model.hub_name or job.options.model_folder,
         "data_file": job.options.data_file,
@@ -51,11 +59,11 @@ def summarise_job(
         "precision": spec.recipe.precision,
         "why_precision": job.quote.why_precision,
         "start_adapter": to_json(spec.start_adapter),
-        "audit": summarise_audit(specs * plan.trainers),
-        "catch_chance": audit_claims.catch_chances([(x, x.steps) for x in specs] * plan.trainers),
+        "audit": summarise_audit(sampled * plan.trainers),
+        "catch_chance": audit_claims.catch_chances(sampled * plan.trainers),
         # In tokens through a billion parameters, as trainers' speeds are.
         "training_work": pay.training_work(spec, spec.steps) / 1e9,
-        "checking_work": sum(map(pay_v1.checking_work, specs)) / 1e9,
+        "checking_work": sum(map(market.checking_work, specs)) / 1e9,
         "train_deadline_s": pay.train_s(plan.task_spec(plan.rounds - 1), tariff),
         "log_bytes": trainer_disk_bytes(plan.task_spec(plan.rounds - 1)),
         "checkpoints_bytes": checkpoints_bytes(plan),
@@ -78,7 +86,7 @@ def summarise_job(
     }
 
 
-def _leading_part(job: Job, history: JobHistory) -> TaskReceipt | None:
+def _leading_part(job: Job, history: JobHistory) -> AnyTaskReceipt | None:
     """The task that the job waits for, or else the one that it ended with."""
     if not job.is_live:
         return history.last

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from node.common.summaries import Json, ReportsOf, amount, median_losses, summarise_task
 from node.jobs.events import WHY_LEFT_OUT
-from protocol.job_history import JobHistory, TaskReceipt
+from protocol.audit_claims import Audited, recomputed_steps
+from protocol.job_history import AnyTaskReceipt, JobHistory
 from protocol.job_plan import Slot
 from protocol.jsonform import to_json
 from protocol.task import Spec
@@ -12,7 +13,11 @@ from protocol.votes import Verdict
 
 
 def summarise_outcome(
-    history: JobHistory, part: TaskReceipt | None, reports_of: ReportsOf, *, is_live: bool = False
+    history: JobHistory,
+    part: AnyTaskReceipt | None,
+    reports_of: ReportsOf,
+    *,
+    is_live: bool = False,
 ) -> Json:
     """The leading task's summary, but with the whole job's verdict, steps and losses."""
     plan, task = history.plan, part and part.state
@@ -41,9 +46,13 @@ def summarise_outcome(
     }
 
 
-def summarise_audit(tasks: Sequence[Spec]) -> Json:
+def summarise_audit(tasks: Audited) -> Json:
     """Describe a job's audit, with the steps of all its tasks and the groups of each."""
-    return dict(to_json(tasks[0].audit), steps=sum(spec.audit.steps for spec in tasks))
+    return dict(to_json(tasks[0][0].audit), steps=sum(_sampled_steps(*each) for each in tasks))
+
+
+def _sampled_steps(spec: Spec, steps: int) -> int:
+    return recomputed_steps(spec, steps) if spec.version == 2 else spec.audit.steps
 
 
 def _round(history: JobHistory, round_: int, *, is_live: bool) -> Json:
@@ -90,6 +99,6 @@ def losses_of(history: JobHistory) -> Json:
     return {"loss_before": before, "loss_after": after}
 
 
-def _first_loss(parts: Sequence[TaskReceipt], name: str) -> float | None:
+def _first_loss(parts: Sequence[AnyTaskReceipt], name: str) -> float | None:
     losses = (median_losses(part.state)[name] for part in parts)
     return next((loss for loss in losses if loss is not None), None)

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from bisect import bisect_left
 
 from msgspec.structs import replace
 
@@ -13,9 +14,9 @@ from protocol.exact import ARITHMETIC
 from protocol.grid import Grid
 from protocol.job_plan import MAX_TASKS, JobPlan
 from protocol.jsonform import from_json, to_json
+from protocol.market import trainer_disk_bytes
 from protocol.model import ModelPin
 from protocol.money import PPM
-from protocol.opening import trainer_disk_bytes
 from protocol.rows import held_out_count
 from protocol.rules import MAX_GROUPS, Rules, Tariff
 from protocol.sampling import MIN_AUDIT_STEPS, default_audit_steps
@@ -135,12 +136,16 @@ def _fewest_rounds(request: JobRequest, whole: Spec, most: int) -> int:
         sizes = {(x.steps, x.audit): x for x in JobPlan(whole, rounds).round_specs()}
         return max(map(trainer_disk_bytes, sizes.values())) / 1e9
 
-    least = math.ceil(whole.steps * Grid(whole).step_bytes / 1e9 / request.max_log_gb)
     if needed_gb(most) > request.max_log_gb:
         raise UserError(
             f"Even in {most:,} round(s), a trainer's log would take {needed_gb(most):.3g} GB. "
             "Raise --max-log-gb, or lower the steps or the rank."
         )
+    if whole.version == 2:  # Its disk grows slowly with a task's steps, and then not at all.
+        return 1 + bisect_left(
+            range(1, most), True, key=lambda x: needed_gb(x) <= request.max_log_gb
+        )
+    least = math.ceil(whole.steps * Grid(whole).step_bytes / 1e9 / request.max_log_gb)
     counts = range(max(1, min(least, most)), most + 1)
     return next(rounds for rounds in counts if needed_gb(rounds) <= request.max_log_gb)
 
@@ -179,6 +184,8 @@ def _audit(request: JobRequest, steps: int, max_groups: int) -> Audit:
     mode, trainers = request.audit_mode, request.trainers
     if request.audit_steps is not None and mode != AuditMode.SAMPLE:
         raise UserError(f"--audit-steps goes with --audit sample, not --audit {mode}.")
+    if request.audit_copies is not None and mode == AuditMode.NONE:
+        raise UserError("--audit-copies needs steps to check, and --audit none has none.")
     match mode:
         case AuditMode.NONE:
             return Audit(AuditMode.NONE, 0, 1)

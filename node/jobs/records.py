@@ -3,6 +3,7 @@
 from enum import StrEnum
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from node.store.replay_key import WrappedKey
@@ -12,6 +13,7 @@ from protocol.job_plan import JobPlan, Round, Slot
 from protocol.pay import Reward
 from protocol.reputation import Score
 from protocol.task import Spec, Terms
+from protocol.v2.terms import TermsV2
 
 
 class JobState(StrEnum):
@@ -32,6 +34,19 @@ class Posting(Record, frozen=True):
     task: Hash
     number: int  # Among the job's postings.
     made_at: int  # In chain time.
+
+
+class PostingV2(Record, frozen=True):
+    """The same on a version 2 network."""
+
+    spec: Spec
+    terms: TermsV2
+    task: Hash
+    number: int
+    made_at: int
+
+
+AnyPosting = Posting | PostingV2
 
 
 class Evaluation(Record, frozen=True):
@@ -75,13 +90,14 @@ class JobQuote(Record, frozen=True):
     eval_rows: int = 0  # Of the user's own --eval-file.
     replay: ReplayInputs | None = None  # For an exact job.
     why_precision: str | None = None  # A clause. The first release's jobs have none.
+    base_fee_wei: Wei = 0  # The price of gas that a version 2 job's fees were estimated at.
 
 
-class JobProgress(Record, frozen=True):
+class JobProgress(Struct, frozen=True):
     """How far a job has come: the only part that changes while it runs."""
 
     state: JobState = JobState.QUOTED
-    postings: tuple[Posting, ...] = ()
+    postings: tuple[AnyPosting, ...] = ()
     rounds: tuple[Round, ...] = ()
     was_cancelled: bool = False
     why_stopped: str | None = None  # Set once no more rounds will begin, though some are left.
@@ -96,7 +112,7 @@ class JobResult(Record, frozen=True):
     merged_held_out: Evaluation | None = None  # No verifier sees a last round's merged adapter.
 
 
-class Job(Record, frozen=True):
+class Job(Struct, frozen=True):
     """One fine-tuning run that a user pays for, as it stood when it was read."""
 
     id: str
@@ -119,7 +135,7 @@ class Job(Record, frozen=True):
         return self.progress.state
 
     @property
-    def postings(self) -> tuple[Posting, ...]:
+    def postings(self) -> tuple[AnyPosting, ...]:
         return self.progress.postings
 
     @property
@@ -130,7 +146,7 @@ class Job(Record, frozen=True):
     def is_live(self) -> bool:
         return self.state in (JobState.RUNNING, JobState.CANCELLING)
 
-    def postings_in(self, slot: Slot) -> list[Posting]:
+    def postings_in(self, slot: Slot) -> list[AnyPosting]:
         return [each for each in self.postings if self.plan.slot_of(each.spec) == slot]
 
     def is_closed(self, round_: int) -> bool:

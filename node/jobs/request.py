@@ -9,6 +9,7 @@ from node.data.readers.examples import Columns
 from protocol.codec import Record, Wei
 from protocol.job_plan import MAX_TASKS
 from protocol.task import MAX_SHARDS, MAX_STEPS, AuditMode, Schedule
+from protocol.v2.rules import MAX_SEATS
 
 MAX_ATTEMPTS = 32
 USUAL_RATE = 2e-4
@@ -78,6 +79,7 @@ class JobRequest(Record, frozen=True):
     attempts: Annotated[int, Meta(ge=1, le=MAX_ATTEMPTS)] = 10
     allowed_trainers: _Peers = ()  # Empty for anyone.
     denied_trainers: _Peers = ()
+    audit_copies: Annotated[int, Meta(ge=1, le=MAX_SEATS)] | None = None  # Seats for each step.
 
     @property
     def columns(self) -> Columns:

@@ -10,11 +10,11 @@ from node.jobs.folder import JobFolder
 from node.jobs.records import Job, JobState
 from protocol.adapter import MalformedAdapterError, layout_in, read_adapter
 from protocol.hashing import content_hash
-from protocol.job_history import JobHistory, TaskReceipt
+from protocol.job_history import AnyTaskReceipt, JobHistory, task_receipt
 from protocol.job_plan import Round, Slot
 from protocol.ledger import Phase
 from protocol.merge import merge_files
-from protocol.rules import Rules
+from protocol.versions import AnyRules
 from protocol.votes import Verdict
 
 # In times to answer a challenge: enough to find a trainer dead, and for another to take over.
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 def history_of(job: Job, state: ChainState) -> JobHistory:
     posted = (each for each in job.postings if each.task in state.tasks)
-    parts = [TaskReceipt(each.spec, state.tasks[each.task], ()) for each in posted]
+    parts = [task_receipt(each.spec, state.tasks[each.task]) for each in posted]
     return JobHistory(job.plan, parts, job.rounds)
 
 
@@ -32,7 +32,9 @@ def slots_in(job: Job, round_: int) -> list[Slot]:
     return [Slot(round_, shard) for shard in range(job.plan.trainers)]
 
 
-def has_waited_enough(job: Job, state: ChainState, rules: Rules, ended: Collection[Slot]) -> bool:
+def has_waited_enough(
+    job: Job, state: ChainState, rules: AnyRules, ended: Collection[Slot]
+) -> bool:
     """Whether the round may close without its stragglers.
 
     Once half of the shards are in, the others have as long again to commit. Work that has been
@@ -81,7 +83,7 @@ def close_round(job: Job, history: JobHistory, folder: JobFolder) -> Round | Non
     return Round(tuple(usable), content_hash(merged))
 
 
-def _is_usable(job: Job, part: TaskReceipt, folder: JobFolder) -> bool:
+def _is_usable(job: Job, part: AnyTaskReceipt, folder: JobFolder) -> bool:
     assert part.state.commitment
     path = folder.adapter(part.state.commitment.adapter_hash)
     if part.state.outcome != Verdict.ACCEPTED or not path.exists():

@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import Any, TypeVar
 
 import trio
+from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from node.jobs.events import EventKind, JobEvent
@@ -17,19 +18,20 @@ from node.jobs.records import (
     JobResult,
     JobState,
     Posting,
+    PostingV2,
     ReplayInputs,
     TrainerChoice,
 )
 from node.store.database import Database
 from node.worker.messages import Prompting
-from protocol.codec import Record, TaggedRecord, Wei
+from protocol.codec import TaggedRecord, Wei
 from protocol.errors import UserError
 from protocol.job_plan import JobPlan, Round
-from protocol.ledger import Task
 from protocol.pay import Reward
 from protocol.scheduling import Trials
+from protocol.versions import AnyTask
 
-R = TypeVar("R", bound=Record)
+R = TypeVar("R", bound=Struct)
 
 
 class JobRow(TaggedRecord, frozen=True):
@@ -65,15 +67,19 @@ class JobRow(TaggedRecord, frozen=True):
     merged_held_out: Evaluation | None = None
     replay: ReplayInputs | None = None
     why_precision: str | None = None
+    base_fee_wei: Wei = 0
+    postings_v2: tuple[PostingV2, ...] = ()
 
     @classmethod
     def of(cls, job: Job) -> "JobRow":
         fields = asdict(job.options) | asdict(job.quote) | asdict(job.progress) | asdict(job.result)
         fields["course"] = fields.pop("plan")
+        if job.spec.version == 2:
+            fields["postings_v2"] = fields.pop("postings")
         return cls(id=job.id, created_at=job.created_at, **fields)
 
     def job(self) -> Job:
-        fields = asdict(self) | {"plan": self.course}
+        fields = asdict(self) | {"plan": self.course, "postings": self.postings or self.postings_v2}
 
         def part(kind: type[R]) -> R:
             return kind(**{name: fields[name] for name in kind.__struct_fields__})
@@ -158,7 +164,7 @@ class JobStore:
     def save_choice(self, job_id: str, choice: TrainerChoice) -> None:
         self._database.put(f"{job_id}/{choice.task.hex()}/{choice.attempt:03}", choice)
 
-    def choices(self, job_id: str, task: Task) -> list[TrainerChoice]:
+    def choices(self, job_id: str, task: AnyTask) -> list[TrainerChoice]:
         """The task's saved choices that became assignments."""
         hired = [*(attempt.trainer for attempt in task.attempts), task.trainer]
         saved = self._database.all(TrainerChoice, f"{job_id}/{task.id.hex()}/")

@@ -15,16 +15,17 @@ from node.net.interface import GossipVerdict, Network, RefusedError
 from node.peer.blob_store import BlobStore
 from node.peer.messenger import CHAIN_LAG_S, Messenger
 from protocol.errors import PeerError
-from protocol.ledger import Phase, Task
+from protocol.ledger import Phase
 from protocol.messages import ANNOUNCEMENT_KINDS, Announcement, Item, Want, announcement_kind
 from protocol.task import Spec
+from protocol.versions import AnyTask
 
 PULL_AFTER_S = 5.0
 # Longer than a requester waits to announce again, and shorter than a bid lives.
 REMIND_AFTER_S = 25.0
 MAX_PULLS_AT_ONCE = 8
 _PULL_TIMEOUT_S = 10.0
-Listener = Callable[[Task, Spec, bytes], None]
+Listener = Callable[[AnyTask, Spec, bytes], None]
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Announcements:
         self._record(task, message.spec, sealed)
         return GossipVerdict.ACCEPT
 
-    def _record(self, task: Task, spec: Spec, sealed: bytes) -> None:
+    def _record(self, task: AnyTask, spec: Spec, sealed: bytes) -> None:
         self._received[task.id] = _Received(spec, sealed, trio.current_time())
         if self._listener:
             self._listener(task, spec, sealed)

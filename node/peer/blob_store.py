@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 import trio
 
@@ -16,8 +17,8 @@ from node.common.concurrency import background_tasks, in_thread
 from node.net.interface import Network, RefusedError
 from protocol.codec import decode, encode
 from protocol.errors import PeerError
+from protocol.market import is_entitled
 from protocol.messages import Item, Want
-from protocol.v1.access import is_entitled
 
 KEEP_S = 7 * 86400
 RETRY_S = 0.5
@@ -25,7 +26,7 @@ MAX_RETRY_S = 5.0
 _HEAD_START_S = 10.0
 _FAIR_BYTES_PER_S = 20e6
 _SWEEP_S = 30
-_KEPT_AFTER_CLOSE = ("adapter", "report", "announcement", "step_roots")
+_KEPT_AFTER_CLOSE = ("adapter", "report", "announcement", "step_roots", "log_summary", "moments")
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ class BlobStore:
         self._chain = chain
         self._network = network
         self._address = address
+        self._downloads = WeakValueDictionary[Path, trio.Lock]()
         network.serve_blobs(self._serve)
 
     def folder(self, task_id: bytes) -> Path:
@@ -45,6 +47,8 @@ class BlobStore:
 
     def path(self, want: Want) -> Path:
         name = want.item.name.lower()
+        if want.item in (Item.STEP, Item.BLOCKS):
+            return self.folder(want.task) / "sample" / f"{name}-{want.group}-{want.position}"
         by_group = want.item in (Item.OPENING, Item.REPORT)
         return self.folder(want.task) / (f"{name}-{want.group}" if by_group else name)
 
@@ -91,14 +95,17 @@ class BlobStore:
             # A file for each source, so that one cannot spoil another's download.
             partial_file = path.with_name(f"{path.name}.from-{source}")
             peer_key = self._chain.state.identities[source].peer_key
-            await self._network.fetch(
-                peer_key,
-                encode(want),
-                partial_file,
-                max_bytes=max_bytes,
-                expected_hash=expected_hash,
-            )
-            partial_file.replace(path)
+            # Two of this node's duties can want the same file at once.
+            async with self._downloads.setdefault(partial_file, trio.Lock()):
+                if not path.exists():
+                    await self._network.fetch(
+                        peer_key,
+                        encode(want),
+                        partial_file,
+                        max_bytes=max_bytes,
+                        expected_hash=expected_hash,
+                    )
+                    partial_file.replace(path)
 
         while True:
             if not path.exists():

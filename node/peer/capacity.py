@@ -17,9 +17,9 @@ from node.worker.messages import Device
 from protocol import pay
 from protocol.log_encoding import entry_width
 from protocol.model import ModelPin
-from protocol.rules import Rules, Tariff
+from protocol.rules import Tariff
 from protocol.task import Precision, Spec
-from protocol.v1 import pay as pay_v1
+from protocol.versions import AnyRules
 
 SPARE_DISK_BYTES = 200 * 10**6  # So that the database can always record a vote.
 DISK_LEFT_BY_MODELS_BYTES = 5 * 10**9  # Anyone can ask for one, at no cost.
@@ -72,7 +72,7 @@ class Capacity:
         self,
         dimensions: ModelDimensions,
         tariff: Tariff,
-        rules: Rules,
+        rules: AnyRules,
         exact_backend: str | None = None,
     ) -> str | None:
         """Judge a seat in the model's ordinary pool, or with `exact_backend` in its exact pool."""
@@ -90,7 +90,7 @@ class Capacity:
             seconds=self._seconds(work, exact_backend),
         )
         # The first half of the time is for the evidence to arrive.
-        by_s = pay_v1.time_to_check_s(tariff, rules, work, need.disk_bytes) // 2
+        by_s = pay.time_to_check_s(tariff, rules, work, need.disk_bytes) // 2
         return self._shortage(need, self._all_memory(), self._home, by_s)
 
     def _seconds(self, work: int, exact_backend: str | None) -> float:

@@ -32,6 +32,12 @@ class Messenger:
     def seal(self, message: TaggedRecord) -> bytes:
         return seal(message, self._keys, self._network_id)
 
+    def unseal_stored(self, data: bytes, kind: type[M], version: int) -> tuple[str | None, M]:
+        """Unseal a message that was kept with a job, perhaps from before an upgrade."""
+        state = self._state.of_version(version)
+        sender, message = unseal(data, kind, state.network_id)
+        return state.addresses.get(sender), message
+
     def unseal(self, data: bytes, kind: type[M]) -> tuple[str | None, M]:
         """The sender's address, if it has registered one, and its message."""
         sender, message = unseal(data, kind, self._network_id)

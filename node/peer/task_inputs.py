@@ -18,11 +18,13 @@ from node.store.row_files import read_held_out_rows, read_training_rows
 from node.worker.messages import Assignment
 from protocol.adapter import max_adapter_bytes
 from protocol.errors import PeerError
-from protocol.ledger import Task
 from protocol.messages import Item, Want, announcement_kind
 from protocol.opening import OpeningHeader, max_frame_bytes, max_opening_bytes
-from protocol.rows import max_bundle_bytes, split_block
+from protocol.rows import Split, max_bundle_bytes, split_block
 from protocol.task import Spec
+from protocol.v2.log import LogSummary, max_summary_bytes, moments_bytes, parse_summary
+from protocol.v2.state import TaskV2
+from protocol.versions import AnyTask
 
 T = TypeVar("T")
 
@@ -38,7 +40,7 @@ class TaskInputs:
         self._messenger = messenger
         self._blob_store = blob_store
 
-    async def spec(self, task: Task, sources: Sequence[str], until: int) -> Spec:
+    async def spec(self, task: AnyTask, sources: Sequence[str], until: int) -> Spec:
         async def read(path: Path) -> Spec:
             sealed = path.read_bytes()
             spec = self._messenger.unseal(sealed, announcement_kind(sealed))[1].spec
@@ -49,31 +51,42 @@ class TaskInputs:
         want = Want(task.id, Item.ANNOUNCEMENT)
         return await self._blob_store.obtain(want, sources, read, max_bytes=2**16, until=until)
 
-    async def split_seed(self, task: Task, spec: Spec) -> bytes:
+    async def split_seed(self, task: AnyTask, spec: Spec) -> bytes:
         """The block hash that picks the held-out rows.
 
         Raises `PeerError` if the task's rows could have been chosen to suit it.
         """
-        block = split_block(task, spec, self._chain.state.tasks)
+        return await self.block_hash(split_block(task, spec, self._chain.state.tasks))
+
+    async def block_hash(self, block: int) -> bytes:
         while True:
             with suppress(ChainError):  # An outage must not use up a role's attempts.
                 return await self._chain.block_hash(block)
             await trio.sleep(RETRY_S)
 
     async def assignment(
-        self, task: Task, spec: Spec, model_folder: Path, sources: Sequence[str], until: int
+        self, task: AnyTask, spec: Spec, model_folder: Path, sources: Sequence[str], until: int
     ) -> Assignment:
         """What a worker needs to know of the task, with its start adapter on disk."""
         start_file = None
         if spec.start_adapter is not None:
             want = Want(task.id, Item.START_ADAPTER)
             start_file = str(await self.adapter(want, spec, spec.start_adapter, sources, until))
+        start_moments_file = None
+        if spec.start_moments is not None:
+            want = Want(task.id, Item.START_MOMENTS)
+            start_moments_file = str(
+                await self.moments(want, spec, spec.start_moments.hash, sources, until)
+            )
+        moments_file = str(self._blob_store.path(Want(task.id, Item.MOMENTS)))
         return Assignment(
             model_folder=str(model_folder),
             spec=spec,
             split_seed=await self.split_seed(task, spec),
             start_file=start_file,
             adapter_file=str(self._blob_store.path(Want(task.id, Item.ADAPTER))),
+            start_moments_file=start_moments_file,
+            moments_file=moments_file if spec.gives_moments else None,
         )
 
     async def adapter(
@@ -83,6 +96,36 @@ class TaskInputs:
         max_bytes = 2 * max_adapter_bytes(spec.adapter_parameters)
         return await self._blob_store.obtain(
             want, sources, unchecked, max_bytes=max_bytes, until=until, expected_hash=content_hash
+        )
+
+    async def moments(
+        self, want: Want, spec: Spec, content_hash: bytes, sources: Sequence[str], until: int
+    ) -> Path:
+        return await self._blob_store.obtain(
+            want,
+            sources,
+            unchecked,
+            max_bytes=moments_bytes(spec),
+            until=until,
+            expected_hash=content_hash,
+        )
+
+    async def log_summary(
+        self, task: TaskV2, spec: Spec, sources: Sequence[str], until: int
+    ) -> tuple[LogSummary, Path]:
+        split_seed = await self.split_seed(task, spec)
+
+        def read(path: Path) -> tuple[LogSummary, Path]:
+            summary = parse_summary(path.read_bytes(), spec, task)
+            Split(spec, summary.groups, split_seed)
+            return summary, path
+
+        return await self._blob_store.obtain(
+            Want(task.id, Item.LOG_SUMMARY),
+            sources,
+            lambda path: in_thread(lambda: read(path)),
+            max_bytes=max_summary_bytes(spec),
+            until=until,
         )
 
     async def rows(
@@ -101,7 +144,7 @@ class TaskInputs:
             want, sources, validate, max_bytes=max_bytes, until=until
         )
 
-    async def keep_step_roots(self, task: Task, spec: Spec, opening: Path) -> None:
+    async def keep_step_roots(self, task: AnyTask, spec: Spec, opening: Path) -> None:
         """Keep the step roots of a checked opening, to serve if the trainer withholds them."""
 
         def write() -> None:

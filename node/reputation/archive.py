@@ -16,7 +16,7 @@ from protocol.attestations import (
 )
 from protocol.codec import Count, TaggedRecord
 from protocol.errors import PeerError
-from protocol.messages import later_version, unseal
+from protocol.messages import later_version, signed_for, unseal
 from protocol.reputation import Reputation
 
 MAX_CONTRADICTIONS = 1024
@@ -88,11 +88,14 @@ class AttestationStore:
     def _read(self, sealed: bytes) -> tuple[Attestation, Evidence]:
         if len(sealed) > MAX_SEALED_BYTES and not later_version(sealed):  # That may be longer.
             raise PeerError("the attestation is too long")
-        peer_key, attestation = unseal(sealed, Attestation, self._network_id)
-        author = self._state.addresses.get(peer_key)
+        state, network_id = self._state, self._network_id
+        if (old := state.predecessor) and signed_for(sealed) == old.network_id:
+            state, network_id = old, old.network_id  # Reputation outlasts an upgrade.
+        peer_key, attestation = unseal(sealed, Attestation, network_id)
+        author = state.addresses.get(peer_key)
         if author is None:
             raise UnknownAuthorError("the attestation's author has no proven identity")
-        task = self._state.tasks.get(attestation.task)
+        task = state.tasks.get(attestation.task)
         return attestation, evidence_of(attestation, author, task)
 
     def _admit(self, attestation: Attestation, evidence: Evidence, number: int) -> None:

@@ -29,9 +29,9 @@ from protocol.attestations import (
 )
 from protocol.codec import Count, PeerKey, TaggedRecord, decode, encode
 from protocol.errors import LocalError, PeerError
-from protocol.ledger import Task
 from protocol.messages import LaterVersionError
 from protocol.reputation import Reputation
+from protocol.versions import AnyTask
 
 SERVICE = "Attestations"
 PULL_EVERY_S = 60
@@ -105,7 +105,7 @@ class AttestationExchange:
                     await trio.lowlevel.checkpoint()
             await self._chain.changed()
 
-    async def _attest(self, task: Task) -> None:
+    async def _attest(self, task: AnyTask) -> None:
         address = self._messenger.address
         for attestation in attestations_due(task, address, 0):
             if self._archive.has(task.id, attestation.attempt, address):

@@ -18,7 +18,7 @@ from protocol.receipt import (
     METRICS_FILE,
     RECEIPT_FILE,
     REPLAY_FILES,
-    Receipt,
+    AnyReceipt,
     ReceiptError,
     check_receipt,
 )
@@ -49,7 +49,7 @@ def find_base(folder: Path, pin: ModelPin, model: str | None) -> LocalModel:
     return _pinned_base(pin, _read_config(folder), model)
 
 
-def _checked_receipt(folder: Path) -> Receipt:
+def _checked_receipt(folder: Path) -> AnyReceipt:
     """Read and check the folder's receipt, allowing for an edited model card.
 
     People edit a card before they publish it, and may leave out the replay's files. Neither has

@@ -3,15 +3,14 @@
 import json
 import re
 
-from node.common.summaries import Json, trained_spec
+from node.common.summaries import Json, summarise_task, trained_spec
 from node.jobs.records import Job
 from node.worker.messages import Prompting, PromptStyle
 from protocol import audit_claims
 from protocol.job_history import JobHistory
 from protocol.model import ModelPin
-from protocol.rules import Rules
 from protocol.task import AuditMode, Spec
-from protocol.votes import Verdict
+from protocol.versions import AnyRules
 
 _HOW_TO_REPLAY = """## How to replay it
 
@@ -25,7 +24,7 @@ peertune verify . --replay DATA
 This trains every step again, and gives the same adapter or names the first step that differs."""
 
 
-def model_card(job: Job, history: JobHistory, metrics: Json, rules: Rules) -> str:
+def model_card(job: Job, history: JobHistory, metrics: Json, rules: AnyRules) -> str:
     """Return the card of a job's adapter."""
     spec = trained_spec(job.spec, history.used(-1)[0].state)
     sections = [
@@ -211,15 +210,15 @@ def _why_precision(job: Job) -> str | None:
     return f"The precision is {job.spec.recipe.precision}, because {why}."
 
 
-def _audit(history: JobHistory, rules: Rules) -> str:
+def _audit(history: JobHistory, rules: AnyRules) -> str:
     audited, mode = history.audited, history.plan.whole.audit.mode
     tasks = [part.state for at in range(len(history.rounds)) for part in history.used(at)]
-    ballots = [seat.ballot for task in tasks for check in task.checks for seat in check.seats]
-    accepting = sum(each is not None and each.verdict == Verdict.ACCEPTED for each in ballots)
+    votes = [vote for task in tasks for vote in summarise_task(task, {})["votes"]]
+    accepting = sum(vote["vote"] == "accepted" for vote in votes)
     what = f"task `0x{tasks[0].id.hex()}`" if len(tasks) == 1 else f"its {len(tasks):,} tasks"
     parts = [
         "## Audit",
-        f"The audit was `{mode}`, and {accepting} of {len(ballots)} verifiers voted to "
+        f"The audit was `{mode}`, and {accepting} of {len(votes)} verifiers voted to "
         f"accept {what}.",
         "### What was checked",
         _points(audit_claims.what_was_checked(audited)),

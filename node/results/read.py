@@ -5,9 +5,15 @@ from pathlib import Path
 from protocol.adapter import max_adapter_bytes
 from protocol.bounded_json import parse_json
 from protocol.hashing import content_hash
-from protocol.job_history import TaskReceipt
+from protocol.job_history import AnyTaskReceipt
 from protocol.job_plan import JobPlan
-from protocol.receipt import RECEIPT_FILE, Receipt, ReceiptError, contribution_file, parse_receipt
+from protocol.receipt import (
+    RECEIPT_FILE,
+    AnyReceipt,
+    ReceiptError,
+    contribution_file,
+    parse_receipt,
+)
 
 MAX_RECEIPT_BYTES = 128 * 2**20
 _MAX_OTHER_BYTES = 256 * 2**20  # For a tokenizer, or a million steps' losses or roots.
@@ -27,7 +33,7 @@ _READ_BY_LOADERS = (
 )
 
 
-def read_receipt(folder: Path) -> Receipt:
+def read_receipt(folder: Path) -> AnyReceipt:
     path = folder / RECEIPT_FILE
     try:
         with path.open("rb") as file:
@@ -40,7 +46,7 @@ def read_receipt(folder: Path) -> Receipt:
     return parse_receipt(document, data)
 
 
-def read_covered_files(folder: Path, receipt: Receipt) -> dict[str, bytes]:
+def read_covered_files(folder: Path, receipt: AnyReceipt) -> dict[str, bytes]:
     """Read those of the files named in the receipt that exist."""
     paths = [folder / file.name for file in receipt.files]
     max_bytes = max_adapter_bytes(receipt.course.whole.adapter_parameters) + _MAX_OTHER_BYTES
@@ -54,7 +60,7 @@ def read_covered_files(folder: Path, receipt: Receipt) -> dict[str, bytes]:
         raise ReceiptError(f"cannot read {error.filename}: {error.strerror}") from error
 
 
-def read_contribution(folder: Path, plan: JobPlan, part: TaskReceipt) -> bytes:
+def read_contribution(folder: Path, plan: JobPlan, part: AnyTaskReceipt) -> bytes:
     """Read one trainer's adapter for a merged round, and check it against its commitment."""
     assert part.state.commitment
     name = contribution_file(*plan.slot_of(part.spec))
@@ -70,7 +76,7 @@ def read_contribution(folder: Path, plan: JobPlan, part: TaskReceipt) -> bytes:
     return data
 
 
-def check_nothing_added(folder: Path, receipt: Receipt) -> None:
+def check_nothing_added(folder: Path, receipt: AnyReceipt) -> None:
     """Refuse a folder with a file that transformers would load and the receipt does not cover."""
     covered = {file.name for file in receipt.files}
     for name in _READ_BY_LOADERS:

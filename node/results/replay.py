@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from node.common.files import write_atomically
 from node.common.summaries import Json, trained_spec
 from node.results.adapter_folder import find_base
@@ -23,11 +25,13 @@ from node.worker.messages import (
     StepDone,
 )
 from protocol.errors import PeerError
+from protocol.grid import log_root
 from protocol.hashing import content_hash
-from protocol.job_history import TaskReceipt
+from protocol.job_history import AnyTaskReceipt, TaskReceiptV2
 from protocol.jsonform import to_json
 from protocol.merge import merge_files
-from protocol.receipt import REPLAY_FILE, REPLAY_START_FILE, ReceiptError
+from protocol.receipt import REPLAY_FILE, REPLAY_START_FILE, ReceiptError, handed_on
+from protocol.v2.log import parse_summary
 
 _EXPLANATIONS = {
     Mismatch.STEP: (
@@ -44,6 +48,10 @@ _EXPLANATIONS = {
     ),
     Mismatch.PASSED_DIVERGENCE: (
         "Step {step} diverges, so training should have stopped there, and the trainer went on."
+    ),
+    Mismatch.MOMENTS: (
+        "Steps {first} to {last} and their adapter are the same, but the optimiser's moments that "
+        "the trainer handed on are not those that they give."
     ),
     Mismatch.ADAPTER: (
         "Steps {first} to {last} are all the same, but the adapter file that the trainer delivered "
@@ -74,6 +82,7 @@ class JobReplay:
         self._history = read_receipt(folder).history
         self._file = parse_replay_file((folder / REPLAY_FILE).read_bytes())
         self._steps_matched = self._tasks_matched = 0
+        self._log_roots: dict[bytes, bytes] = {}  # Of version 2's tasks, over their steps alone.
         self.steps = sum(steps_done for _, steps_done in self._history.audited)
 
     def rebuild_rows(self, data_file: Path) -> bytes:
@@ -136,14 +145,18 @@ class JobReplay:
 
     def _step_roots(self, key: bytes) -> dict[bytes, Path]:
         """Decrypt each task's step roots into a file, and check them against its commitment."""
-        commitments = {part.state.id: part.state.commitment for part in self._history.tasks}
+        parts = {part.state.id: part for part in self._history.tasks}
         files = {}
         for each in self._file.step_roots:
-            roots, commitment = decrypt(key, each.box), commitments.get(each.task)
+            roots, part = decrypt(key, each.box), parts.get(each.task)
             try:
-                if roots is None or commitment is None:
+                if roots is None or part is None or part.state.commitment is None:
                     raise PeerError("the step roots are not those of a task of this job")
-                parse_step_roots(roots, commitment)
+                if isinstance(part, TaskReceiptV2):
+                    step_roots = parse_summary(roots, part.spec, part.state).step_roots
+                    roots, self._log_roots[each.task] = b"".join(step_roots), log_root(step_roots)
+                else:
+                    parse_step_roots(roots, part.state.commitment)
             except PeerError as error:
                 raise ReceiptError(f"in {REPLAY_FILE}, {error}") from error
             files[each.task] = self._scratch / f"roots-{each.task.hex()}"
@@ -152,7 +165,7 @@ class JobReplay:
 
     def _train_task(
         self,
-        part: TaskReceipt,
+        part: AnyTaskReceipt,
         model_folder: Path,
         files: _TaskFiles,
         on_step: Callable[[int], None],
@@ -163,15 +176,26 @@ class JobReplay:
         def count_step(step: StepDone) -> None:
             on_step(before + step.steps_done)
 
+        spec = part.spec
+        # A shard's next task starts from them, and they are read before they are replaced.
+        moments = str(self._scratch / f"moments-{spec.shard.index if spec.shard else 0}")
         assignment = Assignment(
             model_folder=str(model_folder),
             spec=trained_spec(part.spec, part.state),
             split_seed=self._file.split_seed,
             start_file=str(files.start) if files.start else None,
             adapter_file=str(files.adapter),
+            start_moments_file=moments if spec.start_moments else None,
+            moments_file=moments if spec.gives_moments else None,
         )
         roots_file = str(files.step_roots) if files.step_roots else None
-        request = Replay(assignment, str(files.rows), part.state.commitment, roots_file)
+        commitment, handed = part.state.commitment, handed_on(part)
+        commitment = replace(
+            commitment, log_root=self._log_roots.get(part.state.id, commitment.log_root)
+        )
+        request = Replay(
+            assignment, str(files.rows), commitment, roots_file, handed.hash if handed else None
+        )
         found = self._worker.run(request, Replayed, count_step)
         self._steps_matched += found.steps_matched
         self._tasks_matched += found.mismatch is None
@@ -188,7 +212,7 @@ class JobReplay:
         write_atomically(start, adapter)
         return start
 
-    def _difference(self, part: TaskReceipt, mismatch: Mismatch, steps_matched: int) -> Json:
+    def _difference(self, part: AnyTaskReceipt, mismatch: Mismatch, steps_matched: int) -> Json:
         """Describe a task's mismatch. Steps are counted from 1, over the whole job."""
         slot, first_step = self._history.plan.slot_of(part.spec), part.spec.first_step
         number = first_step + steps_matched + 1
@@ -199,7 +223,9 @@ class JobReplay:
         )
         return {
             "kind": mismatch,
-            "step": None if mismatch in (Mismatch.LOG, Mismatch.ADAPTER) else number,
+            "step": None
+            if mismatch in (Mismatch.LOG, Mismatch.ADAPTER, Mismatch.MOMENTS)
+            else number,
             "round": slot.round + 1,
             "shard": slot.shard + 1,
             "task": to_json(part.state.id),

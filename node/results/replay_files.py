@@ -17,7 +17,7 @@ from protocol.exact import ARITHMETIC
 from protocol.job_history import JobHistory
 from protocol.job_plan import MAX_TASKS
 from protocol.jsonform import from_json, to_json
-from protocol.receipt import REPLAY_FILE, REPLAY_START_FILE, Receipt, ReceiptError
+from protocol.receipt import REPLAY_FILE, REPLAY_START_FILE, AnyReceipt, ReceiptError
 from protocol.task import Precision
 
 
@@ -67,7 +67,7 @@ def parse_replay_file(data: bytes) -> ReplayFile:
         raise ReceiptError(f"{REPLAY_FILE} is not a version 1 replay file: {fault}") from error
 
 
-def why_not_replayable(receipt: Receipt, present: Collection[str]) -> str | None:
+def why_not_replayable(receipt: AnyReceipt, present: Collection[str]) -> str | None:
     """Say why the result cannot be replayed, if it cannot. `present` names its checked files."""
     spec = receipt.course.whole
     if not receipt.rounds:

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 from bootstrap.network_file import read_network_file
-from contracts.binding import decode_event
+from contracts.binding_v2 import ContractsV2
 from contracts.rpc import ChainError, is_loopback
 from node.chain.reader import ChainReader
+from node.chain.state import ChainState
 from node.common.summaries import Json, Reports, trained_spec
 from node.jobs.outcome import summarise_audit, summarise_outcome
 from node.results.metrics import held_out_losses
@@ -20,29 +22,32 @@ from node.results.read import (
 )
 from node.results.replay_files import ReplayFile, parse_replay_file, why_not_replayable
 from node.store.home import Home
-from protocol import audit_claims, ledger
+from protocol import audit_claims
 from protocol.adapter import MalformedAdapterError
 from protocol.adapter_config import fits_spec
 from protocol.bounded_json import parse_json
 from protocol.errors import PeerError
 from protocol.hashing import content_hash
-from protocol.job_history import JobHistory, TaskReceipt
+from protocol.job_history import AnyTaskReceipt, JobHistory, TaskReceiptV2
 from protocol.jsonform import to_json
-from protocol.ledger import Task
 from protocol.merge import merge_files
 from protocol.receipt import (
     CONFIG_FILE,
     METRICS_FILE,
     REPLAY_FILE,
     REPLAY_FILES,
-    Receipt,
+    AnyReceipt,
     ReceiptError,
+    ReceiptV2,
     check_receipt,
     has_signed_verdict,
     signed_votes,
+    voters,
 )
 from protocol.rows import split_block
 from protocol.task import Spec
+from protocol.v2.collusion import collusion_odds
+from protocol.versions import AnyTask
 
 
 def verify_folder(folder: Path, home: Home, rpc: str | None, *, offline: bool) -> Json:
@@ -75,12 +80,15 @@ def verify_folder(folder: Path, home: Home, rpc: str | None, *, offline: bool) -
     summary |= {"valid": True, "checked_on_chain": why_offline is None, "why_offline": why_offline}
     summary |= {"model": spec.model.label, "steps": spec.steps, "merges_repeated": merges}
     summary["recipe"] = to_json(spec.recipe)
-    summary |= {"audit": summarise_audit([each for each, _ in audited] or [spec])}
+    summary |= {"audit": summarise_audit(audited or [(spec, spec.steps)])}
     summary |= {"chain_id": receipt.chain.chain_id, "market": receipt.chain.market}
     summary |= {"files": list(files)}
     why_not = why_not_replayable(receipt, files.keys())
     summary |= {"replayable": why_not is None, "why_not_replayable": why_not}
-    summary["votes_cast"] = sum(len(x.ballots) for each in receipt.tasks for x in each.state.checks)
+    summary["votes_cast"] = sum(len(voters(each.state)) for each in receipt.tasks)
+    summary["market_version"] = receipt.version
+    if isinstance(receipt, ReceiptV2):
+        summary["collusion"] = list(map(asdict, collusion_odds(history, receipt.rules)))
     summary["votes_signed"] = sum(len(each.reports) for each in receipt.tasks)
     if audited:
         summary["checked"] = audit_claims.what_was_checked(audited)
@@ -123,17 +131,17 @@ def _check_metrics(data: bytes, held_out: Json | None) -> None:
     raise ReceiptError(f"{METRICS_FILE} does not give the held-out losses that the verifiers found")
 
 
-def _require_signed_verdicts(receipt: Receipt, signed: Mapping[bytes, Reports]) -> None:
-    history, group_size = receipt.history, receipt.rules.group_size
+def _require_signed_verdicts(receipt: AnyReceipt, signed: Mapping[bytes, Reports]) -> None:
+    history = receipt.history
     for task in (part.state for at in range(len(receipt.rounds)) for part in history.used(at)):
-        if not has_signed_verdict(task, signed[task.id], group_size):
+        if not has_signed_verdict(task, signed[task.id], receipt.rules):
             raise ReceiptError(
                 "too few of its votes are signed to check it offline: give its chain's URL as --rpc"
             )
 
 
 def _compare_with_chain(
-    receipt: Receipt, replay: ReplayFile | None, home: Home, rpc: str | None
+    receipt: AnyReceipt, replay: ReplayFile | None, home: Home, rpc: str | None
 ) -> str | None:
     """Check the receipt against the chain. Return why that could not be done, if it could not."""
     chain = receipt.chain
@@ -142,7 +150,12 @@ def _compare_with_chain(
         return "no endpoint for its chain is known; pass --rpc"
     try:
         reader = ChainReader(
-            endpoint, chain.chain_id, chain.market, chain.deploy_block, chain.deploy_block_hash
+            endpoint,
+            chain.chain_id,
+            chain.market,
+            chain.deploy_block,
+            chain.deploy_block_hash,
+            receipt.version,
         )
         if reader.contracts.rules != receipt.rules:
             raise ReceiptError("the network's rules on chain differ from the receipt's")
@@ -150,6 +163,13 @@ def _compare_with_chain(
         for part in receipt.tasks:
             if read_task(part.state.id) != part.state:
                 raise ReceiptError("the chain's record of the task differs from the receipt's")
+            contracts = reader.contracts
+            if (
+                isinstance(part, TaskReceiptV2)
+                and isinstance(contracts, ContractsV2)
+                and contracts.pool_seats(part.state) != part.pool_seats
+            ):
+                raise ReceiptError("the size of the task's pool differs from the receipt's")
         # With another order of rows, a replay would blame an honest trainer.
         if replay and replay.split_seed != _split_seed(reader, read_task, receipt.tasks[0]):
             raise ReceiptError(f"the split's seed in {REPLAY_FILE} differs from the chain's")
@@ -160,15 +180,15 @@ def _compare_with_chain(
     return None
 
 
-def _read_task(reader: ChainReader, first_block: int, head: int, task_id: bytes) -> Task | None:
-    task = None
+def _read_task(reader: ChainReader, first_block: int, head: int, task_id: bytes) -> AnyTask | None:
+    state: ChainState = ChainState(b"", reader.contracts.version)
     for log in reader.logs(first_block, head, task_id):
-        task = ledger.apply(task, decode_event(log))
-    return task
+        state.apply_log(log)
+    return state.tasks.get(task_id)
 
 
 def _split_seed(
-    reader: ChainReader, read_task: Callable[[bytes], Task | None], part: TaskReceipt
+    reader: ChainReader, read_task: Callable[[bytes], AnyTask | None], part: AnyTaskReceipt
 ) -> bytes | None:
     origin = read_task(part.spec.origin.task) if part.spec.origin else None
     try:
@@ -178,10 +198,10 @@ def _split_seed(
     return reader.block_hash(block)
 
 
-def _known_endpoint(receipt: Receipt, home: Home) -> str | None:
+def _known_endpoint(receipt: AnyReceipt, home: Home) -> str | None:
     if home.network_file.exists():
         network = read_network_file(home.network_file)
-        if network.id == receipt.chain.network_id:
+        if receipt.chain.network_id in (network.id, (network.before_upgrade() or network).id):
             return network.rpc
     # A receipt comes from anywhere, so it may point at a devnet on this machine and nowhere else.
     named = receipt.chain.local_rpc

@@ -1,17 +1,20 @@
 """A job's result folder, or a checkpoint's: a standard PEFT folder, and its receipt."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from bootstrap.network_file import NetworkFile
+from contracts.binding_v2 import ContractsV2
 from contracts.rpc import is_loopback
-from node.chain.interface import Chain
+from node.chain.interface import Chain, contracts_of
 from node.common.concurrency import in_thread
 from node.common.files import link_or_copy, write_atomically
 from node.jobs.events import JobEvent
 from node.jobs.folder import JobFolder
+from node.jobs.moments import with_summary
 from node.jobs.records import Job, JobResult, JobState
 from node.jobs.rounds import history_of
 from node.jobs.store import JobStore
@@ -23,7 +26,7 @@ from protocol.adapter_config import adapter_config
 from protocol.errors import LocalError, UserError
 from protocol.hashing import content_hash
 from protocol.identity import Keys
-from protocol.job_history import JobHistory
+from protocol.job_history import AnyTaskReceipt, JobHistory, TaskReceiptV2
 from protocol.receipt import (
     ADAPTER_FILE,
     CARD_FILE,
@@ -32,9 +35,11 @@ from protocol.receipt import (
     RECEIPT_FILE,
     REPLAY_FILE,
     REPLAY_FILES,
+    AnyReceipt,
     ChainReference,
     FileHash,
     Receipt,
+    ReceiptV2,
     contribution_file,
 )
 from protocol.rows import split_block
@@ -84,13 +89,15 @@ class ResultWriter:
 
     async def _write_to(self, job: Job, out: Path) -> None:
         tasks = []
-        for task in history_of(job, self._chain.state).tasks:
-            votes = self._jobs.votes(task.state.id)
-            tasks.append(replace(task, reports=votes.reports if votes else ()))
+        for part in history_of(job, self._chain.state).tasks:
+            votes = self._jobs.votes(part.state.id)
+            tasks.append(
+                await self._with_pool(job, replace(part, reports=votes.reports if votes else ()))
+            )
         history, events = JobHistory(job.plan, tasks, job.rounds), self._jobs.events(job.id)
         split_seed = None
-        if job.quote.replay and job.rounds and (part := history.last):
-            block = split_block(part.state, part.spec, self._chain.state.tasks)
+        if job.quote.replay and job.rounds and (last := history.last):
+            block = split_block(last.state, last.spec, self._chain.state.tasks)
             split_seed = await self._chain.block_hash(block)
         try:
             await in_thread(lambda: self._write_files(job, history, events, split_seed, out))
@@ -98,6 +105,14 @@ class ResultWriter:
             raise LocalError(f"{error.filename} is missing from the home.") from error
         except OSError as error:
             raise LocalError(f"Cannot write the result to {out}: {error.strerror}.") from error
+
+    async def _with_pool(self, job: Job, part: AnyTaskReceipt) -> AnyTaskReceipt:
+        """Add what version 2's receipt says of a task beyond its events."""
+        contracts = self._chain.contracts
+        if not isinstance(part, TaskReceiptV2) or not isinstance(contracts, ContractsV2):
+            return part
+        part = with_summary(part, JobFolder(self._home, job.id))
+        return replace(part, pool_seats=await in_thread(partial(contracts.pool_seats, part.state)))
 
     def _write_files(
         self,
@@ -108,6 +123,7 @@ class ResultWriter:
         out: Path,
     ) -> None:
         folder, files = JobFolder(self._home, job.id), {}
+        rules = contracts_of(self._chain, job.spec.version).rules
         if job.rounds:
             metrics = metrics_of(job, history, events)
             files = {
@@ -116,7 +132,7 @@ class ResultWriter:
                     adapter_config(job.spec, job.options.model_folder, job.quote.transposed)
                 ),
                 **{path.name: path.read_bytes() for path in _tokenizer_files(folder)},
-                CARD_FILE: model_card(job, history, metrics, self._chain.contracts.rules).encode(),
+                CARD_FILE: model_card(job, history, metrics, rules).encode(),
                 METRICS_FILE: json_file(metrics),
             }
         if job.quote.replay and split_seed:
@@ -128,13 +144,17 @@ class ResultWriter:
         for name, data in (files | {RECEIPT_FILE: receipt}).items():
             write_atomically(out / name, data)
 
-    def _receipt(self, history: JobHistory, files: dict[str, bytes]) -> Receipt:
+    def _receipt(self, history: JobHistory, files: dict[str, bytes]) -> AnyReceipt:
         tasks = [part.state for part in history.tasks]
-        network, identities = self._network_file, self._chain.state.identities
+        network, version = self._network_file, history.plan.whole.version
+        if version != network.version:
+            network = network.before_upgrade() or network
+        identities = self._chain.state.of_version(version).identities
         others = (address for each in tasks for address in (each.trainer, *each.verifiers))
         parties = dict.fromkeys([self._keys.address, *others])
-        return Receipt(
-            version=1,
+        kind: Callable[..., AnyReceipt] = ReceiptV2 if version == 2 else Receipt
+        return kind(
+            version=version,
             chain=ChainReference(
                 network.chain_id,
                 network.market,
@@ -142,7 +162,7 @@ class ResultWriter:
                 network.deploy_block_hash,
                 network.rpc if is_loopback(network.rpc) else None,
             ),
-            rules=self._chain.contracts.rules,
+            rules=contracts_of(self._chain, version).rules,
             course=history.plan,
             tasks=tuple(history.tasks),
             rounds=tuple(history.rounds),

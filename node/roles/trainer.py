@@ -1,16 +1,20 @@
-"""The trainer: bid, bond, fetch the rows, train, commit, open, and appeal a wrong verdict."""
+"""The trainer: bid, bond, fetch the rows, train, and commit. Each version adds the rest."""
 
 import logging
 import math
+from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
 
 import trio
 
+from contracts.binding_v2 import AnyContracts
 from contracts.rpc import ChainError, RevertedError
-from node.chain.interface import Chain, wait_for, wait_for_task
+from node.chain.interface import Chain, wait_for
 from node.chain.reconcile import reconcile
 from node.common.concurrency import background_tasks, in_thread
 from node.common.config import TrainerLimits
@@ -22,40 +26,39 @@ from node.peer.exact_proof import ExactProof
 from node.peer.messenger import Messenger
 from node.peer.model_cache import ModelCache
 from node.peer.task_inputs import TaskInputs
-from node.roles.v1.appeals import answer_verdicts
-from node.store.gradient_log import GradientLog
-from node.store.opening import write_opening
 from node.store.row_checks import why_not_train
-from node.store.row_files import read_training_rows
 from node.wallet.reserve import bonded_tasks, defence_wei, spare_wei
 from node.worker.messages import Assignment, Incentive, StepDone, Train, Worker
-from protocol import pay
+from protocol import market, pay
 from protocol.errors import LocalError, PeerError, PeertuneError
 from protocol.exact import ARITHMETIC
-from protocol.ledger import Commitment, Phase, Task
+from protocol.ledger import Commitment, Phase
+from protocol.market import trainer_disk_bytes
 from protocol.messages import Bid, ExactInquiry, ExactReply, Item, Progress, Want, Willingness
 from protocol.money import PPM, format_coins
-from protocol.open_recipe import as_trained
-from protocol.opening import trainer_disk_bytes
 from protocol.rows import max_bundle_bytes, split_block
 from protocol.rules import TRAINERS, Tariff
-from protocol.task import Precision, Spec, Terms
-from protocol.v1 import pay as pay_v1
-from protocol.votes import Verdict
+from protocol.task import Spec
+from protocol.v2.messages import ExactInquiryV2
+from protocol.versions import AnyTask, AnyTerms
 
 MAX_WAITING_OFFERS = 32
 _LOCAL_ATTEMPTS = 3
 _BONDED_STAKES = 2  # With no --max-bond, it risks this much, or half of its funds if that is more.
+T = TypeVar("T", bound=AnyTask)
+C = TypeVar("C", bound=AnyContracts)
 logger = logging.getLogger(__name__)
 
 
-class Trainer:
+class Trainer(ABC, Generic[T, C]):
     """The role that trains other peers' adapters for pay, one task at a time."""
+
+    inquiry_kind: ClassVar[type[ExactInquiry | ExactInquiryV2]]
 
     def __init__(
         self,
         *,
-        chain: Chain,
+        chain: Chain[T, C],
         messenger: Messenger,
         blob_store: BlobStore,
         worker: Worker,
@@ -83,10 +86,14 @@ class Trainer:
         self._bidding: set[bytes] = set()
         self._failing: set[bytes] = set()  # Tasks whose training has failed since their last step.
         self._bid_for: deque[bytes] = deque(maxlen=4 * MAX_WAITING_OFFERS)
-        self._offer_in, self._offers = trio.open_memory_channel[tuple[Task, Spec, bytes]](8)
+        self._offer_in, self._offers = trio.open_memory_channel[tuple[Any, Spec, bytes]](8)
+
+    @property
+    def _pricing(self) -> market.Pricing[Any]:
+        return market.pricing_for(self._rules, self._tariff, self._chain.state.head.base_fee_wei)
 
     async def run(self) -> None:
-        self._messenger.on_question(ExactInquiry, self._on_inquiry)
+        self._messenger.on_question(self.inquiry_kind, self._on_inquiry)
         async with background_tasks(
             partial(reconcile, self._chain, self._duties, self._run_task),
             partial(reconcile, self._chain, self._challenges, self.answer_challenge),
@@ -96,7 +103,7 @@ class Trainer:
                     self._bidding.add(task.id)
                     nursery.start_soon(self._bid, task, spec, announcement)
 
-    async def _on_inquiry(self, _requester: str, inquiry: ExactInquiry) -> ExactReply:
+    async def _on_inquiry(self, _requester: str, inquiry: Any) -> ExactReply:
         """Say whether this node would bid on an exact task, without fetching its model."""
         spec, terms = inquiry.spec, inquiry.terms
         try:
@@ -112,13 +119,13 @@ class Trainer:
             return ExactReply(Willingness.NOT_IN_EXACT)
         return ExactReply(Willingness.WILLING)
 
-    def on_announcement(self, task: Task, spec: Spec, announcement: bytes) -> None:
+    def on_announcement(self, task: T, spec: Spec, announcement: bytes) -> None:
         """Queue an open task for a bid. Tasks are announced again, so one can be dropped."""
         if task.phase == Phase.OPEN and task.terms.requester != self._address:
             with suppress(trio.WouldBlock):
                 self._offer_in.send_nowait((task, spec, announcement))
 
-    async def _bid(self, task: Task, spec: Spec, announcement: bytes) -> None:
+    async def _bid(self, task: T, spec: Spec, announcement: bytes) -> None:
         current_task.set(task.id)
         try:
             await wait_for(self._chain, lambda: not self._training.locked())
@@ -135,7 +142,7 @@ class Trainer:
         finally:
             self._bidding.discard(task.id)
 
-    async def _quote(self, task: Task, spec: Spec) -> int:
+    async def _quote(self, task: T, spec: Spec) -> int:
         """This node's price for the task. Raises `PeerError` if it cannot or should not take it."""
         backend = await self._backend_for(spec)
         price_wei = await self._price(task.terms, spec, task.escrow_wei)
@@ -158,24 +165,24 @@ class Trainer:
             raise PeerError("the task is exact, and this machine has not proved that arithmetic")
         return backend
 
-    async def _price(self, terms: Terms, spec: Spec, escrow_wei: int) -> int:
+    async def _price(self, terms: AnyTerms, spec: Spec, escrow_wei: int) -> int:
         """Price the task. Raises `PeerError` if its terms or its size do not suit this node."""
-        chain = self._chain
-        price_wei = max(pay.bid_wei(spec, self._tariff, self._price_wei), self._limits.min_bid_wei)
+        chain, pricing = self._chain, self._pricing
+        price_wei = max(pricing.bid_wei(spec, self._price_wei), self._limits.min_bid_wei)
         if not chain.state.is_seated(TRAINERS, self._address):
             raise PeerError("this node has no trainer's stake; `peertune wallet stake --trainer`")
-        if fault := pay_v1.fault_in_terms(terms, spec, self._tariff, self._rules):
+        if fault := pricing.fault_in_terms(terms, spec):
             raise PeerError(fault)
-        if risk := pay_v1.risk_to_trainer(terms, spec, self._tariff):
+        if risk := pricing.risk_to_trainer(terms, spec):
             raise PeerError(risk)
-        if pay_v1.most_wei(terms, self._rules, price_wei) > escrow_wei:
+        if pricing.most_wei(terms, price_wei) > escrow_wei:
             raise PeerError("the budget is below this node's price")
         self._require_within_limits(spec)
         await self._require_affordable(terms, price_wei)
         return price_wei
 
     def _require_able(
-        self, terms: Terms, spec: Spec, model: LocalModel, exact_backend: str | None
+        self, terms: AnyTerms, spec: Spec, model: LocalModel, exact_backend: str | None
     ) -> None:
         if exact_backend and (why := model.exact_coverage.why_not(spec)):
             raise PeerError(why)
@@ -185,22 +192,22 @@ class Trainer:
         ):
             raise PeerError(why)
 
-    def _can_be_checked(self, task: Task) -> bool:
+    def _can_be_checked(self, task: T) -> bool:
         others = self._chain.state.pool(task.terms.pool) - {self._address, task.terms.requester}
-        return len(others) >= self._rules.group_size and self._messenger.has_peers()
+        return len(others) >= self._rules.min_seats and self._messenger.has_peers()
 
-    async def _require_affordable(self, terms: Terms, price_wei: int) -> None:
+    async def _require_affordable(self, terms: AnyTerms, price_wei: int) -> None:
         """Refuse a bond that is over the operator's limit, or that this node could not defend.
 
         The requester sets the bond, by the fee and by the size that it claims, and can win it.
         """
         chain, rules = self._chain, self._rules
-        bond_wei = pay_v1.bond_wei(terms, rules, price_wei)
+        bond_wei = self._pricing.bond_wei(terms, price_wei)
         free_wei = await spare_wei(chain, self._address)
         if free_wei < bond_wei + defence_wei(terms, rules, await chain.gas_price_wei()):
-            raise PeerError("this node cannot afford the bond, its gas, and an appeal")
+            raise PeerError("this node cannot afford the bond, its gas, and an appeal or a dispute")
         held = bonded_tasks(chain.state, self._address)
-        held_wei = sum(pay_v1.bond_wei(task.terms, rules, task.price_wei) for task in held)
+        held_wei = sum(self._pricing.bond_wei(task.terms, task.price_wei) for task in held)
         limit_wei = self._limits.max_bond_wei
         if limit_wei is None:
             limit_wei = max((free_wei + held_wei) // 2, _BONDED_STAKES * rules.stake_wei)
@@ -244,15 +251,26 @@ class Trainer:
                 task = tasks[task_id]
                 if (commitment := await self._train_or_withdraw(task, spec)) is None:
                     return
-                await self.share_step_roots(task, spec)
+                await self._before_commit(task, spec)
                 await self._commit(task, commitment)
             finally:
                 self._training.release()
-        async with background_tasks(partial(self._open_to_groups, tasks[task_id], spec)):
-            await answer_verdicts(self._chain, self._address, task_id, self.grounds_for_appeal)
-            await trio.sleep_forever()  # An appeal may yet need an opening.
+        await self._after_commit(tasks[task_id], spec)
 
-    async def _accept(self, task: Task, spec: Spec) -> bool:
+    @abstractmethod
+    def log_folder(self, task: T) -> Path: ...
+
+    @abstractmethod
+    async def _before_commit(self, task: T, spec: Spec) -> None: ...
+
+    @abstractmethod
+    async def _after_commit(self, task: T, spec: Spec) -> None:
+        """Show the work to the verifiers, and answer their verdict."""
+
+    async def _wait_until_checkable(self, task: T) -> None:
+        """Raise `PeerError` if the contracts would not let this node accept the task."""
+
+    async def _accept(self, task: T, spec: Spec) -> bool:
         """Lock the bond, or decline the task."""
         chain = self._chain
         with trio.move_on_after(self._rules.accept_s / 3):  # Just after a restart.
@@ -262,15 +280,16 @@ class Trainer:
             # bid is worked out again and not remembered, so it outlasts a restart.
             if task.price_wei != await self._quote(task, spec):
                 raise PeerError("the price is not this node's bid")
+            await self._wait_until_checkable(task)
         except PeerError as error:
             await self._decline(task, str(error))
             return False
-        bond_wei = pay_v1.bond_wei(task.terms, self._rules, task.price_wei)
+        bond_wei = self._pricing.bond_wei(task.terms, task.price_wei)
         await chain.send(chain.contracts.accept(task.terms, task.price_wei, bond_wei))
         logger.info("Task %s: accepted for %s.", _name(task), format_coins(task.price_wei, 6))
         return True
 
-    async def _decline(self, task: Task, why: str) -> None:
+    async def _decline(self, task: T, why: str) -> None:
         logger.info("Task %s: declining: %s", _name(task), why)
         # Anyone can assign anything, so gas is spent only on a task that this node bid for.
         if task.id in self._bid_for:
@@ -278,11 +297,11 @@ class Trainer:
             with suppress(RevertedError):
                 await self._chain.send(self._chain.contracts.decline(task.terms))
 
-    async def _train_or_withdraw(self, task: Task, spec: Spec) -> Commitment | None:
+    async def _train_or_withdraw(self, task: T, spec: Spec) -> Commitment | None:
         """Train. If that fails while the bond can still be had back, withdraw and return None."""
         chain, terms = self._chain, task.terms
         window_s = min(self._rules.withdraw_s, terms.train_s)
-        withdraw_by = task.train_by - terms.train_s + window_s
+        withdraw_by = task.accepted_at + window_s
         rows_by = withdraw_by - window_s // 2
         try:
             for _ in range(_LOCAL_ATTEMPTS - 1):
@@ -301,7 +320,7 @@ class Trainer:
                 return None
             raise
 
-    async def train(self, task: Task, spec: Spec, rows_by: int) -> Commitment:
+    async def train(self, task: T, spec: Spec, rows_by: int) -> Commitment:
         """Fetch the rows and train on them, sending each step's loss to the requester."""
         requester = task.terms.requester
         model = await self._model_cache.obtain(spec.model)
@@ -324,14 +343,19 @@ class Trainer:
         folder, incentive = str(self.log_folder(task)), self._incentive(task, spec)
         request = Train(assignment, str(rows), folder, incentive, self._devices)
         async with background_tasks(send_progress):
-            commitment = await self._worker.run(request, Commitment, on_step)
+            commitment = await self._run_training(task, request, on_step)
             step_in.close()
             with trio.move_on_after(2):
                 await all_sent.wait()
             return commitment
 
+    async def _run_training(
+        self, task: T, request: Train, on_step: Callable[[StepDone], None]
+    ) -> Commitment:
+        return await self._worker.run(request, Commitment, on_step)
+
     async def _fair_inputs(
-        self, task: Task, spec: Spec, model: LocalModel, rows_by: int
+        self, task: T, spec: Spec, model: LocalModel, rows_by: int
     ) -> tuple[Assignment, Path]:
         """Fetch the start adapter and the rows, and judge them while withdrawing is still cheap."""
         terms, state, want = task.terms, self._chain.state, Want(task.id, Item.TRAINING_ROWS)
@@ -345,78 +369,40 @@ class Trainer:
             rows = await self._inputs.rows(want, assignment, sources, rows_by)
         if waiting.cancelled_caught:
             raise PeerError("the training rows did not arrive in time")
-        if state.head.time <= give_up_at and not self.log_folder(task).exists():
-            needs_gain = not terms.audited and terms.min_gain_ppm > 0
-            if why := await in_thread(lambda: why_not_train(rows, spec, pay_needs_gain=needs_gain)):
-                raise PeerError(why)
+        is_new = state.head.time <= give_up_at and not self.log_folder(task).exists()
+        if is_new and (why := await in_thread(lambda: self._why_not_train(rows, task, spec))):
+            raise PeerError(why)
         return assignment, rows
 
-    def _incentive(self, task: Task, spec: Spec) -> Incentive:
+    def _why_not_train(self, rows: Path, task: T, spec: Spec) -> str | None:
+        needs_gain = not task.terms.audited and task.terms.min_gain_ppm > 0
+        return why_not_train(rows, spec, pay_needs_gain=needs_gain)
+
+    def _incentive(self, task: T, spec: Spec) -> Incentive:
         terms, step_wei = task.terms, pay.step_wei(spec, self._price_wei)
         bonus_wei = task.price_wei * terms.bonus_ppm // PPM
         return Incentive(step_wei, bonus_wei, terms.min_gain_ppm, terms.target_gain_ppm)
 
     def _challenges(self) -> list[tuple[bytes, int]]:
         tasks = (self._chain.state.tasks[task_id] for task_id, _ in self._duties())
-        challenged = [task for task in tasks if task.phase == Phase.TRAINING and task.cut_s]
+        challenged = [task for task in tasks if task.phase == Phase.TRAINING and task.is_challenged]
         # Holding on to a task that this node cannot finish would only waste the requester's time.
-        return [(task.id, task.deadline) for task in challenged if task.id not in self._failing]
+        return [(task.id, task.challenges) for task in challenged if task.id not in self._failing]
 
     async def answer_challenge(self, challenge: tuple[bytes, int]) -> None:
         chain = self._chain
         with suppress(RevertedError):  # The commit came first, or the time has passed.
             await chain.send(chain.contracts.answer(chain.state.tasks[challenge[0]].terms))
 
-    async def share_step_roots(self, task: Task, spec: Spec) -> None:
-        """Serve an exact task's step roots to its requester, for a replay. They outlive the log."""
-        if spec.recipe.precision != Precision.EXACT:
-            return
-        path, log = self._blob_store.path(Want(task.id, Item.STEP_ROOTS)), self.log_of(task, spec)
-        with suppress(OSError, LocalError):  # They are not worth a bond.
-            await in_thread(lambda: write_atomically(path, b"".join(log.roots())))
-
-    async def _commit(self, task: Task, commitment: Commitment) -> None:
+    async def _commit(self, task: T, commitment: Commitment) -> None:
         """Put the hashes of the log and the adapter on chain."""
         chain, last_moment = self._chain, task.train_by - self._rules.reveal_s
-        # The commit freezes the pool and starts the clock for opening, so pick its moment.
+        # The commit starts the draw and the clock for the evidence, so pick its moment.
         await wait_for(
             chain, lambda: self._can_be_checked(task) or chain.state.head.time > last_moment
         )
         await chain.send(chain.contracts.commit(task.terms, commitment))
         logger.info("Task %s: committed %d steps.", _name(task), commitment.steps_done)
-
-    async def _open_to_groups(self, task: Task, spec: Spec) -> None:
-        assert task.commitment
-        spec = as_trained(spec, task.commitment)
-        for group in range(task.terms.groups if task.terms.audited else 0):
-            await self.open(task, spec, group)
-
-    async def open(self, task: Task, spec: Spec, group: int) -> None:
-        """Write the parts of the log that the group's seed asks for, for its verifiers to fetch."""
-        path = self._blob_store.path(Want(task.id, Item.OPENING, group))
-        task = await wait_for_task(self._chain, task.id, lambda task: task.checks[group].seed)
-        seed, split_seed = task.checks[group].seed, await self._inputs.split_seed(task, spec)
-        rows_file = self._blob_store.path(Want(task.id, Item.TRAINING_ROWS))
-
-        def write() -> None:
-            assert seed
-            rows = read_training_rows(rows_file, spec, split_seed)
-            write_opening(path, self.log_of(task, spec), rows, group, seed)
-
-        if not path.exists():
-            await in_thread(write)
-
-    async def grounds_for_appeal(self, task: Task, group: int) -> str | None:
-        verdict = task.checks[group].verdict
-        if verdict is None or verdict == Verdict.ACCEPTED:
-            return None
-        return f"honest work was not accepted ({verdict.name.lower()})"
-
-    def log_folder(self, task: Task) -> Path:
-        return self._blob_store.folder(task.id) / "log"
-
-    def log_of(self, task: Task, spec: Spec) -> GradientLog:
-        return GradientLog(self.log_folder(task), spec)
 
     def shutdown_warnings(self) -> list[str]:
         tasks = (self._chain.state.tasks[task_id] for task_id, _ in self._duties())
@@ -427,5 +413,5 @@ class Trainer:
         ]
 
 
-def _name(task: Task) -> str:
+def _name(task: AnyTask) -> str:
     return task.id.hex()[:8]

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import secrets
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -15,6 +16,7 @@ from node.chain.follower import ChainFollower
 from node.chain.reconcile import retry_forever
 from node.common.config import NodeConfig
 from node.common.files import write_atomically
+from node.net.host import open_network
 from node.net.interface import Network, UnreachableError
 from node.net.peer_id import peer_key_of
 from node.store.database import Database
@@ -75,6 +77,11 @@ async def find_network(config: NodeConfig, home: Home, network: Network) -> Netw
             "This home has not joined a network. Pass --bootstrap MULTIADDR or "
             "--join NETWORK_FILE; `peertune devnet` prints both."
         )
+    if remembered is not None and (old := found.before_upgrade()) and old.id == remembered.id:
+        raise UserError(
+            "This network has moved to version 2 of the market. Take the home along, with "
+            f"`peertune upgrade --home {home.path}` and this --join or --bootstrap."
+        )
     if remembered is not None and remembered.id != found.id:
         raise UserError(f"{home.path} belongs to another network. Pass a new --home for this one.")
     addresses = tuple(dict.fromkeys(config.bootstrap + found.bootstrap))[:32]
@@ -93,6 +100,14 @@ def remember_network(home: Home, found: NetworkFile, network: Network) -> None:
         return text
 
     network.serve(NETWORK_SERVICE, serve)
+
+
+async def offered_network(address: str) -> NetworkFile:
+    """Ask a peer for its network file, under a key that is used for nothing else."""
+    async with open_network(secrets.token_bytes(32), ["/ip4/127.0.0.1/tcp/0"]) as network:
+        with suppress(UserError):  # Raised here, it would come out inside a group.
+            return await _ask_bootstrap(network, [address], None)
+    raise UserError(f"Could not get the network file from {address}. Give it with --join.")
 
 
 async def _ask_bootstrap(

@@ -43,6 +43,7 @@ from node.worker.client import WorkerProcess
 from node.worker.messages import Device, FindDevice
 from protocol.errors import LocalError, UserError
 from protocol.identity import Keys
+from protocol.v1.risks import VERSION_1_WARNING
 
 _FIRST_PEER_TIMEOUT_S = 30
 _LEAVE_TIMEOUT_S = 10
@@ -115,6 +116,8 @@ async def _join_and_run(
         found = await find_network(config, home, network)
         chain = await _open_chain(found, keys, database)
         remember_network(home, found, network)
+        if found.version == 1:
+            logger.warning("%s", VERSION_1_WARNING)
         nursery.start_soon(chain.follow)
         parts = NodeParts(keys, found, network, chain, home, database)
         has_peer = trio.Event()

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, cast
 
 import trio
 
 from bootstrap.network_file import NetworkFile
-from node.chain.interface import Chain
+from node.chain.interface import Chain, ChainV1, ChainV2
 from node.chain.keeper import Keeper
 from node.chain.reconcile import retry_forever
 from node.common.config import NodeConfig
@@ -22,7 +22,11 @@ from node.peer.task_inputs import TaskInputs
 from node.reputation.exchange import AttestationExchange
 from node.roles.requester.job_runner import Requester
 from node.roles.trainer import Trainer
+from node.roles.v1.trainer import TrainerV1
 from node.roles.v1.verifier import Verifier
+from node.roles.v2.evidence import AuditTools
+from node.roles.v2.trainer import TrainerV2
+from node.roles.v2.verifier import VerifierV2
 from node.store.database import Database
 from node.store.home import Home
 from node.wallet.seats import Seats
@@ -67,10 +71,12 @@ class RoleClasses:
     """The classes of the roles, and the module that a worker runs. Tests put in their own."""
 
     requester: type[Requester] = Requester
-    trainer: type[Trainer] = Trainer
+    trainer: type[TrainerV1] = TrainerV1
     verifier: type[Verifier] = Verifier
     seats: type[Seats] = Seats
     worker_module: str = "node.worker"
+    trainer_v2: type[TrainerV2] = TrainerV2
+    verifier_v2: type[VerifierV2] = VerifierV2
 
 
 class Services:
@@ -108,9 +114,10 @@ class Services:
         # One test speaks for both roles. It leaves that worker started, and its kernels compiled.
         tested = workers.get("verifier") or workers.get("trainer")
         self._exact_proof = ExactProof(tested) if tested and config.exact else None
-        on_announcement = None
+        on_announcement, is_version_2 = None, parts.network_file.version == 2
         if config.trainer:
-            self.roles["trainer"] = trainer = classes.trainer(
+            kind: type[Trainer[Any, Any]] = classes.trainer_v2 if is_version_2 else classes.trainer
+            self.roles["trainer"] = trainer = kind(
                 chain=chain,
                 messenger=messenger,
                 blob_store=blob_store,
@@ -122,9 +129,14 @@ class Services:
                 exact_proof=self._exact_proof,
             )
             on_announcement = trainer.on_announcement
-        if config.verifier:
+        if config.verifier and is_version_2:
+            tools = AuditTools(
+                cast(ChainV2, chain), messenger, blob_store, workers["verifier"], tariff
+            )
+            self.roles["verifier"] = classes.verifier_v2(tools, database, model_cache)
+        elif config.verifier:
             self.roles["verifier"] = classes.verifier(
-                chain=chain,
+                chain=cast(ChainV1, chain),
                 messenger=messenger,
                 blob_store=blob_store,
                 database=database,

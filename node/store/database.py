@@ -13,11 +13,16 @@ from protocol.errors import LocalError, PeerError
 
 R = TypeVar("R", bound=TaggedRecord)
 MAX_SYNC_POINTS = 128
+_LOG_TABLES = {1: "logs", 2: "logs_v2"}  # By the version of the contracts.
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
 CREATE TABLE IF NOT EXISTS logs (
+    block INTEGER, position INTEGER, transaction_hash BLOB, topics BLOB, data BLOB,
+    PRIMARY KEY (block, position)
+);
+CREATE TABLE IF NOT EXISTS logs_v2 (
     block INTEGER, position INTEGER, transaction_hash BLOB, topics BLOB, data BLOB,
     PRIMARY KEY (block, position)
 );
@@ -48,7 +53,9 @@ class Database:
 
     def add_logs(self, logs: Sequence[Log], through: SyncPoint) -> None:
         with self._local_errors(), self._connection as connection:
-            connection.executemany("INSERT INTO logs VALUES (?,?,?,?,?)", map(astuple, logs))
+            for version, table in _LOG_TABLES.items():
+                rows = (astuple(log)[:-1] for log in logs if log.version == version)
+                connection.executemany(f"INSERT INTO {table} VALUES (?,?,?,?,?)", rows)
             connection.execute("INSERT INTO anchors VALUES (?,?)", through)
             newest = "SELECT block FROM anchors ORDER BY block DESC LIMIT ?"
             connection.execute(
@@ -65,11 +72,15 @@ class Database:
         """Delete the logs of later blocks, and return how many there were."""
         with self._local_errors(), self._connection as connection:
             connection.execute("DELETE FROM anchors WHERE block > ?", [block])
-            return connection.execute("DELETE FROM logs WHERE block > ?", [block]).rowcount
+            return sum(
+                connection.execute(f"DELETE FROM {table} WHERE block > ?", [block]).rowcount
+                for table in _LOG_TABLES.values()
+            )
 
     def logs(self) -> Iterator[Log]:
         with self._local_errors():
-            for row in self._connection.execute("SELECT * FROM logs ORDER BY block, position"):
+            tables = (f"SELECT *, {version} FROM {table}" for version, table in _LOG_TABLES.items())
+            for row in self._connection.execute(f"{' UNION ALL '.join(tables)} ORDER BY 1, 2"):
                 yield Log(*row)
 
     def put(self, key: str, record: TaggedRecord) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 from node.common.files import write_atomically
 from protocol.adapter import Vector
 from protocol.errors import LocalError
-from protocol.fold import Fold
-from protocol.grid import Grid, split_hashes
+from protocol.fold import Fold, Moments
+from protocol.grid import Grid, log_root, split_hashes
 from protocol.log_encoding import from_entry, rounded
 from protocol.merkle import MerkleTree
 from protocol.task import Spec
@@ -46,14 +46,31 @@ class GradientLog:
     def __len__(self) -> int:
         return self._file.stat().st_size // self._record_bytes if self._file.exists() else 0
 
-    def append(self, weights: Vector, entry: bytes) -> None:
+    def resume(self, start: Vector, moments: Moments | None) -> tuple[int, Vector, Moments | None]:
+        """Return the step from which the log must be folded again, and the state before it."""
+        self.save("start", start)
+        return 0, start, moments
+
+    def starts_window(self, step: int) -> bool:
+        """Whether `start_window` must come before this step. This log is all one window."""
+        return False
+
+    def start_window(self, step: int, state: Sequence[Vector]) -> None:
+        raise NotImplementedError
+
+    def close(self, state: Sequence[Vector], moments_hash: bytes | None) -> bytes:
+        """End the log at this state of the optimiser, and return the root to commit to."""
+        return log_root(self.roots())
+
+    def append(self, weights: Vector, entry: bytes, witness: int = 0) -> None:
         if len(entry) != self.grid.width * self.grid.size:
             raise LocalError(f"A log entry of {len(entry):,} bytes does not fit this adapter.")
-        hashes = self.hash_step(weights, entry)
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with self._file.open("ab") as file:
-            file.truncate(len(self) * self._record_bytes)  # Drops a record torn by a crash.
+        hashes, (path, end) = self.hash_step(weights, entry), self._locate(len(self))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as file:
+            file.truncate(end)  # Drops a record torn by a crash.
             file.writelines([hashes.root, *hashes.weight_hashes, *hashes.leaves, entry])
+            file.write(self._trailer(entry, witness))
             file.flush()
             os.fsync(file.fileno())
 
@@ -92,15 +109,21 @@ class GradientLog:
         write_atomically(self._folder / name, weights.astype("<f4", copy=False).tobytes())
 
     def load(self, name: str) -> Vector:
-        return np.frombuffer(
-            _read_exactly(self._folder / name, 0, 4 * self.grid.size), "<f4"
-        ).copy()
+        return np.frombuffer(read_exactly(self._folder / name, 0, 4 * self.grid.size), "<f4").copy()
 
     def _read(self, step: int, offset: int, size: int) -> bytes:
-        return _read_exactly(self._file, step * self._record_bytes + offset, size)
+        path, start = self._locate(step)
+        return read_exactly(path, start + offset, size)
+
+    def _locate(self, step: int) -> tuple[Path, int]:
+        """Return the file that holds a step's record, and where in it the record starts."""
+        return self._file, step * self._record_bytes
+
+    def _trailer(self, entry: bytes, witness: int) -> bytes:
+        return b""
 
 
-def _read_exactly(path: Path, offset: int, size: int) -> bytes:
+def read_exactly(path: Path, offset: int, size: int) -> bytes:
     try:
         with path.open("rb") as file:
             file.seek(offset)

@@ -15,6 +15,9 @@ from protocol.errors import PeerError
 from protocol.opening import BlockOpening, OpeningHeader, StepOpening, max_frame_bytes
 from protocol.rows import RowBundle, RowTree, Split
 from protocol.task import Spec
+from protocol.v2 import pay
+
+_SAFE_SHARE = 0.8  # Of what a seat will run. A sample is seldom that much above its mean.
 
 
 def why_not_train(training_rows: Path, spec: Spec, *, pay_needs_gain: bool) -> str | None:
@@ -24,6 +27,15 @@ def why_not_train(training_rows: Path, spec: Spec, *, pay_needs_gain: bool) -> s
         return "the rows are far longer than those that were priced"
     if pay_needs_gain and _is_biased(bundle):
         return "a few prompts would fill the held-out rows, on which all of the pay depends"
+    return None
+
+
+def why_not_checked(training_rows: Path, spec: Spec) -> str | None:
+    """Say why version 2's seats would be likely to give up their shares, if they would."""
+    rows = decode(training_rows.read_bytes(), RowBundle).proven.rows
+    expected = pay.share_rows(spec) * sum(row.length for row in rows) / len(rows)
+    if expected > _SAFE_SHARE * pay.MAX_UNPAID_FACTOR * pay.share_tokens(spec):
+        return "the rows are far longer than those that the verifiers' fees were priced for"
     return None
 
 

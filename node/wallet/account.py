@@ -9,6 +9,7 @@ import trio
 from bootstrap.network_file import read_network_file
 from contracts.binding import Call
 from contracts.rpc import ChainError, RevertedError
+from node.chain.due_calls import due_calls
 from node.chain.follower import ReorganisedError, open_chain
 from node.chain.interface import Chain
 from node.common.concurrency import background_tasks, in_thread
@@ -17,6 +18,8 @@ from node.models.resolve import resolve_model
 from node.peer.lookup import parse_address
 from node.store.database import Database
 from node.store.home import Home
+from node.wallet.penalties import penalty_kind
+from node.wallet.predecessor import collect_from_predecessor
 from node.wallet.seats import Seats
 from node.wallet.stakes import DUTY_GAS, Stakes
 from protocol.codec import Record, Wei
@@ -24,11 +27,11 @@ from protocol.errors import UserError
 from protocol.exact import ARITHMETIC
 from protocol.identity import Keys
 from protocol.jsonform import to_json
-from protocol.ledger import Task
+from protocol.market import objection_wei
 from protocol.model import pool_id
 from protocol.money import NOBODY, format_coins
 from protocol.rules import TRAINERS
-from protocol.v1.deadlines import DeadlineCall, due_calls
+from protocol.versions import AnyTask
 
 _SEND_GAS = 30_000
 _TIMEOUT_S = 900
@@ -92,51 +95,61 @@ class Wallet:
         settled = [task for task in tasks if task.outcome is not None]
         own = [task for task in settled if task.terms.requester == address]
         spent_wei = -sum(task.net_wei(address) for task in own)
+        burned_wei = sum(each.amount_wei for each in state.burned(address))
+        old = state.predecessor
+        old_stakes, old_owed_wei = (old.stakes(address), old.owed_wei(address)) if old else ({}, 0)
+        all_stakes = [(x, "") for x in stakes.items()] + [
+            (x, ", on version 1") for x in old_stakes.items()
+        ]
         entry_wei = self._chain.contracts.rules.entry_wei if address in state.entered else 0
         return {
             "address": address,
             **amount("balance", await self._chain.balance_wei()),
-            **amount("withdrawable", state.owed_wei(address)),
-            **amount("staked", sum(stake.amount_wei for stake in stakes.values())),
+            **amount("withdrawable", state.owed_wei(address) + old_owed_wei),
+            **amount("staked", sum(stake.amount_wei for (_, stake), _ in all_stakes)),
             **amount("in_open_tasks", sum(map(self._at_stake_wei, tasks))),
-            **amount("earned", sum(task.net_wei(address) for task in settled) + spent_wei),
+            **amount(
+                "earned", sum(task.net_wei(address) for task in settled) + spent_wei - burned_wei
+            ),
             **amount("spent", spent_wei),
             **amount("entry_fee", entry_wei),
             "stakes": [
                 {
                     "pool": to_json(pool),
-                    "for": self._stakes.label(pool),
+                    "for": self._stakes.label(pool) + where,
                     "exact": self._stakes.is_exact(pool),
                     "seated": stake.free_at is None,
                     "free_in_s": stake.free_at and max(stake.free_at - state.head.time, 0),
                     **amount("amount", stake.amount_wei),
                 }
-                for pool, stake in stakes.items()
+                for (pool, stake), where in all_stakes
             ],
             "tasks": list(map(self._earnings, tasks)),
         }
 
-    def _concerns(self, task: Task) -> bool:
+    def _concerns(self, task: AnyTask) -> bool:
         payers = (deposit.payer for deposit in task.deposits)
         return self._address in payers or role_in(task, self._address) == "verifier"
 
-    def _at_stake_wei(self, task: Task) -> int:
+    def _at_stake_wei(self, task: AnyTask) -> int:
         """Return what this node has in an open task. A bond that it has lost does not count."""
         if task.outcome is not None or not task.involves(self._address):
             return 0
         is_requester = task.terms.requester == self._address
         return task.escrow_wei if is_requester else max(0, -task.net_wei(self._address))
 
-    def _earnings(self, task: Task) -> Json:
+    def _earnings(self, task: AnyTask) -> Json:
         address = self._address
         items = [(x.kind, -x.amount_wei) for x in task.deposits if x.payer == address]
         items += [(to_json(x.purpose), x.amount_wei) for x in task.payments if x.payee == address]
+        burned = [each for each in self._chain.state.burned(address) if each.task == task.id]
+        items += [(penalty_kind(each), -each.amount_wei) for each in burned if each.amount_wei]
         return {
             "task": to_json(task.id),
             "role": role_in(task, address),
             "outcome": to_json(task.outcome),
             "items": [{"kind": kind, **amount("amount", wei)} for kind, wei in items],
-            **amount("net", task.net_wei(address)),
+            **amount("net", sum(wei for _, wei in items)),
         }
 
     async def _send(self, request: WalletRequest) -> Json:
@@ -169,7 +182,7 @@ class Wallet:
         rules, address = self._chain.contracts.rules, self._address
         tasks = [task for task in self._chain.state.open_tasks.values() if task.involves(address)]
         gas = _SEND_GAS + DUTY_GAS * (len(tasks) + len(self._stakes.pools()))
-        appeals_wei = sum(t.terms.groups * rules.appeal_size * t.terms.fee_wei for t in tasks)
+        appeals_wei = sum(objection_wei(task.terms, rules) for task in tasks)
         # A transaction must cover twice the base fee, though it pays less.
         return appeals_wei + 2 * gas * await self._chain.gas_price_wei()
 
@@ -206,10 +219,11 @@ class Wallet:
         chain = self._chain
         if self._seats is None:  # A running node moves its own tasks on.
             for task in list(chain.state.open_tasks.values()):
-                due = due_calls(task, chain.state.head)
-                if task.involves(self._address) and (DeadlineCall.ADVANCE_TASK, 0) in due:
+                settling = chain.contracts.advance(task.terms)
+                if any(due.call == settling for due in due_calls(chain, task, self._address)):
                     with suppress(RevertedError):
-                        await chain.send(chain.contracts.advance(task.terms))
+                        await chain.send(settling)
+        await collect_from_predecessor(chain, self._address)
         if self._chain.state.owed_wei(self._address):
             with suppress(RevertedError):  # A running node was first.
                 await self._chain.send(self._chain.contracts.withdraw())

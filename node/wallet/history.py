@@ -5,13 +5,16 @@ from pathlib import Path
 
 from bootstrap.network_file import read_network_file
 from contracts.binding import decode_event
-from node.chain.follower import reader_for
-from node.chain.state import ChainState
+from node.chain.follower import empty_state, reader_for
+from node.chain.state import BurnedStake
 from node.common.summaries import Json, amount, summarise_task
 from node.store.home import Home
+from node.wallet.penalties import penalty_kind
 from protocol.errors import UserError
 from protocol.jsonform import to_json
-from protocol.ledger import Event, Task
+from protocol.ledger import Event
+from protocol.v2.votes import SeatFault
+from protocol.versions import AnyTask
 
 MOVEMENT_FIELDS = ("block", "transaction", "task", "account", "kind", "amount", "amount_wei")
 
@@ -25,20 +28,19 @@ def read_history(home: Home, network_file: Path | None, *, everyone: bool) -> Js
         raise UserError(f"{home.path} has not joined a network. Pass --home or --join.")
     network = read_network_file(network_file or home.network_file)
     address = None if everyone or network_file else home.key().address
-    reader, state = reader_for(network), ChainState(network.id)
+    reader, state = reader_for(network), empty_state(network)
     movements = []
-    for log in reader.logs(network.deploy_block, reader.head().block):
+    for log in reader.logs(network.first_block, reader.head().block):
         event = decode_event(log)
         task_id = event.fields.get("task")
-        before = state.tasks.get(task_id or b"")
-        state.apply(event)
+        known = state.of_version(log.version).tasks
+        before = known.get(task_id or b"")
+        state.apply_log(log)
         movements += [
             {"block": event.block, "transaction": to_json(event.transaction)}
             | {"task": to_json(task_id), "account": account, "kind": kind}
             | amount("amount", amount_wei)
-            for account, kind, amount_wei in _movements(
-                event, before, state.tasks.get(task_id or b"")
-            )
+            for account, kind, amount_wei in _movements(event, before, known.get(task_id or b""))
             if address in (None, account) and amount_wei
         ]
     paid_in = {movement["task"] for movement in movements}
@@ -51,7 +53,7 @@ def read_history(home: Home, network_file: Path | None, *, everyone: bool) -> Js
 
 
 def _movements(
-    event: Event, before: Task | None, after: Task | None
+    event: Event, before: AnyTask | None, after: AnyTask | None
 ) -> Iterator[tuple[str, str, int]]:
     fields = event.fields
     if event.name == "Joined":
@@ -60,7 +62,13 @@ def _movements(
         yield fields["account"], "entry fee", -fields["fee_wei"]
     elif event.name == "Unstaked":
         yield fields["holder"], "stake returned", fields["amount_wei"]
-    elif event.name == "Penalised":
+    elif event.name == "Penalised" and "burned_wei" in fields:
+        kind = penalty_kind(
+            BurnedStake(fields["pool"], fields["cause"], SeatFault(fields["judgement"]), 0)
+        )
+        yield fields["holder"], "stake drawn on", fields["burned_wei"]
+        yield fields["holder"], kind, -fields["burned_wei"]
+    elif event.name in ("Penalised", "StakeSpent"):
         # The stake was already counted as put in, so it comes out before it is lost.
         yield fields["holder"], "stake drawn on", fields["amount_wei"]
     if after is not None:

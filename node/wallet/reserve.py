@@ -3,25 +3,26 @@
 from node.chain.interface import Chain
 from node.chain.state import ChainState
 from node.wallet.stakes import DUTY_GAS
-from protocol.ledger import Phase, Task
-from protocol.rules import Rules
+from protocol.ledger import Phase
+from protocol.market import objection_wei
 from protocol.task import Terms
-from protocol.v1.pay import appeal_bond_wei
+from protocol.versions import AnyRules, AnyTask, AnyTerms
 
 # A transaction must cover twice the gas price before it is sent, and the price may double first.
 _GAS_HEADROOM = 4
 
 
-def bonded_tasks(state: ChainState, address: str) -> list[Task]:
+def bonded_tasks(state: ChainState, address: str) -> list[AnyTask]:
     """List the open tasks that hold a bond of this trainer."""
     tasks = state.open_tasks.values()
     return [task for task in tasks if task.trainer == address and task.phase >= Phase.TRAINING]
 
 
-def defence_wei(terms: Terms, rules: Rules, gas_price_wei: int) -> int:
-    """Return what a trainer may need beside its bond, to answer challenges, draw and appeal."""
-    gas_wei = _GAS_HEADROOM * DUTY_GAS * (1 + terms.groups) * gas_price_wei
-    return gas_wei + terms.groups * appeal_bond_wei(terms, rules)
+def defence_wei(terms: AnyTerms, rules: AnyRules, gas_price_wei: int) -> int:
+    """Return what a trainer may need beside its bond: gas, and an appeal or a dispute."""
+    # A draw of four seats takes about as much gas as twenty windows, and as a group in version 1.
+    draws = terms.groups if isinstance(terms, Terms) else -(-terms.seats // 4) + terms.windows // 20
+    return _GAS_HEADROOM * DUTY_GAS * (1 + draws) * gas_price_wei + objection_wei(terms, rules)
 
 
 async def spare_wei(chain: Chain, address: str) -> int:

@@ -12,6 +12,7 @@ from node.peer.exact_proof import ExactProof
 from node.peer.model_cache import ModelCache
 from node.store.database import Database
 from node.wallet.penalties import recent_penalties, why_not_rejoin
+from node.wallet.predecessor import collect_from_predecessor
 from node.wallet.reserve import spare_wei
 from node.wallet.stakes import Stakes
 from protocol.errors import PeerError, PeertuneError, UserError
@@ -179,6 +180,9 @@ class Seats:
                 await self._answer_penalty(pool)
             for pool in set(self._stakes.pools()) - self._own:
                 await self._stakes.reclaim(pool)
+            if await collect_from_predecessor(self._chain, self._address):
+                with suppress(UserError):  # A seat may have been waiting for that money.
+                    await self.take()
             await trio.sleep(_MAINTAIN_EVERY_S)
 
     async def _answer_penalty(self, pool: bytes) -> None:

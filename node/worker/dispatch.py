@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 import transformers
 
-from node.store.gradient_log import GradientLog
 from node.store.row_files import read_training_rows
+from node.store.windowed_log import open_log
 from node.worker import messages
 from node.worker.compute.devices import pick_device
 from node.worker.compute.engine import Engine
@@ -23,11 +23,14 @@ from node.worker.distributed.leader import Leader
 from node.worker.handlers.chat import ChatModel, generate_sample
 from node.worker.handlers.check import check_form, check_work
 from node.worker.handlers.evaluate import evaluate, prepare_eval
+from node.worker.handlers.held_out import measure_rows
+from node.worker.handlers.log_checks import check_blocks, check_delivery
 from node.worker.handlers.lr_search import OpenRecipeTraining
 from node.worker.handlers.merge import merge_adapter
 from node.worker.handlers.prepare import prepare_job
 from node.worker.handlers.prompts import export_tokenizer
 from node.worker.handlers.replay import rebuild_rows, replay_task
+from node.worker.handlers.step_check import check_step
 from node.worker.handlers.train import TrainingLoop
 from protocol.codec import Record, decode
 from protocol.errors import PeerError
@@ -85,6 +88,14 @@ class WorkerDispatcher:
                 return check_form(engine, request)
             case messages.CheckWork():
                 return check_work(engine, request)
+            case messages.CheckDelivery():
+                return check_delivery(engine, request)
+            case messages.CheckBlocks():
+                return check_blocks(engine, request)
+            case messages.CheckStep():
+                return check_step(engine, request)
+            case messages.MeasureRows():
+                return measure_rows(engine, request)
         return evaluate(engine, request)
 
     def _train(self, request: messages.Train, report: Callable[[Record], None]) -> Commitment:
@@ -98,7 +109,7 @@ class WorkerDispatcher:
             if spec.bounds:
                 training = OpenRecipeTraining(engine, assignment, rows, folder, request.incentive)
                 return training.run(self.training_loop, report)
-            log = GradientLog(folder, spec)
+            log = open_log(folder, spec)
             return self.training_loop(engine, assignment, rows, log).run(report)
 
     def _describe_device(self) -> messages.Device:
@@ -136,6 +147,7 @@ class WorkerDispatcher:
             self._loaded = key, self._load(Path(assignment.model_folder), spec.recipe.precision)
         engine = self._loaded[1]
         engine.set_recipe(spec.recipe)
+        engine.keeps_witness = spec.version == 2
         found = (engine.layout.hash, engine.layout.size, engine.base_parameter_count)
         if found != (spec.layout_hash, spec.adapter_parameters, spec.model_parameters):
             raise PeerError("the task describes other tensors than its recipe gives on this model")

@@ -19,6 +19,7 @@ from protocol.early_stopping import Incentive as Incentive
 from protocol.ledger import Commitment
 from protocol.rows import Row
 from protocol.task import MAX_ROW_TOKENS, Dataset, Spec
+from protocol.v2.ballots import RowLosses
 from protocol.votes import Ballot
 
 
@@ -159,6 +160,9 @@ class Assignment(Record, frozen=True):
     split_seed: bytes
     start_file: str | None
     adapter_file: str
+    # In version 2, if the spec has them.
+    start_moments_file: str | None = None
+    moments_file: str | None = None
 
 
 class Train(Record, frozen=True):
@@ -209,6 +213,7 @@ class Replay(Record, frozen=True):
     rows_file: str
     commitment: Commitment
     step_roots_file: str | None
+    moments_hash: bytes | None = None
 
 
 class Mismatch(StrEnum):
@@ -219,6 +224,7 @@ class Mismatch(StrEnum):
     STOPPED_EARLY = "stopped early"  # At a step that does not diverge.
     PASSED_DIVERGENCE = "passed divergence"  # It went on with a step that diverges.
     ADAPTER = "adapter"  # Though every step is the same.
+    MOMENTS = "moments"  # That it handed on, though the adapter is the same.
 
 
 class Replayed(Record, frozen=True):
@@ -251,6 +257,60 @@ class Finding(Record, frozen=True):
 
     ballot: Ballot
     detail: str
+
+
+class CheckDelivery(Record, frozen=True):
+    """A request to check a version 2 adapter and its moments. The response is `Checked`."""
+
+    assignment: Assignment
+    summary_file: str
+
+
+class CheckBlocks(Record, frozen=True):
+    """A request to fold some blocks through one window. The response is `Checked`."""
+
+    assignment: Assignment
+    summary_file: str
+    evidence_file: str
+    window: int
+    blocks: tuple[int, ...]
+
+
+class CheckStep(Record, frozen=True):
+    """A request to recompute one step of a version 2 log. The response is `Checked`."""
+
+    assignment: Assignment
+    summary_file: str
+    evidence_file: str
+    step: int
+    jury_seed: bytes | None = None
+    stated_witness: int | None = None  # A seat's, to be judged.
+
+
+class Checked(Record, frozen=True):
+    """The result of checking one item. Distances are shares of their bounds."""
+
+    distance: float = 0.0  # Of the trainer's work.
+    fault: str = ""  # What to say if that is too far.
+    witness: int = 0
+    jury_witness: int = 0
+    stated_distance: float = 0.0
+
+
+class MeasureRows(Record, frozen=True):
+    """A request for some held-out rows' losses. The response is `MeasuredRows`."""
+
+    assignment: Assignment
+    held_out_file: str
+    positions: tuple[int, ...]
+    stated: RowLosses | None = None  # A seat's, for the only row, to be judged.
+
+
+class MeasuredRows(Record, frozen=True):
+    """Each row's losses, and how far the stated ones are from them, as a share of the bound."""
+
+    rows: tuple[RowLosses, ...]
+    stated_distance: float = 0.0
 
 
 class GenerateSample(Record, frozen=True):

@@ -69,3 +69,5 @@ def is_entitled(task: Task, address: str, want: Want) -> bool:
             return is_buyer
         case Item.REPORT:
             return task.is_decided and address in (task.terms.requester, task.trainer)
+        case _:
+            return False

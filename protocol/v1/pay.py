@@ -1,6 +1,8 @@
 """Version 1's fees, bonds and deadlines, and which terms are fair."""
 
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
+
+from msgspec.structs import replace
 
 from protocol.job_plan import JobPlan
 from protocol.money import PPM
@@ -9,12 +11,11 @@ from protocol.pay import (
     MAX_CHECK_FACTOR,
     MAX_FEE_FACTOR,
     PRICED_WORK,
-    SLOW_PATH_FACTOR,
     Estimate,
     Reward,
     bid_wei,
     default_reward,
-    duration_s,
+    time_to_check_s,
     tokens_in,
     train_s,
     work_in,
@@ -65,10 +66,6 @@ def ample_check_s(spec: Spec, tariff: Tariff, rules: Rules) -> int:
     least_s = check_s(spec, tariff, rules)
     wanted_s = 2 * opening_s(spec, tariff, rules.group_size)
     return max(least_s, min(wanted_s, MAX_CHECK_FACTOR * least_s, MAX_PHASE_S))
-
-
-def time_to_check_s(tariff: Tariff, rules: Rules, work: int, opening_bytes: int) -> int:
-    return max(rules.min_check_s, duration_s(tariff, SLOW_PATH_FACTOR * work, opening_bytes))
 
 
 def fees_wei(terms: Terms, rules: Rules) -> int:
@@ -145,6 +142,8 @@ def mismatch(terms: Terms, spec: Spec) -> str | None:
 
     The chain sees only the terms, so they repeat what it must know of the spec.
     """
+    if spec.version != 1:
+        return "the spec is for another version of the market"
     repeated = {
         "pool": spec.pool,
         "spec_hash": spec.hash,
@@ -191,3 +190,46 @@ def risk_to_trainer(terms: Terms, spec: Spec, tariff: Tariff) -> str | None:
     if not can_open_in(spec, tariff, terms.check_s):
         return "the time to check is too short to send every group its opening"
     return None
+
+
+@dataclass(frozen=True)
+class PricingV1:
+    """The prices and deadlines of a version 1 network."""
+
+    rules: Rules
+    tariff: Tariff
+
+    def bid_wei(self, spec: Spec, price_wei: int) -> int:
+        return bid_wei(spec, self.tariff, price_wei)
+
+    def estimate(self, spec: Spec, reward: Reward, turns: int = 1) -> Estimate:
+        return estimate(spec, self.tariff, self.rules, reward)
+
+    def terms(
+        self,
+        spec: Spec,
+        requester: str,
+        budget_wei: int,
+        *,
+        recheck: bool,
+        reward: Reward,
+        turns: int = 1,
+    ) -> Terms:
+        tariff, rules = self.tariff, self.rules
+        terms = fair_terms(
+            spec, tariff, rules, requester, budget_wei, recheck=recheck, reward=reward
+        )
+        queued_s = min(turns * terms.check_s, MAX_PHASE_S)
+        return replace(terms, check_s=max(ample_check_s(spec, tariff, rules), queued_s))
+
+    def fault_in_terms(self, terms: Terms, spec: Spec) -> str | None:
+        return fault_in_terms(terms, spec, self.tariff, self.rules)
+
+    def risk_to_trainer(self, terms: Terms, spec: Spec) -> str | None:
+        return risk_to_trainer(terms, spec, self.tariff)
+
+    def most_wei(self, terms: Terms, price_wei: int) -> int:
+        return most_wei(terms, self.rules, price_wei)
+
+    def bond_wei(self, terms: Terms, price_wei: int) -> int:
+        return bond_wei(terms, self.rules, price_wei)

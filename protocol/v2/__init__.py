@@ -1,1 +1,1 @@
-"""Version 2 of the market, as its contracts define it. Nodes do not use it yet."""
+"""Version 2 of the market: shares of a sample, disputes before a jury, and a log in windows."""

@@ -44,3 +44,16 @@ def due_call(task: TaskV2, head: Head) -> KeeperCall | None:
     if dispute.phase == JuryPhase.DRAWING:
         return KeeperCall.DRAW_JURY if head.block >= dispute.ticket else None
     return KeeperCall.ADVANCE_JURY if timer else KeeperCall.ADVANCE_TASK
+
+
+def late_parties(task: TaskV2) -> set[str | None]:
+    """Return those whom the running deadline would penalise."""
+    check = task.check
+    if check is None:
+        return {task.trainer} if task.phase == Phase.TRAINING else set()
+    if dispute := check.open_dispute:
+        is_revealing = dispute.phase == JuryPhase.REVEALING
+        jurors = (x for x in dispute.jurors if not x.is_gone and x.finding is None)
+        return {x.holder for x in jurors if x.committed == is_revealing}
+    is_revealing = check.phase == CourtPhase.REVEALING
+    return {x.holder for x in check.shares if x.is_voting and x.committed == is_revealing}

@@ -10,6 +10,7 @@ from protocol.v2.state import (
     CheckV2,
     CourtPhase,
     Dispute,
+    FormerSeat,
     Juror,
     JuryPhase,
     LogWindow,
@@ -18,7 +19,7 @@ from protocol.v2.state import (
     Timer,
 )
 from protocol.v2.terms import TermsV2
-from protocol.v2.votes import ClaimKind, JurorFinding, JuryOutcome, ShareBallot
+from protocol.v2.votes import ClaimKind, JurorFinding, JuryOutcome, SeatFault, ShareBallot
 from protocol.votes import Verdict
 
 
@@ -26,24 +27,30 @@ def apply(task: TaskV2 | None, event: Event) -> TaskV2:
     """Return the task after one of its own events. Only `Posted` comes without a task."""
     fields = event.fields
     if task is None:
-        task = TaskV2(fields["task"], TermsV2(*fields["terms"]))
-        return _deposit(task, task.terms.requester, "budget", task.terms.budget_wei)
+        task = TaskV2(fields["task"], TermsV2(*fields["terms"]), event.block)
+        task = _deposit(task, task.terms.requester, "budget", task.terms.budget_wei)
+    if event.transaction not in task.transactions[-1:]:
+        task = replace(task, transactions=(*task.transactions, event.transaction))
 
     match event.name:
+        case "Posted":
+            return task
         case "Offered":
             attempts = task.attempts
             if task.trainer is not None:
                 attempts += (Attempt(task.trainer, Lapse(fields["cause"]), fields["time"]),)
             task = replace(task, attempts=attempts, trainer=None, price_wei=0, windows=())
-            return replace(task, phase=Phase.OPEN, timer=_timer(event), challenge=None)
+            task = replace(task, challenge=None, challenges=0, accepted_at=0)
+            return replace(task, phase=Phase.OPEN, timer=_timer(event))
         case "Assigned":
             task = replace(task, trainer=fields["trainer"], price_wei=fields["price_wei"])
             return replace(task, phase=Phase.ASSIGNED, timer=_timer(event))
         case "Bonded":
             task = _deposit(task, str(task.trainer), "bond", fields["bond_wei"])
+            task = replace(task, accepted_at=fields["deadline"] - task.terms.train_s)
             return replace(task, phase=Phase.TRAINING, timer=_timer(event))
         case "Challenged":
-            return replace(task, challenge=_timer(event))
+            return replace(task, challenge=_timer(event), challenges=task.challenges + 1)
         case "Answered":
             return replace(task, challenge=None)
         case "TrainingExtended" if fields["is_challenge"]:
@@ -51,21 +58,23 @@ def apply(task: TaskV2 | None, event: Event) -> TaskV2:
         case "TrainingExtended":
             return replace(task, timer=_timer(event, is_extended=True))
         case "WindowCommitted":
-            window = LogWindow(fields["log_root"], fields["ticket"])
+            window = LogWindow(fields["log_root"], event.block)
             return replace(task, windows=(*task.windows, window))
         case "Committed":
             result = Commitment(*(fields[name] for name in Commitment.__struct_fields__))
             task = replace(task, check=CheckV2((Share(),) * task.terms.seats), challenge=None)
-            return replace(task, phase=Phase.CHECKING, commitment=result)
+            return replace(
+                task, phase=Phase.CHECKING, commitment=result, trained_s=fields["took_s"]
+            )
         case "Deposited":
             return _deposit(task, fields["claimant"], "deposit", fields["amount_wei"])
         case "StakeSpent":
-            return _deposit(task, fields["holder"], "stake", fields["amount_wei"])
+            return _deposit(task, fields["holder"], "penalty: outvoted", fields["amount_wei"])
         case "Paid":
             payment = Payment(fields["payee"], Purpose(fields["purpose"]), fields["amount_wei"])
             return replace(task, payments=(*task.payments, payment))
         case "Closed":
-            task = replace(task, quality_ppm=fields["quality_ppm"])
+            task = replace(task, quality_ppm=fields["quality_ppm"], closed_at=fields["time"])
             return replace(task, phase=Phase.CLOSED, outcome=Verdict(fields["outcome"]))
     assert task.check
     return replace(task, check=_apply_to_check(task.check, event))
@@ -75,12 +84,18 @@ def _apply_to_check(check: CheckV2, event: Event) -> CheckV2:
     fields = event.fields
     if "share" in fields:
         at = fields["share"]
+        if event.name == "Vacated":
+            fault = SeatFault(fields["judgement"]) if fields["judgement"] else None
+            former = FormerSeat(at, str(check.shares[at].holder), check.shares[at].ballot, fault)
+            check = replace(check, former_seats=(*check.former_seats, former))
         share = _apply_to_share(check.shares[at], event)
         return replace(check, shares=(*check.shares[:at], share, *check.shares[at + 1 :]))
 
     match event.name:
         case "DrawRequested":
-            return replace(check, phase=CourtPhase.DRAWING, ticket=fields["ticket"])
+            return replace(
+                check, phase=CourtPhase.DRAWING, ticket=fields["ticket"], asked_block=event.block
+            )
         case "Seeded":
             return replace(check, seed=fields["seed"])
         case "RoundOpened":
@@ -98,7 +113,10 @@ def _apply_to_check(check: CheckV2, event: Event) -> CheckV2:
             named = _set_bits(fields["shares"])
             ballot = None if claimant else check.shares[named[0]].ballot
             claim = ballot.claim if ballot else fields["claim"]
-            disputes = (*check.disputes, Dispute(ClaimKind(fields["kind"]), named, claimant, claim))
+            disputes = (
+                *check.disputes,
+                Dispute(ClaimKind(fields["kind"]), named, claimant, claim, Timer()),
+            )
             return replace(check, phase=CourtPhase.DISPUTED, disputes=disputes, waived=())
         case "Decided":
             verdict = Verdict(fields["verdict"])
@@ -138,7 +156,9 @@ def _apply_to_dispute(dispute: Dispute, event: Event) -> Dispute:
 
     match event.name:
         case "JuryRequested":
-            return replace(dispute, phase=JuryPhase.DRAWING, ticket=fields["ticket"])
+            return replace(
+                dispute, phase=JuryPhase.DRAWING, ticket=fields["ticket"], asked_block=event.block
+            )
         case "JurorsDrawn":
             jurors = (*dispute.jurors, *(Juror(each, fields["seed"]) for each in fields["holders"]))
             return replace(dispute, phase=JuryPhase.COMMITTING, jurors=jurors, timer=_timer(event))

@@ -1,10 +1,13 @@
-"""The chance that colluders decide a dispute, by the Jury contract's own stopping rule."""
+"""The chances that colluders decide a dispute, and that a sample misses a forgery."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 from math import comb
 
+from protocol.task import Spec
+from protocol.v2.log import steps_in, window_count
 from protocol.v2.rules import MAX_BATCHES, MAX_JURORS
+from protocol.v2.sample import checked_steps
 
 
 @dataclass(frozen=True)
@@ -37,3 +40,35 @@ def jury_odds(seats: int, colluders: int, margin: int) -> JuryOdds:
                 mean_jurors += chance * drawn
                 wrong += chance * (2 * liars >= drawn)
     return JuryOdds(wrong, mean_jurors)
+
+
+def sampled_windows(spec: Spec, steps_done: int) -> list[tuple[int, int]]:
+    """List each window's steps and how many are checked, in the form that `catch_chance` takes.
+
+    That takes a first step to be checked always, so each later window is given one more.
+    """
+    sizes = (
+        (len(steps_in(spec, at, steps_done)), checked_steps(spec, at, steps_done), int(at > 0))
+        for at in range(window_count(spec))
+    )
+    return [
+        (steps + extra, checked and checked + extra) for steps, checked, extra in sizes if steps
+    ]
+
+
+def catch_chance_despite(
+    spec: Spec, seats: int, colluders: int, forged: int, caught: float
+) -> float:
+    """Return the chance that an honest seat recomputes one of a task's `forged` steps.
+
+    `caught` is that chance if nobody colludes.
+    """
+    group = min(spec.shares, seats)
+    copies, sampled = min(spec.copies, group), 1 - (1 - caught) ** (1 / forged)
+    chance = 0.0
+    for drawn in range(min(group, colluders) + 1):
+        ways = comb(colluders, drawn) * comb(seats - colluders, group - drawn)
+        # The copies of a step go to neighbouring shares.
+        seen = 1 - comb(drawn, copies) / comb(group, copies)
+        chance += ways / comb(seats, group) * (1 - (1 - sampled * seen) ** forged)
+    return chance

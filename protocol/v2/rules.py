@@ -3,14 +3,17 @@
 from typing import Annotated
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from protocol.codec import Count, Record, Wei
 from protocol.money import COIN
+from protocol.rules import PRODUCTION_TARIFF as FIRST_PRODUCTION_TARIFF
 
 MAX_SEATS = 16
 MAX_MARGIN = 25
 MAX_BATCHES = 8
 MAX_JURORS = 150
+MAX_HELD_S = 14 * 86400
 PAID_BATCHES = 5  # The winning side of a jury never fills more.
 
 
@@ -33,6 +36,14 @@ class RulesV2(Record, frozen=True):
     grace_s: Count  # After the notice of a missed deadline.
     min_check_s: Count
     min_dispute_s: Count
+
+    @property
+    def dispute_seats(self) -> int:
+        """How many a pool needs to hear an objection in full."""
+        return max(self.min_seats, self.margin)
+
+    def least_flat_fee_wei(self, base_fee_wei: int) -> int:
+        return max(self.min_fee_wei, self.fee_gas * base_fee_wei)
 
 
 DEVNET_RULES = RulesV2(
@@ -71,3 +82,5 @@ PRODUCTION_RULES = RulesV2(
     min_check_s=3600,
     min_dispute_s=3600,
 )
+# Only a bid has this flat fee now. A verifier's follows the price of gas.
+PRODUCTION_TARIFF = replace(FIRST_PRODUCTION_TARIFF, flat_fee_wei=COIN // 100_000)

@@ -8,7 +8,7 @@ from msgspec import Meta
 from protocol.codec import Address, Count, Hash, Record, Wei
 from protocol.ledger import Attempt, Commitment, Deposit, Payment, Phase
 from protocol.v2.terms import TermsV2
-from protocol.v2.votes import ClaimKind, JurorFinding, JuryOutcome, ShareBallot
+from protocol.v2.votes import ClaimKind, JurorFinding, JuryOutcome, SeatFault, ShareBallot
 from protocol.votes import Verdict
 
 _Word = Annotated[int, Meta(ge=0)]
@@ -45,7 +45,7 @@ class LogWindow(Record, frozen=True):
     """A committed part of the log."""
 
     log_root: Hash
-    ticket: Count  # The block whose hash picks its sample.
+    block: Count  # That it was committed in. The next one's hash picks its sample.
 
 
 class Share(Record, frozen=True):
@@ -56,6 +56,15 @@ class Share(Record, frozen=True):
     committed: bool = False
     ballot: ShareBallot | None = None
     missed: tuple[ClaimKind, ...] = ()  # What this holder has objected that it was not shown.
+
+
+class FormerSeat(Record, frozen=True):
+    """A seat that gave up or lost a share."""
+
+    share: Count
+    holder: Address
+    ballot: ShareBallot | None
+    fault: SeatFault | None
 
 
 class Juror(Record, frozen=True):
@@ -76,11 +85,18 @@ class Dispute(Record, frozen=True):
     shares: tuple[Count, ...]  # Those that objected, or that the claim is about.
     claimant: Address | None  # None if the claim came in a ballot.
     claim: Hash
+    timer: Timer
     phase: JuryPhase = JuryPhase.DRAWING
     ticket: Count = 0
-    timer: Timer = Timer()
+    asked_block: Count = 0  # For the latest draw.
     jurors: tuple[Juror, ...] = ()
     outcome: JuryOutcome | None = None
+
+    @property
+    def votes(self) -> tuple[int, int]:
+        """Those for the claim, and those against it."""
+        cast = [x.finding <= JurorFinding.NARROWLY_TRUE for x in self.jurors if x.finding]
+        return cast.count(True), cast.count(False)
 
 
 class CheckV2(Record, frozen=True):
@@ -89,6 +105,7 @@ class CheckV2(Record, frozen=True):
     shares: tuple[Share, ...]
     phase: CourtPhase = CourtPhase.DRAWING
     ticket: Count = 0
+    asked_block: Count = 0  # For the latest draw.
     seed: _Word | None = None
     round: Count = 0
     timer: Timer = Timer()
@@ -96,6 +113,17 @@ class CheckV2(Record, frozen=True):
     verdict: Verdict | None = None
     gain_ppm: Count = 0
     waived: tuple[Address, ...] = ()
+    former_seats: tuple[FormerSeat, ...] = ()
+
+    @property
+    def passed(self) -> dict[int, ShareBallot]:
+        """The ballots that pass their share, by share."""
+        ballots = enumerate(share.ballot for share in self.shares)
+        return {at: x for at, x in ballots if x is not None and x.objection == ClaimKind.NONE}
+
+    @property
+    def open_dispute(self) -> Dispute | None:
+        return self.disputes[-1] if self.phase == CourtPhase.DISPUTED else None
 
     @property
     def were_rows_withheld(self) -> bool:
@@ -114,19 +142,62 @@ class TaskV2(Record, frozen=True):
 
     id: Hash
     terms: TermsV2
+    posted_block: Count = 0
     phase: Phase = Phase.OPEN
     timer: Timer = Timer()
     challenge: Timer | None = None  # While one is unanswered.
+    challenges: Count = 0  # Of the present trainer.
     trainer: Address | None = None
     price_wei: Wei = 0
+    accepted_at: Count = 0
     attempts: tuple[Attempt, ...] = ()
     windows: tuple[LogWindow, ...] = ()  # All but the last, which is in the commitment.
     commitment: Commitment | None = None
+    trained_s: Count = 0  # From the bond to the commit.
     check: CheckV2 | None = None
     outcome: Verdict | None = None
     quality_ppm: Count = 0
+    closed_at: Count = 0
     deposits: tuple[Deposit, ...] = ()
     payments: tuple[Payment, ...] = ()
+    transactions: tuple[Hash, ...] = ()
+
+    @property
+    def deadline(self) -> int:
+        """Until the commit, when the present phase or challenge runs out."""
+        return (self.challenge or self.timer).deadline
+
+    @property
+    def train_by(self) -> int:
+        return self.timer.deadline
+
+    @property
+    def is_challenged(self) -> bool:
+        return self.challenge is not None
+
+    @property
+    def escrow_wei(self) -> int:
+        return 0 if self.phase == Phase.CLOSED else self.terms.budget_wei
+
+    @property
+    def planned_steps(self) -> int:
+        return (self.commitment and self.commitment.chosen_steps) or self.terms.steps
+
+    @property
+    def has_diverged(self) -> bool:
+        return self.commitment is not None and self.commitment.steps_done < self.planned_steps
+
+    @property
+    def verifiers(self) -> list[str]:
+        """Everyone who was drawn: the shares' seats, then the jurors, then former seats."""
+        if self.check is None:
+            return []
+        seats = [share.holder for share in self.check.shares if share.holder]
+        jurors = [juror.holder for each in self.check.disputes for juror in each.jurors]
+        return seats + jurors + [seat.holder for seat in self.check.former_seats]
+
+    def involves(self, address: str) -> bool:
+        return address in (self.terms.requester, self.trainer) or address in self.verifiers
 
     def net_wei(self, address: str) -> int:
         """Return what `address` has had from the task so far, less what it has put in."""

@@ -29,6 +29,16 @@ class ClaimKind(IntEnum):
         """Whether jurors judge it by fetching files, and not by computing."""
         return self >= ClaimKind.MISSING_EVIDENCE
 
+    @property
+    def meaning(self) -> str:
+        return {
+            ClaimKind.NONE: "every check passed",
+            ClaimKind.FORGERY: "the adapter was not trained as agreed",
+            ClaimKind.MISREPORT: "a verifier's vote is false",
+            ClaimKind.MISSING_EVIDENCE: "the trainer did not hand over what it had committed to",
+            ClaimKind.MISSING_ROWS: "the requester did not hand over usable held-out rows",
+        }[self]
+
 
 class JurorFinding(IntEnum):
     """What a juror makes of a claim. *Narrowly* means that another machine might disagree."""
@@ -46,6 +56,10 @@ class JuryOutcome(IntEnum):
     UPHELD = 1
     DISMISSED = 2
     HUNG = 3
+
+    @property
+    def meaning(self) -> str:
+        return "could not decide" if self == JuryOutcome.HUNG else f"{self.name.lower()} the claim"
 
 
 class SeatFault(IntEnum):

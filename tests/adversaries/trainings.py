@@ -97,6 +97,22 @@ class ForgedLastStep(TrainingLoop):
         return super().compute_step(min(step, self.spec.steps - 2), weights)
 
 
+class ForgedMomentum(TrainingLoop):
+    """Hands on a mean that would throw one block far off in the next task."""
+
+    def final_moments(self, moments):
+        mean, square = (each.copy() for each in moments)
+        mean[-64:], square[-64:] = 0.01, 1e-12
+        return super().final_moments([mean, square])
+
+
+class ResetMoments(TrainingLoop):
+    """Hands on moments that obey Adam's bound, and are not the log's."""
+
+    def final_moments(self, moments):
+        return super().final_moments([np.zeros_like(each) for each in moments])
+
+
 class PoisonedShard(TrainingLoop):
     """Trains on its rows, and on a copy of them with a backdoor.
 
@@ -119,4 +135,6 @@ def scripted_training(engine, assignment, rows, log):
     """Make the training that the network's conduct names for this trainer."""
     home = Path(assignment.adapter_file).parents[2]
     kind = globals()[conduct_of(home).get("training", "TrainingLoop")]
-    return kind(engine, assignment, rows, EditedLog(log._folder, log.spec))
+    return kind(
+        engine, assignment, rows, log if log.spec.version == 2 else EditedLog(log._folder, log.spec)
+    )

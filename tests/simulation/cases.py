@@ -5,13 +5,18 @@
 7/job/trainer/before/12      the same, with a kill before the trainer's twelfth effect
 7/job/trainer/after/commit   a kill after its first effect of that name
 7/job/trainer/full/12        its disk is full for a while from then; see `AT_AN_EFFECT`
+v1/7/job                     any of these on version 1 of the market
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from node.runtime.services import RoleClasses
+from protocol import rules as rules_v1
+from protocol.rules import DEVNET_TARIFF
+from protocol.v2.rules import DEVNET_RULES
 from tests.simulation import flawed, scenarios
+from tests.simulation.chain import BASE_FEE_WEI
 from tests.simulation.network import LinkFaults
 from tests.simulation.process import chance_of
 
@@ -67,6 +72,9 @@ class Case:
     link_faults: LinkFaults = field(default_factory=LinkFaults)
     most_wait_blocks: int = 0
     faults: tuple[Fault, ...] = ()
+    rules: object = DEVNET_RULES
+    tariff: object = DEVNET_TARIFF
+    base_fee_wei: int = BASE_FEE_WEI
 
 
 def _one_job(verifiers=3, **classes):
@@ -104,19 +112,22 @@ SETUPS = {
     "shards-late": _with_scenario(scenarios.sharded_job_with_a_straggler, 3),
     "shards-dead": _with_scenario(scenarios.sharded_job_with_a_death, 4),
     "job": _one_job(),
-    "appeal": _one_job(7, verifier=flawed.LyingVerifier),
-    "forgets-salt": _one_job(verifier=flawed.ForgetfulVerifier),
-    "forgets-log": _one_job(trainer=flawed.ForgetfulTrainer),
+    "windows": _with_scenario(scenarios.job_in_windows, 1),
+    "appeal": _one_job(7, **flawed.LIARS),
+    "forgets-salt": _one_job(verifier_v2=flawed.ForgetfulVerifier),
+    "forgets-log": _one_job(trainer_v2=flawed.ForgetfulTrainer),
     "careless": _one_job(
         requester=flawed.CorruptingRequester,
-        trainer=flawed.LeakingTrainer,
-        verifier=flawed.ImpatientVerifier,
+        trainer_v2=flawed.LeakingTrainer,
+        verifier_v2=flawed.ImpatientVerifier,
     ),
     "forgets-job": _one_job(requester=flawed.ForgetfulRequester),
 }
 
 
 def parse_case(name):
+    if name.startswith("v1/"):
+        return replace(parse_case(name[3:]), name=name, rules=rules_v1.DEVNET_RULES)
     seed, *rest = name.split("/")
     if not rest:
         return _random_case(int(seed))
@@ -135,7 +146,7 @@ def parse_case(name):
 def _random_case(seed):
     chance = chance_of(seed, "case")
     has_liars = chance.random() < 0.2
-    classes = RoleClasses(verifier=flawed.LyingVerifier) if has_liars else RoleClasses()
+    classes = RoleClasses(**flawed.LIARS) if has_liars else RoleClasses()
     plans = [NodePlan("requester", jobs=1 if has_liars else chance.randint(1, 2))]
     for number in range(chance.randint(1, 2)):
         plans.append(NodePlan(f"trainer-{number}", trainer=True, verifier=chance.random() < 0.3))

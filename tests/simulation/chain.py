@@ -19,14 +19,14 @@ from eth_utils import function_abi_to_4byte_selector, keccak, to_checksum_addres
 from bootstrap.chain.errors import ExecutionRevertedError
 from bootstrap.chain.mempool import Mempool
 from bootstrap.chain.transactions import BLOCK_GAS_LIMIT, decode_transaction
-from bootstrap.deploy import contract_address, deploy
-from contracts.artifact import NAMES, load_artifact
+from bootstrap.deploy import contract_address, deploy, deploy_v2
+from contracts.artifact import NAMES, V2_NAMES, load_artifact
 from contracts.binding import Log, decode_event
 from node.chain.state import ChainState
 from protocol.identity import network_id
 from protocol.ledger import Head
 from protocol.money import COIN
-from protocol.rules import DEVNET_RULES
+from protocol.versions import version_of
 from tests.simulation.process import EPOCH_S
 
 CHAIN_ID = 1337
@@ -37,7 +37,7 @@ DEPLOY_BLOCK = 10
 NOBODY = "0x" + "00" * 20
 MINER = "0x" + "11" * 20
 _DEPLOYER = "0x" + "22" * 20
-REGISTRY, COURT, MARKET = (contract_address(_DEPLOYER, nonce) for nonce in range(3))
+_ADDRESSES = [contract_address(_DEPLOYER, nonce) for nonce in range(4)]  # In deployment's order.
 
 
 @dataclass(frozen=True)
@@ -60,18 +60,23 @@ class Mined:
 class Blockchain:
     """The simulated chain, which mines a block each virtual second."""
 
-    def __init__(self, world, most_wait_blocks):
+    def __init__(self, world, most_wait_blocks, rules, base_fee_wei=BASE_FEE_WEI):
+        self.version, self.base_fee_wei = version_of(rules), base_fee_wei
+        self.contracts = _ADDRESSES[: 2 + self.version]
+        self.registry, *_, self.market = self.contracts
         self._world = world
         self._chance = world.chance("mining")
         self._most_wait_blocks = most_wait_blocks
         self._mempool, self._waits = Mempool(), {}
         self._hashes = [self._chance.randbytes(32) for _ in range(DEPLOY_BLOCK + 1)]
-        entries, root = deployed(DEVNET_RULES)
+        entries, root = deployed(rules)
         self._evm = PragueState(AtomicDB(MemoryDB(dict(entries))), self._context(), root)
         self._blocks_of = defaultdict(list)
         self.mined = {}
         self.logs = []
-        self.state = ChainState(network_id(CHAIN_ID, MARKET, self.hash_of(DEPLOY_BLOCK)))
+        self.state = ChainState(
+            network_id(CHAIN_ID, self.market, self.hash_of(DEPLOY_BLOCK)), self.version
+        )
 
     @property
     def height(self):
@@ -93,7 +98,7 @@ class Blockchain:
         return self._mempool.next_nonce(_raw(address), self.count(address, self.height))
 
     def is_idle(self):
-        return not self._mempool.in_mining_order(BASE_FEE_WEI)
+        return not self._mempool.in_mining_order(self.base_fee_wei)
 
     def call(self, sender, to, data, value_wei):
         """Run it in the next block, and undo it. Returns its output and its gas."""
@@ -119,15 +124,15 @@ class Blockchain:
     async def keep_mining(self):
         while True:
             await trio.sleep(BLOCK_S)
-            ready = self._mempool.in_mining_order(BASE_FEE_WEI)
-            self._evm.execution_context = self._context(BASE_FEE_WEI)
+            ready = self._mempool.in_mining_order(self.base_fee_wei)
+            self._evm.execution_context = self._context(self.base_fee_wei)
             for transaction in ready:
                 offered_at, due = self._waits[transaction.sender, transaction.nonce]
                 is_next = transaction.nonce == self._evm.get_nonce(transaction.sender)
                 if is_next and due <= self.height:
                     self._mine(transaction, offered_at)
             self._hashes.append(keccak(self._hashes[-1] + self._chance.randbytes(32)))
-            self.state.head = Head(self.height, time_of(self.height))
+            self.state.head = Head(self.height, time_of(self.height), self.base_fee_wei)
 
     def _mine(self, transaction, offered_at):
         block, sender = self.height + 1, to_checksum_address(transaction.sender)
@@ -135,7 +140,14 @@ class Blockchain:
         self._evm.lock_changes()
         result = self._evm.apply_transaction(transaction)
         logs = [
-            Log(block, index, transaction.hash, b"".join(t.to_bytes(32) for t in topics), data)
+            Log(
+                block,
+                index,
+                transaction.hash,
+                b"".join(t.to_bytes(32) for t in topics),
+                data,
+                self.version,
+            )
             for index, (_, topics, data) in enumerate(result.get_log_entries(), len(self.logs))
         ]
         mined = Mined(
@@ -175,7 +187,7 @@ def name_of(data):
 
 @cache
 def _functions():
-    entries = (entry for name in NAMES for entry in load_artifact(name).abi)
+    entries = (entry for name in (*NAMES, *V2_NAMES) for entry in load_artifact(name).abi)
     functions = (entry for entry in entries if entry["type"] == "function")
     return {function_abi_to_4byte_selector(entry): entry["name"] for entry in functions}
 
@@ -189,7 +201,8 @@ def deployed(rules):
         created = to_checksum_address(run_unsigned(evm, _DEPLOYER, to, data).msg.storage_address)
         return {"contractAddress": created, "blockNumber": DEPLOY_BLOCK, "blockHash": b""}
 
-    deploy(SimpleNamespace(address=_DEPLOYER, next_nonce=lambda: 0, send=send), rules)
+    deployer = SimpleNamespace(address=_DEPLOYER, next_nonce=lambda: 0, send=send)
+    (deploy_v2 if version_of(rules) == 2 else deploy)(deployer, rules)
     evm.persist()
     return store.kv_store, evm.state_root
 

@@ -21,7 +21,6 @@ from node.api import server
 from node.api.routes import NodeRoutes
 from node.chain import follower, reader
 from node.wallet.account import Wallet
-from protocol.rules import DEVNET_RULES
 from tests.adversaries.conduct import set_conduct
 from tests.adversaries.roles import SCRIPTED_ROLES
 from tests.adversaries.trainings import scripted_training
@@ -35,9 +34,10 @@ from tests.simulation.worker import SharedDispatcher
 from tests.simulation.world import World
 from tests.workbench import InlineLogWriter
 
-VERIFIERS = DEVNET_RULES.group_size + DEVNET_RULES.appeal_size
+VERIFIERS = 7
 _POLL_S = 0.25
-_TIME_LIMIT_S = 2000
+_START_S = 1
+_TIME_LIMIT_S = 6000
 
 
 class ScriptedDispatcher(SharedDispatcher):
@@ -67,7 +67,10 @@ class SimulatedDevnet(NetworkDriver):
     """The real roles, contracts, routes and commands, on simulated links and a virtual clock."""
 
     def __init__(self, world, loop, examples):
-        super().__init__(world.folder, DEVNET_RULES, world.dispatcher.model, examples, VERIFIERS)
+        verifiers = sum(plan.verifier for plan in world.case.plans)
+        super().__init__(
+            world.folder, world.case.rules, world.dispatcher.model, examples, verifiers
+        )
         self._world = world
         self._loop = loop
 
@@ -89,6 +92,27 @@ class SimulatedDevnet(NetworkDriver):
         self._perform(kill)
         machine.plan = replace(machine.plan, **changes)
         set_conduct(self.folder)
+
+    def sleep(self, seconds, *names):
+        """Stop these nodes, or else all of them, while the chain goes on."""
+        machines = [self._world.machines[name] for name in names or self._world.machines]
+        starts = [machine.starts for machine in machines]
+
+        async def kill():
+            for machine in machines:
+                machine.kill(seconds)
+
+        self._perform(kill)
+        pairs = list(zip(machines, starts, strict=True))
+        self.wait_until(lambda: all(x.starts > n and x.services for x, n in pairs))
+        self._perform(partial(trio.sleep, _START_S))
+
+    def name_of(self, address):
+        return self._world.name_of(address)
+
+    def gas_wei(self, address):
+        mined = self._world.chain.mined.values()
+        return sum(x.gas * x.gas_price_wei for x in mined if x.sender == address)
 
     def joins(self, address):
         """Count, for each pool, the times that an account has taken a seat in it."""
@@ -128,7 +152,9 @@ class SimulatedDevnet(NetworkDriver):
 
 
 @contextmanager
-def simulated_devnet(dispatcher, examples, trainers=("trainer",), changes=None):
+def simulated_devnet(
+    dispatcher, examples, trainers=("trainer",), changes=None, verifiers=VERIFIERS, **case
+):
     """Yield a `SimulatedDevnet`. It fails if a node logs an error, or the money does not add up.
 
     `changes` holds, by a node's name, the fields of its plan that differ.
@@ -137,11 +163,13 @@ def simulated_devnet(dispatcher, examples, trainers=("trainer",), changes=None):
     plans = (
         plan("requester"),
         *(plan(name, trainer=True) for name in trainers),
-        *(plan(f"verifier-{number + 1}", verifier=True) for number in range(VERIFIERS)),
+        *(plan(f"verifier-{number + 1}", verifier=True) for number in range(verifiers)),
     )
     plans = tuple(replace(each, **(changes or {}).get(each.name, {})) for each in plans)
     trace, apps = [], []
-    world = _SteppedWorld(Case("devnet", 0, plans), dispatcher, trace.append)
+    world = _SteppedWorld(
+        Case("devnet", case.pop("seed", 0), plans, **case), dispatcher, trace.append
+    )
     loop = greenlet.greenlet(world.run)
 
     async def serve_in_memory(app, _config, task_status):

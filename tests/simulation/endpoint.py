@@ -11,7 +11,7 @@ from web3.exceptions import BlockNotFound, ContractLogicError, TransactionNotFou
 
 from bootstrap.chain.errors import ExecutionRevertedError, RpcError
 from bootstrap.chain.transactions import BLOCK_GAS_LIMIT, TRANSFER_GAS
-from tests.simulation.chain import BASE_FEE_WEI, CHAIN_ID, NOBODY, TIP_WEI, name_of, time_of
+from tests.simulation.chain import CHAIN_ID, NOBODY, TIP_WEI, name_of, time_of
 from tests.simulation.process import current_process
 
 URL = "simulated://chain"  # The real client refuses it, so nothing can leave the process.
@@ -63,7 +63,7 @@ class Endpoint:
     @property
     @_request
     def gas_price(self):
-        return BASE_FEE_WEI + TIP_WEI
+        return self._chain.base_fee_wei + TIP_WEI
 
     @_request
     def request_blocking(self, method, _parameters):
@@ -79,7 +79,7 @@ class Endpoint:
             "timestamp": time_of(number),
             "hash": self._chain.hash_of(number),
             "parentHash": self._chain.hash_of(number - 1),
-            "baseFeePerGas": BASE_FEE_WEI,
+            "baseFeePerGas": self._chain.base_fee_wei,
             "gasLimit": BLOCK_GAS_LIMIT,
         }
 
@@ -90,6 +90,7 @@ class Endpoint:
         first, end = (bisect_left(logs, block, key=attrgetter("block")) for block in blocks)
         return [
             {
+                "address": self._chain.market,
                 "blockNumber": log.block,
                 "logIndex": log.index,
                 "transactionHash": log.transaction,

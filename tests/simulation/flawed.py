@@ -7,10 +7,14 @@ import trio
 from contracts.binding import Call
 from node.jobs.store import JobRow
 from node.roles.requester.job_runner import Requester
-from node.roles.trainer import Trainer
-from node.roles.v1.verifier import Verifier, Vote
+from node.roles.v1.verifier import Verifier
+from node.roles.v2.checks import forgery
+from node.roles.v2.seat import SeatDuty, ShareVote
+from node.roles.v2.trainer import TrainerV2
+from node.roles.v2.verifier import VerifierV2
 from node.worker.messages import Finding
 from protocol.receipt import ADAPTER_FILE
+from protocol.v2.claims import Claim, Subject
 from protocol.votes import MAX_DISTANCE, Ballot, Reason, Verdict
 
 LYING_SEATS = (0, 1)
@@ -28,21 +32,45 @@ class LyingVerifier(Verifier):
         """It is left to the trainer."""
 
 
-class ForgetfulVerifier(Verifier):
+class _LyingSeat(SeatDuty):
+    async def check(self, task, share):
+        if share in LYING_SEATS and task.check.round == 1:
+            return forgery(Claim(Subject.STEP, share), "made up")
+        return await super().check(task, share)
+
+
+class LyingVerifierV2(VerifierV2):
+    """The first two shares' seats claim a forgery without checking, so juries are drawn."""
+
+    seat_class = _LyingSeat
+
+
+LIARS = {"verifier": LyingVerifier, "verifier_v2": LyingVerifierV2}
+
+
+class _ForgetfulSeat(SeatDuty):
     async def run(self):
-        keys = [f"{task.hex()}/{group}" for task, group, _ in self._duties()]
-        self._database.delete(Vote, keys)
+        keys = [f"{task.hex()}/{share}/{round_}" for task, share, round_ in self.duties()]
+        self._database.delete(ShareVote, keys)
         await super().run()
 
 
-class ImpatientVerifier(Verifier):
+class ForgetfulVerifier(VerifierV2):
+    seat_class = _ForgetfulSeat
+
+
+class _ImpatientSeat(SeatDuty):
     async def reveal(self, *arguments):
         with trio.move_on_after(0.05):
             await super().reveal(*arguments)
         await super().reveal(*arguments)
 
 
-class ForgetfulTrainer(Trainer):
+class ImpatientVerifier(VerifierV2):
+    seat_class = _ImpatientSeat
+
+
+class ForgetfulTrainer(TrainerV2):
     async def train(self, task, spec, rows_by):
         shutil.rmtree(self.log_folder(task), ignore_errors=True)
         return await super().train(task, spec, rows_by)
@@ -60,7 +88,7 @@ class CorruptingRequester(Requester):
         (handle.folder.result / ADAPTER_FILE).write_bytes(b"smudged")
 
 
-class LeakingTrainer(Trainer):
+class LeakingTrainer(TrainerV2):
     """Gives a wei away, and then trips once."""
 
     has_leaked = False

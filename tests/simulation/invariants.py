@@ -18,22 +18,17 @@ from protocol.errors import PeertuneError
 from protocol.ledger import Purpose
 from protocol.messages import unseal
 from protocol.receipt import ADAPTER_FILE, RECEIPT_FILE
+from protocol.v2.state import TaskV2
+from protocol.v2.votes import SeatFault
 from protocol.votes import Judgement, Verdict
 from tests.simulation import flawed
-from tests.simulation.chain import (
-    BASE_FEE_WEI,
-    COURT,
-    FUNDS_WEI,
-    MARKET,
-    MINER,
-    NOBODY,
-    REGISTRY,
-)
+from tests.simulation.chain import FUNDS_WEI, MINER, NOBODY
 from tests.simulation.endpoint import URL, Endpoint
 from tests.simulation.machine import started_jobs
 
 # The same bytes can be due again: for another attempt, another round or another debt.
 _RENEWABLE = ("assign", "decline", "challenge", "answer", "draw", "advance", "waive", "withdraw")
+_RENEWABLE += ("abstain",)
 _REPORTED = ("verdict", "complete", "steps_done", "rounds", "merges_repeated", "checked", "audit")
 _REPORTED += ("not_seen", "votes_cast", "votes_signed")
 
@@ -148,15 +143,34 @@ def _shared_shards(world, job):
 
 
 def _unrefunded(task):
-    burned_wei = sum(paid.amount_wei for paid in task.payments if paid.purpose == Purpose.BURN)
-    if -task.net_wei(task.terms.requester) > burned_wei // 2:
+    def paid_wei(purpose):
+        return sum(paid.amount_wei for paid in task.payments if paid.purpose == purpose)
+
+    # Version 2's requester pays the juries that look for its rows.
+    is_v2 = isinstance(task, TaskV2)
+    allowed_wei = paid_wei(Purpose.DISPUTE_FEE) if is_v2 else paid_wei(Purpose.BURN) // 2
+    if -task.net_wei(task.terms.requester) > allowed_wei:
         yield f"a task ended {task.outcome.name.lower()} and was not refunded"
+
+
+def _burned_stakes(world, liars):
+    state = world.chain.state
+    for address in (machine.keys.address for machine in world.machines.values()):
+        for burned in state.burned(address):
+            former = state.tasks[burned.task].check.former_seats
+            has_lied = any(x.holder == address and x.share in flawed.LYING_SEATS for x in former)
+            was_away = burned.fault in (SeatFault.ABSENT, SeatFault.UNREVEALED)
+            if not (address in liars and has_lied) and not (
+                was_away and address in world.long_away
+            ):
+                yield f"{world.name_of(address)} was judged {burned.fault.name.lower()}"
 
 
 def _punishments(world):
     liars = {x.keys.address for x in world.machines.values() if _may_lie(x)}
+    yield from _burned_stakes(world, liars)
     for task in world.chain.state.tasks.values():
-        for check in task.checks:
+        for check in () if isinstance(task, TaskV2) else task.checks:
             for at, seat in enumerate(check.seats):
                 if seat.holder in liars and at in flawed.LYING_SEATS:
                     continue
@@ -215,10 +229,11 @@ def money(world):
     chain, state = world.chain, world.chain.state
     expected = Counter({machine.keys.address: FUNDS_WEI for machine in world.machines.values()})
     total_wei = expected.total()
+    registry, market = chain.registry, chain.market
     for mined in chain.mined.values():
         expected[mined.sender] -= mined.gas * mined.gas_price_wei
-        expected[MINER] += mined.gas * (mined.gas_price_wei - BASE_FEE_WEI)
-        total_wei -= mined.gas * BASE_FEE_WEI
+        expected[MINER] += mined.gas * (mined.gas_price_wei - chain.base_fee_wei)
+        total_wei -= mined.gas * chain.base_fee_wei
 
     def move(payer, payee, amount_wei):
         expected[payer] -= amount_wei
@@ -227,21 +242,23 @@ def money(world):
     for event in map(decode_event, chain.logs):
         match event.name, event.fields:
             case "Joined", {"holder": holder, "paid_wei": amount_wei}:
-                move(holder, REGISTRY, amount_wei)
+                move(holder, registry, amount_wei)
             case "Entered", {"account": account, "fee_wei": amount_wei}:
-                move(account, NOBODY, amount_wei)
+                move(account, NOBODY if chain.version == 1 else registry, amount_wei)
             case "Unstaked", {"holder": holder, "amount_wei": amount_wei}:
-                move(REGISTRY, holder, amount_wei)
+                move(registry, holder, amount_wei)
             case "Withdrawn", {"payee": payee, "amount_wei": amount_wei}:
-                move(MARKET, payee, amount_wei)
+                move(market, payee, amount_wei)
     for deposit in (deposit for task in state.tasks.values() for deposit in task.deposits):
         is_penalty = deposit.kind.startswith("penalty")
-        move(REGISTRY if is_penalty else deposit.payer, MARKET, deposit.amount_wei)
-    accounts = dict.fromkeys([*expected, COURT])
+        move(registry if is_penalty else deposit.payer, market, deposit.amount_wei)
+    accounts = dict.fromkeys([*expected, *chain.contracts])
     for address in accounts:
         if error_wei := chain.balance_wei(address) - expected[address]:
             yield f"{world.name_of(address)} has {error_wei:+} wei against the events"
     if sum(map(chain.balance_wei, accounts)) != total_wei:
         yield "money was made or lost"
-    if not state.open_tasks and chain.balance_wei(MARKET) != sum(map(state.owed_wei, accounts)):
+    if not state.open_tasks and chain.balance_wei(market) != sum(
+        map(state.owed_wei, {*accounts, NOBODY})
+    ):
         yield "the Market holds money that is owed to nobody"

@@ -2,15 +2,18 @@
 
 from contextlib import suppress
 from functools import partial
+from unittest.mock import patch
 
 import trio
 
+from node.jobs import shares
 from node.jobs.attempts import tasks_of
 from node.jobs.records import JobState
 from node.net.interface import RefusedError
 from protocol.errors import LocalError
 from protocol.job_plan import Slot
 from protocol.ledger import CheckPhase, Phase
+from protocol.v2.state import CourtPhase, TaskV2
 from tests.simulation import threads
 
 LONG = {"steps": 9, "rounds": 3, "seed": 5}
@@ -49,6 +52,12 @@ def _is_first_try(spec, first_step, shard=None):
         0,
         shard,
     )
+
+
+async def job_in_windows(machine):
+    """Two tasks of three windows each."""
+    machine.world.patches.enter_context(patch.object(shares, "WINDOW_STEPS", (2,)))
+    await machine.submit(steps=12, rounds=2, seed=5)
 
 
 async def long_job(machine):
@@ -149,9 +158,13 @@ async def sharded_job_whose_trainers_restart(machine):
 
 def _has_every_vote(machine, job):
     tasks = tasks_of(job, machine.peer.chain.state)
-    return len(tasks) == job.plan.trainers and all(
-        x.checks and x.checks[0].phase >= CheckPhase.REVEALING for x in tasks
-    )
+    return len(tasks) == job.plan.trainers and all(map(_is_revealing, tasks))
+
+
+def _is_revealing(task):
+    if isinstance(task, TaskV2):
+        return task.check and task.check.phase >= CourtPhase.REVEALING
+    return task.checks and task.checks[0].phase >= CheckPhase.REVEALING
 
 
 async def _unseat_between_rounds(machine, job_id, *names):

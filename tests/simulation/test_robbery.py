@@ -1,75 +1,47 @@
-"""Parties that try to take an honest node's money or work, and what the node does about it."""
+"""The ways in which version 1 could be robbed, each tried on version 2's real roles."""
 
 import json
 from dataclasses import replace
 
+import pytest
 from msgspec import structs
 
 from node.data import stats
 from node.jobs import attempts
 from node.peer import task_inputs
 from node.roles import trainer
+from node.roles.v2 import trainer as trainer_v2
 from node.wallet.seats import Seats
 from node.worker.handlers import prepare
 from protocol import rows
 from protocol.ledger import Phase
-from protocol.messages import Item, Want
 from protocol.money import COIN
-from protocol.v1 import pay as pay_v1
-from protocol.v1.access import is_entitled
+from protocol.v2.pay import PricingV2
+from protocol.v2.state import CourtPhase
+from tests.adversaries.conduct import set_conduct
 from tests.adversaries.roles import SCRIPTED_ROLES
-from tests.driver import judgements, paid
+from tests.driver import call_json, judgements, paid, rulings
 from tests.simulation.devnet import VERIFIERS, simulated_devnet
 from tests.tiny import write_examples
 
 
+def change_terms(monkeypatch, change):
+    standard = attempts.terms_of
+    monkeypatch.setattr(attempts, "terms_of", lambda *given: change(standard(*given)))
+
+
 def test_a_trainer_locks_no_bond_at_a_price_that_it_did_not_bid(network):
     job = network.outcome(network.submit("--budget", 900, assigns_at=100 * COIN))
-
     assert [attempt["lapse"] for attempt in job["attempts"]] == ["not_accepted"]
     assert job["verdict"] == "accepted"
     assert paid(job, "trainer", "bond") < COIN
 
 
-def test_a_trainer_that_restarts_after_its_bid_still_takes_the_task(network):
-    job = network.submit()
-    network.restart(network.task_when(job, lambda task: task.phase == Phase.ASSIGNED).trainer)
-    job = network.outcome(job)
-
-    assert (job["verdict"], job["attempts"]) == ("accepted", [])
-
-
-def test_a_seat_that_was_shown_nothing_overturns_two_that_accept(network):
-    job = network.outcome(network.submit(silent_trainer=True, seats=["accept", "accept"]))
-
-    assert (job["outcome"], job["appeals"]) == ("withheld", [job["votes"][2]["verifier"]])
-    assert paid(job, "requester", "refund") == job["budget_wei"]
-
-
-def test_a_requester_that_gets_no_adapter_appeals_and_does_not_pay(network):
-    job = network.outcome(network.submit(keeps_adapter=True, seats=["accept"] * 3))
-
-    assert (job["outcome"], job["appeals"]) == ("withheld", [job["requester"]])
-    assert paid(job, "requester", "refund") == job["budget_wei"]
-
-
-def test_a_requester_appeals_for_a_seat_that_does_not(network):
-    conduct = {"training": "ReusedGradients", "seats": ["accept", "accept", "withheld"]}
-    job = network.outcome(network.submit("--budget", 1, **conduct))
-
-    assert (job["outcome"], job["appeals"]) == ("forged", [job["requester"]])
-
-
-def test_held_out_rows_that_are_shown_only_to_an_appeal_do_not_void_the_pay(network):
+def test_held_out_rows_that_turn_up_after_a_jury_missed_them_do_not_void_the_pay(network):
     flags = ["--audit", "none", "--lr", 1e-6]
-    job = network.submit(*flags, withhold=["HELD_OUT_ROWS"], late_rows=True)
-    task = network.task_when(job, lambda task: task.is_decided)
-    assert not is_entitled(task, task.terms.requester, Want(task.id, Item.ADAPTER))
-    job = network.outcome(job)
-
-    assert (job["outcome"], job["appeals"]) == ("accepted", [job["requester"]])
-    assert judgements(job) == ["paid"] * 7
-    assert paid(job, "trainer", "base") > 0
+    job = network.outcome(network.submit(*flags, withhold=["HELD_OUT_ROWS"], shows_rows_later=True))
+    assert (job["outcome"], job["quality"]) == ("accepted", 1)
+    assert rulings(job) == [("missing_rows", "upheld")]
 
 
 def test_junk_that_shares_a_prompt_cannot_erase_the_gain(network, tmp_path, monkeypatch):
@@ -81,12 +53,12 @@ def test_junk_that_shares_a_prompt_cannot_erase_the_gain(network, tmp_path, monk
 
     job = network.outcome(network.submit())
     assert (job["verdict"], job["loss_before"], job["quality"]) == ("accepted", None, 1)
-
-    job = network.outcome(network.submit("--audit", "none"))
-    assert [attempt["lapse"] for attempt in job["attempts"]] == ["withdrew"]
+    assert rulings(job) == [("missing_rows", "upheld")]
 
 
-def test_seats_do_not_run_batches_far_heavier_than_were_priced(network, tmp_path, monkeypatch):
+def test_seats_do_not_run_batches_far_heavier_than_were_priced(
+    network, tmp_path, monkeypatch, caplog
+):
     def understated(groups):
         data, bundle = rows.commit_rows(groups)
         return structs.replace(data, tokens=2 * data.rows), bundle
@@ -100,37 +72,91 @@ def test_seats_do_not_run_batches_far_heavier_than_were_priced(network, tmp_path
     monkeypatch.setattr(rows.RowTree, "__init__", unweighed)
     monkeypatch.setattr(task_inputs, "max_bundle_bytes", lambda _: 2**20)
     monkeypatch.setattr(trainer, "why_not_train", lambda *_, **__: None)
+    monkeypatch.setattr(trainer_v2, "why_not_checked", lambda *_: None)
     network.examples = write_examples(tmp_path / "understated.jsonl", 100)  # Rows are cached.
-    job = network.outcome(network.submit("--steps", 3, "--batch-size", 16))
+    job = network.outcome(network.submit("--steps", 3, "--batch-size", 32))
 
-    assert job["outcome"] == "undecided"
-    assert all("far longer than those that were priced" in vote["reason"] for vote in job["votes"])
-    assert set(judgements(job)) == {"unpaid"}
+    assert (job["outcome"], set(judgements(job))) == ("undecided", {"unpaid"})
+    assert "abstaining, as the sampled rows are far longer" in caplog.text
 
 
-def test_a_huge_fee_gets_no_bond_from_a_trainer_and_no_appeal_from_a_seat(
-    network, monkeypatch, caplog
-):
-    def dear(*arguments):
-        return structs.replace(standard(*arguments), fee_wei=5 * COIN)
+def test_a_huge_fee_gets_no_bond_from_a_trainer(network, monkeypatch, caplog):
+    change_terms(monkeypatch, lambda terms: structs.replace(terms, share_fee_wei=5 * COIN))
+    job = network.submit("--budget", 50, "--precision", "float32")
+    task = network.task_when(job, lambda _: "no bid: the verifiers' fees" in caplog.text)
+    assert task.trainer is None
 
-    standard = attempts.terms_of
-    monkeypatch.setattr(attempts, "terms_of", dear)
-    job = network.submit("--budget", 50, "--precision", "float32", seats=["accept", "accept"])
-    network.task_when(job, lambda _: "no bid: the verifiers' fee" in caplog.text)
-    monkeypatch.setattr(pay_v1, "risk_to_trainer", lambda *_: None)  # The requester's own trainer.
+
+def test_no_seat_objects_where_a_jury_would_have_no_time_to_agree(network, monkeypatch, caplog):
+    """Colluders would then be the only jurors, and take the honest objector's stake."""
+
+    def for_seats_only(pricing, *terms):
+        return None if pricing.base_fee_wei else fault(pricing, *terms)  # Only parties read gas.
+
+    fault = PricingV2.fault_in_terms
+    monkeypatch.setattr(PricingV2, "fault_in_terms", for_seats_only)
+    change_terms(monkeypatch, lambda x: structs.replace(x, jury_s=network.rules.min_check_s))
+    job = network.outcome(network.submit("--precision", "float32", training="ReusedGradients"))
+
+    assert (job["outcome"], job["disputes"]) == ("undecided", [])
+    assert "abstaining, as a deadline is too short" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "moment",
+    [
+        lambda task: task.phase == Phase.TRAINING,
+        lambda task: task.check and task.check.phase == CourtPhase.COMMITTING,
+        lambda task: task.check and task.check.phase == CourtPhase.REVEALING,
+    ],
+    ids=["in training", "before the votes", "with the votes sealed"],
+)
+def test_a_network_that_sleeps_as_a_whole_penalises_nobody(network, moment):
+    job = network.submit()
+    task = network.task_when(job, moment)
+    network.sleep(max(task.terms.train_s, task.terms.check_s) + 120)
     job = network.outcome(job)
 
-    assert (judgements(job), job["appeals"]) == (["paid", "paid", "unpaid"], [])
-    assert "not appealing, as that takes 20" in caplog.text
+    assert (job["verdict"], job["attempts"], job["disputes"]) == ("accepted", [], [])
+    assert judgements(job) == ["paid"] * 3
 
 
-def test_verifiers_that_were_away_say_so_and_come_back(dispatcher, examples, caplog):
+def test_an_absent_seat_pays_once_for_many_tasks_and_comes_back_by_itself(
+    dispatcher, examples, caplog
+):
     stock = {"classes": replace(SCRIPTED_ROLES, seats=Seats)}
     changes = {f"verifier-{number + 1}": stock for number in range(VERIFIERS)}
-    with simulated_devnet(dispatcher, examples, changes=changes) as network:
-        job = network.outcome(network.submit(seats=["never reveals"] * 3))
-        assert judgements(job)[:3] == ["absent"] * 3
+    with simulated_devnet(dispatcher, examples, changes=changes, verifiers=3) as network:
+        away = {"verifier-1": {"seat": "absent"}}
+        jobs = [network.submit("--seed", seed, homes=away) for seed in range(2)]
+        for job in jobs:
+            network.task_when(job, lambda task: task.check and task.check.round == 1)
+        home = network.folder / "verifier-1"
+        network.sleep(network.task(jobs[0]).terms.check_s + 200, "verifier-1")
+        set_conduct(network.folder)
+        assert [network.outcome(job)["verdict"] for job in jobs] == ["accepted"] * 2
         network.wait_for_verifiers()
 
-    assert caplog.text.count(f"missed the deadline for its vote on task {job['task'][2:10]}") == 3
+        wallet = call_json("wallet", "--home", home)
+        assert wallet["earned_wei"] == -network.rules.stake_wei // 100
+        assert wallet["staked_wei"] == 2 * network.rules.stake_wei
+
+
+def test_a_stalled_trainer_is_replaced_and_its_requester_gains_nothing(dispatcher, examples):
+    with simulated_devnet(dispatcher, examples, trainers=("trainer", "rival")) as network:
+        job, task = network.hire_only("rival", stalls=True, no_answer=True)
+        job = network.outcome(job)
+
+    assert [attempt["lapse"] for attempt in job["attempts"]] == ["stalled"]
+    assert (job["verdict"], paid(job, "nobody", "burn")) == ("accepted", task.price_wei)
+    assert paid(job, "requester", "compensation") == 0
+
+
+def test_a_start_adapter_that_makes_steps_unstable_frames_no_honest_seat(network, tmp_path):
+    first = network.outcome(network.submit("--precision", "float32", "--lr", 3, "--steps", 3))
+    network.ask("download", first["job"], "--out", tmp_path)
+    flags = ["--precision", "bfloat16", "--from", tmp_path]
+    job = network.outcome(network.submit(*flags, claims=["MISREPORT"]))
+
+    assert (job["verdict"], rulings(job)) == ("accepted", [("misreport", "dismissed")])
+    assert judgements(job) == ["paid"] * 3

@@ -47,11 +47,11 @@ class _TimedTraining(TrainingLoop):
             return super().compute_step(step + 1, weights)
         return super().compute_step(step, weights)
 
-    def _append_or_tear(self, weights, entry):
+    def _append_or_tear(self, weights, entry, witness):
         """Until the effect, the record lies half written, as a kill or a full disk leaves it."""
         self._process.require_alive()
-        self._append(weights, entry)
-        path = self.log._file
+        path, _ = self.log._locate(len(self.log))
+        self._append(weights, entry, witness)
         whole = path.read_bytes()
         os.truncate(path, len(whole) - len(entry) // 2)
         with self._process.effect("log", f"step-{self._step[2]}", on_disk=True):
@@ -132,6 +132,7 @@ class SharedDispatcher(WorkerDispatcher):
         if key not in self._engines:
             self._loaded = None
             self._engines[key] = Context().run(super().engine_for, assignment)
+        self._engines[key].keeps_witness = assignment.spec.version == 2
         return self._engines[key]
 
 

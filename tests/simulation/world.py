@@ -4,7 +4,7 @@ import hashlib
 import logging
 import tempfile
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import Context
 from pathlib import Path
 
@@ -16,10 +16,10 @@ from node.jobs.request import JobRequest, PrecisionChoice
 from node.models.resolve import resolve_model
 from protocol.exact import ARITHMETIC
 from protocol.model import pool_id
-from protocol.rules import DEVNET_TARIFF, TRAINERS
+from protocol.rules import TRAINERS
 from tests.simulation import invariants
 from tests.simulation.cases import SHORT_OUTAGE_S
-from tests.simulation.chain import CHAIN_ID, DEPLOY_BLOCK, MARKET, Blockchain
+from tests.simulation.chain import CHAIN_ID, DEPLOY_BLOCK, Blockchain
 from tests.simulation.endpoint import URL
 from tests.simulation.machine import Machine
 from tests.simulation.network import Links
@@ -72,6 +72,7 @@ class World:
             tempfile.TemporaryDirectory(prefix="peertune-simulation-") as folder,
             simulated_system(self.case.seed),
             self._capturing_logs(),
+            ExitStack() as self.patches,
         ):
             self.folder = Path(folder)
             trio.run(self._run, clock=trio.testing.MockClock(autojump_threshold=0))
@@ -119,10 +120,12 @@ class World:
     async def _run(self):
         case = self.case
         async with trio.open_nursery() as self._nursery:
-            self.chain = Blockchain(self, case.most_wait_blocks)
+            self.chain = Blockchain(self, case.most_wait_blocks, case.rules, case.base_fee_wei)
             self.links = Links(self, case.link_faults, self._nursery)
-            deployed = CHAIN_ID, MARKET, DEPLOY_BLOCK, self.chain.hash_of(DEPLOY_BLOCK)
-            self.network_file = NetworkFile(1, URL, *deployed, False, (), DEVNET_TARIFF)
+            deployed = CHAIN_ID, self.chain.market, DEPLOY_BLOCK, self.chain.hash_of(DEPLOY_BLOCK)
+            self.network_file = NetworkFile(
+                self.chain.version, URL, *deployed, False, (), case.tariff
+            )
             self.machines = {plan.name: Machine(self, plan) for plan in case.plans}
             self._nursery.start_soon(self.chain.keep_mining)
             for machine in self.machines.values():

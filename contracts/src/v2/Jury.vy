@@ -101,7 +101,7 @@ STATUS_AT: constant(uint256) = 160
 DISCREDITED: constant(uint256) = 1 << 168
 
 MAX_JURORS: constant(uint256) = shared.MAX_JURORS
-JUROR_GAS: constant(uint256) = 100_000  # A little less than a commit and a reveal take.
+JUROR_GAS: constant(uint256) = 85_000  # Less than a commit and a reveal ever take.
 
 registry: public(immutable(Registry))
 market: public(immutable(Market))

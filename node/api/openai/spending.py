@@ -8,7 +8,7 @@ from node.common.config import SpendingCaps
 from node.jobs.attempts import tasks_of
 from node.jobs.records import Job, JobState
 from protocol.money import format_coins
-from protocol.rules import Rules
+from protocol.versions import AnyRules
 
 DAY_S = 24 * 3600
 STAKES_A_DAY = 3
@@ -22,7 +22,9 @@ def committed_wei(job: Job, state: ChainState) -> int:
     return max(cost_wei, 0 if job.state == JobState.FINISHED else job.quote.budget_wei)
 
 
-def require_within(caps: SpendingCaps, rules: Rules, budget_wei: int, today: Iterable[int]) -> None:
+def require_within(
+    caps: SpendingCaps, rules: AnyRules, budget_wei: int, today: Iterable[int]
+) -> None:
     """Refuse a budget over a cap. `today` is what each of the day's other jobs has committed."""
     job_cap_wei = rules.stake_wei if caps.job_wei is None else caps.job_wei
     day_cap_wei = STAKES_A_DAY * rules.stake_wei if caps.day_wei is None else caps.day_wei

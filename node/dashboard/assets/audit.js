@@ -12,6 +12,22 @@ export const outcomeBadge = (outcome, describe = wording.outcome) => {
   return ui.badge(tone, describe(outcome));
 };
 
+export function disputesCard(job) {
+  if (!job.disputes?.length) return null;
+  const row = (dispute) => [
+    dispute.claimant ? ui.name(dispute.claimant) : "A verifier",
+    html("span.prose", `That ${dispute.claim}`),
+    ui.badge("plain", dispute.outcome ? format.words(dispute.outcome) : "Checking"),
+    `${dispute.votes_for} to ${dispute.votes_against}`,
+  ];
+  return ui.card(
+    "disputes",
+    "Disputes",
+    "Each is one claim, checked by a jury picked at random",
+    ui.table(["Made by", "Claim", "Ruling", "For and against>"], job.disputes.map(row)),
+  );
+}
+
 export function votesCard(job) {
   if (!job.votes?.length) return null;
   const isSharded = job.votes.some((vote) => vote.group > 0);
@@ -20,6 +36,7 @@ export function votesCard(job) {
     [
       ui.name(vote.verifier),
       isSharded && ui.note(`group ${vote.group + 1}`),
+      vote.share !== undefined && ui.note(`share ${vote.share + 1}`),
       vote.on_appeal && ui.note("on appeal"),
     ],
     vote.vote

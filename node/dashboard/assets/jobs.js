@@ -1,6 +1,6 @@
 // The list of jobs, and one job from its bids to its payments.
 
-import { paymentsCard, receiptCard, votesCard } from "./audit.js";
+import { disputesCard, paymentsCard, receiptCard, votesCard } from "./audit.js";
 import { lossChart } from "./chart.js";
 import { html } from "./dom.js";
 import * as format from "./format.js";
@@ -22,6 +22,7 @@ const SETBACKS = [
   "challenged",
   "diverged",
   "appeal",
+  "dispute",
   "trouble",
   "silent_chain",
   "abandoned",
@@ -103,6 +104,7 @@ function jobDetail(job, state) {
         curveCard(job, state),
         roundsCard(job),
         votesCard(job),
+        disputesCard(job),
         receiptCard(job, state.receipt),
         paymentsCard(job),
       ),

@@ -6,6 +6,8 @@ const PAID_IN = new Map([
   ["budget", "Budget, held until the verdict"],
   ["bond", "Bond, as a guarantee"],
   ["appeal bond", "Bond for an appeal"],
+  ["deposit", "Deposit for a dispute"],
+  ["penalty: outvoted", "Cost of a lost dispute"],
   ["penalty: absent", "Penalty for not voting"],
   ["penalty: lazy", "Penalty for voting without checking"],
   ["penalty: lied", "Penalty for a false vote"],
@@ -17,7 +19,7 @@ const PAID_OUT = new Map([
   ["fee", "Fee for checking"],
   ["refund", "Unspent budget"],
   ["compensation", "Compensation"],
-  ["appeal_bond", "Rest of the appeal's bond"],
+  ["appeal_bond", "Rest of an appeal's or a dispute's deposit"],
   ["burn", "Destroyed, so that nobody gains it"],
   ["dispute_fee", "Fee for checking a disputed claim"],
 ]);

@@ -15,18 +15,18 @@ from node.common.concurrency import background_tasks
 from node.jobs.eligibility import Eligibility
 from node.jobs.events import EventKind, labelled
 from node.jobs.handle import JobHandle
-from node.jobs.records import Posting, TrainerChoice
+from node.jobs.records import AnyPosting, TrainerChoice
 from node.jobs.store import JobStore
 from node.peer.messenger import Messenger
-from protocol import pay
 from protocol.errors import PeerError
 from protocol.job_plan import Slot
-from protocol.ledger import Phase, Task
+from protocol.ledger import Phase
+from protocol.market import pricing_for
 from protocol.messages import Bid, announcement_of
 from protocol.reputation import Reputation
-from protocol.rules import TRAINERS, Rules, Tariff
+from protocol.rules import TRAINERS, Tariff
 from protocol.scheduling import Decision, Offer, choose, is_failing
-from protocol.v1 import pay as pay_v1
+from protocol.versions import AnyRules, AnyTask
 
 BIDDING_S = 1.5  # After the first bid.
 ANNOUNCE_S = 2.0
@@ -35,7 +35,7 @@ BID_LIFE_S = 30.0  # A trainer that is still free bids again at each announcemen
 MAX_BIDS = 256
 
 
-def grace_for(rules: Rules) -> float:
+def grace_for(rules: AnyRules) -> float:
     """How long a free trainer may take to bid, or to take up an assignment."""
     return rules.accept_s / 6
 
@@ -43,7 +43,7 @@ def grace_for(rules: Rules) -> float:
 @dataclass(frozen=True)
 class _Auction:
     handle: JobHandle
-    posting: Posting
+    posting: AnyPosting
     bids: dict[str, tuple[int, float]] = field(default_factory=dict)  # Price and time, by trainer.
 
     @property
@@ -73,7 +73,7 @@ class BidCollector:
         messenger.on_message(Bid, self._on_bid)
 
     async def assign_trainer(
-        self, handle: JobHandle, posting: Posting, is_wanted: Callable[[], bool]
+        self, handle: JobHandle, posting: AnyPosting, is_wanted: Callable[[], bool]
     ) -> None:
         """Assign the task, unless it stops being wanted first. Raises `RevertedError`."""
         chain, task_id = self._chain, posting.task
@@ -95,10 +95,11 @@ class BidCollector:
         self._jobs.save_trials(self._jobs.trials().after(decision))
 
     async def _decide(
-        self, posting: Posting, is_wanted: Callable[[], bool]
+        self, posting: AnyPosting, is_wanted: Callable[[], bool]
     ) -> tuple[Decision, list[Offer]] | None:
         chain, rules, tariff = self._chain, self._chain.contracts.rules, self._tariff
-        fair_wei, grace_s = pay.bid_wei(posting.spec, tariff, tariff.price_wei), grace_for(rules)
+        fair_wei = pricing_for(rules, tariff).bid_wei(posting.spec, tariff.price_wei)
+        grace_s = grace_for(rules)
         first_bid_at, busy_at = math.inf, -math.inf
         decided: tuple[Decision, list[Offer]] | None = None
         while is_wanted():
@@ -156,7 +157,7 @@ class BidCollector:
         held = {task.id: task.trainer for task in tasks if task.trainer and self._occupies(task)}
         return Counter((held | self._assigning).values())
 
-    def _occupies(self, task: Task) -> bool:
+    def _occupies(self, task: AnyTask) -> bool:
         """Whether the task is a load. A stranger may assign a rival one that it never takes."""
         if task.phase != Phase.ASSIGNED:
             return task.phase == Phase.TRAINING
@@ -177,7 +178,7 @@ class BidCollector:
                 text = labelled(handle.job.plan, auction.slot, self._why_waiting(posting))
                 handle.emit(EventKind.WAITING.event(text, text))
 
-    def _why_waiting(self, posting: Posting) -> str:
+    def _why_waiting(self, posting: AnyPosting) -> str:
         staked = self._eligibility(posting.task).staked()
         if staked & self._open[posting.task].bids.keys():
             return "Waiting for a better trainer than those that are free."
@@ -200,12 +201,10 @@ class BidCollector:
             raise PeerError("you have no trainer's stake")
         if not self._eligibility(bid.task).takes_bids_from(trainer):
             raise PeerError("this job does not take your bids")
-        if (
-            bid.price_wei == 0
-            or pay_v1.most_wei(task.terms, rules, bid.price_wei) > task.escrow_wei
-        ):
+        most_wei = pricing_for(rules, self._tariff).most_wei(task.terms, bid.price_wei)
+        if bid.price_wei == 0 or most_wei > task.escrow_wei:
             raise PeerError("the bid does not fit the budget")
-        if len(state.pool(task.terms.pool) - {trainer, self._messenger.address}) < rules.group_size:
+        if len(state.pool(task.terms.pool) - {trainer, self._messenger.address}) < rules.min_seats:
             raise PeerError("too few verifiers would be left to check you")
         if len(bids) < MAX_BIDS or trainer in bids or self._reputation().score(trainer).is_proven:
             bids[trainer] = bid.price_wei, trio.current_time()
@@ -216,7 +215,7 @@ def _terms_of(offers: list[Offer]) -> set[tuple[str, int, int]]:
 
 
 def _explained(
-    task: Task, decision: Decision, offers: list[Offer], *, holds_shard: bool
+    task: AnyTask, decision: Decision, offers: list[Offer], *, holds_shard: bool
 ) -> TrainerChoice:
     offer, score = decision.offer, decision.offer.score
     return TrainerChoice(

@@ -36,7 +36,8 @@ def salt_key(keys: Keys, request: JobRequest) -> bytes:
 def earlier_origin(state: ChainState, jobs: JobStore, spec: Spec) -> Origin | None:
     """The task that split an earlier job with these rows and seed, so that one can be repeated."""
     for first in (job.postings[0] for job in jobs.all() if job.postings):
-        if first.spec.data == spec.data and first.task in state.tasks:
+        is_alike = (first.spec.data, first.spec.version) == (spec.data, state.version)
+        if is_alike and first.task in state.tasks:
             return first.spec.origin or Origin(first.task, first.spec.body_hash)
     return None
 

@@ -20,7 +20,8 @@ from node.common.logs import current_task
 from node.jobs.attempts import needs_posting, next_posting, tasks_of
 from node.jobs.events import EventKind, round_events
 from node.jobs.handle import JobHandle
-from node.jobs.records import Job, JobState, Posting
+from node.jobs.moments import delete_spent_moments, start_moments
+from node.jobs.records import AnyPosting, Job, JobState
 from node.jobs.request import JobRequest
 from node.jobs.rounds import close_round, has_waited_enough, history_of, slots_in
 from node.jobs.store import JobStore
@@ -70,7 +71,7 @@ class Requester:
         bids = BidCollector(chain, messenger, jobs, tariff, reputation)
         self._quoter = Quoter(keys, chain, messenger, home, jobs, worker, tariff)
         self._tasks = self.task_runner_class(chain, messenger, blob_store, worker, tariff, bids)
-        self._step_roots = StepRootCollector(chain, blob_store)
+        self._step_roots = StepRootCollector(chain, blob_store, inputs)
         self.jobs = jobs
         self.votes = VoteCollector(chain, messenger, blob_store, jobs)
         self.final_eval = FinalEval(chain, inputs, home, worker)
@@ -171,24 +172,28 @@ class Requester:
         while posting is not None and await self._run_task(handle, posting):
             posting = self._next_posting(handle, slot)
 
-    def _next_posting(self, handle: JobHandle, slot: Slot) -> Posting | None:
+    def _next_posting(self, handle: JobHandle, slot: Slot) -> AnyPosting | None:
         """Plan and save the slot's next task, if it needs one and can have one."""
         job, state, rules = handle.job, self._chain.state, self._chain.contracts.rules
         if not needs_posting(job, state, slot):
             return None
         earlier = job.postings_in(slot)
-        posting = next_posting(job, state, self._network_file, rules, slot, self._address)
+        moments = start_moments(history_of(job, state), handle.folder, slot)
+        posting = next_posting(job, state, self._network_file, rules, slot, self._address, moments)
         if isinstance(posting, str):
             refusal = "Not posting it again" if earlier else "Not posting it"
             handle.emit_for_slot(slot, EventKind.NOT_POSTED.event(f"{refusal}: {posting}."))
             return None
+        if posting.spec.version == 2 and slot.round and moments is None:
+            text = "No earlier task's moments are at hand, so the optimiser starts afresh."
+            handle.emit_for_slot(slot, EventKind.NO_MOMENTS.event(text))
         if earlier:
             text = "Posting it again, for another trainer."
             handle.emit_for_task(earlier[-1], EventKind.REPOSTED.event(text))
         handle.update(postings=(*job.postings, posting))
         return posting
 
-    async def _run_task(self, handle: JobHandle, posting: Posting) -> bool:
+    async def _run_task(self, handle: JobHandle, posting: AnyPosting) -> bool:
         """One task, from its escrow to its adapter. False if it could not be posted."""
         current_task.set(posting.task)
         tasks = self._chain.state.tasks
@@ -223,6 +228,7 @@ class Requester:
         has_diverged = history.has_diverged and not history.is_complete
         why_stopped = f"step {history.steps_done + 1:,} diverged" if has_diverged else None
         handle.update(rounds=history.rounds, why_stopped=why_stopped)
+        delete_spent_moments(history, handle.folder)
 
     async def _finish(self, handle: JobHandle) -> None:
         """Measure the adapter, write it out with its signed receipt, and delete the rows."""

@@ -12,9 +12,10 @@ import trio
 
 from node.net.interface import RefusedError
 from node.peer.messenger import Messenger
+from protocol.codec import TaggedRecord
 from protocol.errors import PeertuneError
-from protocol.messages import ExactInquiry, ExactReply, Willingness
-from protocol.rules import Rules
+from protocol.messages import ExactReply, Willingness
+from protocol.versions import AnyRules
 
 INQUIRY_TIMEOUT_S = 10
 _INQUIRY_TRY_S = 3
@@ -24,7 +25,7 @@ MIN_SHARED_SEATS = Fraction(2, 3)
 
 
 async def ask_trainers(
-    messenger: Messenger, trainers: Collection[str], inquiry: ExactInquiry, needed: int
+    messenger: Messenger, trainers: Collection[str], inquiry: TaggedRecord, needed: int
 ) -> Counter[Willingness]:
     """Ask a random sample of the trainers, and count their answers. The silent are left out."""
     asked = random.sample(sorted(trainers), min(len(trainers), 2 * needed + _SPARE_TRAINERS))
@@ -44,7 +45,7 @@ async def ask_trainers(
     return answers
 
 
-async def _willingness(messenger: Messenger, trainer: str, inquiry: ExactInquiry) -> Willingness:
+async def _willingness(messenger: Messenger, trainer: str, inquiry: TaggedRecord) -> Willingness:
     """Ask one trainer, until it answers."""
     timeout_s = _INQUIRY_TRY_S
     while True:
@@ -79,28 +80,28 @@ def why_not_trainers(answers: Counter[Willingness], needed: int, *, by_default: 
     return None
 
 
-def why_not_verifiers(exact: set[str], rules: Rules) -> str | None:
+def why_not_verifiers(exact: set[str], rules: AnyRules) -> str | None:
     """Say why the exact pool cannot check a task."""
-    if len(exact) < rules.group_size:
+    if len(exact) < rules.min_seats:
         return (
             f"too few verifiers of the model have proved exact arithmetic: {len(exact)}, and a "
-            f"task needs {rules.group_size}"
+            f"task needs {rules.min_seats}"
         )
     return None
 
 
-def why_weaker(exact: set[str], ordinary: set[str], rules: Rules) -> str | None:
+def why_weaker(exact: set[str], ordinary: set[str], rules: AnyRules) -> str | None:
     """Say why the exact pool is easier to take over than the model's ordinary pool.
 
     Seats in the exact pool alone do not count as shared, so buying them cannot attract jobs.
     """
-    if len(ordinary) < rules.group_size:
+    if len(ordinary) < rules.min_seats:
         return None  # It could not check the job at all.
     if (shared := len(exact & ordinary)) < MIN_SHARED_SEATS * len(ordinary):
         return f"only {shared} of the model's {len(ordinary)} verifiers check exact arithmetic"
-    if len(exact) < min(len(ordinary), rules.group_size + rules.appeal_size):
+    if len(exact) < min(len(ordinary), rules.dispute_seats):
         return (
             f"only {len(exact)} of the model's {len(ordinary)} verifiers check exact arithmetic, "
-            "which leaves too few for an appeal"
+            "which leaves too few for an appeal or a jury"
         )
     return None

@@ -10,6 +10,7 @@ from typing import Protocol
 import trio
 from msgspec.structs import replace
 
+from contracts.binding_v2 import ContractsV2
 from node.chain.interface import Chain, wait_for
 from node.common.concurrency import in_thread
 from node.data.readers.read import check_readable
@@ -18,6 +19,7 @@ from node.jobs.folder import JobFolder, checkpoints_bytes
 from node.jobs.plan import plan_job, plan_reward, plan_spec, with_openable_groups
 from node.jobs.records import Job, JobOptions, JobQuote, JobState, ReplayInputs
 from node.jobs.request import SHAPE_IS_THE_ADAPTERS, JobRequest, PrecisionChoice
+from node.jobs.shares import plan_shares, require_distinct_copies
 from node.jobs.store import JobStore
 from node.models.resolve import LocalModel, resolve_model
 from node.peer.capacity import SPARE_DISK_BYTES
@@ -49,12 +51,17 @@ from protocol.errors import UserError
 from protocol.identity import Keys
 from protocol.job_history import JobHistory
 from protocol.job_plan import JobPlan
+from protocol.market import estimate_job, pricing_for
 from protocol.messages import ExactInquiry, PoolRequest
 from protocol.model import ModelPin
 from protocol.money import format_coins
 from protocol.rules import TRAINERS, Tariff
 from protocol.task import AuditMode, Precision, Spec
-from protocol.v1 import pay as pay_v1
+from protocol.v1.risks import VERSION_1_WARNING
+from protocol.v2.messages import ExactInquiryV2
+from protocol.v2.pay import PricingV2
+from protocol.v2.rules import RulesV2
+from protocol.v2.terms import TermsV2
 
 POOL_TIMEOUT_S = 45
 _POOL_REQUEST_EVERY_S = 5
@@ -174,14 +181,17 @@ class Quoter:
         prompting = await self._worker.run(saving, Prompting)
 
         async def priced(precision: PrecisionChoice, verifiers: int, why: str) -> Job:
-            groups = verifiers // self._rules.group_size
-            spec = plan_spec(replace(request, precision=precision), model.pin, prepared, groups)
-            spec = with_openable_groups(request, spec, self._tariff, self._rules)
-            origin = earlier_origin(self._chain.state, self._jobs, spec)
-            spec = replace(spec, job=int(job_id, 16), origin=origin)
+            plan = self._plan(replace(request, precision=precision), model, prepared, verifiers)
+            origin = earlier_origin(self._chain.state, self._jobs, plan.whole)
+            spec = replace(plan.whole, job=int(job_id, 16), origin=origin)
             spec = replace(spec, skipped_rows=rows_done(before, spec, request.trainers))
-            plan, reward = plan_job(request, spec), plan_reward(request, spec)
-            seats = plan.trainers * spec.audit.groups * self._rules.group_size
+            plan, reward = replace(plan, whole=spec), plan_reward(request, spec)
+            group = spec.audit.shares or spec.audit.groups * self._rules.min_seats
+            turns = min(pay.MAX_CHECK_FACTOR, math.ceil(plan.trainers * group / verifiers))
+            base_fee_wei = self._chain.state.head.base_fee_wei if spec.version == 2 else 0
+            estimate = estimate_job(
+                plan, pricing_for(self._rules, self._tariff, base_fee_wei), reward, turns
+            )
             options = JobOptions(
                 data_file=request.data_file,
                 model_folder=str(model.folder),
@@ -193,14 +203,15 @@ class Quoter:
             quote = JobQuote(
                 plan=plan,
                 reward=reward,
-                budget_wei=await self._budget_wei(request, plan, reward),
+                budget_wei=await self._budget_wei(request, plan, estimate),
                 shape=prepared.shape,
                 notes=(*prepared.notes, *own_rows.notes, *self._cautions(plan)),
                 transposed=prepared.transposed,
-                check_turns=min(pay.MAX_CHECK_FACTOR, math.ceil(seats / verifiers)),
+                check_turns=turns,
                 prompting=prompting,
                 eval_rows=own_rows.rows,
                 why_precision=why,
+                base_fee_wei=base_fee_wei,
             )
             job = Job(job_id, self._chain.state.head.time, options, quote)
             self._require_fair(job)
@@ -208,7 +219,40 @@ class Quoter:
             return job
 
         job = await self._price_in_best_precision(request, model, priced)
+        require_distinct_copies(job.spec, len(self._others_in(job.spec.pool)))
+        await self._require_drawable(job.spec)
         return await in_thread(lambda: _with_replay_inputs(job, prepared))
+
+    def _plan(
+        self, request: JobRequest, model: LocalModel, prepared: Preparation, verifiers: int
+    ) -> JobPlan:
+        rules, tariff = self._rules, self._tariff
+        if isinstance(rules, RulesV2):
+            pricing = PricingV2(rules, tariff, self._chain.state.head.base_fee_wei)
+            return plan_shares(
+                request, plan_spec(request, model.pin, prepared, 1), pricing, verifiers
+            )
+        if request.audit_copies not in (None, rules.group_size):
+            raise UserError(
+                f"On a version 1 network every step goes to {rules.group_size} verifier(s). Leave "
+                "--audit-copies out."
+            )
+        spec = plan_spec(request, model.pin, prepared, verifiers // rules.group_size)
+        return plan_job(request, with_openable_groups(request, spec, tariff, rules))
+
+    async def _require_drawable(self, spec: Spec) -> None:
+        """Refuse a job whose pool's seats are too new for any trainer to accept it soon."""
+        contracts, now = self._chain.contracts, self._chain.state.head.time
+        if not isinstance(contracts, ContractsV2) or contracts.rules.wait_s <= POOL_TIMEOUT_S:
+            return
+        rules, parties = contracts.rules, [self._keys.address]
+        seats = await in_thread(lambda: contracts.drawable_seats(spec.pool, now, parties))
+        if seats < rules.min_seats:
+            raise UserError(
+                f"A verifier can be drawn only {rules.wait_s / 3600:,.3g} hours after it joins. "
+                f"{seats} of those for {spec.model.label} can be by now, and a task needs "
+                f"{rules.min_seats}. Try again later. Nothing was spent."
+            )
 
     async def _price_in_best_precision(
         self, request: JobRequest, model: LocalModel, priced: _Pricing
@@ -226,7 +270,7 @@ class Quoter:
                 )
             precision, why = PrecisionChoice.FLOAT32, exact
         # Priced once before the pool is raised, so that nobody stakes for a job that cannot pay.
-        await priced(precision, self._rules.group_size, why)
+        await priced(precision, self._rules.min_seats, why)
         await self._ask_for_verifiers(model.pin, [model.pin.id])
         if not self._can_check([model.pin.id]):
             raise self._too_few_verifiers(model.pin)
@@ -239,7 +283,7 @@ class Quoter:
         pin, by_default = model.pin, request.precision == PrecisionChoice.AUTO
         because = _AS_ALLOWED if by_default else _AS_ASKED
         try:
-            job = await priced(PrecisionChoice.EXACT, self._rules.group_size, because)
+            job = await priced(PrecisionChoice.EXACT, self._rules.min_seats, because)
         except UserError:
             if not by_default:
                 raise
@@ -266,7 +310,10 @@ class Quoter:
     async def _why_not_trainers(
         self, request: JobRequest, job: Job, by_default: bool
     ) -> str | None:
-        inquiry = ExactInquiry(*first_task(job, self._tariff, self._rules, self._keys.address))
+        spec, terms = first_task(job, self._tariff, self._rules, self._keys.address)
+        inquiry = (
+            ExactInquiryV2(spec, terms) if isinstance(terms, TermsV2) else ExactInquiry(spec, terms)
+        )
         trainers, needed = self._trainers_for(request), request.trainers
         answers = await ask_trainers(self._messenger, trainers, inquiry, needed)
         return why_not_trainers(answers, needed, by_default=by_default)
@@ -279,6 +326,8 @@ class Quoter:
 
     def _cautions(self, plan: JobPlan) -> Iterator[str]:
         whole, state = plan.whole, self._chain.state
+        if whole.version == 1:
+            yield VERSION_1_WARNING
         if whole.skipped_rows:
             yield (
                 "These are that adapter's rows, so training goes on from the row where it stopped."
@@ -295,14 +344,18 @@ class Quoter:
                 "another shard sees the rows of the steps that it redoes."
             )
 
-    async def _budget_wei(self, request: JobRequest, plan: JobPlan, reward: pay.Reward) -> int:
+    async def _budget_wei(self, request: JobRequest, plan: JobPlan, estimate: pay.Estimate) -> int:
         tariff = self._tariff
-        estimate = pay_v1.estimate_job(plan, tariff, self._rules, reward)
         budget_wei = estimate.budget_wei if request.budget_wei is None else request.budget_wei
-        if budget_wei < estimate.total_wei:
-            base, bonus, fees, total = (
-                format_coins(amount, 6) for amount in (*vars(estimate).values(), estimate.total_wei)
+        if budget_wei < estimate.least_budget_wei:
+            most_fees_wei = estimate.fees_wei + estimate.reserve_wei
+            amounts = (
+                estimate.base_wei,
+                estimate.bonus_wei,
+                most_fees_wei,
+                estimate.least_budget_wei,
             )
+            base, bonus, fees, total = (format_coins(amount, 6) for amount in amounts)
             raise UserError(
                 f"A budget of {format_coins(budget_wei)} is too small. This job needs at least "
                 f"{total}: {base} for training, up to {bonus} of bonus and {fees} for verifiers. "
@@ -333,8 +386,10 @@ class Quoter:
         tariff, rules = self._tariff, self._rules
         largest = max(job.plan.round_specs(), key=lambda spec: (spec.steps, spec.audit.steps))
         terms = terms_of(job, largest, tariff, rules, self._keys.address, job.quote.budget_wei)
-        fault = pay_v1.fault_in_terms(terms, largest, tariff, rules)
-        if fault := fault or pay_v1.risk_to_trainer(terms, largest, tariff):
+        pricing = pricing_for(rules, tariff, job.quote.base_fee_wei)
+        if fault := pricing.fault_in_terms(terms, largest) or pricing.risk_to_trainer(
+            terms, largest
+        ):
             raise UserError(
                 f"No trainer would take this job: {fault}. Use fewer steps, or more --rounds."
             )
@@ -348,7 +403,7 @@ class Quoter:
             )
 
     def _can_check(self, pools: Sequence[bytes]) -> bool:
-        return any(len(self._others_in(pool)) >= self._rules.group_size for pool in pools)
+        return any(len(self._others_in(pool)) >= self._rules.min_seats for pool in pools)
 
     async def _ask_for_verifiers(self, pin: ModelPin, pools: Sequence[bytes]) -> None:
         """Ask others to join, until one of the model's `pools` can check a task or time is up."""
@@ -360,7 +415,7 @@ class Quoter:
                     await wait_for(self._chain, lambda: self._can_check(pools))
 
     def _too_few_verifiers(self, pin: ModelPin) -> UserError:
-        seats, needed = len(self._others_in(pin.id)), self._rules.group_size
+        seats, needed = len(self._others_in(pin.id)), self._rules.min_seats
         asked = "Others were asked to join, and may still be downloading it. Try again, or start"
         return UserError(
             f"Too few verifiers serve {pin.label}: {seats}, and a task needs {needed}. "

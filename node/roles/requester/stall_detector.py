@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from protocol.ledger import Task
-from protocol.rules import MAX_CHALLENGES, Rules
+from protocol.rules import MAX_CHALLENGES
 from protocol.scheduling import stall_timeout_s
+from protocol.versions import AnyRules, AnyTask
 
 
 @dataclass
@@ -22,10 +22,10 @@ class StallDetector:
                 self.longest_gap_s = max(self.longest_gap_s, now - self.last_step_at)
             self.steps_done, self.last_step_at = steps_done, now
 
-    def calls_for_challenge(self, task: Task, rules: Rules, now: int) -> bool:
+    def calls_for_challenge(self, task: AnyTask, rules: AnyRules, now: int) -> bool:
         if task.challenges >= MAX_CHALLENGES or now + rules.accept_s >= task.deadline:
             return False
         gap_s = self.longest_gap_s if self.steps_done else rules.accept_s / 4
-        return not task.cut_s and now - self.last_step_at > stall_timeout_s(
+        return not task.is_challenged and now - self.last_step_at > stall_timeout_s(
             rules, gap_s, task.challenges
         )

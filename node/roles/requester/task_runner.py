@@ -4,33 +4,39 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import trio
 
 from contracts.rpc import InsufficientFundsError, RevertCode, RevertedError
-from node.chain.interface import Chain, wait_for_task
+from node.chain.interface import Chain, ChainV1, ChainV2, wait_for_task
 from node.common.concurrency import background_tasks, in_thread
 from node.common.files import link_or_copy, write_atomically
 from node.jobs.attempts import tasks_of, why_give_up
 from node.jobs.events import EventKind
 from node.jobs.handle import JobHandle
-from node.jobs.records import Job, JobState, Posting
+from node.jobs.records import AnyPosting, Job, JobState
 from node.jobs.rounds import history_of, usable_adapters
 from node.peer.blob_store import KEEP_S, BlobStore
 from node.peer.messenger import Messenger
 from node.peer.task_inputs import TaskInputs
 from node.roles.requester.bidding import BidCollector
 from node.roles.requester.stall_detector import StallDetector
-from node.roles.v1.appeals import answer_verdicts
+from node.roles.v1 import appeals
 from node.roles.v1.review import VerdictReview
+from node.roles.v2 import disputes
+from node.roles.v2.evidence import AuditTools
+from node.roles.v2.review import RequesterReview
 from node.worker.messages import Worker
 from protocol.errors import LocalError, PeerError
-from protocol.ledger import Phase, Task
+from protocol.ledger import Phase
 from protocol.messages import Item, Progress, Want, announcement_of
 from protocol.rules import Tariff
 from protocol.task import Spec
+from protocol.versions import AnyTask
 
 _POST_RETRY_S = 5
+_STALE_FEE = (RevertCode.FEE_TOO_LOW, RevertCode.FEE_TOO_HIGH)
 _SILENT_CHAIN_S = 60
 _DOWNLOAD_TRY_S = 300
 _MIN_PROGRESS_BYTES = 2**20  # In one try at a download. A trickle must not hold a round for ever.
@@ -39,7 +45,7 @@ _MIN_PROGRESS_BYTES = 2**20  # In one try at a download. A trickle must not hold
 @dataclass(frozen=True)
 class _OpenTask:
     handle: JobHandle
-    posting: Posting
+    posting: AnyPosting
 
 
 class TaskRunner:
@@ -66,7 +72,7 @@ class TaskRunner:
         self._splitting = trio.Lock()
         messenger.on_message(Progress, self._on_progress)
 
-    async def post(self, handle: JobHandle, posting: Posting) -> bool:
+    async def post(self, handle: JobHandle, posting: AnyPosting) -> bool:
         """Put the task on chain, with its budget in escrow. If that fails, drop the posting.
 
         A job that is under way waits out a shortage of verifiers or of funds. A task's id is the
@@ -78,6 +84,9 @@ class TaskRunner:
         # Not by the chain's clock, which leaps when a devnet resumes.
         give_up_at = trio.current_time() + timeout_s
         while (error := await self._send_posting(posting)) is not None:
+            if isinstance(error, RevertedError) and error.code in _STALE_FEE:
+                handle.update(postings=tuple(x for x in handle.job.postings if x != posting))
+                raise LocalError(f"The price of gas has moved, so the fees are set again. {error}")
             may_pass = (
                 isinstance(error, InsufficientFundsError)
                 or error.code == RevertCode.TOO_FEW_VERIFIERS
@@ -95,7 +104,7 @@ class TaskRunner:
         return True
 
     async def _send_posting(
-        self, posting: Posting
+        self, posting: AnyPosting
     ) -> RevertedError | InsufficientFundsError | None:
         """Send the transaction, and return the refusal if it is turned down."""
         chain = self._chain
@@ -113,7 +122,7 @@ class TaskRunner:
             return error
         return None
 
-    async def share_files(self, handle: JobHandle, posting: Posting) -> None:
+    async def share_files(self, handle: JobHandle, posting: AnyPosting) -> None:
         """Put the rows and the spec in the blob store, which serves only those entitled to them."""
         plan, spec, folder = handle.job.plan, posting.spec, handle.folder
         seed = await self._inputs.split_seed(self._chain.state.tasks[posting.task], spec)
@@ -127,13 +136,15 @@ class TaskRunner:
         if spec.start_adapter is not None:
             start = folder.adapter(spec.start_adapter) if slot.round else folder.start
             files[Item.START_ADAPTER] = start
+        if spec.start_moments and folder.moments(spec.start_moments.hash).exists():
+            files[Item.START_MOMENTS] = folder.moments(spec.start_moments.hash)
         for item, path in files.items():
             shared = self._blob_store.path(Want(posting.task, item))
             await in_thread(partial(link_or_copy, path, shared))
         announcement = self._messenger.seal(announcement_of(posting.task, spec))
         write_atomically(self._blob_store.path(Want(posting.task, Item.ANNOUNCEMENT)), announcement)
 
-    async def run_until_settled(self, handle: JobHandle, posting: Posting) -> None:
+    async def run_until_settled(self, handle: JobHandle, posting: AnyPosting) -> None:
         """Act on each phase of the task, and tell the user of it, until it is settled."""
         self._open[posting.task] = _OpenTask(handle, posting)
         try:
@@ -146,7 +157,7 @@ class TaskRunner:
             del self._open[posting.task]
         self._stall_detectors.pop(posting.task, None)
 
-    async def _emit_changes(self, handle: JobHandle, posting: Posting) -> None:
+    async def _emit_changes(self, handle: JobHandle, posting: AnyPosting) -> None:
         chain, emitted = self._chain, None
         while True:
             if (task := chain.state.tasks[posting.task]) is not emitted:
@@ -158,7 +169,7 @@ class TaskRunner:
                 text = "The chain gives no new blocks. Waiting for it."
                 handle.emit(EventKind.SILENT_CHAIN.event(text, chain.state.head.block))
 
-    async def _act_on_phases(self, handle: JobHandle, posting: Posting) -> None:
+    async def _act_on_phases(self, handle: JobHandle, posting: AnyPosting) -> None:
         chain = self._chain
 
         def needs_trainer() -> bool:
@@ -175,12 +186,24 @@ class TaskRunner:
                     await chain.send(chain.contracts.challenge(task.terms))
             await chain.changed()
         if task.outcome is None:
-            grounds = self._review(handle, posting).grounds_for_appeal
-            await answer_verdicts(chain, self._messenger.address, posting.task, grounds)
+            await self._answer_verdicts(handle, posting)
 
-    def _review(self, handle: JobHandle, posting: Posting) -> VerdictReview:
-        return VerdictReview(
-            chain=self._chain,
+    async def _answer_verdicts(self, handle: JobHandle, posting: AnyPosting) -> None:
+        address, task_id = self._messenger.address, posting.task
+        if posting.spec.version == 2:
+            tools = AuditTools(
+                cast(ChainV2, self._chain),
+                self._messenger,
+                self._blob_store,
+                self._worker,
+                self._tariff,
+            )
+            objection = RequesterReview(tools, handle, posting).objection
+            await disputes.answer_verdicts(tools.chain, address, task_id, objection)
+            return
+        chain = cast(ChainV1, self._chain)
+        review = VerdictReview(
+            chain=chain,
             messenger=self._messenger,
             blob_store=self._blob_store,
             worker=self._worker,
@@ -188,8 +211,9 @@ class TaskRunner:
             handle=handle,
             posting=posting,
         )
+        await appeals.answer_verdicts(chain, address, task_id, review.grounds_for_appeal)
 
-    def _should_withdraw(self, handle: JobHandle, posting: Posting) -> bool:
+    def _should_withdraw(self, handle: JobHandle, posting: AnyPosting) -> bool:
         job = handle.job
         slot = job.plan.slot_of(posting.spec)
         if job.is_closed(slot.round):
@@ -211,18 +235,18 @@ class TaskRunner:
         with suppress(LocalError):  # A full disk costs one event, and nothing more.
             own.handle.emit_step(own.posting, task, progress)
 
-    def _has_stalled(self, task: Task) -> bool:
+    def _has_stalled(self, task: AnyTask) -> bool:
         rules, now = self._chain.contracts.rules, self._chain.state.head.time
         return self._stall_detector(task).calls_for_challenge(task, rules, now)
 
-    def _stall_detector(self, task: Task) -> StallDetector:
+    def _stall_detector(self, task: AnyTask) -> StallDetector:
         detector, attempt = self._stall_detectors.get(task.id), len(task.attempts)
         if detector is None or detector.attempt != attempt:
             detector = StallDetector(attempt, self._chain.state.head.time)
             self._stall_detectors[task.id] = detector
         return detector
 
-    async def download_adapter(self, handle: JobHandle, posting: Posting, task: Task) -> None:
+    async def download_adapter(self, handle: JobHandle, posting: AnyPosting, task: AnyTask) -> None:
         """Download the accepted adapter. Raises `PeerError` to be tried again, as it is paid for.
 
         It is given up only if the job has another adapter to give.
@@ -245,7 +269,7 @@ class TaskRunner:
         else:
             await in_thread(lambda: link_or_copy(fetched, kept))
 
-    async def _download_while_it_advances(self, spec: Spec, task: Task) -> Path:
+    async def _download_while_it_advances(self, spec: Spec, task: AnyTask) -> Path:
         """Download the adapter, for as long as it makes progress.
 
         Raises `PeerError` after two idle tries in a row: one can pass while this node is offline.
@@ -266,7 +290,7 @@ class TaskRunner:
                     raise
 
 
-def can_spare(job: Job, task: Task, now: int, *, round_has_another: bool) -> bool:
+def can_spare(job: Job, task: AnyTask, now: int, *, round_has_another: bool) -> bool:
     """Whether the job may go on without a paid adapter that has not come.
 
     A last round holds no other up, so it asks for as long as peers keep an adapter.

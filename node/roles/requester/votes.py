@@ -12,9 +12,11 @@ from node.jobs.store import JobStore
 from node.peer.blob_store import KEEP_S, BlobStore
 from node.peer.messenger import Messenger
 from protocol.errors import PeerError
-from protocol.ledger import Task
 from protocol.messages import Item, Report, Want
-from protocol.receipt import has_signed_verdict, is_faithful
+from protocol.receipt import AnyReport, has_signed_verdict, is_faithful, voters
+from protocol.v2.messages import ShareReport
+from protocol.v2.state import TaskV2
+from protocol.versions import AnyTask
 
 _TIMEOUT_S = 15
 
@@ -34,25 +36,31 @@ class VoteCollector:
     def of(self, task_id: bytes) -> Reports:
         if task_id not in self._unsealed:
             kept = self._jobs.votes(task_id)
-            found = (self._messenger.unseal(each, Report) for each in kept.reports) if kept else ()
+            task = self._chain.state.tasks[task_id]
+            found = (self._unseal(task, each) for each in kept.reports) if kept else ()
             self._unsealed[task_id] = {(x.group, signer): x for signer, x in found if signer}
         return self._unsealed[task_id]
 
-    async def fetch_once(self, task: Task) -> None:
+    def _unseal(self, task: AnyTask, sealed: bytes) -> tuple[str | None, AnyReport]:
+        if isinstance(task, TaskV2):
+            return self._messenger.unseal_stored(sealed, ShareReport, 2)
+        return self._messenger.unseal_stored(sealed, Report, 1)
+
+    async def fetch_once(self, task: AnyTask) -> None:
         if self._jobs.votes(task.id) is None:
             await self._fetch(task)
 
     async def fetch_missing(self, job: Job) -> None:
         """Try again for the adapter's tasks that have too few, as when this node was cut off."""
-        state, group_size = self._chain.state, self._chain.contracts.rules.group_size
+        state, rules = self._chain.state, self._chain.contracts.rules
         used = (state.tasks[x] for each in job.rounds for x in each.tasks if x in state.tasks)
         async with trio.open_nursery() as nursery:
             for task in used:
                 is_kept = state.head.time < task.closed_at + KEEP_S
-                if is_kept and not has_signed_verdict(task, self.of(task.id), group_size):
+                if is_kept and not has_signed_verdict(task, self.of(task.id), rules):
                     nursery.start_soon(self._fetch, task)
 
-    async def _fetch(self, task: Task) -> None:
+    async def _fetch(self, task: AnyTask) -> None:
         """Ask each verifier. One that is gone leaves its vote unsigned here; the chain has it."""
         kept, held = self._jobs.votes(task.id), self.of(task.id)
         reports = list(kept.reports if kept else ())
@@ -61,7 +69,7 @@ class VoteCollector:
         async def fetch(group: int, holder: str) -> None:
             async def check(path: Path) -> bytes:
                 sealed = path.read_bytes()
-                signer, report = self._messenger.unseal(sealed, Report)
+                signer, report = self._unseal(task, sealed)
                 if (signer, report.group) != (holder, group) or not is_faithful(
                     report, task, holder
                 ):
@@ -77,9 +85,8 @@ class VoteCollector:
                 reports.append(sealed)
 
         async with trio.open_nursery() as nursery:
-            for group, each in enumerate(task.checks):
-                for seat in each.seats:
-                    if seat.ballot is not None and (group, seat.holder) not in held:
-                        nursery.start_soon(fetch, group, seat.holder)
+            for group, holder in voters(task):
+                if (group, holder) not in held:
+                    nursery.start_soon(fetch, group, holder)
         self._jobs.save_votes(task.id, tuple(sorted(reports)))
         self._unsealed.pop(task.id, None)

@@ -7,14 +7,14 @@ from contextlib import suppress
 import trio
 
 from contracts.rpc import RevertedError
-from node.chain.interface import Chain, wait_for_task
+from node.chain.interface import ChainV1, wait_for_task
 from node.common.concurrency import background_tasks
 from protocol.ledger import CheckPhase, Task
 
 logger = logging.getLogger(__name__)
 
 
-async def appeal(chain: Chain, task_id: bytes, group: int, grounds: str) -> None:
+async def appeal(chain: ChainV1, task_id: bytes, group: int, grounds: str) -> None:
     task = chain.state.tasks[task_id]
     if task.checks[group].phase == CheckPhase.DECIDED:
         logger.info("Task %s: appealing, because %s.", task_id.hex()[:8], grounds)
@@ -23,7 +23,7 @@ async def appeal(chain: Chain, task_id: bytes, group: int, grounds: str) -> None
 
 
 async def answer_verdicts(
-    chain: Chain,
+    chain: ChainV1,
     address: str,
     task_id: bytes,
     grounds_for: Callable[[Task, int], Awaitable[str | None]],

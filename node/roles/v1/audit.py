@@ -10,7 +10,7 @@ from pathlib import Path
 
 import trio
 
-from node.chain.interface import Chain
+from node.chain.interface import ChainV1
 from node.common.concurrency import background_tasks, in_thread
 from node.peer.blob_store import unchecked
 from node.peer.task_inputs import TaskInputs
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 class AuditRun:
     """One audit of a task. Evidence that has not arrived by chain time `until` is withheld."""
 
-    chain: Chain
+    chain: ChainV1
     inputs: TaskInputs
     worker: Worker
     tariff: Tariff

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import trio
 
-from node.chain.interface import Chain, wait_for, wait_for_task
+from node.chain.interface import ChainV1, wait_for, wait_for_task
 from node.jobs.events import EventKind
 from node.jobs.handle import JobHandle
-from node.jobs.records import Posting
+from node.jobs.records import AnyPosting
 from node.peer.blob_store import BlobStore
 from node.peer.messenger import Messenger
 from node.peer.task_inputs import TaskInputs
@@ -34,13 +34,13 @@ class VerdictReview:
     def __init__(
         self,
         *,
-        chain: Chain,
+        chain: ChainV1,
         messenger: Messenger,
         blob_store: BlobStore,
         worker: Worker,
         tariff: Tariff,
         handle: JobHandle,
-        posting: Posting,
+        posting: AnyPosting,
     ) -> None:
         self._chain = chain
         self._rules = chain.contracts.rules

@@ -5,7 +5,7 @@ import secrets
 
 import trio
 
-from node.chain.interface import Chain, wait_for, wait_for_task
+from node.chain.interface import ChainV1, wait_for, wait_for_task
 from node.chain.reconcile import reconcile
 from node.common.concurrency import background_tasks
 from node.common.files import write_atomically
@@ -49,7 +49,7 @@ class Verifier:
     def __init__(
         self,
         *,
-        chain: Chain,
+        chain: ChainV1,
         messenger: Messenger,
         blob_store: BlobStore,
         database: Database,

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -22,6 +22,7 @@ class Step:
     loss: float
     gradient: Vector  # Clipped, in float32.
     diverges: bool  # If so, the job ends before this step.
+    witness: int = field(default=0, kw_only=True)  # Of a float step, if the engine keeps one.
 
 
 class Engine(ABC):
@@ -39,6 +40,8 @@ class Engine(ABC):
     max_positions: int | None
     # Set while several processes share each batch. It adds up their `local_sums`.
     distributed_sums: Callable[[Vector, Sequence[Row], int], torch.Tensor] | None = None
+    # Whether each float step has a witness. An exact step's follows from its gradient.
+    keeps_witness = False
 
     @abstractmethod
     def set_recipe(self, recipe: Recipe) -> None:
@@ -52,7 +55,7 @@ class Engine(ABC):
     def local_sums(self, weights: Vector, rows: Sequence[Row], labels: int) -> torch.Tensor:
         """Compute what `rows`, if any, add to a batch that has `labels` labelled tokens.
 
-        The result is on the CPU: the unclipped gradient, with the loss as its last element.
+        The result is on the CPU: the unclipped gradient, any sums of its witness, and the loss.
         """
 
     @abstractmethod
@@ -63,8 +66,11 @@ class Engine(ABC):
         """Compute the mean loss of a labelled token."""
         return math.fsum(self.row_losses(weights, rows)) / labels_in(rows)
 
+    def cannot_run(self, row: Row) -> bool:
+        return bool(
+            row.tokens.max() >= self.vocabulary or row.length > (self.max_positions or math.inf)
+        )
+
     def require_runnable(self, rows: Iterable[Row]) -> None:
-        longest = self.max_positions or math.inf
-        for row in rows:
-            if row.tokens.max() >= self.vocabulary or row.length > longest:
-                raise PeerError("a row does not fit the model's vocabulary or length")
+        if any(map(self.cannot_run, rows)):
+            raise PeerError("a row does not fit the model's vocabulary or length")

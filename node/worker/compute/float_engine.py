@@ -1,6 +1,7 @@
 """The engine for float32 and bfloat16, whose results depend on the machine's rounding."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -15,6 +16,7 @@ from node.worker.compute.micro_batching import MicroBatcher
 from protocol.adapter import Vector
 from protocol.rows import Row
 from protocol.task import Recipe
+from protocol.witness import PROJECTIONS, project_rows, step_witness
 
 
 class FloatEngine(Engine):
@@ -40,18 +42,30 @@ class FloatEngine(Engine):
 
     def step(self, weights: Vector, rows: Sequence[Row], *, witness: bool = False) -> FloatStep:
         """Compute the step. `witness` asks for the gradient at each row's input embeddings too."""
+        size, projections = self.layout.size, None
         if self.distributed_sums and not witness:
             sums = self.distributed_sums(weights, rows, labels_in(rows))
-            total = BatchGradient(sums[-1].item(), sums[:-1], {})
+            total = BatchGradient(sums[-1].item(), sums[:size], {})
+            projections = sums[size:-1].double().numpy()
         else:
+            witness = witness or self.keeps_witness
             total = self._gradient(weights, rows, labels_in(rows), witness=witness)
-        return clipped_step(total, self._clip_norm, self.vocabulary)
+        step = clipped_step(total, self._clip_norm, self.vocabulary)
+        if not self.keeps_witness:
+            return step
+        if projections is None:
+            projections = project_rows(b"", rows, step.input_gradients)
+        return replace(step, witness=step_witness(projections))
 
     def local_sums(self, weights: Vector, rows: Sequence[Row], labels: int) -> torch.Tensor:
+        projections = torch.zeros(PROJECTIONS + 1 if self.keeps_witness else 0)
         if not rows:
-            return torch.zeros(self.layout.size + 1)
-        ours = self._gradient(weights, rows, labels, witness=False)
-        return torch.cat([ours.gradient.float().cpu(), torch.tensor([ours.loss])])
+            return torch.zeros(self.layout.size + len(projections) + 1)
+        ours = self._gradient(weights, rows, labels, witness=self.keeps_witness)
+        if self.keeps_witness:
+            by_row = [ours.input_gradients[at] for at in range(len(rows))]
+            projections = torch.from_numpy(project_rows(b"", rows, by_row)).float()
+        return torch.cat([ours.gradient.float().cpu(), projections, torch.tensor([ours.loss])])
 
     def row_losses(self, weights: Vector, rows: Sequence[Row]) -> list[float]:
         backend = self.backends.select(rows)

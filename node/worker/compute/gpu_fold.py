@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from protocol.adapter import Vector
-from protocol.fold import Fold, step_scalars
+from protocol.fold import Fold, Moments, step_scalars
 from protocol.hashing import HashStream
 from protocol.task import Precision, Recipe, Schedule
 
@@ -37,13 +37,21 @@ class DeviceFold:
     """
 
     def __init__(
-        self, recipe: Recipe, first_step: int, start: Vector, device: torch.device
+        self,
+        recipe: Recipe,
+        first_step: int,
+        start: Vector,
+        device: torch.device,
+        moments: Moments | None = None,
     ) -> None:
         self.weights = start.copy()
-        self._scalars = step_scalars(recipe, first_step)
+        self._scalars = step_scalars(recipe, first_step, moments.steps if moments else 0)
         self._weights = torch.tensor(start, device=device)
         self._mean = torch.zeros_like(self._weights)
         self._square = torch.zeros_like(self._weights)
+        if moments:
+            self._mean = torch.tensor(moments.mean, device=device)
+            self._square = torch.tensor(moments.square, device=device)
 
     def apply(self, logged: Vector) -> None:
         device = self._weights.device
@@ -63,12 +71,16 @@ class DeviceFold:
 
 
 def start_fold(
-    recipe: Recipe, first_step: int, start: Vector, device: torch.device
+    recipe: Recipe,
+    first_step: int,
+    start: Vector,
+    device: torch.device,
+    moments: Moments | None = None,
 ) -> Fold | DeviceFold:
     """Start the fold on the device if it is exact there, and otherwise on the CPU."""
     if device.type != "cpu" and folds_exactly(recipe, device):
-        return DeviceFold(recipe, first_step, start, device)
-    return Fold(recipe, first_step, start)
+        return DeviceFold(recipe, first_step, start, device, moments)
+    return Fold(recipe, first_step, start, moments)
 
 
 def folds_exactly(recipe: Recipe, device: torch.device) -> bool:

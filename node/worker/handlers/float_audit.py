@@ -71,8 +71,8 @@ def check_step(
         return StepCheck(share, False, ours.input_gradients)
     with at_higher_precision(engine):
         precise = engine.step(weights, rows, witness=True)
-    probes = (probe.gradient for probe in _probes(engine, recipe, weights, rows))
-    share = slow_share(engine.layout, recipe, logged, precise.gradient, probes)
+    noisy = (probe.gradient for probe in probes(engine, recipe, weights, rows))
+    share = slow_share(engine.layout, recipe, logged, precise.gradient, noisy)
     share /= saturation_allowance(recipe, engine.model.adapter_strength(weights))
     # The step may be unstable, and only precise backward passes would then agree with each other.
     return StepCheck(share, True, precise.input_gradients)
@@ -86,14 +86,14 @@ def check_divergence(
     A step may blow up on some hardware only, so the probes count too.
     """
     furthest = 1e-9
-    for step in chain([engine.step(weights, rows)], _probes(engine, recipe, weights, rows)):
+    for step in chain([engine.step(weights, rows)], probes(engine, recipe, weights, rows)):
         furthest = max(furthest, step.divergence)
         if furthest >= 1:
             break
     return 1 / furthest
 
 
-def _probes(
+def probes(
     engine: FloatEngine, recipe: Recipe, weights: Vector, rows: Sequence[Row]
 ) -> Iterator[FloatStep]:
     """Compute the step as other honest machines might. Every verifier uses the same seeds."""

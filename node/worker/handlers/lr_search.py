@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from node.common.files import write_atomically
 from node.store.gradient_log import GradientLog
 from node.store.row_files import TrainingRows
+from node.store.windowed_log import open_log
 from node.worker.compute.engine import Engine
 from node.worker.handlers.adapters import start_weights
 from node.worker.handlers.train import TrainingLoop
@@ -79,7 +80,7 @@ class OpenRecipeTraining:
         self._save(self._state)
         rate_nano = self._state.rate_nano
         spec = pinned(self._spec, self._spec.steps, rate_nano)
-        assignment, log = replace(self._assignment, spec=spec), GradientLog(self._log_folder, spec)
+        assignment, log = replace(self._assignment, spec=spec), open_log(self._log_folder, spec)
         done = make_loop(self._engine, assignment, self._rows, log).run(report, self._should_stop)
         # Past the fewest steps, a run that diverges has simply stopped, and has nothing to prove.
         steps = max(done.steps_done, self._spec.base_steps)
@@ -120,7 +121,7 @@ class OpenRecipeTraining:
         self._state = state
 
     def _load_state(self) -> _SearchState | None:
-        if not self._state_file.exists() and not len(GradientLog(self._log_folder, self._spec)):
+        if not self._state_file.exists() and not len(open_log(self._log_folder, self._spec)):
             return None
         try:
             return decode(self._state_file.read_bytes(), _SearchState)

@@ -18,6 +18,7 @@ from node.worker.messages import Mismatch, RebuildRows, RebuiltRows, Replay, Rep
 from protocol.adapter import Vector
 from protocol.errors import UserError, excerpt
 from protocol.grid import log_root
+from protocol.hashing import content_hash
 from protocol.receipt import REPLAY_FILE
 
 
@@ -81,11 +82,15 @@ def replay_task(engine: Engine, request: Replay, report: Callable[[StepDone], No
     steps = found.steps_done
     if steps < committed.steps_done and log.has_step_roots:
         return Replayed(steps, Mismatch.PASSED_DIVERGENCE)
-    if found.log_root != committed.log_root:
+    if found.log_root != committed.log_root and log.is_comparable:
         return Replayed(0, Mismatch.LOG)
-    return Replayed(
-        steps, None if found.adapter_hash == committed.adapter_hash else Mismatch.ADAPTER
-    )
+    if found.adapter_hash != committed.adapter_hash:
+        return Replayed(steps, Mismatch.ADAPTER) if log.is_comparable else Replayed(0, Mismatch.LOG)
+    if request.moments_hash and assignment.moments_file:
+        moments = Path(assignment.moments_file).read_bytes()
+        if content_hash(moments) != request.moments_hash:
+            return Replayed(steps, Mismatch.MOMENTS)
+    return Replayed(steps, None)
 
 
 class _MismatchError(Exception):
@@ -104,11 +109,13 @@ class _ComparingLog(GradientLog):
         self._expected = parse_step_roots(Path(file).read_bytes(), self._commitment) if file else []
         self._roots: list[bytes] = []
         self.has_step_roots = file is not None
+        # A version 2 root covers more than the steps, so only their own roots can be compared.
+        self.is_comparable = self.has_step_roots or self.spec.version == 1
 
     def __len__(self) -> int:
         return len(self._roots)
 
-    def append(self, weights: Vector, entry: bytes) -> None:
+    def append(self, weights: Vector, entry: bytes, witness: int = 0) -> None:
         step, committed = len(self), self._commitment
         if step == committed.steps_done:
             if log_root(self._roots) != committed.log_root:

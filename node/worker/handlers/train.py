@@ -1,6 +1,6 @@
 """The training loop. The adapter is, by definition, the fold of the gradients that it logs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -9,15 +9,15 @@ from node.store.gradient_log import GradientLog
 from node.store.row_files import TrainingRows
 from node.worker.compute.engine import Engine, Step
 from node.worker.compute.gpu_fold import DeviceFold, start_fold
-from node.worker.handlers.adapters import start_weights
+from node.worker.handlers.adapters import start_moments, start_weights
 from node.worker.handlers.log_writer import LogWriter
 from node.worker.messages import Assignment, StepDone
 from protocol.adapter import Vector, write_adapter
 from protocol.fold import Fold
-from protocol.grid import log_root
 from protocol.hashing import content_hash
 from protocol.ledger import Commitment
 from protocol.log_encoding import rounded, to_entry
+from protocol.v2.log import pack_state
 
 
 class TrainingLoop:
@@ -48,12 +48,15 @@ class TrainingLoop:
         self.engine.require_runnable(self.rows.tree.rows.values())
         optimizer = self._replay_log()
 
-        def log_step(weights: Vector, gradient: Vector, done: StepDone) -> None:
-            self.log.append(weights, to_entry(gradient, precision))
+        def log_step(weights: Vector, result: Step, done: StepDone) -> None:
+            self.log.append(weights, to_entry(result.gradient, precision), result.witness)
             report(done)
 
         with self.log_writer() as writer:
             for step in range(len(self.log), self.spec.steps):
+                if self.log.starts_window(step):
+                    state = [each.copy() for each in optimizer.state()]
+                    writer.submit(partial(self.log.start_window, step, state))
                 if should_stop and should_stop(step, optimizer.weights):
                     break
                 result = self.compute_step(step, optimizer.weights)
@@ -61,12 +64,17 @@ class TrainingLoop:
                     break
                 tokens = sum(row.length for row in self.rows.batch(step))
                 done = StepDone(step + 1, max(result.loss, 0.0), tokens)
-                writer.submit(partial(log_step, optimizer.weights.copy(), result.gradient, done))
+                writer.submit(partial(log_step, optimizer.weights.copy(), result, done))
                 optimizer.apply(rounded(result.gradient, precision))
 
         adapter = self.final_adapter(optimizer.weights)
         write_atomically(Path(self.assignment.adapter_file), adapter)
-        return Commitment(log_root(self.log.roots()), content_hash(adapter), len(self.log))
+        state, moments_hash = optimizer.state(), None
+        if self.assignment.moments_file is not None:
+            moments = self.final_moments(state[1:])
+            write_atomically(Path(self.assignment.moments_file), moments)
+            moments_hash = content_hash(moments)
+        return Commitment(self.log.close(state, moments_hash), content_hash(adapter), len(self.log))
 
     def compute_step(self, step: int, weights: Vector) -> Step:
         """Compute a step at the weights as the log holds them, which is what a verifier sees."""
@@ -77,11 +85,16 @@ class TrainingLoop:
         self.log.save("end", weights)
         return write_adapter(self.engine.layout, weights)
 
+    def final_moments(self, moments: Sequence[Vector]) -> bytes:
+        return pack_state(moments)
+
     def _replay_log(self) -> Fold | DeviceFold:
         """Start the optimiser, and apply any gradients that were logged before a restart."""
         start = start_weights(self.engine.layout, self.assignment)
-        self.log.save("start", start)
-        optimizer = start_fold(self.spec.recipe, self.spec.first_step, start, self.engine.device)
-        for step in range(len(self.log)):
+        first, weights, moments = self.log.resume(start, start_moments(self.assignment))
+        optimizer = start_fold(
+            self.spec.recipe, self.spec.first_step + first, weights, self.engine.device, moments
+        )
+        for step in range(first, len(self.log)):
             optimizer.apply(self.log.gradient(step))
         return optimizer

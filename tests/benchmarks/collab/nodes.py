@@ -14,7 +14,7 @@ from node.common.files import write_atomically
 from node.jobs.store import JobStore
 from node.peer.announcements import Announcements
 from node.roles.requester.job_runner import Requester
-from node.roles.trainer import Trainer
+from node.roles.v1.trainer import TrainerV1
 from node.roles.v1.verifier import Verifier
 from node.runtime.services import NodeParts
 from node.store.database import Database
@@ -129,7 +129,7 @@ class Node:
         shutil.copyfile(path, destination)
 
 
-class _Trainer(Trainer):
+class _Trainer(TrainerV1):
     async def open(self, task, spec, group):
         node = self._worker._node
         await wait_for_task(self._chain, task.id, lambda task: task.checks[group].seed)

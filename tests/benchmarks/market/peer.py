@@ -6,13 +6,13 @@ import signal
 import trio
 
 from node.cli.main import main
-from node.roles.trainer import Trainer
+from node.roles.v1.trainer import TrainerV1
 from node.runtime.services import RoleClasses
 from tests.adversaries.conduct import home_of
 from tests.benchmarks.market.faults import fault_in
 
 
-class UnreliableTrainer(Trainer):
+class UnreliableTrainer(TrainerV1):
     async def train(self, task, spec, rows_by):
         fault, crashed = fault_in(home_of(self), task.id), home_of(self) / "crashed"
         if fault == "crash" and not crashed.exists():

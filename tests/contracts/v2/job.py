@@ -116,7 +116,7 @@ class Job:
         return self.send(self.requester, "assign", self.trainer, price_wei)
 
     def accept(self):
-        return self.send(self.trainer, "accept", self.task.price_wei)
+        return self.send(self.trainer, "accept", self.task.price_wei, self.bond_wei)
 
     def commit_window(self):
         return self.send(self.trainer, "commit_window", len(self.task.windows), keccak(b"window"))

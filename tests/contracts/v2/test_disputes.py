@@ -171,7 +171,7 @@ def test_only_the_jurors_that_fetched_a_file_are_paid_for_finding_it(net, findin
     with net.base_fee(7):
         job.find(finding, FALSE, witnesses=(witness, WITNESS)).judge(FALSE)
     lazy, *others = map(job.profit, jurors(job))
-    assert (lazy, set(others)) == (0, {7 * 100_000})
+    assert (lazy, set(others)) == (0, {7 * 85_000})
 
 
 def test_false_claims_of_missing_files_cost_a_trainer_no_more_than_a_set_sum(net):

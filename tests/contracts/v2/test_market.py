@@ -127,7 +127,7 @@ def test_the_budget_must_cover_the_price_to_the_wei(net):
 def test_a_trainer_cannot_be_bound_to_a_price_that_it_did_not_name(net):
     job = Job(net).assign(PRICE + COIN // 4)
     with refused("wrong price"):
-        job.send(job.trainer, "accept", PRICE)
+        job.send(job.trainer, "accept", PRICE, job.bond_wei)
 
 
 @ON_BOTH_EVMS

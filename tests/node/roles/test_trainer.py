@@ -10,7 +10,7 @@ from node.common.config import TrainerLimits
 from node.common.files import write_atomically
 from node.peer import task_inputs
 from node.peer.blob_store import BlobStore
-from node.roles.trainer import Trainer
+from node.roles.v1.trainer import TrainerV1
 from protocol import pay
 from protocol.errors import PeerError
 from protocol.identity import Identity
@@ -39,7 +39,7 @@ def trainer_and_task(shortage=None, blob_store=None, worker=None, exact_proof=No
         gas_price_wei=AsyncMock(return_value=10**9),
     )
     capacity = SimpleNamespace(why_not_train=lambda *_: shortage)
-    trainer = Trainer(
+    trainer = TrainerV1(
         chain=chain,
         messenger=SimpleNamespace(address=address("me"), has_peers=lambda: True),
         blob_store=blob_store,

@@ -14,9 +14,9 @@ def test_a_step_is_stored_while_the_next_is_computed_and_reported_only_then(
     second_step_began, stored_when_reported = threading.Event(), []
 
     class SlowLog(GradientLog):
-        def append(self, weights, entry):
+        def append(self, weights, entry, witness):
             assert second_step_began.wait(60)
-            super().append(weights, entry)
+            super().append(weights, entry, witness)
 
     class WatchedTraining(TrainingLoop):
         def compute_step(self, step, weights):
@@ -38,10 +38,10 @@ def test_a_step_that_cannot_be_stored_stops_the_training(failing_step, llama, ex
     appends = iter(range(3))
 
     class FillingLog(GradientLog):
-        def append(self, weights, entry):
+        def append(self, weights, entry, witness):
             if next(appends) == failing_step:
                 raise OSError("No space left on device")
-            super().append(weights, entry)
+            super().append(weights, entry, witness)
 
     log = FillingLog(tmp_path / "log", bench.spec)
     training = TrainingLoop(bench.engine(), bench.assignment(tmp_path / "out"), bench.rows, log)

@@ -6,6 +6,7 @@ import pytest
 
 from protocol.identity import Keys
 from protocol.ledger import Phase
+from protocol.rules import DEVNET_RULES
 from protocol.votes import Reason, Verdict
 from tests.driver import call, judgements, paid
 from tests.simulation.devnet import simulated_devnet
@@ -15,7 +16,7 @@ FAULTY = {"has_faulty_kernels": True}
 
 @pytest.fixture
 def devnet(dispatcher, examples):
-    return partial(simulated_devnet, dispatcher, examples)
+    return partial(simulated_devnet, dispatcher, examples, rules=DEVNET_RULES)
 
 
 def task_of(network, job):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from protocol.rules import TRAINERS
+from protocol.rules import DEVNET_RULES, TRAINERS
 from tests.adversaries.conduct import set_conduct
 from tests.driver import call_json, paid
 from tests.simulation.devnet import simulated_devnet
@@ -10,7 +10,9 @@ from tests.simulation.devnet import simulated_devnet
 
 @pytest.fixture
 def network(dispatcher, examples):
-    with simulated_devnet(dispatcher, examples, trainers=("trainer", "rival")) as network:
+    with simulated_devnet(
+        dispatcher, examples, trainers=("trainer", "rival"), rules=DEVNET_RULES
+    ) as network:
         network.wait_until(lambda: len(network.state().pool(TRAINERS)) == 2)
         yield network
 

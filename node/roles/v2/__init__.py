@@ -1,0 +1,1 @@
+"""What the roles do only on a version 2 network."""
