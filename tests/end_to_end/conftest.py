@@ -5,12 +5,14 @@ import pytest
 
 from bootstrap.devnet import ChainOptions, run_devnet
 from node.runtime.devnet_plan import plan_nodes
-from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
+from protocol.rules import DEVNET_TARIFF
+from protocol.v2.rules import DEVNET_RULES
 from tests.chains import ROOT, anvil_chain
 from tests.end_to_end.network import Network
 
 # A requester, a trainer and one group of verifiers.
-FIRST_NODES = 2 + DEVNET_RULES.group_size
+FIRST_NODES = 2 + DEVNET_RULES.min_seats
+MORE_VERIFIERS = 4
 
 
 @contextmanager
@@ -23,7 +25,7 @@ def environment_of_nodes():
 
 @pytest.fixture(scope="package")
 def members(tmp_path_factory, llama):
-    nodes = FIRST_NODES + DEVNET_RULES.appeal_size
+    nodes = FIRST_NODES + MORE_VERIFIERS
     planned = plan_nodes(tmp_path_factory.mktemp("network"), nodes, [str(llama)])
     return [dataclasses.replace(member, module="tests.adversaries") for member in planned]
 
@@ -46,9 +48,9 @@ def network(devnet, llama, examples):
 
 
 @pytest.fixture(scope="package")
-def appeal_verifiers(network, devnet, members):
-    """Four more verifiers, for an appeal or a second group. Each costs a process with torch."""
+def more_verifiers(network, devnet, members):
+    """Four more verifiers, for a jury of seats that hold no share. Each costs a process with torch."""
     with environment_of_nodes():
         devnet.start(members[FIRST_NODES:])
-    network.verifiers += DEVNET_RULES.appeal_size
+    network.verifiers += MORE_VERIFIERS
     network.wait_for_verifiers()

@@ -6,9 +6,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from contracts.binding import decode_event
-from node.chain.follower import reader_for
-from node.chain.state import ChainState
+from node.chain.follower import empty_state, reader_for
 from tests.chains import ROOT, wait_until
 from tests.driver import NetworkDriver, call_json, json_of
 
@@ -49,13 +47,13 @@ class Network(NetworkDriver):
         self.file = devnet.network
         self.reader = reader_for(self.file)
         rules = self.reader.contracts.rules
-        super().__init__(folder, rules, model, examples, rules.group_size)
-        self._state = ChainState(self.file.id)
+        super().__init__(folder, rules, model, examples, rules.min_seats)
+        self._state = empty_state(self.file)
 
     def state(self):
         head = self.reader.head()
         for log in self.reader.logs(self._state.head.block + 1, head.block):
-            self._state.apply(decode_event(log))
+            self._state.apply_log(log)
         self._state.head = head
         return self._state
 

@@ -1,17 +1,16 @@
-"""An appeal among real nodes. The other disputes run in `tests/simulation/`."""
+"""A dispute among real nodes. The others run in `tests/simulation/`."""
 
 import pytest
 
-from tests.driver import judgements, paid, penalties
+from tests.driver import paid, rulings
 
-pytestmark = [pytest.mark.full, pytest.mark.usefixtures("appeal_verifiers")]
+pytestmark = [pytest.mark.full, pytest.mark.usefixtures("more_verifiers")]
 
 
-def test_a_majority_that_accepts_forged_work_is_overturned_and_slashed(network):
-    job = network.outcome(network.submit(training="ReusedGradients", seats=["accept", "accept"]))
+def test_one_honest_seat_and_a_jury_overturn_two_colluders(network):
+    conduct = {"training": "FlippedBit", "seats": ["colludes", "colludes"], "lying_jurors": 1}
+    job = network.outcome(network.submit(**conduct))
 
-    assert job["outcome"] == "forged"
-    assert job["appeals"] == [job["votes"][2]["verifier"]]
-    assert judgements(job) == ["lied", "lied"] + ["paid"] * 5
-    assert penalties(job) == [("penalty: lied", network.rules.stake_wei)] * 2
+    assert (job["outcome"], rulings(job)) == ("forged", [("forgery", "upheld")])
+    assert (job["disputes"][0]["votes_for"], job["disputes"][0]["votes_against"]) == (5, 1)
     assert paid(job, "requester", "refund") == job["budget_wei"]

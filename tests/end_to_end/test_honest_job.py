@@ -19,7 +19,7 @@ from protocol.hashing import content_hash
 from protocol.identity import Keys
 from protocol.jsonform import from_json
 from protocol.messages import Item, Want
-from protocol.receipt import FileHash, Receipt
+from protocol.receipt import FileHash, ReceiptV2
 from protocol.rows import RowBundle
 from tests.chains import wait_until
 from tests.driver import call, call_json, judgements, paid
@@ -48,7 +48,8 @@ def test_honest_work_is_accepted_by_three_other_nodes(job):
 @pytest.mark.both_chains
 def test_the_job_costs_its_estimate_and_everyone_collects(network, job):
     assert paid(job, "trainer", "bonus") == paid(job, "trainer", "base") // 4
-    assert paid(job, "requester", "refund") == job["budget_wei"] - job["estimate_wei"]
+    assert paid(job, "requester", "refund") == job["budget_wei"] - job["cost_wei"]
+    assert job["cost_wei"] == pytest.approx(job["estimate_wei"], rel=0.01)
     payees = [payment["to"] for payment in job["payments"]]
     wait_until(lambda: not any(map(network.state().owed_wei, payees)), poll_s=0.25)
 
@@ -128,7 +129,7 @@ def test_verify_fails_on_any_changed_file(name, job, tmp_path):
 
 def rewritten_by_its_requester(network, job, tmp_path, rewrite):
     copy = shutil.copytree(job["out"], tmp_path / "adapter")
-    receipt = rewrite(from_json(json.loads((copy / "receipt.json").read_text()), Receipt), copy)
+    receipt = rewrite(from_json(json.loads((copy / "receipt.json").read_text()), ReceiptV2), copy)
     (copy / "receipt.json").write_bytes(receipt.signed(Keys(Home(network.home).seed())).to_bytes())
     return copy
 

@@ -9,7 +9,7 @@ from tests.driver import call, call_json
 from tests.end_to_end.network import run
 from tests.node.results.samples import stock_adapter
 
-pytestmark = [pytest.mark.full, pytest.mark.usefixtures("appeal_verifiers")]
+pytestmark = [pytest.mark.full, pytest.mark.usefixtures("more_verifiers")]
 
 
 def submit(network, out, *flags, status=0):

@@ -21,7 +21,7 @@ def test_a_killed_trainer_comes_back_on_its_port_and_finishes(network, tmp_path)
         before = status_when_ready(tmp_path)
         job = network.submit("--steps", 300, "--allow-trainer", before["address"])
         network.task_when(job, lambda task: task.phase == Phase.TRAINING)
-        wait_until(lambda: list(tmp_path.glob("blobs/*/log/steps")), TIMEOUT_S)
+        wait_until(lambda: list(tmp_path.glob("blobs/*/log-0/steps-1")), TIMEOUT_S)
         first.kill()
     with started(*node):
         job = network.outcome(job)

@@ -22,9 +22,9 @@ def machine(launcher, network, folder, *flags):
             process.terminate()
 
 
-def require_an_accepted_job(network, home):
+def require_an_accepted_job(network, home, *flags):
     address = status_when_ready(home)["address"]
-    job = network.outcome(network.submit("--allow-trainer", address))
+    job = network.outcome(network.submit("--allow-trainer", address, *flags))
     assert (job["verdict"], job["trainer"]) == ("accepted", address)
     assert judgements(job) == ["paid"] * 3
 
@@ -42,6 +42,6 @@ def test_two_machines_under_torchrun(network, tmp_path, capfd):
         for rank in (0, 1):
             launcher = [*torchrun, "--node-rank", rank]
             stack.enter_context(machine(launcher, network, tmp_path / str(rank)))
-        require_an_accepted_job(network, tmp_path / "0" / "home")
+        require_an_accepted_job(network, tmp_path / "0" / "home", "--precision", "float32")
     assert "Rank 1 of 2 is ready" in capfd.readouterr().err
     assert not (tmp_path / "1").exists()

@@ -21,6 +21,7 @@ def test_a_newcomer_that_vanishes_times_out_and_the_task_is_offered_again(networ
         newcomer.kill()
     (network.folder / "conduct.json").unlink()
     network.pass_time(task.deadline)
+    network.pass_time(network.task_when(job, lambda task: task.timer.is_extended).deadline)
     job = network.outcome(job)
 
     assert [(each["trainer"], each["lapse"]) for each in job["attempts"]] == [
@@ -28,7 +29,7 @@ def test_a_newcomer_that_vanishes_times_out_and_the_task_is_offered_again(networ
     ]
     assert job["verdict"] == "accepted"
     assert job["trainer"] != address
-    assert paid(job, "requester", "compensation") == job["deposits"][1]["amount_wei"]
+    assert paid(job, "nobody", "burn") == task.price_wei
     assert "missed its deadline" in run("logs", job["job"], "--home", network.home).stdout
 
 

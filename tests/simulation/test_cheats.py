@@ -6,6 +6,7 @@ from node.jobs import shares
 from protocol.ledger import Phase
 from protocol.v2.votes import SeatFault
 from tests.driver import call, paid, rulings
+from tests.simulation.devnet import simulated_devnet
 
 UPHELD_FORGERY, UPHELD_MISREPORT = ("forgery", "upheld"), ("misreport", "upheld")
 
@@ -26,7 +27,7 @@ def assert_rejected(network, job, outcome="forged"):
     ("training", "flags", "reason"),
     [
         ("TruncatedAdapter", [], "not a safetensors file"),
-        ("SwappedAdapter", [], "the adapter does not follow from the logged gradients"),
+        ("SwappedAdapter", [], "further from its start than the log's windows take it"),
         ("FlippedBit", [], "differs from the recomputed one"),
         ("ReusedGradients", ["--precision", "float32"], "times the bound away"),
         ("ReusedGradients", ["--precision", "bfloat16"], "times the bound away"),
@@ -73,17 +74,12 @@ def test_a_requester_that_rechecks_overturns_a_whole_group_of_colluders(network)
     assert job["disputes"][0]["claimant"] == job["requester"]
 
 
-def test_a_seat_that_was_caught_lying_has_its_other_work_checked_again(network):
-    for _ in range(network.verifiers):  # Until every seat has been caught once.
-        holders = network.state().pool(network.pools["exact"])
-        if all(network.state().burned(holder) for holder in holders):
-            break
-        innocent = [x for x in holders if not network.state().burned(x)]
-        network.outcome(
-            network.submit(homes={network.name_of(x): {"seat": "no details"} for x in innocent[:4]})
-        )
-    job = network.outcome(network.submit(training="FlippedBit", seat="colludes"))
-    assert_rejected(network, job)
+def test_a_seat_that_was_caught_lying_has_its_other_work_checked_again(dispatcher, examples):
+    conduct = {"training": "FlippedBit", "seat": "colludes"}
+    with simulated_devnet(dispatcher, examples, verifiers=3) as network:
+        assert network.outcome(network.submit(**conduct))["verdict"] == "accepted"
+        assert rulings(network.outcome(network.submit(seats=["no details"]))) == [UPHELD_MISREPORT]
+        assert_rejected(network, network.outcome(network.submit(**conduct)))
 
 
 @pytest.mark.parametrize("precision", ["exact", "float32"])

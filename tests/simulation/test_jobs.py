@@ -51,13 +51,12 @@ def test_windows_and_rounds_give_the_adapter_of_one_unbroken_run(network, monkey
 
 def test_a_trainer_deletes_a_window_once_its_sample_is_written(network, short_windows):
     job = network.submit("--steps", 12)
-    task = network.task_when(job, lambda task: len(task.windows) == 2)
+    task = network.task_when(job, lambda task: task.check and task.check.verdict)
     folder = network.folder / "trainer" / "blobs" / task.id.hex()
-    network.wait_until(lambda: not (folder / "log-0" / "steps-1").exists())
 
-    assert network.task(job).commitment is None
-    assert not (folder / "log-0" / "steps-0").exists()
-    assert len(list(folder.glob("sample/step-*"))) == 4
+    assert len(task.windows) == 2
+    assert not [*folder.glob("log-0/steps-*"), *folder.glob("log-0/state-*")]
+    assert len(list(folder.glob("sample/step-*"))) == 5  # Three are of the first window.
     assert network.outcome(job)["verdict"] == "accepted"
 
 
