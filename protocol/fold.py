@@ -119,6 +119,11 @@ class Fold:
         return [self.weights, self._mean, self._square]
 
 
+def is_bounded(recipe: Recipe) -> bool:
+    """Whether Adam's steps have a limit, which the checks of weights and moments rely on."""
+    return recipe.beta1**2 <= 0.99 * recipe.beta2 and recipe.beta2 <= 0.9999
+
+
 def _ratio_sum(recipe: Recipe, steps: int) -> float:
     ratio = recipe.beta1 * recipe.beta1 / recipe.beta2
     return steps if abs(1 - ratio) < 1e-12 else (1 - _power(ratio, steps)) / (1 - ratio)

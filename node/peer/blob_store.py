@@ -10,6 +10,7 @@ from typing import TypeVar
 from weakref import WeakValueDictionary
 
 import trio
+from blake3 import blake3
 
 from node.chain.interface import Chain, wait_for
 from node.common.backoff import Backoff
@@ -114,6 +115,9 @@ class BlobStore:
                     cause = next(iter(problems.values()), "nobody can be asked for it")
                     raise PeerError(f"the {want.item} did not arrive: {cause}")
             try:
+                # A file on disk can be from this node's own earlier attempt at the task.
+                if source is None and expected_hash and await _hash_of(path) != expected_hash:
+                    raise PeerError("it is not the committed one")
                 return await validate(path)
             except PeerError as error:
                 logger.warning("The %s from %s: %s", want.item, source or "disk", error)
@@ -183,6 +187,10 @@ class BlobStore:
 async def unchecked(path: Path) -> Path:
     """For `obtain`, where the file needs no check beyond its hash, or is checked later."""
     return path
+
+
+async def _hash_of(path: Path) -> bytes:
+    return await in_thread(lambda: blake3().update_mmap(path).digest())
 
 
 def _clear(folder: Path) -> None:

@@ -70,7 +70,7 @@ class GradientLog:
         with path.open("ab") as file:
             file.truncate(end)  # Drops a record torn by a crash.
             file.writelines([hashes.root, *hashes.weight_hashes, *hashes.leaves, entry])
-            file.write(self._trailer(entry, witness))
+            file.write(self._trailer(witness))
             file.flush()
             os.fsync(file.fileno())
 
@@ -119,7 +119,7 @@ class GradientLog:
         """Return the file that holds a step's record, and where in it the record starts."""
         return self._file, step * self._record_bytes
 
-    def _trailer(self, entry: bytes, witness: int) -> bytes:
+    def _trailer(self, witness: int) -> bytes:
         return b""
 
 

@@ -19,7 +19,6 @@ from protocol.v2.log import (
     LogSummary,
     WindowSummary,
     closing_root,
-    exact_witness,
     furthest_moves,
     pack_state,
     state_leaves,
@@ -159,9 +158,8 @@ class WindowedLog(GradientLog):
         window, at = divmod(step, self.spec.window_steps)
         return self._folder / f"steps-{window}", at * self._record_bytes
 
-    def _trailer(self, entry: bytes, witness: int) -> bytes:
-        is_exact = self.spec.recipe.precision == Precision.EXACT
-        return (exact_witness(entry) if is_exact else witness).to_bytes(32)
+    def _trailer(self, witness: int) -> bytes:
+        return witness.to_bytes(32)
 
     def _state_file(self, window: int) -> Path:
         return self._folder / f"state-{window}"

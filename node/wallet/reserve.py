@@ -25,11 +25,17 @@ def defence_wei(terms: AnyTerms, rules: AnyRules, gas_price_wei: int) -> int:
     return _GAS_HEADROOM * DUTY_GAS * (1 + draws) * gas_price_wei + objection_wei(terms, rules)
 
 
+def _deposit_wei(terms: AnyTerms, rules: AnyRules) -> int:
+    return 0 if isinstance(terms, Terms) else objection_wei(terms, rules)
+
+
 async def spare_wei(chain: Chain, address: str) -> int:
-    """Return the balance, less what the node's bonds and votes may yet need. It can be negative."""
+    """Return the balance, less what the node's tasks and votes may yet need. It can be negative."""
     state, rules = chain.state, chain.contracts.rules
     bonded = bonded_tasks(state, address)
     votes = sum(task.verifiers.count(address) for task in state.open_tasks.values())
     price_wei = await chain.gas_price_wei() if bonded or votes else 0
     bonds_wei = sum(defence_wei(task.terms, rules, price_wei) for task in bonded)
-    return await chain.balance_wei() - bonds_wei - _GAS_HEADROOM * DUTY_GAS * votes * price_wei
+    posted = (x.terms for x in state.open_tasks.values() if x.terms.requester == address)
+    kept_wei = bonds_wei + max((_deposit_wei(terms, rules) for terms in posted), default=0)
+    return await chain.balance_wei() - kept_wei - _GAS_HEADROOM * DUTY_GAS * votes * price_wei

@@ -4,6 +4,7 @@ from dataclasses import astuple, dataclass
 
 from msgspec.structs import replace
 
+from protocol.fold import is_bounded
 from protocol.job_plan import JobPlan
 from protocol.money import PPM
 from protocol.opening import max_opening_bytes
@@ -187,6 +188,8 @@ def risk_to_trainer(terms: Terms, spec: Spec, tariff: Tariff) -> str | None:
     """
     if terms.fee_wei > MAX_FEE_FACTOR * fee_wei(spec, tariff):
         return "the verifiers' fee, which sets the bond and the cost of an appeal, is too high"
+    if not is_bounded(spec.recipe):
+        return "with these betas, honest weights could be taken for forged ones"
     if not can_open_in(spec, tariff, terms.check_s):
         return "the time to check is too short to send every group its opening"
     return None

@@ -110,9 +110,10 @@ def parse_summary(data: bytes, spec: Spec, task: TaskV2) -> LogSummary:
     return summary
 
 
-def exact_witness(entry: bytes, seed: bytes = b"") -> int:
-    """Return the witness of an exact step: a hash of its gradient, which nobody is sent."""
-    hashed = blake3(entry, key=digest("gradient witness", seed)).digest(WITNESS_BYTES)
+def exact_witness(gradient: Vector, seed: bytes = b"") -> int:
+    """Return an exact step's witness: a hash of its gradient, with the bits that no log holds."""
+    key = digest("gradient witness", seed)
+    hashed = blake3(gradient.astype("<f4").tobytes(), key=key).digest(WITNESS_BYTES)
     return int.from_bytes(hashed)
 
 

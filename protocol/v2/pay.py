@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from protocol import pay
 from protocol.adapter import max_adapter_bytes
+from protocol.fold import is_bounded
 from protocol.money import PPM
 from protocol.rows import held_out_count
 from protocol.rules import MAX_PHASE_S, Tariff
@@ -150,7 +151,7 @@ class PricingV2:
             seats=spec.shares,
             audited=spec.audit.mode != AuditMode.NONE,
             witness_tolerance=witness_tolerance(spec),
-            train_s=pay.train_s(spec, self.tariff),
+            train_s=self._train_s(spec),
             check_s=turns * check_s,
             jury_s=self._jury_s(spec),
             dispute_s=self._dispute_s(spec, recheck=recheck),
@@ -162,6 +163,8 @@ class PricingV2:
         """Say why no honest node should work under these terms, if there is a reason."""
         if fault := mismatch(terms, spec):
             return fault
+        if not is_bounded(spec.recipe):
+            return "with these betas, honest weights could be taken for forged ones"
         if share_steps(spec) > MAX_SHARE_STEPS:
             return f"a verifier would have more than {MAX_SHARE_STEPS} steps to check"
         if not terms.audited and terms.min_gain_ppm > pay.MIN_GAIN_PPM:
@@ -173,7 +176,7 @@ class PricingV2:
         if 2 * terms.share_fee_wei > self.rules.stake_wei:
             return "a verifier's fee would be more than half of its stake"
         times = terms.train_s, terms.check_s, terms.jury_s, terms.dispute_s
-        least = pay.train_s(spec, self.tariff), self._check_s(spec), self._jury_s(spec)
+        least = self._train_s(spec), self._check_s(spec), self._jury_s(spec)
         if any(map(int.__lt__, times, (*least, self._dispute_s(spec, recheck=False)))):
             return "a deadline is too short for the work"
         most = [pay.MAX_CHECK_FACTOR * each for each in least[1:]]
@@ -208,6 +211,11 @@ class PricingV2:
             share_bytes + evidence.common_bytes(spec)
         )
         return self.tariff.slack_s // 2 + all_bytes // self.tariff.slowest_bytes_per_s
+
+    def _train_s(self, spec: Spec) -> int:
+        """Each window's commit must be mined and confirmed before the next."""
+        windows_s = (window_count(spec) - 1) * self.rules.accept_s // 4
+        return pay.train_s(spec, self.tariff) + windows_s
 
     def _check_s(self, spec: Spec) -> int:
         compute_s = self.tariff.slack_s // 2 + self._compute_s(spec, share_tokens(spec))

@@ -66,7 +66,7 @@ def test_an_operators_own_endpoint_peers_and_tariff_leave_the_id_alone():
 @pytest.mark.parametrize(
     ("old", "new", "named"),
     [
-        ("version = 1", "version = 2\nnovelty = 1", "its version is 2, expected 1"),
+        ("version = 1", "version = 3\nnovelty = 1", "its version is 3, expected 1"),
         ("version = 1", "", "its version is None"),
         ("version = 1", "version = true", "version"),
         ("version = 1", "version = 0x" + "f" * 9000, "version|digits"),

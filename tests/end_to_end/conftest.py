@@ -49,7 +49,7 @@ def network(devnet, llama, examples):
 
 @pytest.fixture(scope="package")
 def more_verifiers(network, devnet, members):
-    """Four more verifiers, for a jury of seats that hold no share. Each costs a process with torch."""
+    """Four more verifiers, for jurors that hold no share. Each costs a process with torch."""
     with environment_of_nodes():
         devnet.start(members[FIRST_NODES:])
     network.verifiers += MORE_VERIFIERS

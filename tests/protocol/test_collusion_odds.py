@@ -10,7 +10,7 @@ from protocol.rules import DEVNET_RULES
 from protocol.votes import Ballot, Reason, Verdict, majority
 from tests.chains import ROOT
 
-TRUST = (ROOT / "docs/trust.md").read_text()
+TRUST = (ROOT / "docs/version-1.md").read_text()
 SHARES = {"5%": 0.05, "10%": 0.1, "20%": 0.2, "33%": 1 / 3, "50%": 0.5}
 
 

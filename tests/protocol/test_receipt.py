@@ -235,7 +235,7 @@ def test_another_spelling_of_the_same_receipt_is_refused(old, new):
     ids=["version", "amount", "surrogate", "nan", "group", "appeal", "path", "array"],
 )
 def test_a_value_outside_the_format_is_refused(old, new):
-    with pytest.raises(ReceiptError, match="not a version 1 receipt"):
+    with pytest.raises(ReceiptError, match=r"not a version [12] receipt"):
         verify(TEXT.replace(old, new))
 
 

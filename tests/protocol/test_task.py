@@ -42,7 +42,7 @@ def received(record, **changes):
         (BOUNDS, "min_rate_nano", 1, 0),
         (BOUNDS, "max_rate_nano", 10 * NANO, 10 * NANO + 1),
         (SPEC, "adapter_parameters", 2**30, 2**30 + 1),
-        (SPEC, "version", 1, 2),
+        (SPEC, "version", 1, 3),
         (MODEL, "files", MODEL.files, MODEL.files[:1]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -18,6 +18,7 @@ from protocol import sampling
 from protocol.hashing import content_hash
 from protocol.identity import Keys
 from protocol.receipt import ADAPTER_FILE, REPLAY_FILE, REPLAY_START_FILE, FileHash
+from protocol.rules import DEVNET_RULES
 from tests.adversaries.conduct import set_conduct
 from tests.driver import call, call_json
 from tests.node.results.samples import in_process, stock_adapter
@@ -115,9 +116,8 @@ def done(dispatcher, examples, tmp_path_factory):
             finish("unusual", unusual_job(network, folder))
             # The audit must miss the forged step, however the blocks fall.
             with patch.object(sampling, "draw_steps", lambda done, *_: [0, done - 2, done - 1]):
-                run("forged", "--steps", 16, "--rounds", 2, step_roots="false", **one_bit(11))
+                run("forged", "--steps", 16, "--rounds", 2, **one_bit(11))
             run("unaudited", "--steps", 3, "--audit", "none", **one_bit(2))
-            run("withheld", "--steps", 3, "--audit", "none", step_roots="withheld", **one_bit(2))
             yield SimpleNamespace(network=network, folder=folder, jobs=jobs)
 
 
@@ -274,20 +274,29 @@ def test_one_forged_bit_is_named_though_its_trainer_gives_false_roots(done, exam
     }
 
 
-@pytest.mark.parametrize(
-    ("name", "says"),
-    [
-        ("unaudited", "Step 2 is the first that differs"),
-        ("withheld", "steps 1 to 3 differs from the replay's. The step cannot be named"),
-    ],
-)
-def test_with_no_audit_only_the_trainer_has_the_roots(name, says, done, examples):
-    ended = call(*replaying(done.folder / name, examples))
-    outcome = " ".join(ended.stdout.partition("The replay differs")[2].split())
-
+def outcome_of(folder, examples):
+    ended = call(*replaying(folder, examples))
     assert ended.returncode == 3
-    assert says in outcome
-    assert done.jobs[name]["trainer"] in outcome
+    return " ".join(ended.stdout.partition("The replay differs")[2].split())
+
+
+def test_with_no_audit_the_logs_summary_still_names_the_step(done, examples):
+    outcome = outcome_of(done.folder / "unaudited", examples)
+    assert "Step 2 is the first that differs" in outcome
+    assert done.jobs["unaudited"]["trainer"] in outcome
+
+
+def test_on_version_1_a_trainer_can_hide_the_step_but_not_its_name(dispatcher, examples, tmp_path):
+    with simulated_devnet(dispatcher, examples, verifiers=3, rules=DEVNET_RULES) as network:
+        flags = [*EXACT, "--steps", 3, "--audit", "none"]
+        for name, roots in (("shown", None), ("hidden", "withheld")):
+            job = network.outcome(network.submit(*flags, step_roots=roots, **one_bit(2)))
+            network.verify(job, tmp_path / name)
+
+    assert "Step 2 is the first that differs" in outcome_of(tmp_path / "shown", examples)
+    outcome = outcome_of(tmp_path / "hidden", examples)
+    assert "steps 1 to 3 differs from the replay's. The step cannot be named" in outcome
+    assert job["trainer"] in outcome
 
 
 def test_a_requester_cannot_sign_a_replay_file_that_frames_its_trainer(copy, examples):

@@ -4,17 +4,23 @@ import json
 from dataclasses import replace
 
 import pytest
+import trio
 from msgspec import structs
 
+from node.common.logs import current_task
 from node.data import stats
-from node.jobs import attempts
+from node.jobs import attempts, plan, shares
+from node.net.interface import RefusedError
 from node.peer import task_inputs
+from node.peer.blob_store import BlobStore
 from node.roles import trainer
 from node.roles.v2 import trainer as trainer_v2
 from node.wallet.seats import Seats
 from node.worker.handlers import prepare
 from protocol import rows
+from protocol.codec import decode
 from protocol.ledger import Phase
+from protocol.messages import Item, Want
 from protocol.money import COIN
 from protocol.v2.pay import PricingV2
 from protocol.v2.state import CourtPhase
@@ -85,6 +91,36 @@ def test_a_huge_fee_gets_no_bond_from_a_trainer(network, monkeypatch, caplog):
     job = network.submit("--budget", 50, "--precision", "float32")
     task = network.task_when(job, lambda _: "no bid: the verifiers' fees" in caplog.text)
     assert task.trainer is None
+
+
+def test_betas_that_would_convict_honest_work_get_no_bid(network, monkeypatch, caplog):
+    def for_all_but_the_requester(pricing, *terms):
+        return fault(pricing, *terms) if current_task.get() else None
+
+    recipe, fault = plan.Recipe, PricingV2.fault_in_terms
+    monkeypatch.setattr(plan, "Recipe", lambda **x: recipe(**x | {"beta1": 0.999, "beta2": 0.5}))
+    monkeypatch.setattr(PricingV2, "fault_in_terms", for_all_but_the_requester)
+    job = network.submit("--precision", "float32")
+    task = network.task_when(job, lambda _: "no bid: with these betas" in caplog.text)
+    assert task.trainer is None
+
+
+def test_a_trainer_cannot_use_up_a_seats_time_by_sending_each_file_late(network, monkeypatch):
+    async def serve_late(store, caller, name):
+        want, now = decode(name, Want), trio.current_time()
+        check = store._chain.state.tasks[want.task].check
+        if want.item == Item.BLOCKS and want.group == 0 and not check.disputes:
+            due = max(asked.setdefault(None, now) + 290, asked.setdefault(name, now) + 15)
+            if now < due:
+                raise RefusedError("later")
+        return await serve(store, caller, name)
+
+    serve, asked = BlobStore._serve, {}
+    monkeypatch.setattr(BlobStore, "_serve", serve_late)
+    monkeypatch.setattr(shares, "WINDOW_STEPS", (1,))
+    network.sleep(0)  # Each node serves by the method that it found when it started.
+    job = network.outcome(network.submit("--steps", 24, "--batch-size", 1))
+    assert rulings(job) == [("missing_evidence", "dismissed")]
 
 
 def test_no_seat_objects_where_a_jury_would_have_no_time_to_agree(network, monkeypatch, caplog):

@@ -9,7 +9,7 @@ import pytest
 from tests.chains import ROOT
 from tests.simulation.runs import replay_hint
 
-SEEDS = ["1", "18"]
+SEEDS = ["1", "v1/18"]
 AT_EFFECTS = [
     "0/job/requester/after/post",
     "0/job/requester/before/receipt.json",
@@ -19,11 +19,14 @@ AT_EFFECTS = [
     "0/job/trainer/full/step-1",
     "0/job/verifier-0/after/join",
     "0/job/verifier-0/after/commit_vote",
-    "0/job/verifier-0/full/Vote",
-    "0/appeal/trainer/after/appeal",
+    "0/job/verifier-0/full/ShareVote",
+    "0/windows/trainer-0/after/commit_window",
+    "0/appeal/verifier-6/after/commit_finding",
+    "v1/0/job/verifier-0/after/commit_vote",
+    "v1/0/appeal/trainer/after/appeal",
 ]
 FLAWS = [
-    ("0/forgets-salt/verifier-0/after/commit_vote", "verifier-0 was judged absent"),
+    ("0/forgets-salt/verifier-0/after/commit_vote", "verifier-0 was judged unrevealed"),
     ("0/forgets-log/trainer/after/step-1", "trainer trained step 0 again"),
     ("0/forgets-job/requester/after/post", "a task is still open"),
     ("0/careless", "sent its reveal_vote twice"),

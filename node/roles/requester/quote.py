@@ -51,7 +51,7 @@ from protocol.errors import UserError
 from protocol.identity import Keys
 from protocol.job_history import JobHistory
 from protocol.job_plan import JobPlan
-from protocol.market import estimate_job, pricing_for
+from protocol.market import estimate_job, objection_wei, pricing_for
 from protocol.messages import ExactInquiry, PoolRequest
 from protocol.model import ModelPin
 from protocol.money import format_coins
@@ -363,17 +363,28 @@ class Quoter:
             )
         balance_wei = max(0, await spare_wei(self._chain, self._keys.address))
         promised_wei = sum(self._still_needs_wei(job) for job in self._jobs.all())
-        if balance_wei < promised_wei + budget_wei + plan.tasks * tariff.flat_fee_wei:
+        deposit_wei = self._deposit_wei(plan)
+        if balance_wei < promised_wei + budget_wei + deposit_wei + plan.tasks * tariff.flat_fee_wei:
             beside = ""
             if promised_wei:
                 promised = format_coins(promised_wei, 6)
                 beside = f", beside the {promised} that its running jobs still need"
+            if deposit_wei:
+                beside += f", with {format_coins(deposit_wei, 6)} kept back in case of a dispute"
             raise UserError(
                 f"This node has {format_coins(balance_wei, 6)}, too little for a budget of "
                 f"{format_coins(budget_wei, 6)} and gas{beside}. "
                 f"Send funds to {self._keys.address}."
             )
         return budget_wei
+
+    def _deposit_wei(self, plan: JobPlan) -> int:
+        """Without it, this node could not dispute work that it finds forged."""
+        if plan.whole.version == 1:
+            return 0
+        pricing = pricing_for(self._rules, self._tariff, self._chain.state.head.base_fee_wei)
+        terms = pricing.terms(plan.whole, "", 0, recheck=False, reward=pay.Reward())
+        return objection_wei(terms, self._rules)
 
     def _still_needs_wei(self, job: Job) -> int:
         if job.state != JobState.RUNNING:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -83,12 +84,17 @@ class Delivery:
         return [self.summary_file, *(Path(name) for name in names if name)]
 
 
-async def window_seeds(tools: AuditTools, task: TaskV2, spec: Spec) -> list[bytes]:
-    """Return the seed of each window that is committed. The last one's comes with the draw."""
-    randomness = [await tools.inputs.block_hash(window.block + 1) for window in task.windows]
+async def window_seeds(
+    tools: AuditTools, task: TaskV2, spec: Spec, known: Sequence[bytes] = ()
+) -> list[bytes]:
+    """Return the seed of each window that is committed, of which the first may be `known`.
+
+    The last window's comes with the draw.
+    """
+    randomness = [await tools.inputs.block_hash(x.block + 1) for x in task.windows[len(known) :]]
     if task.check and task.check.seed is not None:
         randomness.append(task.check.seed.to_bytes(32))
-    return [window_seed(spec, at, each) for at, each in enumerate(randomness)]
+    return [*known, *(window_seed(spec, at, x) for at, x in enumerate(randomness, len(known)))]
 
 
 async def open_evidence(
@@ -102,7 +108,7 @@ async def open_evidence(
     started_at, terms, inputs = tools.chain.state.head.time, task.terms, tools.inputs
     sources = [str(task.trainer), terms.requester, *task.verifiers]
     fetch = partial(inputs.spec, task, list(dict.fromkeys(sources)))
-    spec = await _patiently(tools, fetch, started_at + (wait_s or terms.check_s // 2))
+    spec = await _Deadline(tools.chain, started_at + (wait_s or terms.check_s // 2)).wait_for(fetch)
     try:
         if fault := tools.pricing.fault_in_terms(terms, spec):
             raise PeerError(fault)
@@ -113,17 +119,30 @@ async def open_evidence(
     return TaskEvidence(tools, task, spec, await window_seeds(tools, task, spec), until)
 
 
-async def _patiently(tools: AuditTools, fetch: Callable[[int], Awaitable[T]], until: int) -> T:
-    """Fetch, and once more after the time is up: this machine may have slept through it."""
-    try:
-        return await fetch(until)
-    except PeerError:
-        chain = tools.chain
-        await chain.changed()
-    try:
-        return await fetch(chain.state.head.time + chain.contracts.rules.grace_s // 4)
-    except PeerError as error:
-        raise MissingEvidenceError(str(error)) from error
+class _Deadline:
+    """The time until which files are awaited. It is extended once, as the machine may have slept.
+
+    An extension for each file would let a trainer use up a seat's time by sending them late.
+    """
+
+    def __init__(self, chain: ChainV2, until: int) -> None:
+        self._chain = chain
+        self._until = until
+        self._extended_until: int | None = None
+
+    async def wait_for(self, fetch: Callable[[int], Awaitable[T]]) -> T:
+        """Return what `fetch` gets in time, or raise `MissingEvidenceError`."""
+        chain = self._chain
+        if self._extended_until is None:
+            with suppress(PeerError):
+                return await fetch(self._until)
+            await chain.changed()
+        if self._extended_until is None:
+            self._extended_until = chain.state.head.time + chain.contracts.rules.grace_s // 4
+        try:
+            return await fetch(self._extended_until)
+        except PeerError as error:
+            raise MissingEvidenceError(str(error)) from error
 
 
 class TaskEvidence:
@@ -145,7 +164,7 @@ class TaskEvidence:
             spec, self.steps_done, seeds, diverged=task.has_diverged
         )
         self._seeds = seeds
-        self._until = until
+        self._deadline = _Deadline(tools.chain, until)
         self._delivery: Delivery | None = None
         self._block_sets: dict[int, list[list[int]]] = {}
 
@@ -158,7 +177,7 @@ class TaskEvidence:
     async def delivery(self) -> Delivery:
         """Fetch the adapters, the moments and the log's summary."""
         if self._delivery is None:
-            self._delivery = await _patiently(self.tools, self._fetch_delivery, self._until)
+            self._delivery = await self._deadline.wait_for(self._fetch_delivery)
         return self._delivery
 
     async def _fetch_delivery(self, until: int) -> Delivery:
@@ -189,7 +208,7 @@ class TaskEvidence:
         sources = list(dict.fromkeys([task.terms.requester, *task.verifiers]))
         fetch = partial(tools.inputs.rows, Want(task.id, Item.HELD_OUT_ROWS), assignment, sources)
         try:
-            path = await _patiently(tools, fetch, self._until)
+            path = await self._deadline.wait_for(fetch)
         except MissingEvidenceError as error:
             raise MissingRowsError(str(error)) from error
         if why := await in_thread(lambda: why_not_measure(path, self.spec)):
@@ -210,7 +229,7 @@ class TaskEvidence:
                 want, sources, use, max_bytes=max_bytes, until=until
             )
 
-        return await _patiently(self.tools, fetch, self._until)
+        return await self._deadline.wait_for(fetch)
 
     async def step_tokens(self, claim: Claim) -> int:
         """Fetch a step's evidence, and count the tokens of its rows."""

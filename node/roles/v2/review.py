@@ -1,5 +1,6 @@
 """What a requester makes sure of before it waives, and so pays."""
 
+import random
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +16,6 @@ from node.roles.v2.evidence import AuditTools, MissingEvidenceError, TaskEvidenc
 from node.roles.v2.second_opinions import ask_second_opinions
 from node.store.row_files import read_held_out_rows, read_training_rows
 from protocol.errors import PeerError, PeertuneError
-from protocol.messages import Item, Want
 from protocol.opening import ForgeryError
 from protocol.v2.access import is_payable
 from protocol.v2.ballots import BallotDetails, readable_details
@@ -26,7 +26,6 @@ from protocol.v2.state import TaskV2
 from protocol.v2.votes import ClaimKind, SeatFault
 from protocol.votes import Verdict
 
-_ARRIVING_BYTES = 2**20  # With this much in hand, a download is slow and not refused.
 _TRAINERS_TURN_S = 6  # It sees the same false ballot, and two disputes at once waste one's gas.
 
 
@@ -66,7 +65,7 @@ class RequesterReview:
         try:
             await evidence.delivery()
         except MissingEvidenceError as error:
-            return await self._missing(task, None, error)
+            return await self._missing(None, error)
         if objection := await self._false_statement(evidence, details) or await self._recheck(
             evidence
         ):
@@ -74,13 +73,9 @@ class RequesterReview:
         await ask_second_opinions(self._tools, task, details)
         return None
 
-    async def _missing(
-        self, task: TaskV2, claim: Claim | None, error: MissingEvidenceError
-    ) -> Objection:
-        """Claim that a file is withheld, unless it is only slow or this node is cut off."""
-        wants = (Want(task.id, item) for item in (Item.ADAPTER, Item.MOMENTS))
-        held_bytes = max(map(self._tools.blob_store.bytes_under_way, wants))
-        if held_bytes >= _ARRIVING_BYTES or not self._tools.messenger.has_peers():
+    async def _missing(self, claim: Claim | None, error: MissingEvidenceError) -> Objection:
+        """Claim that a file is withheld, which a node that is cut off cannot know."""
+        if not self._tools.messenger.has_peers():
             await trio.sleep_forever()  # The task settles by itself, and the download goes on.
         return Objection(ClaimKind.MISSING_EVIDENCE, claim, str(error))
 
@@ -91,7 +86,7 @@ class RequesterReview:
             try:
                 await evidence.committed_file(claim)
             except MissingEvidenceError as error:
-                return await self._missing(evidence.task, claim, error)
+                return await self._missing(claim, error)
         return objection
 
     async def _false_statement(
@@ -134,13 +129,14 @@ class RequesterReview:
         if self._handle.job.options.recheck:
             shares = list(range(len(check.shares)))
         checks = TaskChecks(evidence, Path(self._handle.job.options.model_folder))
-        for share in shares:
+        # There is only one claim of missing files, so its share must be hard to foresee.
+        for share in random.sample(shares, len(shares)):
             self._emit(EventKind.RECHECK.event("Repeating the verifiers' checks here."))
             try:
                 if objection := await self._recheck_share(checks, evidence, share):
                     return objection
             except MissingEvidenceError as error:
-                return await self._missing(evidence.task, Claim(Subject.DELIVERY, share), error)
+                return await self._missing(Claim(Subject.DELIVERY, share), error)
             except PeertuneError as error:
                 self._emit(EventKind.NO_RECHECK.event(f"Could not repeat the checks. {error}"))
                 break

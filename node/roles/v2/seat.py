@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+from contextlib import suppress
 from functools import partial
 
 from node.chain.interface import wait_for_task
@@ -64,7 +65,8 @@ class SeatDuty(VotingDuty):
                 logger.info("Task %s: %s.", task_id.hex()[:8], result.detail)
                 vote = ShareVote(result.ballot, result.detail, secrets.token_bytes(32))
                 self._database.put(key, vote)
-            self._write_report(task, share, vote)
+            with suppress(OSError):  # The chain has the vote, with or without its report.
+                self._write_report(task, share, vote)
             sealed = ballot_commitment(
                 task_id, share, round_, self._address, vote.ballot, vote.salt
             )

@@ -85,8 +85,12 @@ class SecondOpinionDuty(VotingDuty):
         check, claim = task.check, Claim(Subject.ROW, inquiry.share, inquiry.position)
         if check.phase != CourtPhase.DECIDED:  # This node's view of the chain may be behind.
             return RowReply(Opinion.PENDING)
-        is_seated = any(check.shares[at].holder == self._address for at in check.passed)
-        if check.verdict != Verdict.ACCEPTED or claim.share not in check.passed or not is_seated:
+        own = {at for at in check.passed if check.shares[at].holder == self._address}
+        if (
+            check.verdict != Verdict.ACCEPTED
+            or not own
+            or claim.share not in check.passed.keys() - own
+        ):
             raise PeerError("this node has no opinion to give on that share")
         self._asked = {key: each for key, each in self._asked.items() if key[0] in tasks}
         asked = self._asked.setdefault((task.id, len(check.disputes), party), {})
@@ -108,6 +112,8 @@ class SecondOpinionDuty(VotingDuty):
             inquiry.opinion = await self.opinion_on(task, claim)
         except (PeertuneError, OSError) as error:
             logger.info("Task %s: no second opinion: %s", task.id.hex()[:8], error)
+        except Exception:  # It must not end this node's votes, which run beside it.
+            logger.exception("Task %s: the second opinion failed.", task.id.hex()[:8])
         inquiry.done.set()
 
     async def opinion_on(self, task: TaskV2, claim: Claim) -> Opinion:

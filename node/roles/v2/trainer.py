@@ -1,7 +1,7 @@
 """The trainer on a version 2 network: it commits its log in windows, and checks the seats."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -48,6 +48,7 @@ class TrainerV2(Trainer[TaskV2, ContractsV2]):
     inquiry_kind = ExactInquiryV2
     _training_scope: trio.CancelScope | None = None  # Cancelling it pauses the training.
     _checks_under_way = 0
+    _last_seeds: tuple[tuple[bytes, int] | None, Sequence[bytes]] = None, ()
 
     @property
     def _tools(self) -> AuditTools:
@@ -100,7 +101,8 @@ class TrainerV2(Trainer[TaskV2, ContractsV2]):
 
         def on_each_step(step: StepDone) -> None:
             on_step(step)
-            if step.steps_done % request.assignment.spec.window_steps == 1 and is_too_far_ahead():
+            is_first = (step.steps_done - 1) % request.assignment.spec.window_steps == 0
+            if is_first and is_too_far_ahead():
                 scope.cancel()
 
         while True:
@@ -123,7 +125,7 @@ class TrainerV2(Trainer[TaskV2, ContractsV2]):
 
     async def open_window(self, duty: tuple[bytes, int, int]) -> None:
         """Commit a window, write the evidence for its sample, and delete the rest of it."""
-        (task_id, _, window), chain = duty, self._chain
+        (task_id, attempt, window), chain = duty, self._chain
         current_task.set(task_id)
         task = chain.state.tasks[task_id]
         log, spec = self.log_of(task), await self._inputs.spec(task, [], 0)
@@ -132,7 +134,10 @@ class TrainerV2(Trainer[TaskV2, ContractsV2]):
         if not is_last and window == len(task.windows):
             await chain.send(chain.contracts.commit_window(task.terms, window, summary.root))
             task = chain.state.tasks[task_id]
-        seeds = (await window_seeds(self._tools, task, spec))[: window + 1]
+        of_attempt, known = self._last_seeds
+        known = known[:window] if of_attempt == (task_id, attempt) else []
+        seeds = (await window_seeds(self._tools, task, spec, known))[: window + 1]
+        self._last_seeds = (task_id, attempt), seeds
         steps_done = window * spec.window_steps + len(summary.step_roots) // 32
         split_seed = await self._inputs.split_seed(task, spec)
 

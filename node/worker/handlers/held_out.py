@@ -16,14 +16,14 @@ from protocol.adapter import Vector
 from protocol.money import PPM
 from protocol.rows import Row
 from protocol.task import Precision
-from protocol.tolerance import TOLERANCES
+from protocol.tolerance import MAX_PROBES, TOLERANCES
 from protocol.v2.ballots import RowLosses
 from protocol.v2.claims import CLEAR
 from protocol.v2.differences import LOSS_TOLERANCES, loss_gap
 from protocol.witness import step_weight
 
 _MAX_TOKEN_LOSS = 1024
-_NOISE_FACTOR, _PROBES = 4, 4
+_NOISE_FACTOR = 4
 
 
 def measure_rows(engine: Engine, request: MeasureRows) -> MeasuredRows:
@@ -45,7 +45,12 @@ def measure_rows(engine: Engine, request: MeasureRows) -> MeasuredRows:
 def _losses(engine: Engine, ends: Sequence[Vector], rows: Sequence[Row]) -> Iterator[RowLosses]:
     """A row that the model cannot run has no loss, so that every seat finds the same."""
     runnable = [row for row in rows if not engine.cannot_run(row)]
-    by_end = (engine.row_losses(weights, runnable) if runnable else [] for weights in ends)
+    # A juror measures one row alone, and in floats a batch would round it otherwise.
+    batches = [[row] for row in runnable] if isinstance(engine, FloatEngine) else [runnable]
+    by_end = (
+        [loss for batch in batches if batch for loss in engine.row_losses(weights, batch)]
+        for weights in ends
+    )
     found = zip(*by_end, strict=True)
     for row in rows:
         labels, losses = labels_in([row]), (0.0, 0.0) if engine.cannot_run(row) else next(found)
@@ -74,7 +79,7 @@ def _distance(
         # An adapter that outgrows the model makes any loss unstable, but not without limit.
         if any(step_weight(engine.model.adapter_strength(weights)) < 1 for weights in ends):
             bound = max(bound, 0.25)
-        for seed in range(_PROBES):
+        for seed in range(MAX_PROBES):
             with with_rounding_noise(engine, seed, TOLERANCES[precision].jitter):
                 bound = max(bound, _NOISE_FACTOR * gap(next(_losses(engine, ends, rows))))
     return gap(stated) / bound

@@ -59,12 +59,11 @@ def _check_exactly(
 ) -> Checked:
     spec, step = request.assignment.spec, request.step
     weights = from_entry(evidence.weights, Precision.EXACT)
-    if step == 0:
-        start = start_weights(engine.layout, request.assignment)
-        require_reachable(spec, step, weights, np.zeros(1, np.float32), start)
+    start = start_weights(engine.layout, request.assignment)
+    require_reachable(spec, step, weights, np.zeros(1, np.float32), start)
     ours = engine.step(weights, rows)
     entry = to_entry(ours.gradient, Precision.EXACT)
-    witness, fault = exact_witness(entry), ""
+    witness, fault = exact_witness(ours.gradient), ""
     if ours.diverges:
         fault = f"step {step + 1} diverges, so the training should have ended before it"
     elif b"".join(Grid(spec).hash_blocks(entry)) != evidence.gradient:
@@ -75,7 +74,7 @@ def _check_exactly(
         distance=math.inf if fault else 0.0,
         fault=fault,
         witness=witness,
-        jury_witness=exact_witness(entry, request.jury_seed) if request.jury_seed else 0,
+        jury_witness=exact_witness(ours.gradient, request.jury_seed) if request.jury_seed else 0,
         stated_distance=0.0 if request.stated_witness in (None, witness) else math.inf,
     )
 

@@ -17,7 +17,8 @@ from protocol.fold import Fold
 from protocol.hashing import content_hash
 from protocol.ledger import Commitment
 from protocol.log_encoding import rounded, to_entry
-from protocol.v2.log import pack_state
+from protocol.task import Precision
+from protocol.v2.log import exact_witness, pack_state
 
 
 class TrainingLoop:
@@ -49,7 +50,9 @@ class TrainingLoop:
         optimizer = self._replay_log()
 
         def log_step(weights: Vector, result: Step, done: StepDone) -> None:
-            self.log.append(weights, to_entry(result.gradient, precision), result.witness)
+            is_hashed = precision == Precision.EXACT and self.spec.version == 2
+            witness = exact_witness(result.gradient) if is_hashed else result.witness
+            self.log.append(weights, to_entry(result.gradient, precision), witness)
             report(done)
 
         with self.log_writer() as writer:

@@ -8,7 +8,7 @@ import pytest
 import transformers  # noqa: F401  # Before the command runs here, or it would hide torch.
 from click.testing import CliRunner
 
-from bootstrap.network_file import VERSION, NetworkFile
+from bootstrap.network_file import NetworkFile
 from node.cli.check import check
 from node.models import metadata
 from protocol import pay
@@ -63,7 +63,7 @@ def test_equal_rows_have_one_hash_whatever_their_shape_or_format(run, tmp_path):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_the_rows_the_work_and_the_price_are_those_of_the_job(run, family, request, tmp_path):
     model, path = request.getfixturevalue(family), write_examples(tmp_path / "a.jsonl", 40)
-    network = NetworkFile(VERSION, "", 1, "0x" + "1" * 40, 0, bytes(32), False, (), DEVNET_TARIFF)
+    network = NetworkFile(1, "", 1, "0x" + "1" * 40, 0, bytes(32), False, (), DEVNET_TARIFF)
     (tmp_path / "home").mkdir()
     (tmp_path / "home" / "network.toml").write_text(network.to_toml())
 

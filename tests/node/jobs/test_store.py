@@ -22,6 +22,7 @@ def database(tmp_path):
 @pytest.mark.parametrize("seed", range(5))
 def test_every_stored_field_has_its_place_in_a_job(seed):
     row = make_record(random.Random(seed), JobRow)
+    row = replace(row, **{["postings", "postings_v2"][seed % 2]: ()})  # A job has one version.
     assert JobRow.of(row.job()) == row
 
 

@@ -6,8 +6,9 @@ import pytest
 import trio
 
 from node.net.interface import RefusedError
-from node.peer.blob_store import KEEP_S, BlobStore
+from node.peer.blob_store import KEEP_S, BlobStore, unchecked
 from protocol.errors import PeerError
+from protocol.hashing import content_hash
 from protocol.identity import Identity
 from protocol.messages import Item, Want
 from protocol.votes import Verdict
@@ -128,3 +129,12 @@ async def test_other_peoples_data_goes_when_the_task_ends_and_the_adapter_a_week
 
     await blob_store.sweep()
     assert sorted(path.name for path in folder.glob("*")) == kept
+
+
+async def test_a_file_from_an_earlier_attempt_is_not_taken_for_the_committed_one(tmp_path):
+    blob_store, _ = custody_among(Holders(trainer=b"genuine"), tmp_path)
+    blob_store.folder(WANT.task).mkdir()
+    blob_store.path(WANT).write_bytes(b"my own")
+    limits = {"max_bytes": 9, "until": 100, "expected_hash": content_hash(b"genuine")}
+    path = await blob_store.obtain(WANT, ["trainer"], unchecked, **limits)
+    assert path.read_bytes() == b"genuine"

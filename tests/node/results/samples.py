@@ -96,7 +96,7 @@ class Requesting:
                 tariff=DEVNET_TARIFF,
             ),
             chain=self.chain,
-            messenger=SimpleNamespace(unseal=self._unseal, on_message=lambda *_: None),
+            messenger=SimpleNamespace(unseal_stored=self._unseal, on_message=lambda *_: None),
             blob_store=SimpleNamespace(obtain=_withheld),
             home=self.home,
             jobs=JobStore(Database(self.home.database_file)),
@@ -105,7 +105,7 @@ class Requesting:
         )
         self.role.final_eval._inputs = SimpleNamespace(split_seed=giving(bytes(32)))
 
-    def _unseal(self, data, kind):
+    def _unseal(self, data, kind, _version):
         signer, message = unseal(data, kind, sample.CHAIN.network_id)
         return next(x.address for x in sample.IDENTITIES if x.peer_key == signer), message
 
