@@ -24,6 +24,8 @@ from protocol.witness import WITNESS_TOLERANCE
 MAX_UNPAID_FACTOR = 2  # A seat gives up a share with more than so many times its paid tokens.
 _WINDOWS_A_FLAT_FEE = 8  # A window's commit takes about an eighth of a trainer's other gas.
 _POOL_SEATS_A_SHARE = 3
+# However low its bid, a long task gets so many shares, or a few colluders hide too much of it.
+_SAFE_SHARES, _SAFE_STEPS = 6, 5
 _FLAT_FEES_PPM = 25_000  # Of the bid: the most that a larger group may cost in flat fees.
 
 
@@ -98,7 +100,8 @@ class PricingV2:
         bid_wei = self.bid_wei(spec, self.tariff.price_wei)
         is_full = spec.audit.mode == AuditMode.FULL
         wanted = verifiers if is_full else verifiers // _POOL_SEATS_A_SHARE
-        wanted = min(wanted, checked, bid_wei * _FLAT_FEES_PPM // PPM // self.flat_fee_wei)
+        affordable = bid_wei * _FLAT_FEES_PPM // PPM // self.flat_fee_wei
+        wanted = min(wanted, checked, max(affordable, min(_SAFE_SHARES, checked // _SAFE_STEPS)))
         needed = max(self.rules.min_seats, spec.copies, -(-checked // MAX_SHARE_STEPS))
         return min(MAX_SEATS, max(wanted, needed))
 

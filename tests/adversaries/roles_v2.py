@@ -1,7 +1,8 @@
 """Version 2's trainer and verifier, except where the network's conduct says otherwise.
 
 `seats` gives the conduct of each share's first seat, `seat` that of every seat, and `lying_jurors`
-how many of each jury's first jurors vote against what they find. So no test depends on the draw.
+how many of each jury's first jurors vote against what they find. `lazy_jurors` uphold unseen. So
+no test depends on the draw.
 """
 
 import trio
@@ -47,6 +48,7 @@ _LIES = {
         x, rows=(replace(x.rows[0], before=1000 * x.rows[0].before), *x.rows[1:])
     ),
     "deflates": lambda x: _with_rows(x, lambda row: replace(row, after=9 * row.before)),
+    "makes up losses": lambda x: _with_rows(x, lambda row: replace(row, before=1, after=1)),
     "unmeasured": lambda x: replace(x, rows=()),
     "overclaims": lambda x: replace(x, tokens=tuple(9 * each for each in x.tokens)),
 }
@@ -115,8 +117,10 @@ class ScriptedSeat(SeatDuty):
 class ScriptedJuror(JurorDuty):
     async def judge(self, task, dispute, seed):
         conduct = conduct_of(_home_of(self))
-        finding, witness = await super().judge(task, dispute, seed)
         position = [juror.holder for juror in dispute.jurors].index(self._address)
+        if position < conduct.get("lazy_jurors", 0):
+            return JurorFinding.CLEARLY_TRUE, _GUESS
+        finding, witness = await super().judge(task, dispute, seed)
         if position < conduct.get("lying_jurors", 0):
             is_true = finding <= JurorFinding.NARROWLY_TRUE
             finding = JurorFinding.CLEARLY_FALSE if is_true else JurorFinding.CLEARLY_TRUE

@@ -7,6 +7,9 @@ import re
 import sys
 from pathlib import Path
 
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+GSM8K = "gsm8k_train_first3000.jsonl"
+
 
 def data_file(name):
     path = Path(os.environ.get("DATA", "")) / name

@@ -13,7 +13,8 @@ SWEEPS = {
     "requester": ("job", "requester"),
     "trainer": ("job", "trainer"),
     "verifier": ("job", "verifier-0"),
-    "appellant": ("appeal", "trainer", "appeal"),
+    "juror": ("appeal", "verifier-6", "JurorVote"),
+    "windows": ("windows", "trainer-0", "accept"),
     "rounds": ("shards", "requester", "post"),
 }
 
@@ -22,7 +23,7 @@ def main():
     parser = argparse.ArgumentParser(prog="make bench-roles", description=__doc__)
     parser.add_argument("--seeds", type=int, default=40, help="how many runs with random faults")
     parser.add_argument("--first-seed", type=int, default=0, help="also the sweep's seed")
-    parser.add_argument("--sweep", nargs="*", choices=SWEEPS, default=list(SWEEPS)[:-1])
+    parser.add_argument("--sweep", nargs="*", choices=SWEEPS, default=list(SWEEPS)[:-2])
     parser.add_argument(
         "--faults", nargs="+", choices=AT_AN_EFFECT, default=["before", "after", "full"]
     )
@@ -51,7 +52,7 @@ def _tally(part, names, dispatcher):
             failed.append(name)
         mined = [transaction.name for transaction in world.chain.mined.values()]
         totals.update(world.jobs, virtual_s=round(world.seconds), transactions=len(mined))
-        totals.update(appeals=mined.count("appeal"), long_outages=len(world.long_away))
+        totals.update(jurors=mined.count("reveal_finding"), long_outages=len(world.long_away))
         faults += world.struck
         messages += world.links.counts
     return {"runs": len(names), **totals, "faults": faults, "network": messages, "failed": failed}

@@ -37,7 +37,7 @@ DEPLOY_BLOCK = 10
 NOBODY = "0x" + "00" * 20
 MINER = "0x" + "11" * 20
 _DEPLOYER = "0x" + "22" * 20
-_ADDRESSES = [contract_address(_DEPLOYER, nonce) for nonce in range(4)]  # In deployment's order.
+ADDRESSES = [contract_address(_DEPLOYER, nonce) for nonce in range(4)]  # In deployment's order.
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Blockchain:
 
     def __init__(self, world, most_wait_blocks, rules, base_fee_wei=BASE_FEE_WEI):
         self.version, self.base_fee_wei = version_of(rules), base_fee_wei
-        self.contracts = _ADDRESSES[: 2 + self.version]
+        self.contracts = ADDRESSES[: 2 + self.version]
         self.registry, *_, self.market = self.contracts
         self._world = world
         self._chance = world.chance("mining")

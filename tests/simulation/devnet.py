@@ -114,6 +114,18 @@ class SimulatedDevnet(NetworkDriver):
         mined = self._world.chain.mined.values()
         return sum(x.gas * x.gas_price_wei for x in mined if x.sender == address)
 
+    def accounts(self):
+        """Once the chain is quiet, give all that each node owns, and the gas that it has paid."""
+        chain, state = self._world.chain, self.state
+        self.wait_until(lambda: chain.is_idle() and not state().open_tasks)
+
+        def owned_wei(address):
+            staked_wei = sum(stake.amount_wei for stake in state().stakes(address).values())
+            return chain.balance_wei(address) + state().owed_wei(address) + staked_wei
+
+        addresses = (machine.keys.address for machine in self._world.machines.values())
+        return {address: (owned_wei(address), self.gas_wei(address)) for address in addresses}
+
     def joins(self, address):
         """Count, for each pool, the times that an account has taken a seat in it."""
         events = map(decode_event, self._world.chain.logs)
@@ -178,7 +190,9 @@ def simulated_devnet(
         task_status.started([f"simulated://127.0.0.1:{len(apps) - 1}"])
 
     with ExitStack() as stack:
-        stack.callback(lambda: print(*trace, sep="\n"))
+        stack.push(
+            lambda failed, *_: print(*trace, sep="\n") if failed or world.faults_found else None
+        )
         stack.enter_context(patch.object(server, "serve", serve_in_memory))
         # Most of the work is nodes asking for the next block, and once for each is enough here.
         stack.enter_context(patch.object(follower, "POLL_S", BLOCK_S))

@@ -1,39 +1,26 @@
 """The ways in which version 1 could be robbed, each tried on version 2's real roles."""
 
-import json
 from dataclasses import replace
 
 import pytest
 import trio
-from msgspec import structs
 
 from node.common.logs import current_task
-from node.data import stats
-from node.jobs import attempts, plan, shares
+from node.jobs import plan, shares
 from node.net.interface import RefusedError
-from node.peer import task_inputs
 from node.peer.blob_store import BlobStore
-from node.roles import trainer
-from node.roles.v2 import trainer as trainer_v2
 from node.wallet.seats import Seats
-from node.worker.handlers import prepare
-from protocol import rows
 from protocol.codec import decode
 from protocol.ledger import Phase
 from protocol.messages import Item, Want
 from protocol.money import COIN
 from protocol.v2.pay import PricingV2
 from protocol.v2.state import CourtPhase
+from tests.adversaries import rigs
 from tests.adversaries.conduct import set_conduct
 from tests.adversaries.roles import SCRIPTED_ROLES
 from tests.driver import call_json, judgements, paid, rulings
 from tests.simulation.devnet import VERIFIERS, simulated_devnet
-from tests.tiny import write_examples
-
-
-def change_terms(monkeypatch, change):
-    standard = attempts.terms_of
-    monkeypatch.setattr(attempts, "terms_of", lambda *given: change(standard(*given)))
 
 
 def test_a_trainer_locks_no_bond_at_a_price_that_it_did_not_bid(network):
@@ -50,36 +37,15 @@ def test_held_out_rows_that_turn_up_after_a_jury_missed_them_do_not_void_the_pay
     assert rulings(job) == [("missing_rows", "upheld")]
 
 
-def test_junk_that_shares_a_prompt_cannot_erase_the_gain(network, tmp_path, monkeypatch):
-    monkeypatch.setattr(stats, "largest_fair_group", max)  # As a rigged requester groups them.
-    network.examples = write_examples(tmp_path / "rigged.jsonl", 300)
-    with network.examples.open("a") as file:
-        junk = ({"prompt": "x", "completion": f"#{number}%"} for number in range(100))
-        file.writelines(json.dumps(row) + "\n" for row in junk)
-
+def test_junk_that_shares_a_prompt_cannot_erase_the_gain(network, monkeypatch):
+    rigs.junk_in_one_group(network, monkeypatch)
     job = network.outcome(network.submit())
     assert (job["verdict"], job["loss_before"], job["quality"]) == ("accepted", None, 1)
     assert rulings(job) == [("missing_rows", "upheld")]
 
 
-def test_seats_do_not_run_batches_far_heavier_than_were_priced(
-    network, tmp_path, monkeypatch, caplog
-):
-    def understated(groups):
-        data, bundle = rows.commit_rows(groups)
-        return structs.replace(data, tokens=2 * data.rows), bundle
-
-    def unweighed(tree, data, *proof):
-        weighed(tree, structs.replace(data, tokens=data.rows * data.longest_row), *proof)
-
-    # Requester and trainer are one person, so neither holds the rows to the claimed size.
-    weighed = rows.RowTree.__init__
-    monkeypatch.setattr(prepare, "commit_rows", understated)
-    monkeypatch.setattr(rows.RowTree, "__init__", unweighed)
-    monkeypatch.setattr(task_inputs, "max_bundle_bytes", lambda _: 2**20)
-    monkeypatch.setattr(trainer, "why_not_train", lambda *_, **__: None)
-    monkeypatch.setattr(trainer_v2, "why_not_checked", lambda *_: None)
-    network.examples = write_examples(tmp_path / "understated.jsonl", 100)  # Rows are cached.
+def test_seats_do_not_run_batches_far_heavier_than_were_priced(network, monkeypatch, caplog):
+    rigs.understated_rows(network, monkeypatch)
     job = network.outcome(network.submit("--steps", 3, "--batch-size", 32))
 
     assert (job["outcome"], set(judgements(job))) == ("undecided", {"unpaid"})
@@ -87,7 +53,7 @@ def test_seats_do_not_run_batches_far_heavier_than_were_priced(
 
 
 def test_a_huge_fee_gets_no_bond_from_a_trainer(network, monkeypatch, caplog):
-    change_terms(monkeypatch, lambda terms: structs.replace(terms, share_fee_wei=5 * COIN))
+    rigs.huge_fee(network, monkeypatch)
     job = network.submit("--budget", 50, "--precision", "float32")
     task = network.task_when(job, lambda _: "no bid: the verifiers' fees" in caplog.text)
     assert task.trainer is None
@@ -124,14 +90,7 @@ def test_a_trainer_cannot_use_up_a_seats_time_by_sending_each_file_late(network,
 
 
 def test_no_seat_objects_where_a_jury_would_have_no_time_to_agree(network, monkeypatch, caplog):
-    """Colluders would then be the only jurors, and take the honest objector's stake."""
-
-    def for_seats_only(pricing, *terms):
-        return None if pricing.base_fee_wei else fault(pricing, *terms)  # Only parties read gas.
-
-    fault = PricingV2.fault_in_terms
-    monkeypatch.setattr(PricingV2, "fault_in_terms", for_seats_only)
-    change_terms(monkeypatch, lambda x: structs.replace(x, jury_s=network.rules.min_check_s))
+    rigs.hurried_jury(network, monkeypatch)
     job = network.outcome(network.submit("--precision", "float32", training="ReusedGradients"))
 
     assert (job["outcome"], job["disputes"]) == ("undecided", [])

@@ -1,141 +1,142 @@
-"""What verification adds to a task, in processor time, evidence and disk.
+"""What the audit adds to an exact task, in processor time, evidence and disk.
 
-The parts are timed on a short task and scaled. A real 1,000-step task on short rows then shows
-how well that scaling holds. A group's verifiers do the same work, so one is timed and tripled.
+Three jobs run on a real devnet: a short one on GSM8K, and a long one and a fully audited one on
+short rows. Only the passes through the model depend on the rows, so those alone are scaled.
 """
 
 import argparse
+import dataclasses
 import json
 import os
-import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 
-from node.common.config import available_cores
-from node.worker.environment import training_environment
+from bootstrap.devnet import ChainOptions, run_devnet
+from node.models.resolve import resolve_model
+from node.results.read import read_receipt
+from node.runtime.devnet_plan import REQUESTER, plan_nodes
 from protocol.hashing import HashStream, digest
-from protocol.sampling import default_audit_steps, draw_steps
-from tests.benchmarks.common import data_file, finish, say, wilson_interval
+from protocol.rules import DEVNET_TARIFF
+from protocol.sampling import catch_chance
+from protocol.v2.log import window_count
+from protocol.v2.odds import sampled_windows
+from protocol.v2.rules import DEVNET_RULES
+from protocol.v2.sample import deal
+from tests.benchmarks.audit import notes
+from tests.benchmarks.common import GSM8K, MODEL, data_file, finish, say, wilson_interval
+from tests.benchmarks.network.transfer import cpu_to_send
+from tests.chains import ROOT
+from tests.driver import call_json
 
-MODEL = "HuggingFaceTB/SmolLM2-135M"
-VERIFIERS, LONG, DRAWS = 3, 1000, 20_000
+NODES, LONG, SHORT, DRAWS = 5, 1000, 20, 20_000
+SHORT_ROWS = "--batch-size", 1, "--prompt-column", "mr", "--completion-column", "ref"
+EVIDENCE = "step", "blocks", "log_summary", "adapter"
+# What costs the same whatever the rows are.
+BOOKKEEPING = "logging", "writing evidence", "transfer", "around steps", "blocks", "delivery"
 
 
-def scaled(found, steps):
-    """Processor seconds and bytes for a task of `steps` like the measured ones."""
-    seconds, checked = found["seconds"], default_audit_steps(steps)
-    by_step, by_check = steps / found["steps"], checked / found["checked"]
-    checked_tokens = checked * found["tokens"] / found["steps"]
-    step_bytes = found["opening_bytes"] - found["block_bytes"]
-    opening_bytes = found["block_bytes"] * by_step + step_bytes * by_check
-    last_checked = steps * (checked - 1) / checked  # On average.
-    # How much slower the machine was while it checked than while it trained.
-    drift = seconds["steps beside checks"] / found["checked_tokens"] * found["tokens"]
-    drift /= seconds["training"]
-    each_verifier = {
-        "step_checks": seconds["redoing steps"] / drift * checked_tokens / found["checked_tokens"]
-        + seconds["checking around steps"] * by_check,
-        "block_checks": seconds["checking blocks"] * by_step + seconds["checking once"],
-        "held_out": seconds["held-out loss"] / drift,
-        "transfer": found["sending_s_a_byte"] * (opening_bytes + found["adapter_bytes"]),
-    }
-    added = {
-        "logging": seconds["logging"] * by_step,
-        "opening": seconds["opening once"]
-        + seconds["opening blocks"] * by_step
-        + seconds["opening steps"] * by_check
-        + seconds["refolding"] * last_checked / found["refolded"],
-    } | {name: VERIFIERS * each for name, each in each_verifier.items()}
-    training_s = seconds["training"] * by_step
+def disk_bytes(folder):
+    total = 0
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):
+            total += path.stat().st_size
+    return total
+
+
+def run_job(folder, name, data, *flags, sending_s_a_byte):
+    """Return what a real job spent, with the most that it took of its trainer's disk."""
+    command = ["submit", data_file(data), "--model", MODEL, "--precision", "exact", *flags]
+    command += ["--seed", 0, "--home", folder / REQUESTER, "-y", "--wait", "--out", folder / name]
+    blobs, peak = folder / "trainer" / "blobs", 0
+    earlier = set(blobs.glob("*"))
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(call_json, *command)
+        while wait([running], 0.5).not_done:
+            peak = max(peak, sum(map(disk_bytes, set(blobs.glob("*")) - earlier)))
+    job, spent = running.result(), notes.take_totals()
+    if job["verdict"] != "accepted" or job["disputes"] or job["planned_rounds"] != 1:
+        sys.exit("An honest job was not accepted at once, as one task.")
+    sent = sum(spent[f"sent {item}"] for item in EVIDENCE)
+    spent["transfer"] = sent * sending_s_a_byte
+    spent.update({"sent_mb": round(sent / 1e6), "peak_disk_mb": round(peak / 1e6)})
+    say(f"{name}: {json.dumps(spent)}")
+    return spent
+
+
+def shares_of_training(added_s, training_s):
     return {
-        "steps": steps,
-        "overhead": round(sum(added.values()) / training_s, 4),
-        "parts": {name: round(each / training_s, 4) for name, each in added.items()},
-        "drift": round(drift, 3),
-        "loading_share": round(VERIFIERS * seconds["loading"] / training_s, 4),
+        "overhead": round(sum(added_s.values()) / training_s, 4),
+        "parts": {name: round(each / training_s, 4) for name, each in added_s.items()},
         "training_cpu_s": round(training_s),
-        "added_cpu_s": round(sum(added.values()), 1),
-        "evidence_mb": round(opening_bytes / 1e6),
-        "log_mb": round(found["log_bytes"] * by_step / 1e6),
     }
 
 
-def unscaled(found):
-    """A task's own totals, with nothing worked out but the other two verifiers."""
-    seconds = found["seconds"]
-    trainers = ("logging", "opening once", "opening blocks", "opening steps", "refolding")
-    verifiers = ("checking once", "checking blocks", "checking around steps", "redoing steps")
-    sending_s = found["sending_s_a_byte"] * (found["opening_bytes"] + found["adapter_bytes"])
-    each_s = sum(seconds[name] for name in (*verifiers, "held-out loss")) + sending_s
-    added_s = sum(seconds[name] for name in trainers) + VERIFIERS * each_s
+def as_measured(spent):
+    added_s = {name: spent[name] for name in ("redoing steps", "held-out rows", *BOOKKEEPING)}
+    sizes = {key: spent[key] for key in ("sent_mb", "peak_disk_mb")}
+    return shares_of_training(added_s, spent["training"] + spent["optimiser"]) | sizes
+
+
+def scaled(gsm8k, books):
+    """The figures for 1,000 steps on GSM8K, with the sample and the bookkeeping of `books`.
+
+    A seat redoes a step by the very call that trained it, so both are given the same cost.
+    """
+    factor, step_s = LONG / books["calls training"], gsm8k["training"] / SHORT
+    added_s = {
+        "redoing steps": factor * books["calls redoing steps"] * step_s,
+        "held-out rows": gsm8k["held-out rows"],
+    } | {name: factor * books[name] for name in BOOKKEEPING}
+    return shares_of_training(added_s, LONG * (step_s + gsm8k["optimiser"] / SHORT))
+
+
+def detection(spec):
+    """Real samples against a trainer who forges a tenth of the steps, and spares the first."""
+    caught = 0
+    for draw in range(DRAWS):
+        forged = set(HashStream("forged steps", draw).choose(range(1, LONG), LONG // 10))
+        seeds = [digest("draw", draw, window) for window in range(window_count(spec))]
+        shares = deal(spec, LONG, seeds, diverged=False)
+        caught += any(forged.intersection(share.steps) for share in shares)
     return {
-        "overhead": round(added_s / seconds["training"], 4),
-        "training_cpu_s": round(seconds["training"]),
-        "added_cpu_s": round(added_s, 1),
-        "evidence_mb": round(found["opening_bytes"] / 1e6),
-        "log_mb": round(found["log_bytes"] / 1e6),
+        "detection_10pct": caught / DRAWS,
+        "detection_interval": wilson_interval(caught, DRAWS),
+        "detection_of_the_best_spread": catch_chance(sampled_windows(spec, LONG), LONG // 10),
     }
 
 
-def detection():
-    """Real draws against a trainer who forges a tenth of the steps, and spares the first."""
-    forged = set(HashStream("forged steps").choose(range(1, LONG), LONG // 10))
-    samples = (draw_steps(LONG, default_audit_steps(LONG), digest("draw", n)) for n in range(DRAWS))
-    caught = sum(not forged.isdisjoint(sample) for sample in samples)
-    return caught / DRAWS, wilson_interval(caught, DRAWS)
-
-
-def measure_apart(name, **settings):
-    """In a process with a worker's environment."""
-    command = [sys.executable, "-m", __package__, "--one", json.dumps([name, settings])]
-    environment = training_environment() | {"HF_HUB_OFFLINE": os.environ.get("HF_HUB_OFFLINE", "0")}
-    found = json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
-    say(json.dumps(found))
-    return found
-
-
-def measure_here(name, settings):
-    import torch
-
-    from tests.benchmarks.audit.parts import measure
-    from tests.workbench import Workbench
-
-    torch.set_num_threads(available_cores())
-    with tempfile.TemporaryDirectory() as folder:
-        bench = Workbench(Path(folder), MODEL, data_file(name), precision="float32", **settings)
-        finish(measure(bench))
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=50, help="that are timed and then scaled")
-    parser.add_argument("--one", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.one:
-        return measure_here(*json.loads(options.one))
-    timed = {"steps": options.steps, "audit_steps": 15}
-    short_rows = {"batch_size": 1, "prompt_column": "mr", "completion_column": "ref"}
-    gsm8k = measure_apart("gsm8k_train_first3000.jsonl", **timed)
-    brief = measure_apart("e2e_devset.csv", **timed, **short_rows)
-    whole = measure_apart("e2e_devset.csv", steps=LONG, **short_rows)
-    if not all(brief["forged_rejected"] + whole["forged_rejected"]):
-        sys.exit("A forged step passed its check, so drawing one would not catch it.")
-
-    long_task, (caught, interval) = scaled(gsm8k, LONG), detection()
-    return finish(
-        {key: long_task[key] for key in ("overhead", "evidence_mb", "log_mb")}
+def measure(folder):
+    sample = folder / "sample"
+    sample.write_bytes(os.urandom(10**7))  # The size of one step's evidence.
+    cost = {"sending_s_a_byte": cpu_to_send(sample) / 10**7}
+    os.environ.update({"PYTHONPATH": str(ROOT), notes.VARIABLE: str(folder / "notes")})
+    members = [
+        dataclasses.replace(member, module=f"{__package__}.peer")
+        for member in plan_nodes(folder, NODES, [MODEL])
+    ]
+    with run_devnet(folder, members, DEVNET_RULES, DEVNET_TARIFF, ChainOptions(None), say):
+        e2e = "e2e_devset.csv", *SHORT_ROWS
+        full = run_job(folder, "full", *e2e, "--steps", 2 * SHORT, "--audit", "full", **cost)
+        gsm8k = run_job(folder, "short", GSM8K, "--steps", SHORT, **cost)
+        long = run_job(folder, "long", *e2e, "--steps", LONG, **cost)
+    return (
+        scaled(gsm8k, long)
+        | {key: long[key] for key in ("sent_mb", "peak_disk_mb")}
+        | detection(read_receipt(folder / "long").course.whole)
         | {
-            "detection_10pct": caught,
-            "detection_interval": interval,
-            "scaled_from_steps": options.steps,
-            "tokens_a_step": round(gsm8k["tokens"] / gsm8k["steps"]),
-            "training_peak_mb": gsm8k["training_peak_mb"],
-            "by_length": [scaled(gsm8k, steps) for steps in (20, 100, 300, LONG)],
-            "short_rows": {"scaled": scaled(brief, LONG), "real": unscaled(whole)},
+            "full_audit": scaled(gsm8k, full),
+            "twenty_steps": as_measured(gsm8k),
+            "short_rows": as_measured(long),
+            "short_rows_full_audit": as_measured(full),
         }
     )
 
 
 if __name__ == "__main__":
-    main()
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    resolve_model(MODEL)
+    with tempfile.TemporaryDirectory() as name:
+        finish(measure(Path(name)))

@@ -20,8 +20,10 @@ from node.runtime.devnet_plan import devnet_node
 from node.runtime.joining import FAUCET_WEI
 from node.store.home import Home
 from node.wallet.history import read_history
-from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
-from protocol.votes import Judgement, Verdict
+from protocol.rules import DEVNET_TARIFF
+from protocol.v2.rules import DEVNET_RULES
+from protocol.v2.votes import SeatFault
+from protocol.votes import Verdict
 from tests.benchmarks.chaos import evidence
 from tests.benchmarks.chaos.faults import Faults
 from tests.benchmarks.chaos.lan import HUB_IP, make_lan, start_again_inside
@@ -31,7 +33,7 @@ from tests.benchmarks.market.books import errors_wei, read_state
 from tests.chains import wait_until
 from tests.tiny import make_tiny_llama, write_examples
 
-# All verify, which leaves seven seats beside a task's parties: enough for an appeal.
+# All verify, which leaves seven seats beside a task's parties: enough for a jury.
 NEVER_KILLED = "steady"
 REQUESTERS = ("bootstrap", "requester", NEVER_KILLED)
 TRAINERS = ("trainer-1", "trainer-2", "trainer-3", NEVER_KILLED)
@@ -91,6 +93,8 @@ def judge(devnet, members, jobs):
     delivered = sum(outcome == "accepted" for outcome in outcomes)
     fates = (x["fate"] for job in ended for each in job["rounds"] for x in each["shards"])
     refunded = sum(task.outcome not in (None, Verdict.ACCEPTED) for task in tasks)
+    burned = [x for address in addresses for x in state.burned(address) if x.amount_wei]
+    faults = Counter(each.fault for each in burned)
     seconds = [job["seconds"] for job in ended]
     return {
         "tasks": len(tasks),
@@ -100,7 +104,7 @@ def judge(devnet, members, jobs):
         "stuck": max(len(tasks) - delivered - refunded, len(jobs) - len(ended))
         + sum(bool(state.owed_wei(each)) for each in addresses),
         "ledger_error_wei": sum(errors.values()),
-        "honest_convicted": evidence.convictions(tasks),
+        "honest_convicted": evidence.convictions(tasks, faults),
         "sent_twice": dict(evidence.sent_twice(reader, network)),
         "jobs": len(jobs),
         "jobs_complete": sum(job["complete"] for job in in_hand),
@@ -108,7 +112,9 @@ def judge(devnet, members, jobs):
         "fates": Counter(fates),
         "outcomes": Counter(task.outcome.name.lower() for task in tasks if task.outcome),
         "lapses": Counter(x.lapse.name.lower() for task in tasks for x in task.attempts),
-        "absent_verifiers": evidence.judgements(tasks)[Judgement.ABSENT],
+        "absent_verifiers": faults[SeatFault.ABSENT] + faults[SeatFault.UNREVEALED],
+        "stakes_burned_wei": sum(x.amount_wei for x in burned),
+        "disputes": evidence.disputes(tasks),
         "median_job_s": round(statistics.median(seconds)),
         "longest_job_s": round(max(seconds)),
     }

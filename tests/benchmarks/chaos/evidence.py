@@ -7,11 +7,13 @@ from contextlib import suppress
 import psutil
 from eth_utils.abi import function_abi_to_4byte_selector
 
-from contracts.artifact import NAMES, load_artifact
-from protocol.votes import Judgement, Verdict
+from contracts.artifact import V2_NAMES, load_artifact
+from protocol.v2.votes import SeatFault
+from protocol.votes import Verdict
 
 # Each has a reason to be sent once at most. Moving a task on, or taking a seat again, has more.
-_ONCE = {"register", "post", "accept", "commit", "commit_vote", "reveal_vote", "appeal", "waive"}
+_ONCE = {"register", "post", "accept", "commit", "commit_window", "dispute", "waive"}
+_ONCE |= {"commit_vote", "reveal_vote", "commit_finding", "reveal_finding"}
 
 
 def watch_resources(devnet, stop):
@@ -44,22 +46,21 @@ def over_time(samples, never_killed, parts=6):
     return rows
 
 
-def judgements(tasks):
-    seats = (seat for task in tasks for check in task.checks for seat in check.seats)
-    return Counter(seat.judgement for seat in seats)
+def disputes(tasks):
+    heard = (each for task in tasks if task.check for each in task.check.disputes)
+    return Counter(f"{x.kind.name} {x.outcome and x.outcome.name}".lower() for x in heard)
 
 
-def convictions(tasks):
-    """Everyone here is honest, so any verdict that takes a trainer's bond counts."""
-    found = judgements(tasks)
-    guilty = (Verdict.FORGED, Verdict.MALFORMED, Verdict.WITHHELD, Verdict.UNDRAWN)
-    trainers = sum(task.outcome in guilty for task in tasks)
-    return trainers + found[Judgement.LAZY] + found[Judgement.LIED]
+def convictions(tasks, seat_faults):
+    """Everyone here is honest, so any verdict that takes a bond, or finds a lie, counts."""
+    trainers = sum(task.outcome in (Verdict.FORGED, Verdict.WITHHELD) for task in tasks)
+    away = (SeatFault.ABSENT, SeatFault.UNREVEALED)
+    return trainers + sum(count for fault, count in seat_faults.items() if fault not in away)
 
 
 def sent_twice(reader, network):
     """Counts those that reverted too."""
-    functions = (each for name in NAMES for each in load_artifact(name).abi)
+    functions = (each for name in V2_NAMES for each in load_artifact(name).abi)
     once = {
         function_abi_to_4byte_selector(x): x["name"] for x in functions if x.get("name") in _ONCE
     }

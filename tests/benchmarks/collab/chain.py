@@ -32,11 +32,9 @@ class SharedChain:
         self.state = None
         self.contracts = Contracts.__new__(Contracts)
         self.contracts.rules = rules
-        self.contracts._addresses = {
-            "Market": real.MARKET,
-            "Court": real.COURT,
-            "Registry": real.REGISTRY,
-        }
+        self.contracts._addresses = dict(
+            zip(("Registry", "Court", "Market"), real.ADDRESSES, strict=False)
+        )
         # A transaction waits half a block on average, and the rest of its time is this.
         self._overhead_s = max(transaction_s - real.BLOCK_S / 2, 0)
         self._pending, self._arrived = [], trio.Event()

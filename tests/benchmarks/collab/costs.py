@@ -1,8 +1,11 @@
 """What the simulation charges for each thing that a node does, as measured on this machine."""
 
 import json
+import os
 import random
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import asdict, dataclass
@@ -14,16 +17,15 @@ from bootstrap.devnet import ChainOptions, run_devnet
 from node.client.http import NodeClient
 from node.runtime.devnet_plan import devnet_node
 from node.store.home import Home
+from node.worker.environment import training_environment
 from protocol.adapter import Layout, Tensor, write_adapter
 from protocol.merge import merge_files
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
 from protocol.sampling import SAMPLED_BLOCKS
-from tests.benchmarks.audit.__main__ import measure_apart
 from tests.benchmarks.common import say
 from tests.benchmarks.network import transfer
 
-DATA_FILE = "gsm8k_train_first3000.jsonl"
-_TIMED_STEPS, _TRANSFER_MB, _TRANSACTIONS, _MERGED = 5, 300, 15, 8
+_TRANSFER_MB, _TRANSACTIONS, _MERGED = 300, 15, 8
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,9 @@ class Costs:
 
 
 def measure():
-    found = measure_apart(DATA_FILE, steps=_TIMED_STEPS)
+    command = [sys.executable, "-m", f"{__package__}.parts"]
+    environment = training_environment() | {"HF_HUB_OFFLINE": os.environ.get("HF_HUB_OFFLINE", "0")}
+    found = json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
     seconds, steps, checked = found["seconds"], found["steps"], found["checked"]
     # Each check was timed beside a plain step on its rows, which cancels the machine's drift.
     redoing = (

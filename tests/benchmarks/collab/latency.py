@@ -26,12 +26,10 @@ from node.jobs.request import JobRequest
 from node.roles.requester import quote
 from protocol.rules import DEVNET_RULES, DEVNET_TARIFF, TRAINERS
 from protocol.task import AuditMode
-from tests.benchmarks.audit.__main__ import MODEL
 from tests.benchmarks.collab.chain import SharedChain
-from tests.benchmarks.collab.costs import DATA_FILE
 from tests.benchmarks.collab.nodes import Node
-from tests.benchmarks.common import data_file, say
-from tests.simulation.chain import CHAIN_ID, DEPLOY_BLOCK, MARKET
+from tests.benchmarks.common import GSM8K, MODEL, data_file, say
+from tests.simulation.chain import CHAIN_ID, DEPLOY_BLOCK
 
 STEPS = 100
 SEEDS = {4: 3, 8: 3, 16: 5, 32: 1, 64: 1}  # By trainers. The draws vary the parallel rounds alone.
@@ -45,7 +43,7 @@ def _prepared():
     from tests.workbench import Workbench
 
     with tempfile.TemporaryDirectory() as folder:
-        bench = Workbench(Path(folder), MODEL, data_file(DATA_FILE), precision="float32")
+        bench = Workbench(Path(folder), MODEL, data_file(GSM8K), precision="float32")
         model = SimpleNamespace(pin=bench.model.pin, folder=bench.model.folder, dimensions=None)
         return model, bench.prepared, (bench.folder / "rows").read_bytes()
 
@@ -64,13 +62,18 @@ class World:
         self.model, self.prepared, self.rows = _prepared()
         asked = {"steps": setting.steps, "trainers": setting.trainers, "audit": setting.audit}
         asked["precision"] = "float32"
-        self._request = JobRequest(str(data_file(DATA_FILE)), MODEL, rounds=1, **asked)
+        self._request = JobRequest(str(data_file(GSM8K)), MODEL, rounds=1, **asked)
         self._verifiers, self._seed = setting.verifiers, seed
 
     async def run(self, folder):
         self.folder, rules = folder, CENTRAL_RULES if self._verifiers == 1 else DEVNET_RULES
         self.chain = SharedChain(rules, random.Random(self._seed), self.costs.transaction_s)
-        deployed = CHAIN_ID, MARKET, DEPLOY_BLOCK, self.chain.deploy_block_hash
+        deployed = (
+            CHAIN_ID,
+            self.chain.contracts.addresses["Market"],
+            DEPLOY_BLOCK,
+            self.chain.deploy_block_hash,
+        )
         self.network_file = NetworkFile(
             1, "http://127.0.0.1:1", *deployed, False, (), DEVNET_TARIFF
         )

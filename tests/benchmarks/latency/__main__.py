@@ -18,12 +18,13 @@ from pathlib import Path
 from bootstrap.devnet import ChainOptions, fitted_rules, run_devnet
 from node.models.resolve import resolve_model
 from node.runtime.devnet_plan import REQUESTER, plan_nodes, verifiers_among
-from protocol.rules import DEVNET_RULES, DEVNET_TARIFF
-from tests.benchmarks.common import data_file, finish, say
+from protocol import rules as rules_v1
+from protocol.rules import DEVNET_TARIFF
+from protocol.v2 import rules as rules_v2
+from tests.benchmarks.common import GSM8K, MODEL, data_file, finish, say
 from tests.chains import ROOT
 from tests.end_to_end.network import run_json
 
-MODEL = "HuggingFaceTB/SmolLM2-135M"
 NODES, MAX_JOBS, ROWS = 9, 16, 40
 
 
@@ -57,19 +58,21 @@ def run_job(folder, number):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=5, help="warm ones to measure")
+    parser.add_argument("--market-version", type=int, choices=(1, 2), default=2)
     options = parser.parse_args()
     resolve_model(MODEL)
     jobs = []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        with data_file("gsm8k_train_first3000.jsonl").open() as rows:
+        with data_file(GSM8K).open() as rows:
             (folder / "rows.jsonl").write_text("".join(islice(rows, ROWS)))
         os.environ.update(PYTHONPATH=str(ROOT), LATENCY_NOTES=str(folder / "notes"))
         members = [
             dataclasses.replace(member, module="tests.benchmarks.latency.peer")
             for member in plan_nodes(folder, NODES, [MODEL])
         ]
-        rules = fitted_rules(DEVNET_RULES, verifiers_among(NODES))
+        preset = (rules_v1, rules_v2)[options.market_version - 1].DEVNET_RULES
+        rules = fitted_rules(preset, verifiers_among(NODES))
         with run_devnet(folder, members, rules, DEVNET_TARIFF, ChainOptions(None), say):
             while sum(job["warm"] for job in jobs) < options.jobs and len(jobs) < MAX_JOBS:
                 jobs.append(run_job(folder, len(jobs)))

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from node.worker.serve import serve
 
+_CHECKS = "check_form", "check_work", "check_delivery", "check_blocks", "check_step", "measure_rows"
+
 
 def noted(kind, work):
     def run(*arguments):
@@ -24,8 +26,8 @@ def make_dispatcher(device, threads):
     from node.worker import dispatch
 
     dispatch.WorkerDispatcher._train = noted("training", dispatch.WorkerDispatcher._train)
-    dispatch.check_form = noted("checking", dispatch.check_form)
-    dispatch.check_work = noted("checking", dispatch.check_work)
+    for name in _CHECKS:
+        setattr(dispatch, name, noted("checking", getattr(dispatch, name)))
     return dispatch.WorkerDispatcher(device, threads)
 
 

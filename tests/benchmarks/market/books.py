@@ -2,16 +2,15 @@
 
 from collections import Counter
 
-from contracts.binding import decode_event
-from node.chain.state import ChainState
+from node.chain.follower import empty_state
 from protocol.money import NOBODY
 
 
 def read_state(reader, network, state=None):
-    state = state or ChainState(network.id)
+    state = state or empty_state(network)
     head = reader.head()
     for log in reader.logs(state.head.block + 1, head.block):
-        state.apply(decode_event(log))
+        state.apply_log(log)
     state.head = head
     return state
 
@@ -33,6 +32,9 @@ def errors_wei(reader, network, movements, addresses, funds_wei):
             by_task[move["task"]] += move["amount_wei"]
     owed = sum(map(state.owed_wei, [*addresses, NOBODY]))
     staked = sum(x.amount_wei for address in addresses for x in state.stakes(address).values())
+    if network.version == 2:  # What is burned stays in the Registry.
+        staked -= sum(x["amount_wei"] for x in movements if x["kind"] == "entry fee")
+        staked += sum(x.amount_wei for address in addresses for x in state.burned(address))
     registry = reader.contracts.leave(bytes(32)).to
     return {
         "accounts": sum(
