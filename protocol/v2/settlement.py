@@ -6,7 +6,7 @@ from protocol.ledger import Phase, Purpose
 from protocol.money import PPM
 from protocol.pay import earned_wei, quality_ppm
 from protocol.v2.rules import RulesV2
-from protocol.v2.state import CheckV2, TaskV2
+from protocol.v2.state import CheckV2, Dispute, TaskV2
 from protocol.v2.terms import least_budget_wei
 from protocol.v2.votes import ClaimKind, JuryOutcome
 from protocol.votes import Verdict
@@ -35,9 +35,17 @@ def fault_in_settlement(task: TaskV2, rules: RulesV2) -> str | None:
         return "the price is over the budget"
     if check.gain_ppm != _gain_ppm(check):
         return "the gain does not follow from the ballots"
+    if not all(map(_has_its_majority, check.disputes)):
+        return "a ruling does not follow from its jurors' findings"
     if task.outcome not in _outcomes(task, check):
         return "the outcome does not follow from the ballots and the disputes"
     return _fault_in_pay(task, rules, check)
+
+
+def _has_its_majority(dispute: Dispute) -> bool:
+    for_it, against = dispute.votes
+    leads = {JuryOutcome.UPHELD: for_it - against, JuryOutcome.DISMISSED: against - for_it}
+    return dispute.outcome is not None and leads.get(dispute.outcome, 1) > 0
 
 
 def _gain_ppm(check: CheckV2) -> int:

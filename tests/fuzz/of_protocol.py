@@ -34,6 +34,7 @@ from protocol.opening import (
 from protocol.receipt import RECEIPT_FILE, Receipt, ReceiptError, check_receipt
 from protocol.rows import commit_rows
 from protocol.task import task_id
+from protocol.v2 import messages as messages_v2
 from tests.fuzz.cases import Case, Target
 from tests.fuzz.damage import damage_bytes, damage_json, damage_msgpack, damage_text, damage_value
 from tests.fuzz.records import all_records, make_record, name_of
@@ -45,6 +46,7 @@ _SENDER = keys_of("sender")
 _SEALED = (
     *(messages.PoolRequest, messages.Announcement, messages.Bid, messages.Progress),
     *(messages.Report, Attestation, messages.ExactAnnouncement, messages.ExactInquiry),
+    *(messages_v2.ExactInquiryV2, messages_v2.RowInquiry, messages_v2.ShareReport),
 )
 _honest_run = cache(opening.Run)
 

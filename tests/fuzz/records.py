@@ -13,13 +13,14 @@ from protocol.messages import ExactAnnouncement
 from protocol.rows import Row
 from protocol.task import Origin, Recipe, Spec
 from tests.protocol.samples import EXACT, SEED, SPEC, UNAUDITED, keys_of, make_row
+from tests.protocol.v2.samples import SPEC as SPEC_V2
 
 _ROOT = Path(__file__).parents[2]
 _PACKAGES = ("protocol", "contracts", "bootstrap", "node")
 # Their fields must agree with each other, which types do not say.
 _SHARDED = JobPlan(SPEC, 2, 3)
 _SAMPLES = {
-    Spec: (SPEC, UNAUDITED, _SHARDED.task_spec(1, 2, SEED, Origin(SEED, SEED))),
+    Spec: (SPEC, UNAUDITED, _SHARDED.task_spec(1, 2, SEED, Origin(SEED, SEED)), SPEC_V2),
     Recipe: (SPEC.recipe, EXACT.recipe),
     ExactAnnouncement: (ExactAnnouncement(SEED, EXACT),),
     JobPlan: (JobPlan(SPEC), _SHARDED),
