@@ -20,7 +20,7 @@ def opinions_allowed(task: TaskV2, rules: RulesV2) -> int:
     """Return how many a party may ask for: enough that a lie risks more than it could move."""
     terms = task.terms
     moved_wei = task.price_wei * (terms.bonus_ppm + (0 if terms.audited else PPM)) // PPM
-    return min(MAX_HELD_OUT_ROWS, 3 + 8 * moved_wei // rules.stake_wei)
+    return min(MAX_HELD_OUT_ROWS, 2 + 8 * moved_wei // rules.stake_wei)
 
 
 def rows_in_doubt(

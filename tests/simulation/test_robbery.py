@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import trio
+from msgspec import structs
 
 from node.common.logs import current_task
 from node.jobs import plan, shares
@@ -15,11 +16,12 @@ from protocol.ledger import Phase
 from protocol.messages import Item, Want
 from protocol.money import COIN
 from protocol.v2.pay import PricingV2
+from protocol.v2.rules import DEVNET_RULES
 from protocol.v2.state import CourtPhase
 from tests.adversaries import rigs
 from tests.adversaries.conduct import set_conduct
 from tests.adversaries.roles import SCRIPTED_ROLES
-from tests.driver import call_json, judgements, paid, rulings
+from tests.driver import call, call_json, judgements, paid, rulings
 from tests.simulation.devnet import VERIFIERS, simulated_devnet
 
 
@@ -155,3 +157,19 @@ def test_a_start_adapter_that_makes_steps_unstable_frames_no_honest_seat(network
 
     assert (job["verdict"], rulings(job)) == ("accepted", [("misreport", "dismissed")])
     assert judgements(job) == ["paid"] * 3
+
+
+def test_a_quote_says_when_most_of_the_pool_is_too_new_to_be_drawn(dispatcher, examples):
+    rules = structs.replace(DEVNET_RULES, wait_s=200)
+    with simulated_devnet(dispatcher, examples, verifiers=5, rules=rules) as network:
+        quoting = "submit", examples, "-y", "--model", network.model, "--home", network.home
+        network.wait_for_verifiers()
+        assert "0 of those for" in call(*quoting).stderr
+
+        network.sleep(rules.wait_s, "trainer")
+        for name in ("verifier-1", "verifier-2"):
+            flags = "--model", network.model, "--home", network.folder / name
+            call_json("wallet", "unstake", *flags)
+            call_json("wallet", "stake", *flags)
+        network.wait_for_verifiers()
+        assert "only 3 of the 5 will check" in " ".join(call(*quoting).stderr.split())

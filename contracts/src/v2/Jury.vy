@@ -276,6 +276,9 @@ def close(terms: shared.Terms, task: bytes32) -> shared.JuryRuling:
     is_upheld: bool = ruling.outcome == shared.UPHELD
     is_download: bool = dispute.kind >= shared.MISSING_EVIDENCE
     was_unsupported: bool = cast[UNSUPPORTED] > cast[NARROWLY_FALSE] + cast[CLEARLY_FALSE]
+    # Honest jurors can split on a close call. A bare majority of liars must not then burn them.
+    clear: uint256 = cast[CLEARLY_TRUE] if is_upheld else cast[CLEARLY_FALSE]
+    has_lead: bool = 2 * clear >= sides[0] + sides[1] + MARGIN or dispute.used_up == 1
 
     for juror: uint256 in range(dispute.jurors, bound=MAX_JURORS):
         status: uint256 = self._status(task, juror)
@@ -283,7 +286,7 @@ def close(terms: shared.Terms, task: bytes32) -> shared.JuryRuling:
             continue
         holder: address = self._holder(task, juror)
         won: bool = (status <= NARROWLY_TRUE) == is_upheld
-        lied: bool = ruling.is_clear and not won and status != UNSUPPORTED
+        lied: bool = ruling.is_clear and has_lead and not won and status != UNSUPPORTED
         extcall registry.discharge(
             terms.pool, holder, task, shared.LIED if lied else shared.BLAMELESS
         )

@@ -108,7 +108,7 @@ def detection(spec):
     }
 
 
-def measure(folder):
+def measure(folder, short_only):
     sample = folder / "sample"
     sample.write_bytes(os.urandom(10**7))  # The size of one step's evidence.
     cost = {"sending_s_a_byte": cpu_to_send(sample) / 10**7}
@@ -118,9 +118,11 @@ def measure(folder):
         for member in plan_nodes(folder, NODES, [MODEL])
     ]
     with run_devnet(folder, members, DEVNET_RULES, DEVNET_TARIFF, ChainOptions(None), say):
+        gsm8k = run_job(folder, "short", GSM8K, "--steps", SHORT, **cost)
+        if short_only:
+            return {"twenty_steps": as_measured(gsm8k)}
         e2e = "e2e_devset.csv", *SHORT_ROWS
         full = run_job(folder, "full", *e2e, "--steps", 2 * SHORT, "--audit", "full", **cost)
-        gsm8k = run_job(folder, "short", GSM8K, "--steps", SHORT, **cost)
         long = run_job(folder, "long", *e2e, "--steps", LONG, **cost)
     return (
         scaled(gsm8k, long)
@@ -136,7 +138,9 @@ def measure(folder):
 
 
 if __name__ == "__main__":
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--short-only", action="store_true", help="run only the job on GSM8K")
+    options = parser.parse_args()
     resolve_model(MODEL)
     with tempfile.TemporaryDirectory() as name:
-        finish(measure(Path(name)))
+        finish(measure(Path(name), options.short_only))

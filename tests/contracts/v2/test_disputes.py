@@ -132,6 +132,16 @@ def test_a_narrow_finding_burns_no_stake(net):
     assert net.burned[objector] == 0
 
 
+def test_liars_with_no_lead_of_their_own_cannot_burn_a_juror_of_a_split_jury(net):
+    job = objected(net, witness_tolerance=50).find(FALSE, FALSE, JurorFinding.NARROWLY_TRUE)
+    job.find(FALSE, FALSE, JurorFinding.NARROWLY_FALSE)
+    assert job.case.outcome == JuryOutcome.DISMISSED
+
+    honest = jurors(job)[2]
+    job.keep()
+    assert net.burned[honest] == 0
+
+
 def test_exact_arithmetic_has_no_narrow_findings(net):
     with refused("incoherent finding"):
         objected(net).find(JurorFinding.NARROWLY_TRUE)

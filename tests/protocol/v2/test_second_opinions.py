@@ -15,18 +15,18 @@ def shares_asked(party, last_share, gain_ppm, bonus_ppm=250_000):
     terms = SimpleNamespace(requester="requester", audited=True, bonus_ppm=bonus_ppm, **gains)
     check = SimpleNamespace(were_rows_withheld=False, gain_ppm=gain_ppm)
     task, details = SimpleNamespace(terms=terms, check=check), {0: HONEST, 1: HONEST, 2: last_share}
-    reviews = (rows_in_doubt(task, details, party, 3, seed) for seed in seeds_of(300))
+    reviews = (rows_in_doubt(task, details, party, 2, seed) for seed in seeds_of(300))
     return Counter(share for claims in reviews for share in {claim.share for claim in claims})
 
 
 def test_a_row_that_inflates_the_gain_is_nearly_always_drawn_by_the_requester():
     inflated = details_of([], [RowLosses(500 * PPM, 0, 5, 2), *HONEST.rows[1:]])
-    assert shares_asked("requester", inflated, 700_000)[2] > 290
+    assert shares_asked("requester", inflated, 700_000)[2] > 265
 
 
 def test_a_row_that_hides_the_gain_is_nearly_always_drawn_by_the_trainer():
     deflated = details_of([], [RowLosses(10 * PPM, 900 * PPM, 5, 2), *HONEST.rows[1:]])
-    assert shares_asked("trainer", deflated, 0)[2] > 290
+    assert shares_asked("trainer", deflated, 0)[2] > 265
 
 
 def test_losses_that_count_against_nobody_are_still_drawn_one_time_in_three():

@@ -98,7 +98,10 @@ class ExactEngine(Engine):
         return torch.from_numpy(np.append(sums.gradient, np.int64(sums.loss)))
 
     def row_losses(self, weights: Vector, rows: Sequence[Row]) -> list[float]:
-        self._set_weights(weights)
+        if any(weights[span].any() for x, span in self.layout.spans() if "lora_B" in x.name):
+            self._set_weights(weights)
+        else:  # A new adapter adds exactly nothing, and would take a fifth of the time.
+            self._model.set_adapter(Layout(()), weights, 1.0)
         losses = self.batcher.run(self, rows, partial(self._model.row_losses, rows))
         return [units * LOSS_UNIT for units in losses]
 
