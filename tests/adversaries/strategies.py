@@ -11,13 +11,13 @@ from protocol.money import COIN
 from tests.adversaries import rigs
 
 _FLOATS = ("--precision", "float32")
-_BONUS_AT_STAKE = ("--bonus", 2, "--target-gain", 0.9)
+_BONUS_AT_STAKE = ("--bonus", "200%", "--target-gain", "90%")
 _FORGES = {"training": "ReusedGradients"}
 
 
 @dataclass(frozen=True)
 class Strategy:
-    """`work_skipped` lists the members that save themselves some of their work."""
+    """`work_skipped` lists those that save themselves some of their work, members or not."""
 
     members: tuple
     conduct: dict = field(default_factory=dict)
@@ -91,7 +91,9 @@ STRATEGIES = {
     "pass a share unchecked": _skipping((0,), {"seats": ["accept"]}),
     "pass a share unchecked in floats": _skipping((0,), {"seats": ["accept"]}, flags=_FLOATS),
     "make up the held-out losses": _skipping((0,), {"seats": ["makes up losses"]}, tries=10),
-    "judge a claim unchecked": _skipping(("trainer", "juror"), _FORGES | {"lazy_jurors": 1}),
+    "judge a claim unchecked": Strategy(
+        ("juror",), _FORGES | {"lazy_jurors": 1}, ("trainer", "juror")
+    ),
     "abstain": _skipping((0,), {"seats": ["abstains"]}),
     "never reveal": Strategy((0,), {"seats": ["never reveals"]}),
 }

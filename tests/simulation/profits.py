@@ -6,6 +6,7 @@ from functools import cache
 
 import pytest
 
+from protocol.ledger import Purpose
 from protocol.v2.votes import ClaimKind, JuryOutcome
 from protocol.votes import Verdict
 from tests.adversaries.strategies import Strategy
@@ -80,7 +81,13 @@ def result_of(dispatcher, examples, strategy, seed=0):
         if member != "requester" or played.is_accepted:
             profit_wei -= honest.after_gas_wei(honest.address_of(member))
 
-    due_wei = dict.fromkeys(played.net_wei.keys() - coalition, 0)
+    # A juror that also holds a share has checked that one honestly.
+    others = set().union(*(played.addresses_of(x) for x in strategy.members if x != "juror"))
+    fees = (x for x in played.task.payments if x.purpose == Purpose.FEE)
+    profit_wei -= sum(x.amount_wei for x in fees if x.payee in coalition - others)
+
+    cheats = coalition.union(*map(played.addresses_of, strategy.work_skipped))
+    due_wei = dict.fromkeys(played.net_wei.keys() - cheats, 0)
     was_trained = "trainer" not in strategy.work_skipped and played.task.commitment is not None
     for party in ("requester", "trainer"):
         is_due = was_trained and (party == "trainer" or played.is_accepted)

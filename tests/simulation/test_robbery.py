@@ -163,6 +163,7 @@ def test_a_quote_says_when_most_of_the_pool_is_too_new_to_be_drawn(dispatcher, e
     rules = structs.replace(DEVNET_RULES, wait_s=200)
     with simulated_devnet(dispatcher, examples, verifiers=5, rules=rules) as network:
         quoting = "submit", examples, "-y", "--model", network.model, "--home", network.home
+        quoting += "--precision", "float32"
         network.wait_for_verifiers()
         assert "0 of those for" in call(*quoting).stderr
 

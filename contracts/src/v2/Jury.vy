@@ -170,6 +170,7 @@ def draw(terms: shared.Terms):
     )
     drawn: shared.Draw = extcall registry.draw(request, excluded)
     if len(drawn.holders) == 0:
+        dispute.used_up = 1
         self._decide(task, dispute)
     else:
         self._seat_batch(terms, task, dispute, drawn, request.seed)

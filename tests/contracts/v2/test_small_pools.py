@@ -1,6 +1,7 @@
 """In a pool of three or four, one seat that leaves or abstains changes a whole jury."""
 
 import pytest
+from eth_utils import keccak
 
 from protocol.v2.state import CourtPhase
 from protocol.v2.votes import ClaimKind
@@ -73,3 +74,12 @@ def test_a_hung_misreport_on_a_rejected_task_leaves_the_objector_its_fee(job):
     objector = job.holders[0]
     job.vote(FORGERY, PASS).judge(TRUE).dispute(job.requester, ClaimKind.MISREPORT, [0])
     assert job.find(TRUE, FALSE, ABSTAINS).keep().holders[0] == objector
+
+
+@pytest.mark.parametrize("number", range(8))
+def test_lying_jurors_pay_however_the_last_draw_finds_the_pool_used_up(net, number):
+    pool = net.small_pool(net.verifiers[:6])
+    job = Job(net, pool=pool, spec_hash=keccak(b"p%d" % number)).train().vote(FORGERY, PASS)
+    job.find(TRUE, TRUE, FALSE).find(TRUE, TRUE, FALSE).keep()
+    liars = [juror.holder for juror in job.case.jurors if juror.finding == FALSE]
+    assert [net.burned[liar] for liar in liars] == [STAKE // 2] * 2

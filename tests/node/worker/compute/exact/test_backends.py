@@ -12,6 +12,7 @@ from node.worker.compute.exact.model import ExactModel
 from node.worker.compute.exact.selection import candidates
 from node.worker.compute.exact.self_test import answer_of, find_fault
 from node.worker.memory_estimate import MicroBatchPlan
+from protocol.adapter import Layout, initial_weights
 from protocol.exact.reference import ReferenceModel
 from protocol.exact.vectors import ADAPTER_SCALE, ALL_TARGETS, KNOWN_STEPS, KnownStep
 from protocol.rows import SALT_BYTES, Row
@@ -106,3 +107,14 @@ def test_a_label_outside_the_vocabulary_never_reaches_a_kernel():
     row = Row(np.array([1, 2**31], "<u4").tobytes(), b"\0\1", bytes(SALT_BYTES))
     with pytest.raises(ValueError, match="outside the vocabulary"):
         model_of(known, fastest()).row_losses([row], MicroBatchPlan(512))
+
+
+@every_backend
+def test_an_adapter_whose_b_is_zero_changes_no_loss(backend):
+    """So the engine may leave it out."""
+    known, plan = KNOWN_STEPS[1], MicroBatchPlan(512)
+    model = ExactModel(known.architecture, known, candidates(CPU, 1)[backend]())
+    model.set_adapter(known.layout, initial_weights(known.layout, 0), ADAPTER_SCALE)
+    losses = model.row_losses(known.rows, plan)
+    model.set_adapter(Layout(()), np.zeros(1, np.float32), 1.0)
+    assert model.row_losses(known.rows, plan) == losses
