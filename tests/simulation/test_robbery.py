@@ -167,10 +167,13 @@ def test_a_quote_says_when_most_of_the_pool_is_too_new_to_be_drawn(dispatcher, e
         network.wait_for_verifiers()
         assert "0 of those for" in call(*quoting).stderr
 
-        network.sleep(rules.wait_s, "trainer")
-        for name in ("verifier-1", "verifier-2"):
-            flags = "--model", network.model, "--home", network.folder / name
+        late = [
+            ("--model", network.model, "--home", network.folder / f"verifier-{n}") for n in "12"
+        ]
+        for flags in late:
             call_json("wallet", "unstake", *flags)
+        network.sleep(rules.wait_s + 10, "trainer")
+        for flags in late:
             call_json("wallet", "stake", *flags)
         network.wait_for_verifiers()
         assert "only 3 of the 5 will check" in " ".join(call(*quoting).stderr.split())
