@@ -168,7 +168,8 @@ class Sender:
         estimate = self._w3.eth.estimate_gas(call, "pending")
         if estimate == TRANSFER_GAS:
             return estimate
-        return min(estimate * 5 // 4 + GAS_MARGIN, head["gasLimit"])
+        # Chains with EIP-7825 refuse a transaction that asks for more than 2²⁴.
+        return min(estimate * 5 // 4 + GAS_MARGIN, max(estimate, 2**24), head["gasLimit"])
 
     def _broadcast(self, pending: _PendingTransaction, fees: Fees) -> None:
         if self._is_stopped:
