@@ -10,20 +10,24 @@ SHARED_NETWORK = "shared network"
 # These start first, so that the workers end together.
 LONGEST_GROUPS = [
     SHARED_NETWORK,
+    "end_to_end/test_upgrade",
     "end_to_end/test_commands",
+    "contracts/v2/test_search",
+    "simulation/test_cheats",
     "contracts/test_properties",
-    "release/test_resumed_devnet",
     "namespaces/test_behind_nat",
     "simulation/test_many_tasks",
     "simulation/test_roles",
     "node/runtime/test_full_disk",
     "node/chain/test_real_chain",
+    "release/test_resumed_devnet",  # It shares a folder with the upgrade, so it comes later.
     "contracts/test_sender",
     "contracts/test_gas",
-    "simulation/test_disputes",
-    "simulation/test_market",
-    "simulation/test_trainers",
-    "simulation/test_audits",
+    "simulation/test_robbery",
+    "simulation/v1/test_disputes",
+    "simulation/v1/test_market",
+    "simulation/v1/test_trainers",
+    "simulation/v1/test_audits",
 ]
 
 

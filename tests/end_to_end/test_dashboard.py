@@ -99,6 +99,7 @@ def watched(network, browser, tmp_path_factory):
 
 def open_job(page, watched):
     page.goto(watched.link)
+    expect(page).not_to_have_url(re.compile("token="))  # Until then the page has not read it.
     page.goto(watched.job_link)
     expect(page.locator(f"#detail-{watched.job['job']} #receipt .badge")).to_be_visible()
 
