@@ -10,7 +10,6 @@ from typing import Protocol
 import trio
 from msgspec.structs import replace
 
-from contracts.binding_v2 import ContractsV2
 from node.chain.interface import Chain, wait_for
 from node.common.concurrency import in_thread
 from node.data.readers.read import check_readable
@@ -29,12 +28,12 @@ from node.peer.messenger import Messenger
 from node.results.adapter_folder import open_adapter
 from node.roles.requester.continuation import earlier_origin, job_that_gave, rows_done, salt_key
 from node.roles.requester.precision import (
-    MIN_SHARED_SEATS,
     ask_trainers,
     why_not_trainers,
     why_not_verifiers,
     why_weaker,
 )
+from node.roles.requester.young_pool import why_too_young, with_drawable_seats
 from node.store.home import Home
 from node.store.replay_key import wrap_key
 from node.wallet.reserve import spare_wei
@@ -221,7 +220,7 @@ class Quoter:
 
         job = await self._price_in_best_precision(request, model, priced)
         require_distinct_copies(job.spec, len(self._others_in(job.spec.pool)))
-        job = await self._with_drawable_seats(job)
+        job = await with_drawable_seats(self._chain, job, self._keys.address)
         return await in_thread(lambda: _with_replay_inputs(job, prepared))
 
     def _plan(
@@ -240,32 +239,6 @@ class Quoter:
             )
         spec = plan_spec(request, model.pin, prepared, verifiers // rules.group_size)
         return plan_job(request, with_openable_groups(request, spec, tariff, rules))
-
-    async def _drawable(self, pool: bytes) -> int:
-        """Count the pool's verifiers that have been seated for long enough to be drawn."""
-        contracts, now = self._chain.contracts, self._chain.state.head.time
-        if not isinstance(contracts, ContractsV2) or contracts.rules.wait_s <= POOL_TIMEOUT_S:
-            return len(self._others_in(pool))
-        return await in_thread(lambda: contracts.drawable_seats(pool, now, [self._keys.address]))
-
-    async def _with_drawable_seats(self, job: Job) -> Job:
-        """Refuse a job that no trainer could accept soon, and warn if few seats are old enough."""
-        spec, rules = job.spec, self._rules
-        seats, seated = await self._drawable(spec.pool), len(self._others_in(spec.pool))
-        if not isinstance(rules, RulesV2) or seats >= max(
-            rules.min_seats, MIN_SHARED_SEATS * seated
-        ):
-            return job
-        wait = f"A verifier can be drawn only {rules.wait_s / 3600:,.3g} hours after it joins."
-        if seats < rules.min_seats:
-            raise UserError(
-                f"{wait} {seats} of those for {spec.model.label} can be by now, and a task needs "
-                f"{rules.min_seats}. Try again later. Nothing was spent."
-            )
-        note = (
-            f"{wait} So only {seats} of the {seated} will check and judge this job. Later is safer."
-        )
-        return replace(job, quote=replace(job.quote, notes=(*job.quote.notes, note)))
 
     async def _price_in_best_precision(
         self, request: JobRequest, model: LocalModel, priced: _Pricing
@@ -318,10 +291,8 @@ class Quoter:
             raise self._too_few_verifiers(pin)
         if why := self._why_not_pool(job.spec, by_default):
             return why
-        old_seats, old_ordinary = [await self._drawable(x) for x in (job.spec.pool, pin.id)]
-        has_choice = by_default and old_ordinary >= self._rules.min_seats
-        if has_choice and old_seats < MIN_SHARED_SEATS * old_ordinary:
-            return f"only {old_seats} exact verifiers have been seated for long enough to be drawn"
+        if by_default and (why := await why_too_young(self._chain, job.spec, self._keys.address)):
+            return why
         return await priced(PrecisionChoice.EXACT, len(self._others_in(job.spec.pool)), because)
 
     async def _why_not_trainers(
