@@ -228,7 +228,7 @@ _JOB_OPTIONS = [
     click.option(
         "--audit-steps",
         type=click.IntRange(1, 1_000_000),
-        help="Have verifiers recompute this many steps, if that is more than the default 3%.",
+        help="Have verifiers recompute this many steps, if that is more than the usual 3.3%.",
     ),
     click.option(
         "--audit-copies",
