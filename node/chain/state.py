@@ -126,8 +126,12 @@ class ChainState(Generic[T_co]):
                 self._owed[fields["payee"]] += fields["amount_wei"]
             case "Withdrawn":
                 self._owed[fields["payee"]] -= fields["amount_wei"]
-        if "task" in fields:
-            task = _LEDGERS[self.version](self.tasks.get(fields["task"]), event)
+        self.apply_to_task(event)
+
+    def apply_to_task(self, event: Event) -> None:
+        """Follow only the event's task, which needs no other event than that task's."""
+        if "task" in event.fields:
+            task = _LEDGERS[self.version](self.tasks.get(event.fields["task"]), event)
             self.tasks[task.id] = self.open_tasks[task.id] = task
             if task.phase == Phase.CLOSED:
                 del self.open_tasks[task.id]

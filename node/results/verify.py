@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from bootstrap.network_file import read_network_file
+from contracts.binding import decode_event
 from contracts.binding_v2 import ContractsV2
 from contracts.rpc import ChainError, is_loopback
 from node.chain.reader import ChainReader
@@ -183,7 +184,7 @@ def _compare_with_chain(
 def _read_task(reader: ChainReader, first_block: int, head: int, task_id: bytes) -> AnyTask | None:
     state: ChainState = ChainState(b"", reader.contracts.version)
     for log in reader.logs(first_block, head, task_id):
-        state.apply_log(log)
+        state.apply_to_task(decode_event(log))
     return state.tasks.get(task_id)
 
 
