@@ -30,5 +30,5 @@ def test_the_binding_reads_back_the_rules_and_the_contracts_name_each_other(net)
 
 @pytest.mark.parametrize("code", RevertCode)
 def test_each_revert_code_is_a_contracts_own_text(code):
-    assert any(f'"{code}"' in path.read_text() for path in SOURCES.glob("*.vy"))
+    assert any(f'"{code}"' in path.read_text() for path in SOURCES.rglob("*.vy"))
     assert RevertedError(str(code)).code is code

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from msgspec import inspect
+from msgspec.structs import replace
 
 from protocol.codec import Record, TaggedRecord
 from protocol.job_plan import JobPlan
@@ -19,8 +20,9 @@ _ROOT = Path(__file__).parents[2]
 _PACKAGES = ("protocol", "contracts", "bootstrap", "node")
 # Their fields must agree with each other, which types do not say.
 _SHARDED = JobPlan(SPEC, 2, 3)
+_FLOAT_V2 = replace(SPEC_V2, recipe=SPEC.recipe)
 _SAMPLES = {
-    Spec: (SPEC, UNAUDITED, _SHARDED.task_spec(1, 2, SEED, Origin(SEED, SEED)), SPEC_V2),
+    Spec: (SPEC, UNAUDITED, _SHARDED.task_spec(1, 2, SEED, Origin(SEED, SEED)), _FLOAT_V2),
     Recipe: (SPEC.recipe, EXACT.recipe),
     ExactAnnouncement: (ExactAnnouncement(SEED, EXACT),),
     JobPlan: (JobPlan(SPEC), _SHARDED),

@@ -7,6 +7,7 @@ from protocol.model import ModelFile
 from protocol.rules import MAX_GROUPS
 from protocol.task import MAX_ROW_TOKENS, MAX_ROWS, MAX_STEPS, NANO, Audit, AuditMode, Bounds, Spec
 from tests.protocol.samples import MODEL, RECIPE, SPEC
+from tests.protocol.v2.samples import SPEC as SPEC_V2
 
 BOUNDS = Bounds(5, 1000, 2000)
 
@@ -42,7 +43,7 @@ def received(record, **changes):
         (BOUNDS, "min_rate_nano", 1, 0),
         (BOUNDS, "max_rate_nano", 10 * NANO, 10 * NANO + 1),
         (SPEC, "adapter_parameters", 2**30, 2**30 + 1),
-        (SPEC, "version", 1, 3),
+        (SPEC_V2, "version", 2, 3),
         (MODEL, "files", MODEL.files, MODEL.files[:1]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -14,15 +14,14 @@ from node.results.read import read_receipt
 from node.results.replay_files import parse_replay_file
 from node.worker import blocking_client
 from node.worker.handlers import prepare, replay
-from protocol import sampling
 from protocol.hashing import content_hash
 from protocol.identity import Keys
 from protocol.receipt import ADAPTER_FILE, REPLAY_FILE, REPLAY_START_FILE, FileHash
 from protocol.rules import DEVNET_RULES
+from protocol.v2 import sample
 from tests.adversaries.conduct import set_conduct
 from tests.driver import call, call_json
 from tests.node.results.samples import in_process, stock_adapter
-from tests.simulation import devnet
 from tests.simulation.devnet import URL, ScriptedDispatcher, simulated_devnet
 from tests.tiny import CHAT_TEMPLATE, make_brittle_llama, make_tiny_llama
 
@@ -98,27 +97,29 @@ def done(dispatcher, examples, tmp_path_factory):
 
     brittle = ScriptedDispatcher(folder / "brittle")
     make_brittle_llama(brittle.model)
-    with patch.object(devnet, "VERIFIERS", 3):  # Idle nodes take most of the time.
-        with simulated_devnet(brittle, examples) as network:
-            run("diverged")
-        with simulated_devnet(dispatcher, examples, trainers=("trainer", "other")) as network:
-            rate = ["--min-lr", 0.003, "--max-lr", 0.003]
-            run("open", "--steps", 8, "--min-steps", 2, *rate, "--bonus", 0)
-            cheat = {"other": {"training": "SwappedAdapter"}}
-            only_it = cheat | {"trainer": {"no_bids": True}}
-            job = network.submit(*EXACT, "--attempts", 2, homes=only_it)
-            network.task_when(job, lambda task: task.commitment)
-            set_conduct(network.folder, homes=cheat)
-            finish("plain", job)
-            run("shards", "--trainers", 2, "--rounds", 2, "--steps", 2, "--audit", "sample")
-            early = ["--checkpoint", 1, "--out", folder / "early"]
-            network.ask("download", jobs["shards"]["job"], *early)
-            finish("unusual", unusual_job(network, folder))
-            # The audit must miss the forged step, however the blocks fall.
-            with patch.object(sampling, "draw_steps", lambda done, *_: [0, done - 2, done - 1]):
-                run("forged", "--steps", 16, "--rounds", 2, **one_bit(11))
-            run("unaudited", "--steps", 3, "--audit", "none", **one_bit(2))
-            yield SimpleNamespace(network=network, folder=folder, jobs=jobs)
+    with simulated_devnet(brittle, examples, verifiers=3) as network:
+        run("diverged")
+    with simulated_devnet(dispatcher, examples, verifiers=3, rules=DEVNET_RULES) as network:
+        for name, roots in (("shown", None), ("hidden", "withheld")):
+            run(name, "--steps", 3, "--audit", "none", step_roots=roots, **one_bit(2))
+    with simulated_devnet(dispatcher, examples, ("trainer", "other"), verifiers=3) as network:
+        rate = ["--min-lr", 0.003, "--max-lr", 0.003]
+        run("open", "--steps", 8, "--min-steps", 2, *rate, "--bonus", 0)
+        cheat = {"other": {"training": "SwappedAdapter"}}
+        only_it = cheat | {"trainer": {"no_bids": True}}
+        job = network.submit(*EXACT, "--attempts", 2, homes=only_it)
+        network.task_when(job, lambda task: task.commitment)
+        set_conduct(network.folder, homes=cheat)
+        finish("plain", job)
+        run("shards", "--trainers", 2, "--rounds", 2, "--steps", 2, "--audit", "sample")
+        early = ["--checkpoint", 1, "--out", folder / "early"]
+        network.ask("download", jobs["shards"]["job"], *early)
+        finish("unusual", unusual_job(network, folder))
+        # The audit must miss the forged step, however the blocks fall.
+        with patch.object(sample, "_draw_steps", lambda *_: [0, 6, 7]):
+            run("forged", "--steps", 16, "--rounds", 2, **one_bit(11))
+        run("unaudited", "--steps", 3, "--audit", "none", **one_bit(2))
+        yield SimpleNamespace(network=network, folder=folder, jobs=jobs)
 
 
 @pytest.fixture
@@ -258,7 +259,7 @@ def test_a_job_that_diverged_is_found_to_have_stopped_rightly(done, examples):
     assert (found["same"], found["diverged_at"]) == (True, 2)
 
 
-def test_one_forged_bit_is_named_though_its_trainer_gives_false_roots(done, examples):
+def test_one_forged_bit_is_named_though_the_audit_missed_it(done, examples):
     job, found = done.jobs["forged"], replayed(done.folder / "forged", examples, status=3)
 
     assert (job["verdict"], job["complete"]) == ("accepted", True)
@@ -286,17 +287,11 @@ def test_with_no_audit_the_logs_summary_still_names_the_step(done, examples):
     assert done.jobs["unaudited"]["trainer"] in outcome
 
 
-def test_on_version_1_a_trainer_can_hide_the_step_but_not_its_name(dispatcher, examples, tmp_path):
-    with simulated_devnet(dispatcher, examples, verifiers=3, rules=DEVNET_RULES) as network:
-        flags = [*EXACT, "--steps", 3, "--audit", "none"]
-        for name, roots in (("shown", None), ("hidden", "withheld")):
-            job = network.outcome(network.submit(*flags, step_roots=roots, **one_bit(2)))
-            network.verify(job, tmp_path / name)
-
-    assert "Step 2 is the first that differs" in outcome_of(tmp_path / "shown", examples)
-    outcome = outcome_of(tmp_path / "hidden", examples)
+def test_on_version_1_a_trainer_can_hide_the_step_but_not_its_name(done, examples):
+    assert "Step 2 is the first that differs" in outcome_of(done.folder / "shown", examples)
+    outcome = outcome_of(done.folder / "hidden", examples)
     assert "steps 1 to 3 differs from the replay's. The step cannot be named" in outcome
-    assert job["trainer"] in outcome
+    assert done.jobs["hidden"]["trainer"] in outcome
 
 
 def test_a_requester_cannot_sign_a_replay_file_that_frames_its_trainer(copy, examples):

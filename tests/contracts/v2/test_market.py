@@ -177,7 +177,7 @@ def test_a_trainer_that_has_seen_a_sample_cannot_leave_cheaply(net):
 
 def test_windows_are_committed_once_each_and_before_their_seeds_exist(net):
     job = Job(net, windows=3).assign().accept().commit_window()
-    assert job.task.windows[0].ticket == net.chain.head.block + 1
+    assert job.task.windows[0].block == net.chain.head.block
     with refused("wrong window"):
         job.send(job.trainer, "commit_window", 0, bytes(32))
     job.commit_window()

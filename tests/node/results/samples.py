@@ -71,12 +71,14 @@ class Requesting:
         seats = {keys.address for keys in sample.VERIFIERS}
         identities = {each.address: each for each in sample.IDENTITIES}
         state = SimpleNamespace(
+            version=1,
             tasks={},
             open_tasks={},
             identities=identities,
             pool=lambda _: seats,
             head=SimpleNamespace(time=0),
         )
+        state.of_version = lambda _: state
         chain = sample.CHAIN
         self.chain = SimpleNamespace(
             state=state,
@@ -94,6 +96,7 @@ class Requesting:
                 deploy_block_hash=chain.deploy_block_hash,
                 rpc=chain.local_rpc,
                 tariff=DEVNET_TARIFF,
+                version=1,
             ),
             chain=self.chain,
             messenger=SimpleNamespace(unseal_stored=self._unseal, on_message=lambda *_: None),
